@@ -1,0 +1,1 @@
+"""Facts about a fusion: equal axes, layouts and indices."""

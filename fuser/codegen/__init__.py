@@ -1,0 +1,1 @@
+"""Spells kernel IR as C or CUDA."""

@@ -1,0 +1,117 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+
+
+class Category(enum.IntEnum):
+    """Kinds of number, in the order that promotion ranks them."""
+
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+class DataType(enum.Enum):
+    """An element type. The value is its NumPy name."""
+
+    Bool = "bool"
+    Int8 = "int8"
+    Int16 = "int16"
+    Int32 = "int32"
+    Int = "int64"
+    UInt8 = "uint8"
+    UInt16 = "uint16"
+    UInt32 = "uint32"
+    UInt64 = "uint64"
+    Half = "float16"
+    BFloat16 = "bfloat16"
+    Float = "float32"
+    Double = "float64"
+    ComplexFloat = "complex64"
+    ComplexDouble = "complex128"
+    # Address arithmetic in the kernel IR. The tensor IR spells it Int.
+    Index = "index"
+    Null = "null"
+
+    # Members are singletons, and Enum's own hash runs in Python.
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"DataType.{self.name}"
+
+    @property
+    def category(self) -> Category:
+        return _FACTS[self][0]
+
+    @property
+    def itemsize(self) -> int:
+        return _FACTS[self][1]
+
+    @property
+    def compute(self) -> DataType:
+        """The type that holds a value of this type inside a kernel."""
+        return _WIDENED.get(self, self)
+
+    @property
+    def real(self) -> DataType:
+        """The type of a complex number's parts; any other type is its own."""
+        return _PARTS.get(self, self)
+
+    @property
+    def is_float(self) -> bool:
+        return self.category is Category.FLOAT
+
+    @property
+    def is_integer(self) -> bool:
+        return self.category is Category.INTEGER
+
+    @property
+    def is_complex(self) -> bool:
+        return self.category is Category.COMPLEX
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.value.startswith("uint")
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DataType.BFloat16:
+            import ml_dtypes  # slow to import, and only bfloat16 needs it
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype("int64" if self is DataType.Index else self.value)
+
+
+_FACTS = {
+    DataType.Bool: (Category.BOOL, 1),
+    DataType.Int8: (Category.INTEGER, 1),
+    DataType.Int16: (Category.INTEGER, 2),
+    DataType.Int32: (Category.INTEGER, 4),
+    DataType.Int: (Category.INTEGER, 8),
+    DataType.UInt8: (Category.INTEGER, 1),
+    DataType.UInt16: (Category.INTEGER, 2),
+    DataType.UInt32: (Category.INTEGER, 4),
+    DataType.UInt64: (Category.INTEGER, 8),
+    DataType.Half: (Category.FLOAT, 2),
+    DataType.BFloat16: (Category.FLOAT, 2),
+    DataType.Float: (Category.FLOAT, 4),
+    DataType.Double: (Category.FLOAT, 8),
+    DataType.ComplexFloat: (Category.COMPLEX, 8),
+    DataType.ComplexDouble: (Category.COMPLEX, 16),
+    DataType.Index: (Category.INTEGER, 8),
+}
+_WIDENED = {
+    DataType.Half: DataType.Float,
+    DataType.BFloat16: DataType.Float,
+    DataType.Int8: DataType.Int32,
+    DataType.Int16: DataType.Int32,
+    DataType.UInt8: DataType.Int32,
+    DataType.UInt16: DataType.Int32,
+}
+_PARTS = {DataType.ComplexFloat: DataType.Float, DataType.ComplexDouble: DataType.Double}

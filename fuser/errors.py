@@ -1,0 +1,35 @@
+"""The errors that fuser raises, and the user's line that they point to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class SourceLine(NamedTuple):
+    """A line of the user's program."""
+
+    path: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+
+class FuserError(RuntimeError):
+    """The base of every error that fuser raises."""
+
+
+class DefinitionError(FuserError):
+    """The program is not valid, whatever its inputs."""
+
+
+class InputError(FuserError):
+    """The arguments of a call do not fit the program."""
+
+
+class ToolchainError(FuserError):
+    """A compiler, driver or package that the call needs is missing or fails."""
+
+
+class InternalError(FuserError):
+    """A bug in fuser."""

@@ -1,0 +1,1 @@
+"""The ways in. Each builds the same IR."""

@@ -1,0 +1,45 @@
+"""Walks and sharing for the DAGs that every stage builds."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+Node = TypeVar("Node", bound=Hashable)
+
+
+def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """List each reachable node once, children first. Chains of any length are safe."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(children(root)))]
+        while stack:
+            node, pending = stack[-1]
+            for child in pending:
+                if child not in seen:
+                    seen.add(child)
+                    stack.append((child, iter(children(child))))
+                    break
+            else:
+                order.append(node)
+                stack.pop()
+    return order
+
+
+class Interned(type):
+    """Metaclass: equal positional arguments give the same object, so equality is identity."""
+
+    _live: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        # repr tells 0.0 from -0.0, and makes NaN equal itself.
+        key = (cls, *[repr(f) if isinstance(f, float | complex) else f for f in fields])
+        node = cls._live.get(key)
+        if node is None:
+            node = cls._live.setdefault(key, super().__call__(*fields))
+        return node

@@ -1,0 +1,1 @@
+"""The tensor IR: what a program computes, with symbolic extents."""

@@ -1,0 +1,233 @@
+"""Tensors, the operations that define them, and the fusion that holds them.
+
+Nodes are immutable and compare by identity. Casts and broadcasts are explicit: unless an
+operation says otherwise, each tensor operand has one logical axis for each root axis of the
+result, and the two have equal extents, or the operand's is a broadcast axis, read at index 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fuser.dtypes import DataType
+from fuser.errors import SourceLine
+from fuser.graphs import postorder
+from fuser.ir.domains import Domain, IterDomain
+from fuser.ir.scalars import Number, Scalar
+
+
+@dataclass(frozen=True)
+class Input:
+    """The argument at `position`. Fixed sizes and promised strides are checks of the fusion."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """A row of the op table, on tensors and scalars. `cast` converts to the result's dtype."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Expand:
+    """Its operand, a tensor or a scalar, stretched to the root domain."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Its operand seen through the domain's transforms.
+
+    `name` is for people: permute, broadcast, squeeze, reshape or slice.
+    """
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Pad:
+    """A view whose `Resize`s may reach outside operand 0, where it is the scalar operand 1."""
+
+
+@dataclass(frozen=True)
+class Cat:
+    """Its operands end to end along `dim`."""
+
+    dim: int
+
+
+@dataclass(frozen=True)
+class Iota:
+    """0, 1, 2, ... as `Int`, along its one axis."""
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Operands (source, index): the source, at `index` along `dim`. `name` goes into errors."""
+
+    dim: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Operands (base, index, values): the base, with `values` put at `index` along `dim`.
+
+    Index and values have one shape, with no axis left to stretch. Off `dim` it is no larger than
+    the base's. Of repeated indices the last wins, unless `accumulate` adds them all.
+    """
+
+    dim: int
+    accumulate: bool
+    name: str
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """sum, prod, max, min, argmax or argmin over the root's reduction axes, which it drops.
+
+    The first four keep the dtype. The others give the row-major position as `Int`.
+    """
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The inclusive running sum, prod, max or min along `dim`, in the operand's dtype."""
+
+    name: str
+    dim: int
+
+
+Attribute = Number | str | tuple[Number, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Result number `index` of a library or custom call.
+
+    The results of one call share their operands and all fields but `index`. Operand axes pair
+    with no root axis; a result axis joins the exact map by sharing an operand's extent.
+    """
+
+    name: str
+    attributes: tuple[tuple[str, Attribute], ...]
+    results: tuple[tuple[DataType, tuple[Scalar, ...]], ...]
+    index: int
+
+
+Operation = (
+    Input | Pointwise | Expand | View | Pad | Cat | Iota | Gather | Scatter | Reduce | Scan | Call
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorView:
+    name: int
+    dtype: DataType
+    domain: Domain
+    op: Operation
+    operands: tuple[TensorView | Scalar, ...]
+    where: SourceLine
+
+    def __repr__(self) -> str:
+        return f"T{self.name}"
+
+    @property
+    def root(self) -> tuple[IterDomain, ...]:
+        return self.domain.root
+
+    @property
+    def logical(self) -> tuple[IterDomain, ...]:
+        return self.domain.logical
+
+    @property
+    def shape(self) -> tuple[Scalar, ...]:
+        return tuple(axis.extent for axis in self.logical)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.logical)
+
+    @property
+    def producers(self) -> list[TensorView]:
+        return [operand for operand in self.operands if isinstance(operand, TensorView)]
+
+    def paired_axes(self) -> Iterator[tuple[int, IterDomain, IterDomain]]:
+        """Yield (operand number, its axis, root axis) wherever the op lines the two up."""
+        op = self.op
+        if isinstance(op, Call):
+            return
+        for number, operand in enumerate(self.operands):
+            if isinstance(operand, Scalar) or (isinstance(op, Scatter) and number > 0):
+                continue
+            for dim, (theirs, ours) in enumerate(zip(operand.logical, self.root, strict=True)):
+                joined = isinstance(op, Cat) and dim == op.dim
+                indexed = isinstance(op, Gather) and dim == op.dim and number == 0
+                if not joined and not indexed:
+                    yield number, theirs, ours
+
+
+Value = TensorView | Scalar
+
+
+@dataclass(frozen=True)
+class Result:
+    """A tensor that a call returns: a new array, dense in `stride_order` (default row-major).
+
+    With `may_view` and no `stride_order`, a view of an input shares that input's memory where
+    strides can express it. A tensor that a `Write` puts into a whole input returns that input.
+    """
+
+    tensor: TensorView
+    stride_order: tuple[int, ...] | None = None
+    may_view: bool = False
+
+
+@dataclass(frozen=True)
+class Write:
+    """Store `tensor` into `target`: an input, or a chain of views of one, of equal shape and dtype.
+
+    Every reader sees the old contents. Writes land in order.
+    """
+
+    tensor: TensorView
+    target: TensorView
+
+
+@dataclass(frozen=True)
+class Check:
+    """A call fails unless `condition` holds. `message.format(*values)` says why."""
+
+    condition: Scalar
+    message: str
+    values: tuple[Scalar, ...] = ()
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A compiled variant serves a call only if `condition` holds. `reason` is for people."""
+
+    condition: Scalar
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    inputs: tuple[Value, ...]
+    results: tuple[Result, ...]
+    writes: tuple[Write, ...] = ()
+    checks: tuple[Check, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    # Ops that no output needs, until dead-code removal. Their sizes must agree all the same.
+    unused: tuple[TensorView, ...] = ()
+
+    def tensors(self) -> list[TensorView]:
+        """Every tensor, inputs first, and each after its operands."""
+        roots = [value for value in self.inputs if isinstance(value, TensorView)]
+        roots += [result.tensor for result in self.results]
+        roots += [tensor for write in self.writes for tensor in (write.tensor, write.target)]
+        return postorder([*roots, *self.unused], lambda tensor: tensor.producers)

@@ -1,0 +1,161 @@
+"""The statements of a kernel.
+
+Lowering leaves their values as a DAG. `placement` then binds each shared or invariant value with
+a `Let` in the outermost block that can hold it, which leaves plain trees to print.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fuser.errors import SourceLine
+from fuser.kernel.expressions import Address, Element, Expr, Memory, Symbol, Variable
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The tensor that a value or statement computes, and the user's line that made it."""
+
+    tensor: int
+    where: SourceLine
+
+
+@dataclass(frozen=True)
+class Let:
+    symbol: Symbol
+    value: Expr
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True)
+class Declare:
+    """Bring a variable into scope, with `value` in each lane and element."""
+
+    variable: Variable
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Evaluate all the values, then set all the targets."""
+
+    targets: tuple[Variable | Element, ...]
+    values: tuple[Expr, ...]
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Narrow `value` to the memory's type and write it, lowest lane first.
+
+    The access has the value's lanes. A run of adjacent stores evaluates all its values first.
+    With a `stream` condition that holds, the store may bypass the caches.
+    """
+
+    address: Address
+    value: Expr
+    origin: Origin | None = None
+    stream: Expr | None = None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint that `memory[offset]` will be read. The offset may be out of range."""
+
+    memory: Memory
+    offset: Expr
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """target[i * pitch + j] = source[offset + i + j * stride], for i < rows and j < columns.
+
+    Both have one dtype.
+    """
+
+    target: Memory
+    pitch: int
+    source: Memory
+    offset: Expr
+    stride: Expr
+    rows: Expr
+    columns: Expr
+
+
+@dataclass(frozen=True)
+class Loop:
+    """for (index = start; index + reach <= stop; index += step)
+
+    A `reach` above 1 stops short of a partial vector. With no `start`, the loop goes on from where
+    the previous loop of the block, over the same index, stopped. `once` says that it runs at most
+    one time, and `unroll` that its constant trip count should be unrolled.
+    """
+
+    index: Symbol
+    start: Expr | None
+    stop: Expr
+    step: Expr
+    body: tuple[Statement, ...]
+    reach: int = 1
+    once: bool = False
+    unroll: bool = False
+
+
+@dataclass(frozen=True)
+class Runs:
+    """for (index = start; index < stop; index = end), where `Let` in the body defines `end`."""
+
+    index: Symbol
+    start: Expr
+    stop: Expr
+    end: Symbol
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    then: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Comment:
+    """Plain text, which may hold anything that a user typed."""
+
+    text: str
+
+
+Statement = Let | Declare | Assign | Store | Prefetch | Transpose | Loop | Runs | If | Comment
+
+
+@dataclass(frozen=True)
+class Routine:
+    """One function to launch. It runs the tasks from `begin` up to `end`.
+
+    Scalar parameters arrive as int64 or double, and are converted to their symbol's type.
+    """
+
+    name: str
+    parameters: tuple[Memory | Symbol, ...]
+    begin: Symbol
+    end: Symbol
+    # Each scratch array, with its offset in bytes.
+    scratch: tuple[tuple[Memory, Expr], ...]
+    body: tuple[Statement, ...]
+    comment: str = ""
+    origins: Mapping[Expr, Origin] = field(default_factory=dict)
+    # Names for values that are not tensors, such as a derived extent. These always get a `Let`.
+    names: Mapping[Expr, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The routines of one segment: its stages, and its variants for different sizes.
+
+    Every vector in a routine has the same number of lanes.
+    """
+
+    description: tuple[str, ...]
+    routines: tuple[Routine, ...]

@@ -1,0 +1,1 @@
+"""Turns a scheduled segment into kernel IR."""

@@ -1,0 +1,1 @@
+"""The op table, and each op's arithmetic in kernel primitives."""

@@ -1,0 +1,133 @@
+"""A compiled variant of a fusion, as plain data: all that the runtime needs to run a call.
+
+A call evaluates `program` into registers, one for each instruction. If the arguments match
+`parameters` and every guard holds, the plan serves the call: the checks run, and then the steps.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from fuser.dtypes import DataType
+
+Register = int
+
+
+class Instruction(NamedTuple):
+    """A register holds an int64 (booleans are 0 and 1) or a double. No instruction traps.
+
+    Leaves, whose operands are literals:
+        int(value), float(value), size(argument, axis), stride(argument, axis),
+        int_argument(argument), float_argument(argument), imag_argument(argument),
+        overlap(argument, argument)
+    On integers, which wrap, and give 0 for a zero divisor:
+        add sub mul minimum maximum; div mod (truncating); floor_divide remainder; ceildiv;
+        eq ne lt le; and or xor (bitwise); shift_left shift_right; pow
+    On doubles:
+        fadd fsub fmul fdiv fpow feq flt fle; fsqrt ffloor fceil; fround32 (to float32 and back)
+    Others:
+        where(condition, a, b), to_float(a), to_int(a) (truncating, saturating, 0 for NaN)
+    """
+
+    op: str
+    operands: tuple[int | float, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor of this dtype and rank or, with `rank` None, a number that converts to `dtype`."""
+
+    dtype: DataType
+    rank: int | None
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class SizeCheck:
+    """Raise `InputError(message.format(*values))` unless `condition` is non-zero."""
+
+    condition: Register
+    message: str
+    values: tuple[Register, ...]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An array that steps use or the call returns. Strides and `offset` count elements.
+
+    argument:  the tensor argument at position `source`; shape and strides are left empty.
+    result:    new memory, dense in some order of its axes, that outlives the call.
+    temporary: the same, but needed only from its first use in a step to its last.
+    view:      the memory of the earlier buffer `source`, which is no view, from `offset` on.
+    """
+
+    kind: Literal["argument", "result", "temporary", "view"]
+    dtype: DataType
+    shape: tuple[Register, ...] = ()
+    strides: tuple[Register, ...] = ()
+    source: int = -1
+    offset: Register = -1
+
+
+class Operand(NamedTuple):
+    """The address of a buffer, or the contents of a register."""
+
+    kind: Literal["buffer", "register"]
+    number: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run one function of `sources[source]`, if `when` is non-zero and there are tasks.
+
+    On a CPU the function is
+        int32_t function(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch)
+    with `union fuser_argument { void *pointer; int64_t integer; double real; }`. It runs tasks
+    [begin, end), and any division of [0, tasks) among threads gives the same bits. `scratch` is
+    `scratch` bytes, aligned to 64 and private to the thread. `work` estimates the whole launch in
+    picoseconds on one core. A non-zero return `k` raises `InputError(failures[k - 1])`.
+
+    On a GPU `tasks` counts blocks, `block` is their shape and `scratch` their shared memory.
+    """
+
+    source: int
+    function: str
+    operands: tuple[Operand, ...]
+    when: Register
+    tasks: Register
+    work: Register
+    scratch: Register
+    failures: tuple[str, ...] = ()
+    block: tuple[Register, ...] = ()
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Call the function registered as `name`. It fills the buffers `results`."""
+
+    name: str
+    attributes: tuple[tuple[str, object], ...]
+    operands: tuple[Operand, ...]
+    results: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A translation unit. Sources with one `key` differ only in comments and local names."""
+
+    key: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    parameters: tuple[Parameter, ...]
+    program: tuple[Instruction, ...]
+    guards: tuple[Register, ...]
+    checks: tuple[SizeCheck, ...]
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Launch | LibraryCall, ...]
+    # The buffers to return. One that is listed twice is returned as one object.
+    results: tuple[int, ...]
+    sources: tuple[Source, ...]

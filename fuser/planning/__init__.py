@@ -1,0 +1,1 @@
+"""Describes a call as data: guards, checks, buffers and launches."""

@@ -1,0 +1,1 @@
+"""Builds, caches and launches plans. Imports no compiler stage."""

@@ -1,0 +1,1 @@
+"""Gives a segment its loop domains. All tuning lives here."""

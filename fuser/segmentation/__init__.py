@@ -1,0 +1,1 @@
+"""Cuts a fusion into kernels and library calls."""

@@ -1,0 +1,30 @@
+"""Descriptions of the machines that kernels are compiled for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """`isa` is avx512, avx2, sse2 or neon."""
+
+    isa: str
+
+    @property
+    def vector_bytes(self) -> int:
+        return {"avx512": 64, "avx2": 32, "sse2": 16, "neon": 16}[self.isa]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A CUDA device. The defaults are an H100's."""
+
+    architecture: int = 90
+    multiprocessors: int = 132
+    shared_bytes: int = 48 * 1024
+    max_block: int = 1024
+    max_grid: int = 2**31 - 1
+
+
+Target = Cpu | Gpu

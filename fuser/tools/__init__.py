@@ -1,0 +1,1 @@
+"""Observers of the compiler. No stage imports them."""
