@@ -1,0 +1,109 @@
+"""Ops that read or write at computed positions. An index outside [0, size) fails the call."""
+
+from __future__ import annotations
+
+from fuser.dtypes import DataType
+from fuser.ir import nodes, sizes, views
+from fuser.ir.builder import Builder
+from fuser.ir.nodes import TensorView, Value
+from fuser.ir.scalars import Scalar
+from fuser.ir.sizes import SizeLike, compute
+from fuser.ir.views import Range
+
+
+def take_along_axis(
+    b: Builder, x: TensorView, index: TensorView, dim: int, op: str = "take_along_axis"
+) -> TensorView:
+    """The ranks are equal, and off `dim` the axes match or stretch. `op` goes into errors."""
+    index = _as_index(b, op, x, index)
+    dim = b.dim(op, dim, x.ndim)
+    root = [
+        b.meet(op, number, pair[1:] if number == dim else pair)
+        for number, pair in enumerate(zip(x.logical, index.logical, strict=True))
+    ]
+    _check_not_empty(b, op, x, dim, [axis.extent for axis in root])
+    return b.tensor(nodes.Gather(dim, op), x.dtype, [x, index], root)
+
+
+def gather(b: Builder, x: TensorView, index: TensorView, dim: int) -> TensorView:
+    """The result has the shape of `index`, which may be smaller than `x` off `dim`."""
+    index = _as_index(b, "gather", x, index)
+    dim = b.dim("gather", dim, x.ndim)
+    others = [other for other in range(x.ndim) if other != dim]
+    return take_along_axis(b, _cropped(b, "gather", x, index, others), index, dim, "gather")
+
+
+def take(b: Builder, x: TensorView, index: TensorView, dim: int, op: str = "take") -> TensorView:
+    """Axis `dim` gives way to all the axes of `index`, as in `numpy.take` or an embedding."""
+    dim = b.dim(op, dim, x.ndim)
+    if index.ndim == 0:
+        return views.squeeze(b, take(b, x, b.with_rank(index, 1), dim, op), [dim])
+    last = dim + index.ndim - 1
+    flags = [True] * dim + [False] * index.ndim + [True] * (x.ndim - dim - 1)
+    source = views.unsqueeze(b, x, range(dim, last))
+    return take_along_axis(b, source, b.broadcast(index, flags), last, op)
+
+
+def select(b: Builder, x: TensorView, index: SizeLike, dim: int) -> TensorView:
+    """A view of one position along `dim`, without that axis. A negative index wraps."""
+    dim = b.dim("select", dim, x.ndim)
+    size, given = x.shape[dim], b.size("select", index)
+    start = given
+    if not b.is_non_negative(given):
+        start = compute("add", size, given)
+        if sizes.known(given) is None:
+            start = compute("where", compute("lt", given, 0), start, given)
+    inside = sizes.all_of(compute("ge", start, 0), compute("lt", start, size))
+    message = f"select: index {{0}} is out of range for axis {dim}, which has size {{1}}."
+    b.check(inside, message, given, size)
+    return views.element(b, x, dim, start)
+
+
+def scatter(
+    b: Builder,
+    x: TensorView,
+    index: TensorView,
+    values: Value,
+    dim: int,
+    accumulate: bool = False,
+    op: str = "scatter",
+) -> TensorView:
+    """`x` with `values` put at `index`. A tensor of values may be larger than `index`."""
+    index = _as_index(b, op, x, index)
+    dim = b.dim(op, dim, x.ndim)
+    if isinstance(values, Scalar):
+        values = views.full_like(b, index, values, x.dtype)
+    if values.ndim != index.ndim:
+        b.fail(f"{op}: the index has rank {index.ndim}, and the values have rank {values.ndim}.")
+    if values.dtype is not x.dtype:
+        b.fail(f"{op}: the tensor is {x.dtype!r}, and the values are {values.dtype!r}.")
+    _check_covers(b, op, x, index, [other for other in range(x.ndim) if other != dim])
+    _check_not_empty(b, op, x, dim, list(index.shape))
+    values = _cropped(b, op, values, index, list(range(index.ndim)))
+    operation = nodes.Scatter(dim, accumulate, op)
+    return b.tensor(operation, x.dtype, [x, index, values], b.like(x.logical))
+
+
+def _as_index(b: Builder, op: str, x: TensorView, index: TensorView) -> TensorView:
+    if not index.dtype.is_integer:
+        b.fail(f"{op}: the index must have an integer dtype, not {index.dtype!r}.")
+    if index.ndim != x.ndim:
+        b.fail(f"{op}: the tensor has rank {x.ndim}, and the index has rank {index.ndim}.")
+    return b.cast(index, DataType.Int)
+
+
+def _check_not_empty(b: Builder, op: str, x: TensorView, dim: int, shape: list[Scalar]) -> None:
+    valid = sizes.any_of(compute("ne", x.shape[dim], 0), sizes.is_empty(shape))
+    b.check(valid, f"{op}: axis {dim} is empty, so every index is out of range.")
+
+
+def _check_covers(b: Builder, op: str, x: TensorView, index: TensorView, dims: list[int]) -> None:
+    for dim in dims:
+        if (wanted := index.shape[dim]) is not (size := x.shape[dim]):
+            message = f"{op}: the index has size {{0}} on axis {dim}, and the tensor only {{1}}."
+            b.check(compute("le", wanted, size), message, wanted, size)
+
+
+def _cropped(b: Builder, op: str, x: TensorView, index: TensorView, dims: list[int]) -> TensorView:
+    _check_covers(b, op, x, index, dims)
+    return views.slice_axes(b, x, {dim: Range(0, index.shape[dim]) for dim in dims}, in_range=True)

@@ -1,0 +1,126 @@
+"""Ops that run as library calls between kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from fuser.dtypes import DataType
+from fuser.ir import indexing, nodes, sizes, views
+from fuser.ir.builder import Builder
+from fuser.ir.domains import AxisKind, IterDomain
+from fuser.ir.nodes import Attribute, TensorView, Value
+from fuser.ir.scalars import Scalar
+from fuser.ir.sizes import SizeLike, compute
+from fuser.ir.views import Range
+
+
+def call(
+    b: Builder,
+    name: str,
+    operands: Sequence[Value],
+    results: Sequence[tuple[DataType, Sequence[SizeLike]]],
+    attributes: Mapping[str, Attribute] | None = None,
+) -> list[TensorView]:
+    """Call the function registered as `name`. `results` has each result's dtype and shape."""
+    specs = tuple((dtype, tuple(b.extent(name, n) for n in shape)) for dtype, shape in results)
+    tensors = [operand for operand in operands if isinstance(operand, TensorView)]
+    ordinary = {a.extent for t in tensors for a in t.logical if a.kind is AxisKind.ITERATION}
+    named = tuple((attributes or {}).items())
+    return [
+        b.tensor(
+            nodes.Call(name, named, specs, index),
+            dtype,
+            operands,
+            [b.axis(n, AxisKind.ITERATION if n in ordinary else None) for n in shape],
+        )
+        for index, (dtype, shape) in enumerate(specs)
+    ]
+
+
+def matmul(b: Builder, x: TensorView, y: TensorView) -> TensorView:
+    """By the shape rules of `numpy.matmul`. The call itself stretches batch axes of size 1."""
+    _check_operands(b, "matmul", x, y)
+    _check_inner(b, "matmul", x.shape[-1], y.shape[-2 if y.ndim > 1 else 0])
+    ours, theirs = x.logical[:-2], y.logical[:-2]
+    rank = max(len(ours), len(theirs))
+    shape = [
+        _batch_size(b, rank - back, [axes[-back] for axes in (ours, theirs) if back <= len(axes)])
+        for back in range(rank, 0, -1)
+    ]
+    shape += [*x.shape[-2:-1], *(y.shape[-1:] if y.ndim > 1 else ())]
+    return call(b, "matmul", [x, y], [(x.dtype, shape)])[0]
+
+
+def _batch_size(b: Builder, dim: int, axes: list[IterDomain]) -> Scalar:
+    size = b.meet("matmul", dim, axes).extent
+    for axis in axes:
+        fits = sizes.equal(axis.extent, size)
+        if axis.kind is not AxisKind.ITERATION:
+            fits = sizes.any_of(fits, compute("eq", axis.extent, 1))
+        b.check(fits, f"matmul: batch axis {dim} has sizes {{0}} and {{1}}.", size, axis.extent)
+    return size
+
+
+def linear(
+    b: Builder, x: TensorView, weight: TensorView, bias: TensorView | None = None
+) -> TensorView:
+    """`x @ weight.T + bias`. The call gets a weight of rank 2, and a bias of rank 1 or none."""
+    _check_operands(b, "linear", x, weight)
+    if weight.ndim > 2:
+        b.fail(f"linear: the weight must have rank 1 or 2, not {weight.ndim}.")
+    _check_inner(b, "linear", x.shape[-1], weight.shape[-1])
+    if bias is not None:
+        if bias.dtype is not x.dtype:
+            b.fail(f"linear: the input is {x.dtype!r}, and the bias is {bias.dtype!r}.")
+        if bias.ndim >= weight.ndim:
+            b.fail(f"linear: a weight of rank {weight.ndim} has no bias of rank {bias.ndim}.")
+    if weight.ndim == 1:
+        return views.squeeze(b, linear(b, x, b.with_rank(weight, 2), bias), [-1])
+    operands, features = [x, weight], weight.shape[0]
+    if bias is not None:
+        if bias.ndim == 0:
+            bias = views.expand(b, bias, [features])
+        message = "linear: the bias has size {0}, but the weight has {1} rows."
+        b.check(sizes.equal(bias.shape[0], features), message, bias.shape[0], features)
+        operands.append(bias)
+    return call(b, "linear", operands, [(x.dtype, [*x.shape[:-1], features])])[0]
+
+
+def _check_operands(b: Builder, op: str, x: TensorView, y: TensorView) -> None:
+    if x.dtype is not y.dtype:
+        b.fail(f"{op}: the operands are {x.dtype!r} and {y.dtype!r}. Cast one of them.")
+    if x.ndim == 0 or y.ndim == 0:
+        b.fail(f"{op}: each operand needs at least one axis.")
+
+
+def _check_inner(b: Builder, op: str, ours: Scalar, theirs: Scalar) -> None:
+    message = f"{op}: the axes to sum over have sizes {{0}} and {{1}}."
+    b.check(sizes.equal(ours, theirs), message, ours, theirs)
+
+
+def argsort(b: Builder, x: TensorView, dim: int, descending: bool = False) -> TensorView:
+    """Stable. NaN sorts as the largest value."""
+    if x.dtype.is_complex:
+        b.fail(f"argsort is not defined for {x.dtype!r}.")
+    dim = b.dim("argsort", dim, max(x.ndim, 1))
+    if x.ndim == 0:
+        return views.full(b, [], 0, DataType.Int)
+    attributes: dict[str, Attribute] = {"dim": dim, "descending": descending}
+    return call(b, "argsort", [x], [(DataType.Int, x.shape)], attributes)[0]
+
+
+def topk(
+    b: Builder, x: TensorView, k: SizeLike, dim: int, largest: bool = True
+) -> tuple[TensorView, TensorView]:
+    """The `k` largest or smallest values along `dim`, in order, and their positions."""
+    dim = b.dim("topk", dim, max(x.ndim, 1))
+    source = b.with_rank(x, max(x.ndim, 1))
+    count, size = b.size("topk", k), source.shape[dim]
+    fits = sizes.all_of(compute("ge", count, 0), compute("le", count, size))
+    b.check(fits, "topk: k is {0}, but must be from 0 to the axis's size, {1}.", count, size)
+    order = argsort(b, source, dim, descending=largest)
+    positions = views.slice_axes(b, order, {dim: Range(0, count)}, in_range=True)
+    values = indexing.take_along_axis(b, source, positions, dim, "topk")
+    if x.ndim == 0:
+        return views.squeeze(b, values, [0], "topk"), views.squeeze(b, positions, [0], "topk")
+    return values, positions
