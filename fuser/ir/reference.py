@@ -217,7 +217,7 @@ def _positions(
     tensor: TensorView, index: Array, dim: int, shape: tuple[int, ...]
 ) -> tuple[Array, ...]:
     """Each element's own position, but for `index` along `dim`."""
-    positions = list(np.indices(index.shape, sparse=True))
+    positions: list[Array] = list(np.indices(index.shape, sparse=True))
     positions[dim] = index
     for position, size in zip(np.broadcast_arrays(*positions), shape, strict=True):
         if (outside := position[(position < 0) | (position >= size)]).size:

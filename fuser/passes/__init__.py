@@ -1,1 +1,52 @@
-"""Rewrites from fusion to fusion."""
+"""The passes, each from a fusion to a fusion that computes the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fuser.arguments import Argument
+from fuser.errors import FuserError
+from fuser.ir.nodes import Fusion
+from fuser.ir.verify import verify
+from fuser.passes.common_subexpressions import merge_common_subexpressions
+from fuser.passes.concretization import concretize
+from fuser.passes.dead_code import remove_dead_code
+from fuser.passes.simplification import simplify
+from fuser.passes.sizes import replace_sizes
+
+if TYPE_CHECKING:
+    from fuser.settings import Options
+
+
+def optimize(
+    fusion: Fusion,
+    arguments: Sequence[Argument],
+    options: Options,
+    observe: Callable[[str, Fusion], None] | None = None,
+) -> Fusion:
+    """Make the variant of `fusion` that serves `arguments`, and show `observe` each step."""
+    passes: dict[str, Callable[[Fusion], Fusion]] = {
+        # First: an axis that stretches must not join the exact map.
+        "concretize": partial(concretize, arguments=arguments),
+        # Before simplify, which then sees one extent where there were several.
+        "replace_sizes": partial(replace_sizes, representative=options.representative),
+        "simplify": simplify,
+        # After those two, which make equal shapes look equal.
+        "common_subexpressions": merge_common_subexpressions,
+        "dead_code": remove_dead_code,
+    }
+    optional = list(passes)[1:]
+    for name in sorted(options.disabled_passes):
+        if name not in optional:
+            raise FuserError(
+                f"Cannot disable the pass {name!r}. Choose from {', '.join(optional)}."
+            )
+    for name, run in passes.items():
+        if name not in options.disabled_passes:
+            fusion = run(fusion)
+            verify(fusion, name)
+            if observe:
+                observe(name, fusion)
+    return fusion

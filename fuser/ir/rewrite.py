@@ -1,0 +1,132 @@
+"""Rebuilding a fusion with some of its nodes changed. Names survive."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from fuser.ir.domains import Domain, IterDomain, Merge, Resize, Split, Transform
+from fuser.ir.nodes import Call, Fusion, Result, TensorView, View, Write
+from fuser.ir.scalars import Scalar
+
+ScalarRule = Callable[[Scalar], Scalar]
+
+
+def consumed(step: Transform) -> tuple[IterDomain, ...]:
+    return (step.outer, step.inner) if isinstance(step, Merge) else (step.source,)
+
+
+def produced(step: Transform) -> tuple[IterDomain, ...]:
+    return (step.outer, step.inner) if isinstance(step, Split) else (step.result,)
+
+
+def axes_of(tensor: TensorView) -> list[IterDomain]:
+    """Each axis of the tensor's domain, once, from root to logical."""
+    domain = tensor.domain
+    made = [axis for step in domain.transforms for axis in produced(step)]
+    return list(dict.fromkeys([*domain.root, *made, *domain.logical]))
+
+
+def unused_names(fusion: Fusion) -> tuple[Iterator[int], Iterator[int]]:
+    """Names for new tensors, and for new axes."""
+    tensors = fusion.tensors()
+    last_tensor = max((tensor.name for tensor in tensors), default=-1)
+    last_axis = max((axis.name for tensor in tensors for axis in axes_of(tensor)), default=-1)
+    return itertools.count(last_tensor + 1), itertools.count(last_axis + 1)
+
+
+def _same(scalar: Scalar) -> Scalar:
+    return scalar
+
+
+def map_domain(
+    domain: Domain, axis: Callable[[IterDomain], IterDomain], scalar: ScalarRule = _same
+) -> Domain:
+    """Replace each axis, and each bound of a `Resize`."""
+    done: dict[IterDomain, IterDomain] = {}
+
+    def new(old: IterDomain) -> IterDomain:
+        return done.get(old) or done.setdefault(old, axis(old))
+
+    def transform(step: Transform) -> Transform:
+        if isinstance(step, Split):
+            return Split(new(step.source), new(step.outer), new(step.inner))
+        if isinstance(step, Merge):
+            return Merge(new(step.outer), new(step.inner), new(step.result))
+        return Resize(new(step.source), new(step.result), scalar(step.start), scalar(step.step))
+
+    return Domain(
+        tuple(map(new, domain.root)),
+        tuple(map(transform, domain.transforms)),
+        tuple(map(new, domain.logical)),
+    )
+
+
+def rewrite(
+    fusion: Fusion,
+    rule: Callable[[TensorView], TensorView] = lambda tensor: tensor,
+    scalar: ScalarRule = _same,
+) -> Fusion:
+    """Apply `scalar` to each scalar of a tensor, then `rule` to the tensor, operands first.
+
+    Checks and guards stay as they are. `rule` may return another tensor of equal value: outputs
+    that shared no memory before still share none.
+    """
+
+    def resize(axis: IterDomain) -> IterDomain:
+        extent = scalar(axis.extent)
+        return axis if extent is axis.extent else IterDomain(axis.name, extent, axis.kind)
+
+    rebuilt: dict[TensorView, TensorView] = {}
+    image: dict[TensorView, TensorView] = {}
+    for old in fusion.tensors():
+        operands = tuple(image[v] if isinstance(v, TensorView) else scalar(v) for v in old.operands)
+        domain = old.domain if scalar is _same else map_domain(old.domain, resize, scalar)
+        op = old.op
+        if isinstance(op, Call):
+            op = replace(op, results=tuple((t, tuple(map(scalar, s))) for t, s in op.results))
+        same = (operands, domain, op) == (old.operands, old.domain, old.op)
+        rebuilt[old] = (
+            old if same else TensorView(old.name, old.dtype, domain, op, operands, old.where)
+        )
+        image[old] = rule(rebuilt[old])
+
+    outputs = _distinct_outputs(fusion, rebuilt, image)
+    return replace(
+        fusion,
+        inputs=tuple(image[v] if isinstance(v, TensorView) else v for v in fusion.inputs),
+        results=tuple(_result(result, outputs[result.tensor]) for result in fusion.results),
+        writes=tuple(Write(outputs[write.tensor], image[write.target]) for write in fusion.writes),
+        unused=tuple(dict.fromkeys(image[tensor] for tensor in fusion.unused)),
+    )
+
+
+def _distinct_outputs(
+    fusion: Fusion, rebuilt: dict[TensorView, TensorView], image: dict[TensorView, TensorView]
+) -> dict[TensorView, TensorView]:
+    """A call returns one array for one tensor, so outputs that have become one need copies."""
+    olds = [*(r.tensor for r in fusion.results), *(w.tensor for w in fusion.writes)]
+    outputs = {old: image[old] for old in olds if image[old].name == old.name}
+    taken = set(outputs.values())
+    for old in olds:
+        if old not in outputs:
+            new = image[old]
+            if new in taken:
+                axes = rebuilt[old].logical
+                domain = Domain(axes, (), axes)
+                new = TensorView(old.name, old.dtype, domain, View("copy"), (new,), old.where)
+            outputs[old] = new
+            taken.add(new)
+    return outputs
+
+
+def _result(old: Result, tensor: TensorView) -> Result:
+    may_view = old.may_view and _viewed(tensor).name == _viewed(old.tensor).name
+    return replace(old, tensor=tensor, may_view=may_view)
+
+
+def _viewed(tensor: TensorView) -> TensorView:
+    while isinstance(tensor.op, View):
+        (tensor,) = tensor.producers
+    return tensor

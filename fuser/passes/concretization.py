@@ -1,0 +1,128 @@
+"""Decide, from one call's arguments, which symbolic axes stretch. Then require the rest to agree.
+
+Before:  T2[i1] = add(T0[?i0], T1[i1])
+After:   T2[i1] = add(broadcast(squeeze(T0[i0])), T1[i1]);  guard i0 == 1
+Or:      T2[i1] = add(T0[i0], T1[i1]);  guard i0 != 1 or i1 == 1;  check i1 == i0
+
+The second guard fails only where stretching would help, so a plain mismatch reaches its check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuser.analysis.prover import Prover, is_op
+from fuser.arguments import Argument
+from fuser.errors import SourceLine
+from fuser.ir.domains import AxisKind, Domain, IterDomain
+from fuser.ir.evaluate_scalars import evaluator
+from fuser.ir.nodes import Check, Expand, Fusion, Gather, Guard, Pointwise, TensorView, View
+from fuser.ir.printer import op_name
+from fuser.ir.rewrite import axes_of, map_domain, rewrite, unused_names
+from fuser.ir.scalars import ONE, Scalar, apply, operands_of, rewriter
+from fuser.passes.size_checks import require_equal_sizes
+
+
+def concretize(fusion: Fusion, arguments: Sequence[Argument]) -> Fusion:
+    concretizer = _Concretizer(fusion, arguments)
+    resolve = rewriter(concretizer.resolve)
+    fusion = rewrite(fusion, concretizer.stretch_operands, resolve)
+    fusion = rewrite(fusion, _without_symbolic_axes)
+    checks = tuple(
+        Check(resolve(check.condition), check.message, tuple(map(resolve, check.values)))
+        for check in fusion.checks
+    )
+    guards = [Guard(resolve(guard.condition), guard.reason) for guard in fusion.guards]
+    fusion = replace(fusion, checks=checks, guards=(*guards, *concretizer.guards()))
+    return require_equal_sizes(fusion, concretizer.prover)
+
+
+class _Concretizer:
+    def __init__(self, fusion: Fusion, arguments: Sequence[Argument]) -> None:
+        # It assumes nothing, because guards are evaluated before checks.
+        self.prover = Prover()
+        self._evaluate = evaluator(arguments)
+        self._tensor_names, self._axis_names = unused_names(fusion)
+        self._reasons: dict[Scalar, str | None] = {}
+
+    def guards(self) -> list[Guard]:
+        general = "whether one size stretches to meet another"
+        return [Guard(condition, reason or general) for condition, reason in self._reasons.items()]
+
+    def _stretches(self, size: Scalar, other: Scalar, subject: str | None = None) -> bool:
+        """Decide whether `size` stretches to meet `other`, and guard the decision."""
+        prover = self.prover
+        if prover.equal(size, other) or prover.differ(size, ONE):
+            return False
+        if prover.constant(size) == 1:
+            return True
+        stretches = self._evaluate(size) == 1 and self._evaluate(other) != 1
+        if stretches:
+            condition, verdict = apply("eq", size, ONE), "has size 1 and stretches"
+        elif prover.constant(other) == 1:
+            return False
+        else:
+            condition = apply("logical_or", apply("ne", size, ONE), apply("eq", other, ONE))
+            verdict = "does not stretch"
+        if not self._reasons.get(condition):
+            self._reasons[condition] = subject and f"{subject} {verdict}"
+        return stretches
+
+    def resolve(self, scalar: Scalar) -> Scalar:
+        if not is_op(scalar, "broadcast_size"):
+            return scalar
+        a, b = operands_of(scalar)
+        return b if self._stretches(a, b) else a
+
+    def stretch_operands(self, tensor: TensorView) -> TensorView:
+        if not isinstance(tensor.op, Pointwise | Expand | Gather):
+            return tensor
+        stretched: dict[int, list[IterDomain]] = {}
+        for number, theirs, ours in tensor.paired_axes():
+            if theirs.kind is AxisKind.SYMBOLIC and theirs.extent is not ours.extent:
+                subject = (
+                    f"axis {tensor.root.index(ours)} of {tensor.operands[number]!r}, "
+                    f"in {op_name(tensor)} at {tensor.where},"
+                )
+                if self._stretches(theirs.extent, ours.extent, subject):
+                    stretched.setdefault(number, []).append(theirs)
+        if not stretched:
+            return tensor
+        operands = list(tensor.operands)
+        for number, axes in stretched.items():
+            operand = operands[number]
+            assert isinstance(operand, TensorView)
+            operands[number] = self._as_broadcast(operand, axes, tensor.where)
+        return replace(tensor, operands=tuple(operands))
+
+    def _as_broadcast(
+        self, tensor: TensorView, axes: list[IterDomain], where: SourceLine
+    ) -> TensorView:
+        def like(axis: IterDomain) -> IterDomain:
+            return replace(axis, name=next(self._axis_names))
+
+        def view(name: str, source: TensorView, domain: Domain) -> TensorView:
+            number = next(self._tensor_names)
+            return TensorView(number, source.dtype, domain, View(name), (source,), where)
+
+        root = {axis: like(axis) for axis in tensor.logical}
+        kept = [axis for axis in tensor.logical if axis not in axes]
+        domain = Domain(tuple(root.values()), (), tuple(root[axis] for axis in kept))
+        squeezed = view("squeeze", tensor, domain)
+
+        root = {axis: like(axis) for axis in kept}
+        logical = tuple(
+            root.get(axis) or IterDomain(next(self._axis_names), ONE, AxisKind.BROADCAST)
+            for axis in tensor.logical
+        )
+        return view("broadcast", squeezed, Domain(tuple(root.values()), (), logical))
+
+
+def _without_symbolic_axes(tensor: TensorView) -> TensorView:
+    def plain(axis: IterDomain) -> IterDomain:
+        return IterDomain(axis.name, axis.extent) if axis.kind is AxisKind.SYMBOLIC else axis
+
+    if all(axis.kind is not AxisKind.SYMBOLIC for axis in axes_of(tensor)):
+        return tensor
+    return replace(tensor, domain=map_domain(tensor.domain, plain))
