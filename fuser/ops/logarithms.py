@@ -1,0 +1,135 @@
+"""Logarithms, and the functions made from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from fuser.dtypes import DataType
+from fuser.ops import coefficients
+from fuser.ops.arithmetic import maximum, with_sign
+from fuser.ops.exponentials import LN2, LOG2_E, exp
+from fuser.ops.terms import Term, branch, fma, helper, polynomial, select, sqrt
+from fuser.ops.values import FORMATS
+
+# log10(2) in two parts. The first is short, so that its product with an exponent is exact.
+_LOG10_2_PARTS = (0.301025390625, 4.605038981195214e-06)
+# Past this, x^2 + 1 and x^2 - 1 round to x^2.
+_HUGE = 2.0**28
+
+
+def _split(bits: Term) -> tuple[Term, Term]:
+    """n and log(m), for the float 2^n m that has these bits, with m within a factor sqrt 2 of 1."""
+    dtype = DataType.Float if bits.dtype is DataType.Int32 else DataType.Double
+    fraction_bits = FORMATS[dtype].fraction_bits
+    lowest = int(math.sqrt(2) * 2**fraction_bits) + (FORMATS[dtype].bias - 2 << fraction_bits)
+    offset = (bits - lowest).named("offset")
+    if dtype is DataType.Float:
+        n = (offset >> fraction_bits).to(dtype)
+    else:
+        # Before AVX-512, x86 can neither convert 64-bit lanes nor shift in their sign.
+        magic = bits.view(dtype).like(2.0**52 + 2048)
+        n = ((offset.unsigned >> fraction_bits) ^ magic.bits.unsigned).view(dtype) - magic
+    m = ((offset & (1 << fraction_bits) - 1) + lowest).view(dtype).named("m")
+    # log(m) = 2 atanh(s), and 2 s = f - s f leaves the exact f as the leading term.
+    f = (m - 1).named("f")
+    s = (f / (m + 1)).named("s")
+    square = (s * s).named("square")
+    series = polynomial(square, coefficients.LOG[dtype]).named("series")
+    return n.named("n"), fma(s, fma(square, series, -f), f).named("log_m")
+
+
+@helper
+def _log_of_bits(bits: Term) -> Term:
+    """log(2^n m) = n ln 2 + 2 atanh(s), where s = (m - 1) / (m + 1)."""
+    n, log_m = _split(bits)
+    return fma(n, LN2, log_m)
+
+
+@helper
+def _log2_of_bits(bits: Term) -> Term:
+    """log2(2^n m) = n + 2 atanh(s) / ln 2, where s = (m - 1) / (m + 1)."""
+    n, log_m = _split(bits)
+    return fma(log_m, LOG2_E, n)
+
+
+@helper
+def _log10_of_bits(bits: Term) -> Term:
+    """log10(2^n m) = n log10(2) + 2 atanh(s) / ln 10, where s = (m - 1) / (m + 1)."""
+    n, log_m = _split(bits)
+    high, low = _LOG10_2_PARTS
+    return fma(n, high, fma(log_m, math.log10(math.e), n * low))
+
+
+def _logarithm(x: Term, of_bits: Callable[[Term], Term]) -> Term:
+    fraction_bits, bias = FORMATS[x.dtype]
+    unit = 1 << fraction_bits
+    # A subnormal gets the bits that it would have if exponents went lower.
+    lifted = (x * unit).bits - fraction_bits * unit
+    bits = select(x < 2.0 ** (1 - bias), lifted, x.bits).named("normalized")
+    special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x)).named("special")
+    general = select((x > 0) & (x < math.inf), of_bits(bits), special)
+    # The sum wraps for infinity and NaN, so one comparison finds all but the positive normals.
+    return branch(x.bits + unit < 2 * unit, general, of_bits(x.bits))
+
+
+@helper
+def log(x: Term) -> Term:
+    """The natural logarithm. Positive normal numbers take the short path."""
+    return _logarithm(x, _log_of_bits)
+
+
+@helper
+def log2(x: Term) -> Term:
+    """The logarithm to base 2. Positive normal numbers take the short path."""
+    return _logarithm(x, _log2_of_bits)
+
+
+@helper
+def log10(x: Term) -> Term:
+    """The logarithm to base 10. Positive normal numbers take the short path."""
+    return _logarithm(x, _log10_of_bits)
+
+
+@helper
+def log1p(x: Term) -> Term:
+    """log(1 + x), corrected for what the sum lost."""
+    total = (1 + x).named("total")
+    lost = (x - (total - 1)).named("lost")
+    correction = select(abs(lost) > 0, lost / total, 0).named("correction")
+    return select(total.eq(1), x, log(total) + correction)
+
+
+@helper
+def logaddexp(a: Term, b: Term) -> Term:
+    """log(exp(a) + exp(b)), without overflow."""
+    gap = select(a.eq(b), 0, abs(a - b)).named("gap")
+    return maximum(a, b) + log1p(exp(-gap))
+
+
+def _log_of_sum(x: Term, excess: Term) -> Term:
+    """log(1 + excess), where 1 + excess tends to 2x and may have overflowed."""
+    huge = (x > _HUGE).named("huge")
+    logarithm = log1p(select(huge, x, excess.named("excess"))).named("logarithm")
+    return select(huge, logarithm + LN2, logarithm)
+
+
+@helper
+def asinh(x: Term) -> Term:
+    """asinh(x) = log(x + sqrt(x^2 + 1))"""
+    size, square = abs(x).named("size"), (x * x).named("square")
+    return with_sign(_log_of_sum(size, size + square / (1 + sqrt(square + 1))).named("result"), x)
+
+
+@helper
+def acosh(x: Term) -> Term:
+    """acosh(x) = log(x + sqrt(x^2 - 1))"""
+    above = (x - 1).named("above")
+    return select(x < 1, math.nan, _log_of_sum(x, above + sqrt(above * (x + 1))))
+
+
+@helper
+def atanh(x: Term) -> Term:
+    """atanh(x) = log((1 + x) / (1 - x)) / 2"""
+    size = abs(x).named("size")
+    return with_sign((0.5 * log1p((size + size) / (1 - size))).named("result"), x)

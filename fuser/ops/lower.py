@@ -1,0 +1,45 @@
+"""From an op of the table to kernel primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Const
+from fuser.kernel.primitives import const, convert
+from fuser.ops.complexes import Pair
+from fuser.ops.table import OPS
+from fuser.ops.terms import Term, narrow
+from fuser.ops.values import Complex, Value, constant, limits
+
+
+def lower_op(
+    name: str, operands: Sequence[Value], operand_dtypes: Sequence[DataType], dtype: DataType
+) -> Value:
+    """Apply an op to values in their compute types. The result is rounded or wrapped to `dtype`."""
+    if name == "cast":
+        if isinstance(operands[0], Const):
+            return constant(operands[0].value, dtype)
+        if dtype.is_complex and not isinstance(operands[0], Complex):
+            return Complex(convert(operands[0], dtype.real), const(0, dtype.real))
+        if _holds(dtype, operand_dtypes[0]):
+            dtype = dtype.compute
+    op = OPS[name]
+    lower = op.lower_complex if operand_dtypes[-1].is_complex else op.lower
+    assert lower is not None, f"{name} takes no complex operands"
+    terms = [Pair(*map(Term, v)) if isinstance(v, Complex) else Term(v) for v in operands]
+    result: Term | Pair = lower(*terms, dtype=dtype) if op.typed else lower(*terms)
+    if isinstance(result, Pair):
+        return Complex(result.real.expr, result.imag.expr)
+    return (result if op.exact else narrow(result, dtype)).expr
+
+
+def _holds(target: DataType, source: DataType) -> bool:
+    """Whether a narrow `target` has every value of `source`."""
+    if source in (target, DataType.Bool):
+        return True
+    if not source.is_integer:
+        return False
+    if not target.is_integer:
+        return source.itemsize == 1
+    return limits(target)[0] <= limits(source)[0] and limits(source)[1] <= limits(target)[1]
