@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import mpmath as mp
 import numpy as np
 
-POINTS = 240
-DIGITS = 90
+POINTS = 160
+DIGITS = 75
 OUTPUT = Path(__file__).parents[2] / "fuser/ops/coefficients.py"
 
 
@@ -48,9 +48,10 @@ def series(
     return lambda x: Sample(x**step, (function(x) - lead(x)) / x**power, function(x) / x**power)
 
 
-def erf_odds(x: Any) -> Sample:
-    odds = mp.erf(x) / mp.erfc(x) / x
-    return Sample(x, odds, odds / mp.erfc(x))
+def erf_slope(x: Any) -> Sample:
+    flatness = mp.erfc(x) * (1 + mp.erf(x))
+    y = mp.erf(x) * mp.sqrt(mp.pi / 4 / flatness)
+    return Sample(x * x, (y - x) / x**3, y / flatness / x**3)
 
 
 def scaled_erfc(x: Any) -> Sample:
@@ -135,17 +136,17 @@ FITS: dict[str, tuple[str, Callable[[Any], Sample], Shape | None, Shape]] = {
         Shape(0, 1, 19),
     ),
     "ERF": (
-        "erf(x) / erfc(x) = x P(x) / Q(x)",
-        erf_odds,
-        Shape(0, 4, 5, 5),
-        Shape(0, 6, 12, 12),
+        "erf(x) = y / sqrt(y^2 + pi / 4), where y = x + x^3 P(x^2)",
+        erf_slope,
+        Shape(0, 3.92, 8),
+        Shape(0, 5.95, 27),
     ),
     "ERFC": ("erfc(x) exp(x^2) = P(x) / Q(x)", scaled_erfc, None, Shape(0, 10.1, 5, 5)),
     "ERFINV": (
         "erfinv(y) / y = P(s) / Q(s), where s^2 = -log(1 - y^2)",
         inverse_erf,
         None,
-        Shape(0, 27.3, 11, 10),
+        Shape(0, 27.3, 14, 13),
     ),
 }
 
@@ -182,10 +183,10 @@ def fit(
             rows = basis[:, free] * scale[:, None]
             right = (value - basis[:, ~free] @ coefficients[~free]) * scale
             coefficients[free] = solve(rows.T * weight @ rows, rows.T * weight @ right)
-            q = 1 + monomials[:, in_q] @ coefficients[in_q]
-            scale = 1 / abs(unit * q)
+            scale = 1 / abs(unit * (1 + monomials[:, in_q] @ coefficients[in_q]))
             if step or iteration >= 10:
-                weight = weight * abs(basis @ coefficients - value) * scale
+                # The root damps the swings that a changing denominator causes.
+                weight = weight * np.sqrt(abs(basis @ coefficients - value) * scale)
                 weight = weight / weight.max() + Decimal("1e-12")
         coefficients[k] = Decimal(float(rounded(coefficients[k])))
         free[k] = False

@@ -9,18 +9,27 @@ from fuser.ops import coefficients
 from fuser.ops.arithmetic import with_sign
 from fuser.ops.exponentials import exp
 from fuser.ops.logarithms import log
-from fuser.ops.terms import Term, at_most, helper, libm, polynomial, select, sqrt
+from fuser.ops.terms import (
+    Term,
+    at_most,
+    clamp,
+    fma,
+    helper,
+    libm,
+    odd_series,
+    polynomial,
+    select,
+    sqrt,
+)
 
 DOUBLE = DataType.Double
 
 
 @helper
 def erf(x: Term) -> Term:
-    """erf(x) = p / (p + q), where p / q fits erf / erfc. Rounding errors fade as erf nears 1."""
-    size = at_most(abs(x), 4 if x.dtype is DataType.Float else 6).named("size")
-    p = (size * polynomial(size, coefficients.ERF_P[x.dtype])).named("p")
-    q = polynomial(size, coefficients.ERF_Q[x.dtype]).named("q")
-    return with_sign((p / (p + q)).named("ratio"), x)
+    """erf(x) = y / sqrt(y^2 + pi / 4), for a polynomial y. Errors in y fade as erf nears 1."""
+    y = odd_series(clamp(x, -7, 7).named("clamped"), coefficients.ERF).named("y")
+    return y / sqrt(fma(y, y, math.pi / 4))
 
 
 def erfc(x: Term) -> Term:

@@ -185,6 +185,11 @@ def branch(unusual: Term, general: Term, usual: Term) -> Term:
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     """Horner's rule, with the lowest power first."""
+    if len(coefficients) > 14:
+        # Two chains, of half the latency. The last step rounds as Horner's would.
+        square = x * x
+        odd, even = polynomial(square, coefficients[1::2]), polynomial(square, coefficients[2::2])
+        return fma(fma(even.named("even"), x, odd.named("odd")), x, coefficients[0])
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)
