@@ -1,0 +1,116 @@
+"""Print a kernel as one C translation unit."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuser.codegen.c.dialect import C
+from fuser.codegen.c.types import storage
+from fuser.codegen.definitions import fill
+from fuser.codegen.printer import Line, Printer
+from fuser.codegen.syntax import comment, listed
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Memory, Symbol
+from fuser.kernel.placement import place
+from fuser.kernel.statements import Kernel, Routine
+from fuser.targets import Cpu
+
+__all__ = ["Rendered", "render", "render_with_map"]
+
+
+class Rendered(NamedTuple):
+    text: str
+    # For each line that computes tensors, counted from 1, the numbers of those tensors.
+    tensors: dict[int, tuple[int, ...]]
+
+
+def render(kernel: Kernel, cpu: Cpu) -> str:
+    return render_with_map(kernel, cpu).text
+
+
+def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:
+    dialect = C(cpu)
+    routines = [_routine(place(routine), dialect) for routine in kernel.routines]
+    definitions = dialect.definitions
+    text = fill(
+        "c/unit.j2",
+        comments=[comment(line) for line in kernel.description],
+        declarations=sorted(definitions.declarations, key=lambda line: not line.startswith("#")),
+        helpers=definitions.helpers,
+    )
+    tensors: dict[int, tuple[int, ...]] = {}
+    for source, lines in routines:
+        text += "\n" + source + "\n"
+        first = text.count("\n", 0, text.rindex(_joined(lines))) + 1
+        tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
+    return Rendered(text, tensors)
+
+
+def _joined(lines: list[Line]) -> str:
+    return "\n".join(line.text for line in lines)
+
+
+def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
+    """The text of a routine and its entry point, and the lines of its body."""
+    dialect.checked = dialect.accesses.streamed = False
+    bounds = (routine.begin, routine.end)
+    printer = Printer(dialect, (*routine.parameters, *bounds), routine.origins)
+    printer.block(routine.body, routine.scratch)
+
+    # Each parameter that the body uses, and what the entry point passes for it.
+    passed = {
+        _declaration(parameter, printer.names[parameter], dialect): _argument(parameter, position)
+        for position, parameter in enumerate(routine.parameters)
+        if parameter in printer.used
+    }
+    unused = [] if passed else ["arguments"]
+    for symbol, name in zip(bounds, ("begin", "end"), strict=True):
+        if symbol in printer.used:
+            passed[f"int64_t {printer.names[symbol]}"] = name
+        else:
+            unused.append(name)
+    if any(memory in printer.names for memory, _ in routine.scratch):
+        passed["char *restrict scratch"] = "scratch"
+    else:
+        unused.append("scratch")
+    source = fill(
+        "c/routine.j2",
+        comments=[comment(routine.comment)] if routine.comment else [],
+        name=routine.name,
+        parameters=_wrapped(list(passed), "    ") or "void",
+        arguments=_wrapped(list(passed.values()), "        "),
+        unused=unused,
+        body=_joined(printer.lines),
+        checked=dialect.checked,
+        streamed=dialect.accesses.streamed,
+    )
+    return source, printer.lines
+
+
+def _declaration(parameter: Memory | Symbol, name: str, dialect: C) -> str:
+    if isinstance(parameter, Symbol):
+        return f"{dialect.types.of(parameter)} {name}"
+    element = dialect.types.name(storage(parameter.dtype))
+    restrict = "" if parameter.aliased else "restrict "
+    return f"{'' if parameter.written else 'const '}{element} *{restrict}{name}"
+
+
+def _argument(parameter: Memory | Symbol, position: int) -> str:
+    argument = f"arguments[{position}]"
+    if isinstance(parameter, Memory):
+        return f"{argument}.pointer"
+    if parameter.dtype.is_float:
+        return f"{'(float)' if parameter.dtype is DataType.Float else ''}{argument}.real"
+    return f"{argument}.integer"
+
+
+def _wrapped(items: list[str], indent: str) -> str:
+    """A list between parentheses: on the same line if it is short, else on lines of its own."""
+    if len(listed(items)) <= 60:
+        return listed(items)
+    rows = [[items[0]]]
+    for item in items[1:]:
+        if len(indent + listed([*rows[-1], item])) > 96:
+            rows.append([])
+        rows[-1].append(item)
+    return ",".join(f"\n{indent}{listed(row)}" for row in rows)

@@ -1,0 +1,249 @@
+"""How C spells a kernel's values: with an operator where it has one, else with a helper."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+
+from fuser.codegen.c.expansions import COMPARISONS, bitcast, half
+from fuser.codegen.c.helpers import Helpers
+from fuser.codegen.c.memory import Accesses, pointer
+from fuser.codegen.c.types import Types, storage
+from fuser.codegen.definitions import Definitions
+from fuser.codegen.printer import Show
+from fuser.codegen.syntax import (
+    OPERATORS,
+    Code,
+    call,
+    cast,
+    infix,
+    listed,
+    literal,
+    postfix,
+    prefix,
+    ternary,
+)
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Const, Expr, Function, Load, Memory, Prim
+from fuser.kernel.primitives import add, const, extract, mul, ne, prim, select, splat
+from fuser.kernel.statements import Prefetch, Store, Transpose
+from fuser.targets import Cpu
+
+_KEYWORDS = (
+    "alignas alignof asm auto bool break case char const constexpr continue default do double else "
+    "enum extern false float for goto if inline int linux long nullptr register restrict return "
+    "short signed sizeof static struct switch true typedef typeof union unix unsigned void "
+    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes write_bytes"
+)
+# Besides the keywords: the names of types, of helpers and of <stdint.h>'s macros.
+_RESERVED = re.compile(
+    _KEYWORDS.replace(" ", "|")
+    + r"|\w+_(t|MIN|MAX|WIDTH)|mask\d+|\w+x\d+(_\d+)?|\w+_(b?[fiu]\d\d?|bool)(_\d+)?"
+)
+_ROUNDINGS = ("floor", "ceil", "trunc", "rint")
+# These keep the lanes that their operands have.
+_UNSPLATTED = ("splat", "any", "first_lanes", "low", "high", "join")
+
+
+class C:
+    reserved = _RESERVED
+
+    def __init__(self, cpu: Cpu) -> None:
+        self.definitions = Definitions()
+        self.types = Types(cpu, self.definitions)
+        self.helpers = Helpers(self, self.types, self.definitions)
+        self.accesses = Accesses(self.types, self.helpers)
+        # Whether an index check has been printed since this was last cleared.
+        self.checked = False
+
+    def type_name(self, dtype: DataType, lanes: int) -> str:
+        return self.types.name(dtype, lanes)
+
+    def function_name(self, function: Function) -> str:
+        return self.helpers.function(function)
+
+    def unroll(self, trips: int) -> str:
+        return f"#pragma GCC unroll {trips}"
+
+    def scratch(self, memory: Memory, name: str, offset: Code) -> str:
+        element = self.types.name(storage(memory.dtype))
+        start = Code("scratch") if offset.text == "0" else infix(Code("scratch"), "+", offset)
+        return f"{element} *const {name} = {cast(f'{element} *', start)};"
+
+    def load(self, value: Load, show: Show) -> Code:
+        return self.accesses.load(value, show)
+
+    def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str:
+        if isinstance(statement, Store):
+            return self.accesses.store(statement, show)
+        if isinstance(statement, Transpose):
+            return self.accesses.transpose(statement, show)
+        return f"__builtin_prefetch({pointer(statement.memory, statement.offset, show)});"
+
+    def constant(self, value: Const) -> Code:
+        number = value.value
+        if value.dtype is DataType.Float:
+            with np.errstate(over="ignore"):
+                number = float(np.float32(number))
+        if math.isfinite(number):
+            return literal(number, value.dtype)
+        name, builtin = ("NAN", 'nanf("")') if math.isnan(number) else ("INFINITY", "inff()")
+        self.definitions.declare(f"#define {name} __builtin_{builtin}")
+        code = Code(name) if value.dtype is DataType.Float else cast("double", Code(name))
+        return prefix("-", code) if math.copysign(1, number) < 0 else code
+
+    def primitive(self, value: Prim, show: Show) -> Code:
+        simpler = self._simpler(value)
+        if simpler is not None:
+            return show(simpler)
+        code = self._rearrange(value, show)
+        if code is None and not any(self._is_pair(part) for part in (value, *value.operands)):
+            code = self._operator(value, show) or self._builtin(value, show)
+        if code is not None:
+            return code
+        operands = value.operands
+        if value.op not in _UNSPLATTED:
+            operands = tuple(splat(operand, value.lanes) for operand in operands)
+        name = self.helpers.primitive(
+            Prim(value.dtype, value.lanes, value.op, operands, value.detail)
+        )
+        if value.op == "check_index":
+            self.checked = True
+            return call(name, *map(show, operands), value.detail, "&failure")
+        return call(name, *map(show, operands))
+
+    def _is_pair(self, value: Expr) -> bool:
+        return self.types.is_pair(value.dtype, value.lanes)
+
+    def _simpler(self, value: Prim) -> Expr | None:
+        """The same value as another primitive, or as none."""
+        op, dtype, operands = value.op, value.dtype, value.operands
+        if not operands:
+            return None
+        x = operands[0]
+        if op in ("convert", "bitcast", "splat", "any", "extract") and x.lanes == value.lanes:
+            if self.types.of(x) == self.types.of(value):
+                return x
+            if op == "convert" and dtype is DataType.Bool:
+                return ne(x, 0)
+            if op == "convert" and x.dtype is DataType.Bool and x.lanes > 1:
+                return select(x, const(1, dtype), 0)
+            if dtype.is_integer and x.dtype.is_integer and value.lanes > 1 and op == "convert":
+                if dtype.itemsize == x.dtype.itemsize:
+                    return bitcast(x, dtype)
+                if dtype.itemsize < x.dtype.itemsize and not self._is_pair(x):
+                    return prim("pack", x, dtype=dtype, detail=0)
+        if op == "extract" and self._is_pair(x):
+            assert isinstance(value.detail, int)
+            upper, number = divmod(value.detail, x.lanes // 2)
+            return extract(half(x, "high" if upper else "low"), number)
+        if op == "fma" and (self.types.isa == "sse2" or not dtype.is_float):
+            return add(mul(x, operands[1]), operands[2])
+        if op == "add" and isinstance(operands[1], Const) and -(2**31) < operands[1].value < 0:
+            return Prim(dtype, value.lanes, "sub", (x, const(-operands[1].value, dtype)), None)
+        if op in ("min", "max") and dtype is DataType.Bool:
+            return prim("and" if op == "min" else "or", *operands)
+        return None
+
+    def _rearrange(self, value: Prim, show: Show) -> Code | None:
+        """Primitives that only move lanes about, where they need no helper."""
+        op, operands = value.op, value.operands
+        if op == "select" and operands[0].lanes == 1:
+            then, otherwise = (self._typed(splat(o, value.lanes), show) for o in operands[1:])
+            return ternary(show(operands[0]), then, otherwise)
+        if op == "extract":
+            lane = postfix(show(operands[0]), f"[{value.detail}]")
+            return infix(lane, "!=", Code("0")) if value.dtype is DataType.Bool else lane
+        if op in ("low", "high") and self._is_pair(operands[0]):
+            return postfix(show(operands[0]), ".lo" if op == "low" else ".hi")
+        if op in ("low", "high") and value.dtype is not DataType.Bool:
+            first = 0 if op == "low" else value.lanes
+            whole = show(operands[0])
+            return call("__builtin_shufflevector", whole, whole, *range(first, first + value.lanes))
+        if op == "join" and self._is_pair(value):
+            return Code(f"({self.types.of(value)}){{{listed(map(show, operands))}}}")
+        if self._is_pair(value):
+            return None
+        if op == "lane":
+            return Code(f"({self.types.of(value)}){{{listed(range(value.lanes))}}}")
+        if op == "shuffle":
+            assert isinstance(value.detail, tuple)
+            lanes = max(operand.lanes for operand in operands)
+            a, b = (show(splat(o, value.lanes if lanes == 1 else lanes)) for o in operands)
+            return call("__builtin_shufflevector", a, b, *value.detail)
+        return None
+
+    def _typed(self, value: Expr, show: Show) -> Code:
+        """Print a value so that it has its own type in C, even if it is a small constant."""
+        code = show(value)
+        is_bare = value.dtype.itemsize == 8 and re.fullmatch(r"-?(\d+|0x[\da-f]+)", code.text)
+        return Code(code.text + "ll", code.operator) if is_bare else code
+
+    def _operator(self, value: Prim, show: Show) -> Code | None:
+        op, operands = value.op.removeprefix("unchecked_"), value.operands
+        is_scalar = value.lanes == 1
+        if op == "neg":
+            return prefix("-", self._typed(operands[0], show))
+        if op == "not":
+            is_logical = is_scalar and value.dtype is DataType.Bool
+            return prefix("!" if is_logical else "~", self._typed(operands[0], show))
+        if op not in OPERATORS:
+            return None
+        a, b = operands
+        symbol = OPERATORS[op]
+        if a.dtype is DataType.Bool:
+            a, b = splat(a, value.lanes), splat(b, value.lanes)
+            if is_scalar and op in ("and", "or", "xor"):
+                symbol = "!=" if op == "xor" else 2 * symbol
+            elif not is_scalar and op in ("lt", "le"):
+                a, b = b, a  # true is -1
+        if value.op in ("div", "mod") and not a.dtype.is_float:
+            if not (isinstance(b, Const) and b.value > 0):
+                return None
+        elif op in COMPARISONS and value.dtype is DataType.Bool:
+            if not is_scalar and self.types.size(a.dtype, value.lanes) < self.types.register:
+                return None
+            if _is_foregone(a, b):
+                return None
+        elif op in ("shl", "shr"):
+            a = splat(a, value.lanes)
+            if op == "shl" and isinstance(a, Const) and not a.dtype.is_unsigned:
+                return None
+        left, right = self._typed(a, show), show(b)
+        if op not in ("shl", "shr") and not isinstance(b, Const):
+            left = show(a)
+        if op in COMPARISONS and left.text.startswith("!"):
+            left = Code(f"({left})")
+        return infix(left, symbol, right)
+
+    def _builtin(self, value: Prim, show: Show) -> Code | None:
+        """Casts, and the compiler's own functions on scalars."""
+        op, x = value.op, value.operands[0]
+        if op == "bitcast" and (value.lanes > 1 or (value.dtype.is_integer and x.dtype.is_integer)):
+            return cast(self.types.of(value), show(x))
+        if value.lanes > 1 or op == "any":
+            return None
+        if op == "truncate" or (op == "convert" and (value.dtype.is_float or not x.dtype.is_float)):
+            return cast(self.types.of(value), show(x))
+        if op == "unlikely":
+            return call("__builtin_expect", show(x), 0)
+        rounds = op in _ROUNDINGS and self.types.isa != "sse2"
+        if value.dtype.is_float and (rounds or op in ("fma", "sqrt", "abs", "libm")):
+            name = {"abs": "fabs", "libm": value.detail}.get(op, op)
+            single = "f" if value.dtype is DataType.Float else ""
+            return call(f"__builtin_{name}{single}", *map(show, value.operands))
+        return None
+
+
+def _is_foregone(a: Expr, b: Expr) -> bool:
+    """Whether a compiler might warn that comparing these always gives one answer."""
+    if a.dtype.is_float:
+        return False
+    limits = [v.value for v in (a, b) if isinstance(v, Const)]
+    return (
+        a is b
+        or (bool(limits) and a.dtype is DataType.Bool)
+        or (a.dtype.is_unsigned and 0 in limits)
+    )

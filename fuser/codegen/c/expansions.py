@@ -1,0 +1,352 @@
+"""Primitives that an instruction set lacks, written with those that it has.
+
+Each rule takes a primitive whose operands are a helper's parameters. Rules may use primitives that
+only the C dialect knows:
+
+    low high join    the halves of a vector, and a vector from its halves
+    encode decode    a value to the bits of the memory type `detail`, and back
+    pack             part number `detail` of each integer lane, as a narrower integer
+    truncate         a float in range to an integer
+    eq ne lt le      with an integer result: -1 in each lane where it holds
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fuser.codegen.c.types import Types, integer
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Expr, Prim
+from fuser.kernel.primitives import (
+    Operand,
+    add,
+    both,
+    const,
+    convert,
+    eq,
+    le,
+    lt,
+    mul,
+    ne,
+    neg,
+    prim,
+    select,
+    splat,
+    sub,
+)
+
+COMPARISONS = ("eq", "ne", "lt", "le")
+
+
+class Expansion(NamedTuple):
+    body: Expr
+    comment: str = ""
+    names: tuple[tuple[Expr, str], ...] = ()
+
+
+def _named(body: Expr, comment: str = "", /, **names: Expr) -> Expansion:
+    return Expansion(body, comment, tuple((value, name) for name, value in names.items()))
+
+
+def _operator(op: str) -> Callable[[Operand, Operand], Expr]:
+    return lambda a, b: prim(op, a, b)
+
+
+bit_and, bit_or, bit_xor, shl, shr = map(_operator, ("and", "or", "xor", "shl", "shr"))
+
+
+def bitcast(value: Expr, dtype: DataType) -> Expr:
+    return value if value.dtype is dtype else prim("bitcast", value, dtype=dtype)
+
+
+def bits(value: Expr) -> Expr:
+    return bitcast(value, integer(value.dtype.itemsize, signed=False))
+
+
+def half(value: Expr, which: str) -> Expr:
+    if value.lanes == 1:
+        return value
+    return Prim(value.dtype, value.lanes // 2, which, (value,), None)
+
+
+def join(low: Expr, high: Expr) -> Expr:
+    return Prim(low.dtype, 2 * low.lanes, "join", (low, high), None)
+
+
+def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
+    return Prim(a.dtype, len(picks), "shuffle", (a, b), tuple(picks))
+
+
+def by_halves(value: Prim) -> Expansion:
+    """For a primitive that takes or gives a pair of registers."""
+    lanes = value.lanes // 2
+    if value.op == "lane":
+        low = Prim(value.dtype, lanes, "lane", (), None)
+        return Expansion(join(low, add(low, lanes)))
+    if value.op == "shuffle":
+        assert isinstance(value.detail, tuple)
+        parts = [half(operand, which) for operand in value.operands for which in ("low", "high")]
+        low, high = _pick(parts, value.detail[:lanes]), _pick(parts, value.detail[lanes:])
+    else:
+        low, high = (
+            Prim(
+                value.dtype,
+                lanes,
+                value.op,
+                tuple(half(o, w) for o in value.operands),
+                value.detail,
+            )
+            for w in ("low", "high")
+        )
+    return Expansion(join(low, high))
+
+
+def _pick(parts: Sequence[Expr], picks: Sequence[int]) -> Expr:
+    """Shuffle the lanes of four vectors."""
+    lanes = len(picks)
+    sources = sorted({pick // lanes for pick in picks})
+    if len(sources) <= 2:
+        within = [sources.index(pick // lanes) * lanes + pick % lanes for pick in picks]
+        return shuffle(parts[sources[0]], parts[sources[-1]], within)
+    within = [pick % (2 * lanes) for pick in picks]
+    first, second = shuffle(parts[0], parts[1], within), shuffle(parts[2], parts[3], within)
+    return shuffle(first, second, [k + lanes * (p >= 2 * lanes) for k, p in enumerate(picks)])
+
+
+def expand(value: Prim, types: Types) -> Expansion | None:
+    rule = _RULES.get(value.op)
+    return rule(value, types) if rule else None
+
+
+def _compare(value: Prim, types: Types) -> Expansion:
+    a, b = value.operands
+    if value.lanes == 1 or types.size(a.dtype, a.lanes) == types.register:
+        return Expansion(value)
+    narrow = prim(value.op, a, b, dtype=DataType.Int32)
+    return Expansion(bitcast(convert(narrow, DataType.Int), DataType.Bool))
+
+
+def _select(value: Prim, types: Types) -> Expansion:
+    mask, a, b = value.operands
+    dtype = integer(types.size(a.dtype, a.lanes) // a.lanes, signed=True)
+    mask = convert(bitcast(mask, types.mask_lane(mask.lanes)), dtype)
+    then, otherwise = (
+        bit_and(mask, bitcast(a, dtype)),
+        bit_and(prim("not", mask), bitcast(b, dtype)),
+    )
+    return Expansion(bitcast(bit_or(then, otherwise), a.dtype))
+
+
+def _extreme(value: Prim, types: Types) -> Expansion:
+    a, b = value.operands
+    return Expansion(select(lt(a, b) if value.op == "min" else lt(b, a), a, b))
+
+
+def _abs(value: Prim, types: Types) -> Expansion:
+    (x,) = value.operands
+    if not x.dtype.is_float:
+        return Expansion(select(lt(x, 0), neg(x), x))
+    return Expansion(bitcast(bit_and(bits(x), _sign_bit(x) - 1), x.dtype))
+
+
+def _sign_bit(value: Expr) -> int:
+    return 1 << 8 * value.dtype.itemsize - 1
+
+
+def _fraction_bits(dtype: DataType) -> int:
+    return 23 if dtype is DataType.Float else 52
+
+
+def _round(value: Prim, types: Types) -> Expansion:
+    (x,) = value.operands
+    whole = 2.0 ** _fraction_bits(x.dtype)
+    size = prim("abs", x)
+    if value.op == "rint":
+        result = select(lt(size, whole), sub(add(size, whole), whole), size)
+    elif value.op == "trunc":
+        result = prim("floor", size)
+    else:
+        near = prim("rint", x)
+        if value.op == "floor":
+            result = select(lt(x, near), sub(near, 1), near)
+        else:
+            result = select(lt(near, x), add(near, 1), near)
+    sign = bit_and(bits(x), _sign_bit(x))
+    return _named(bitcast(bit_or(bits(result), sign), x.dtype), size=size, sign=sign, whole=result)
+
+
+def _ldexp(value: Prim, types: Types) -> Expansion:
+    x, n = value.operands
+    fraction = _fraction_bits(x.dtype)
+    bias = 127 if x.dtype is DataType.Float else 1023
+
+    def power(exponent: Expr) -> Expr:
+        # The sum has the biased exponent in its lowest bits.
+        return bitcast(shl(bits(add(exponent, 2.0**fraction + bias)), fraction), x.dtype)
+
+    most = prim("min", prim("max", n, 1 - bias), bias)
+    first, second = power(sub(n, most)), power(most)
+    comment = "x * 2^n in two steps. The larger comes last, so only that one rounds."
+    return _named(mul(mul(x, first), second), comment, most=most, first=first, second=second)
+
+
+def _divide(value: Prim, types: Types) -> Expansion | None:
+    if value.lanes > 1:
+        return None
+    a, b = value.operands
+    result = prim(f"unchecked_{value.op}", a, b)
+    if not a.dtype.is_unsigned:
+        result = select(eq(b, -1), neg(a) if value.op == "div" else 0, result)
+    return Expansion(select(eq(b, 0), 0, result))
+
+
+def _divide_index(value: Prim, types: Types) -> Expansion:
+    a, b = value.operands
+    quotient, rest = prim("unchecked_div", a, b), prim("unchecked_mod", a, b)
+    if value.op == "floor_div":
+        result = sub(quotient, convert(lt(rest, 0), a.dtype))
+    else:
+        result = add(quotient, convert(lt(0, rest), a.dtype))
+    return Expansion(select(eq(b, 0), 0, result))
+
+
+def _mulhi(value: Prim, types: Types) -> Expansion | None:
+    if value.lanes > 1:
+        return None
+    a, b = (convert(operand, DataType.UInt64) for operand in value.operands)
+    return Expansion(convert(shr(mul(a, b), 32), value.dtype))
+
+
+def _convert(value: Prim, types: Types) -> Expansion | None:
+    (x,) = value.operands
+    if x.dtype.is_float and value.dtype.is_integer:
+        limit = 2.0 ** (8 * value.dtype.itemsize - 1)
+        if value.dtype.is_unsigned:
+            safe = select(both(le(0, x), lt(x, 2 * limit)), x, 0)
+        else:
+            safe = select(lt(prim("abs", x), limit), x, -limit)
+        comment = "Out of range, where C's cast is undefined, this gives the lowest integer."
+        return _named(prim("truncate", safe, dtype=value.dtype), comment, safe=safe)
+    if value.dtype is DataType.Double and x.dtype.itemsize == 8 and types.isa in ("avx2", "sse2"):
+        sign = 0 if x.dtype.is_unsigned else 1 << 31
+        low = bitcast(bit_or(bit_and(bits(x), 0xFFFFFFFF), 0x433 << 52), value.dtype)
+        high = bitcast(bit_xor(shr(bits(x), 32), 0x453 << 52 | sign), value.dtype)
+        comment = "Each half goes into the fraction of a double, and only their sum rounds."
+        body = add(sub(high, 2.0**84 + 2.0**52 + (sign << 32)), low)
+        return _named(body, comment, low=low, high=high)
+    return None
+
+
+def _round_to_bfloat16(x: Expr) -> Expr:
+    """Float's bits, with the nearest bfloat16 in the upper half. A NaN becomes all ones."""
+    rounded = add(add(bits(x), 0x7FFF), bit_and(shr(bits(x), 16), 1))
+    if x.lanes == 1:
+        return select(ne(x, x), 0xFFFFFFFF, rounded)
+    return bit_or(rounded, bits(prim("ne", x, x, dtype=DataType.Int32)))
+
+
+def _narrow(value: Prim, types: Types) -> Expansion:
+    memory = value.detail
+    assert isinstance(memory, DataType)
+    x = convert(value.operands[0], memory.compute)
+    spare = 32 - 8 * memory.itemsize
+    if memory is DataType.BFloat16:
+        x = bitcast(bit_and(_round_to_bfloat16(x), 0xFFFF0000), x.dtype)
+    elif memory is DataType.Half:
+        encoded = prim("encode", x, dtype=DataType.UInt16, detail=memory)
+        x = prim("decode", encoded, dtype=x.dtype, detail=memory)
+    elif memory is not memory.compute:
+        x = bit_and(x, 0xFFFFFFFF >> spare) if memory.is_unsigned else shr(shl(x, spare), spare)
+    return Expansion(convert(x, value.dtype))
+
+
+def _encode(value: Prim, types: Types) -> Expansion:
+    (x,) = value.operands
+    if value.detail is DataType.BFloat16:
+        rounded = _round_to_bfloat16(x)
+        body = prim("pack", rounded, dtype=DataType.UInt16, detail=1)
+        return _named(body, "Round to nearest even. A NaN becomes all ones.", rounded=rounded)
+    size = bits(prim("abs", x))
+    odd = bit_and(shr(size, 13), 1)
+    normal = shr(add(sub(size, (112 << 23) - 0xFFF), odd), 13)
+    subnormal = sub(bits(add(prim("abs", x), 0.5)), 126 << 23)
+    huge = select(ne(x, x), const(0x7E00, size.dtype), 0x7C00)
+    finite = select(lt(prim("abs", x), 2.0**-14), subnormal, normal)
+    result = select(lt(prim("abs", x), 65536), finite, huge)
+    body = convert(bit_or(result, bit_and(shr(bits(x), 16), 0x8000)), DataType.UInt16)
+    comment = "Round to nearest even. Adding 0.5 rounds a subnormal in place."
+    return _named(body, comment, size=size, normal=normal, subnormal=subnormal, huge=huge)
+
+
+def _decode(value: Prim, types: Types) -> Expansion:
+    wide = convert(value.operands[0], DataType.UInt32)
+    if value.detail is DataType.BFloat16:
+        return Expansion(bitcast(shl(wide, 16), DataType.Float))
+    size = shl(bit_and(wide, 0x7FFF), 13)
+    subnormal = bits(sub(bitcast(add(size, 113 << 23), DataType.Float), 2.0**-14))
+    normal = add(size, select(lt(size, 31 << 23), const(112 << 23, size.dtype), 224 << 23))
+    result = bit_or(select(lt(size, 1 << 23), subnormal, normal), shl(bit_and(wide, 0x8000), 16))
+    return _named(bitcast(result, DataType.Float), size=size, subnormal=subnormal, normal=normal)
+
+
+def _pack(value: Prim, types: Types) -> Expansion:
+    (x,) = value.operands
+    part, size = value.detail, value.dtype.itemsize
+    assert isinstance(part, int)
+    if types.isa != "avx2" or value.lanes == 1:
+        return Expansion(
+            prim("truncate", shr(x, 8 * size * part) if part else x, dtype=value.dtype)
+        )
+    ratio = x.dtype.itemsize // size
+    pieces = Prim(value.dtype, ratio * x.lanes, "bitcast", (x,), None)
+    picks = range(part, pieces.lanes, ratio)
+    if size == 4 or x.lanes == 4:
+        return Expansion(shuffle(pieces, pieces, picks))
+    # Within each 128-bit half first, since AVX2 moves nothing under 32 bits across them.
+    packed = shuffle(pieces, pieces, [*picks[:4]] * ratio + [*picks[4:]] * ratio)
+    groups = Prim(integer(4 * size, signed=False), 2 * ratio, "bitcast", (packed,), None)
+    body = Prim(value.dtype, value.lanes, "bitcast", (shuffle(groups, groups, (0, ratio)),), None)
+    return _named(body, pieces=pieces, halves=groups)
+
+
+def _half_mask(value: Prim, types: Types) -> Expansion:
+    (mask,) = value.operands
+    first = 0 if value.op == "low" else value.lanes
+    doubled = shuffle(mask, mask, [first + k // 2 for k in range(mask.lanes)])
+    return Expansion(Prim(DataType.Bool, value.lanes, "bitcast", (doubled,), None))
+
+
+def _join(value: Prim, types: Types) -> Expansion:
+    low, high = value.operands
+    if value.dtype is not DataType.Bool:
+        return Expansion(shuffle(low, high, range(value.lanes)))
+    low, high = (Prim(DataType.Bool, value.lanes, "bitcast", (m,), None) for m in (low, high))
+    return Expansion(shuffle(low, high, range(0, 2 * value.lanes, 2)))
+
+
+def _first_lanes(value: Prim, types: Types) -> Expansion:
+    dtype = types.mask_lane(value.lanes)
+    count = splat(convert(value.operands[0], dtype), value.lanes)
+    return Expansion(lt(Prim(dtype, value.lanes, "lane", (), None), count))
+
+
+_RULES: dict[str, Callable[[Prim, Types], Expansion | None]] = {
+    **dict.fromkeys(COMPARISONS, _compare),
+    **dict.fromkeys(("min", "max"), _extreme),
+    **dict.fromkeys(("floor", "ceil", "trunc", "rint"), _round),
+    **dict.fromkeys(("div", "mod"), _divide),
+    **dict.fromkeys(("floor_div", "ceil_div"), _divide_index),
+    **dict.fromkeys(("low", "high"), _half_mask),
+    "select": _select,
+    "abs": _abs,
+    "ldexp": _ldexp,
+    "mulhi": _mulhi,
+    "convert": _convert,
+    "narrow": _narrow,
+    "encode": _encode,
+    "decode": _decode,
+    "pack": _pack,
+    "join": _join,
+    "first_lanes": _first_lanes,
+}

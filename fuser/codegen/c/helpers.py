@@ -1,0 +1,185 @@
+"""The small functions that a C kernel calls, each written when it is first needed."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Hashable, Mapping
+
+from fuser.codegen.c.expansions import bitcast, by_halves, expand
+from fuser.codegen.c.instructions import instruction
+from fuser.codegen.c.types import Types, suffix
+from fuser.codegen.definitions import Definitions, fill
+from fuser.codegen.printer import Dialect, Printer, Verbatim
+from fuser.codegen.syntax import Code, comment, listed
+from fuser.dtypes import DataType
+from fuser.errors import InternalError
+from fuser.kernel.expressions import Expr, Function, Prim, Symbol
+from fuser.kernel.placement import place_function
+from fuser.kernel.primitives import both, const, extract, lt, negate, prim, select, splat
+
+_PARAMETERS = {
+    "select": ("mask", "a", "b"),
+    "any": ("mask",),
+    "first_lanes": ("count",),
+    "ldexp": ("x", "n"),
+    "join": ("lo", "hi"),
+    "check_index": ("index", "size", "active"),
+}
+
+
+def verbatim(text: str | Code, dtype: DataType, lanes: int = 1) -> Expr:
+    return Verbatim(dtype, lanes, text if isinstance(text, Code) else Code(text))
+
+
+def braces(type_name: str, items: list[str]) -> str:
+    """A compound literal, for a `return` statement."""
+    if len(listed(items)) <= 76:
+        return f"({type_name}){{{listed(items)}}}"
+    rows = textwrap.wrap(listed(item.replace(" ", "\0") for item in items) + ",", 88)
+    return "\n    ".join([f"({type_name}){{", *rows]).replace("\0", " ") + "\n}"
+
+
+class Helpers:
+    def __init__(self, dialect: Dialect, types: Types, definitions: Definitions) -> None:
+        self._dialect = dialect
+        self._types = types
+        self._definitions = definitions
+        self.text = Printer(dialect, ()).show
+
+    def define(
+        self,
+        name: str,
+        result: str,
+        parameters: Mapping[str, str],
+        body: Callable[[], str],
+        note: str = "",
+        key: Hashable = None,
+    ) -> str:
+        """`parameters` maps each name to its type. Gives the name to call."""
+
+        def write(unique: str) -> str:
+            return self._lay_out(unique, result, parameters, body(), note)
+
+        return self._definitions.helper(name, write, key)
+
+    def function(self, function: Function) -> str:
+        typed = function.parameters[0] if function.parameters else function.body
+        name = f"{function.name}_{suffix(typed.dtype, typed.lanes)}"
+        return self._definitions.helper(name, lambda n: self._print(n, function), function)
+
+    def primitive(self, value: Prim) -> str:
+        """The helper for a primitive whose operands have all the lanes that they need."""
+        signature = (value.op, value.detail if value.op != "check_index" else None)
+        return self._definitions.helper(_name(value), lambda n: self._write(n, value), signature)
+
+    def _lay_out(
+        self, name: str, result: str, parameters: Mapping[str, str], body: str, note: str
+    ) -> str:
+        self._definitions.declare("#define INLINE static inline __attribute__((always_inline))")
+        declared = [f"{c}{'' if c.endswith('*') else ' '}{n}" for n, c in parameters.items()]
+        return fill(
+            "c/helper.j2",
+            comments=[comment(line) for line in textwrap.wrap(note, 96)],
+            result=result,
+            name=name,
+            parameters=listed(declared) or "void",
+            body="\n".join(s if s.startswith("#") else f"    {s}" for s in body.split("\n")),
+        )
+
+    def _print(self, name: str, function: Function) -> str:
+        statements, result = place_function(function)
+        printer = Printer(self._dialect, function.parameters)
+        printer.block(statements, result=result)
+        lines = [f"(void){printer.names[p]};" for p in function.parameters if p not in printer.used]
+        lines += [line.text.removeprefix("    ") for line in printer.lines]
+        parameters = {printer.names[p]: self._types.of(p) for p in function.parameters}
+        result_type = self._types.of(result)
+        return self._lay_out(name, result_type, parameters, "\n".join(lines), function.comment)
+
+    def _write(self, name: str, call: Prim) -> str:
+        """Prefer an instruction, then other primitives, and last a loop over the lanes."""
+        types = self._types
+        names = _PARAMETERS.get(call.op, "x" if len(call.operands) == 1 else "abc")
+        symbols = tuple(Symbol(o.dtype, o.lanes, n) for o, n in zip(call.operands, names))  # noqa: B905
+        value = Prim(call.dtype, call.lanes, call.op, symbols, call.detail)
+        parameters = {symbol.name: types.of(symbol) for symbol in symbols}
+        operands = [verbatim(symbol.name, symbol.dtype, symbol.lanes) for symbol in symbols]
+        if value.op == "check_index":
+            parameters |= {"code": "int32_t", "failure": "int32_t *"}
+            return self._lay_out(name, types.of(value), parameters, self._check(*operands), "")
+        has_pair = any(types.is_pair(part.dtype, part.lanes) for part in (value, *symbols))
+        body = None if has_pair else instruction(value, types) or self._plain(value, operands)
+        if body is None:
+            expansion = by_halves(value) if has_pair else expand(value, types)
+            if expansion is not None:
+                return self._print(name, Function(name, symbols, *expansion))
+            body = self._each_lane(value, operands)
+        return self._lay_out(name, types.of(value), parameters, body, "")
+
+    def _plain(self, value: Prim, operands: list[Expr]) -> str | None:
+        """Bodies that need C's own syntax."""
+        op, lanes, result = value.op, value.lanes, self._types.of(value)
+        x = operands[0]
+        if op == "splat":
+            if value.dtype is DataType.Bool:
+                return f"return ({result}){{0}} - (int32_t)x;"
+            return f"return {braces(result, ['x'] * lanes)};"
+        if op == "bitcast":
+            return f"return (union {{ {self._types.of(x)} from; {result} to; }}){{x}}.to;"
+        if op == "gcd" and lanes == 1:
+            return fill("c/gcd.j2", type=result)
+        if op == "shl" and lanes == 1:
+            return f"return ({result})((uint64_t)a << b);"
+        if op == "truncate" or (op == "convert" and expand(value, self._types) is None):
+            if value.dtype.itemsize <= x.dtype.itemsize:
+                return f"return __builtin_convertvector(x, {result});"
+            # Unlike __builtin_convertvector, this is one instruction under GCC.
+            return f"return {braces(result, [f'x[{k}]' for k in range(lanes)])};"
+        has_instruction = self._types.isa != "sse2"
+        if op != "narrow" and value.detail is DataType.Half and has_instruction:
+            padded = f"({self._types.name(x.dtype, 4)}){{{'x' if lanes == 1 else 'x[0], x[1]'}}}"
+            four = Prim(value.dtype, 4, op, (verbatim(padded, x.dtype, 4),), value.detail)
+            if lanes == 1:
+                return f"return {self.text(extract(four, 0))};"
+            wide = f"const {self._types.of(four)} four = {self.text(four)};"
+            return f"{wide}\nreturn ({result}){{four[0], four[1]}};"
+        return None
+
+    def _each_lane(self, value: Prim, operands: list[Expr]) -> str:
+        if value.lanes == 1:
+            raise InternalError(f"C has no primitive {value.op} on {value.dtype!r}")
+        scalars = [verbatim(f"{self.text(operand)}[k]", operand.dtype) for operand in operands]
+        lane = self.text(prim(value.op, *scalars, dtype=value.dtype, detail=value.detail))
+        return fill("c/each_lane.j2", type=self._types.of(value), lanes=value.lanes, value=lane)
+
+    def _check(self, index: Expr, size: Expr, active: Expr) -> str:
+        inside = verbatim("inside", DataType.Bool, index.lanes)
+        failed = both(active, negate(inside))
+        if failed.lanes > 1:
+            failed = Prim(DataType.Bool, 1, "any", (failed,), None)
+        return fill(
+            "c/check_index.j2",
+            mask=self._types.of(inside),
+            inside=self.text(lt(bitcast(index, DataType.UInt64), bitcast(size, DataType.UInt64))),
+            failed=self.text(failed),
+            result=self.text(select(inside, index, splat(const(0, index.dtype), index.lanes))),
+        )
+
+
+def _name(value: Prim) -> str:
+    """As in min_f32x8, i32_from_f32x8 or ceil_div."""
+    op, detail = value.op, value.detail
+    if op in ("floor_div", "ceil_div"):
+        return op
+    if op in ("splat", "lane", "join", "check_index", "first_lanes"):
+        return f"{op}_{suffix(value.dtype, value.lanes)}"
+    source = value.operands[-1]
+    given = suffix(
+        detail if op == "decode" and isinstance(detail, DataType) else source.dtype, source.lanes
+    )
+    wanted = suffix(detail if op != "decode" and isinstance(detail, DataType) else value.dtype, 1)
+    if op in ("convert", "decode", "encode"):
+        return f"{wanted}_from_{given}"
+    if op in ("truncate", "pack", "narrow", "bitcast"):
+        return f"{op}_to_{wanted}_{given}" if op != "bitcast" else f"{wanted}_bits_{given}"
+    return f"{detail if op == 'libm' else op}_{given}"

@@ -1,0 +1,370 @@
+"""Loads, stores and transposes in C.
+
+A vector access calls a helper that is named for its form, such as `load_first_f32x8`. The helper
+takes a pointer to lane 0, and converts between the memory's type and the compute type.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from fuser.codegen.c.expansions import bit_and, bitcast, half, join, shuffle
+from fuser.codegen.c.helpers import Helpers, braces, verbatim
+from fuser.codegen.c.instructions import mask_bits, width, x86
+from fuser.codegen.c.types import Types, integer, storage, suffix
+from fuser.codegen.definitions import fill
+from fuser.codegen.printer import Show
+from fuser.codegen.syntax import Code, call, infix, listed, ternary
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim
+from fuser.kernel.primitives import both, const, convert, ne, prim, splat
+from fuser.kernel.statements import Store, Transpose
+
+_LAYOUTS = {1: "", -1: "reversed", 2: "even"}
+
+
+@dataclass(frozen=True)
+class _Form:
+    """The shape of a vector access.
+
+    `layout` is empty for adjacent lanes, or reversed, even, strided or indexed.
+    `part` is empty for all lanes, or first, masked or streaming.
+    """
+
+    dtype: DataType
+    lanes: int
+    layout: str
+    part: str
+
+    @property
+    def raw(self) -> DataType:
+        return storage(self.dtype)
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * self.lanes
+
+    def name(self, verb: str) -> str:
+        words = (verb, self.layout, self.part, suffix(self.dtype, self.lanes))
+        return "_".join(word for word in words if word)
+
+    @property
+    def extras(self) -> dict[str, Expr]:
+        """The helper's parameters, besides the pointer and a stored value."""
+        extras = {
+            "strided": ("stride", DataType.Index, 1),
+            "indexed": ("offsets", DataType.Int, self.lanes),
+            "first": ("count", DataType.Index, 1),
+            "masked": ("mask", DataType.Bool, self.lanes),
+            "streaming": ("stream", DataType.Bool, 1),
+        }
+        found = [extras[word] for word in (self.layout, self.part) if word in extras]
+        return {extra[0]: verbatim(*extra) for extra in found}
+
+    @property
+    def element(self) -> str:
+        """Lane k's place, in a helper."""
+        return {"strided": "p[k * stride]", "indexed": "p[at[k]]"}.get(self.layout, "p[k]")
+
+
+class Accesses:
+    def __init__(self, types: Types, helpers: Helpers) -> None:
+        self._types = types
+        self._helpers = helpers
+        self._text = helpers.text
+        # Whether a store that bypasses the caches has been printed since this was last cleared.
+        self.streamed = False
+
+    def load(self, load: Load, show: Show) -> Code:
+        address, guard = load.address, load.address.guard
+        memory = address.memory
+        if load.lanes == 1 or (address.offset.lanes == 1 and address.stride is None):
+            element = verbatim(f"{show(memory)}[{show(address.offset)}]", storage(memory.dtype))
+            value = splat(self._decode(element, memory.dtype), load.lanes)
+        else:
+            form, arguments = self._classify(address, load.lanes, show, loading=True)
+            code = call(self._loader(form), *arguments)
+            value = verbatim(code, memory.dtype.compute, load.lanes)
+            guard = guard if guard is not None and guard.lanes == 1 else None
+        value = convert(value, load.dtype)
+        if guard is None:
+            return show(value)
+        zero = splat(const(0, load.dtype), load.lanes)
+        if guard.lanes > 1:  # one element for all the lanes, which is read if any wants it
+            wanted = show(Prim(DataType.Bool, 1, "any", (guard,), None))
+            return ternary(wanted, show(prim("select", guard, value, zero)), show(zero))
+        return ternary(show(guard), show(value), show(zero))
+
+    def store(self, store: Store, show: Show) -> str:
+        address, guard = store.address, store.address.guard
+        memory = address.memory
+        lanes = max(part.lanes for part in (store.value, *address.children))
+        value = splat(convert(store.value, memory.dtype.compute), lanes)
+        if lanes == 1:
+            encoded = value if memory.dtype is DataType.Bool else self._encode(value, memory.dtype)
+            text = f"{show(memory)}[{show(address.offset)}] = {show(encoded)};"
+        else:
+            form, (pointer, *arguments) = self._classify(address, lanes, show, loading=False)
+            can_stream = self._types.isa != "neon" and form.size >= 16
+            if store.stream is not None and can_stream and not form.layout and not form.part:
+                form, arguments = replace(form, part="streaming"), [show(store.stream)]
+                self.streamed = True
+            text = f"{call(self._storer(form), pointer, show(value), *arguments)};"
+        return text if guard is None or guard.lanes > 1 else f"if ({show(guard)}) {text}"
+
+    def transpose(self, transpose: Transpose, show: Show) -> str:
+        dtype = transpose.source.dtype
+        element, size = self._types.name(storage(dtype)), dtype.itemsize
+        # Shuffles are cheapest within 16 bytes, so a wider register holds two tiles side by side.
+        side, tiles = 16 // size, 1 if self._types.register == 16 else 2
+        lane = dtype if dtype in (DataType.Float, DataType.Double) else integer(size, signed=False)
+
+        def interleave(first: int) -> str:
+            starts = [tile * side + first + k for tile in range(tiles) for k in range(side // 2)]
+            return listed(pick for start in starts for pick in (start, start + tiles * side))
+
+        def body() -> str:
+            return fill(
+                "c/transpose.j2",
+                side=side,
+                tiles=tiles,
+                rounds=side.bit_length() - 1,
+                piece=self._types.name(lane, side),
+                vector=self._types.name(lane, side * tiles),
+                joined=listed(range(side * tiles)),
+                low=interleave(0),
+                high=interleave(side // 2),
+            )
+
+        parameters = {"target": f"{element} *", "pitch": "int64_t", "source": f"const {element} *"}
+        parameters |= dict.fromkeys(("stride", "rows", "columns"), "int64_t")
+        note = "target[i * pitch + j] = source[i + j * stride], a tile of registers at a time."
+        name = self._helpers.define(f"transpose_{suffix(dtype, 1)}", "void", parameters, body, note)
+        source = pointer(transpose.source, transpose.offset, show)
+        sizes = map(show, (transpose.stride, transpose.rows, transpose.columns))
+        return f"{call(name, show(transpose.target), transpose.pitch, source, *sizes)};"
+
+    def _classify(
+        self, address: Address, lanes: int, show: Show, *, loading: bool
+    ) -> tuple[_Form, list[Code]]:
+        """The form of an access, and its helper's arguments. A scalar guard is left out."""
+        count, guard, stride = address.count, address.guard, address.stride
+        if isinstance(count, Const) and count.value == lanes:
+            count = None
+        mask = guard if guard is not None and guard.lanes > 1 else None
+        if address.offset.lanes > 1:
+            layout, arguments = "indexed", [show(address.memory), show(address.offset)]
+        else:
+            stride = stride or const(0, DataType.Index)
+            layout = _LAYOUTS.get(int(stride.value)) if isinstance(stride, Const) else None
+            arguments = [pointer(address.memory, address.offset, show)]
+            is_whole = count is None and mask is None
+            if layout is None or (layout == "even" and not (loading and is_whole)):
+                layout = "strided"
+                arguments.append(show(stride))
+        form = _Form(address.memory.dtype, lanes, layout, "")
+        if count is not None:
+            if mask is None and not layout and not self._types.is_pair(form.raw, lanes):
+                return replace(form, part="first"), [*arguments, show(count)]
+            first = _first_lanes(count, lanes)
+            mask = first if mask is None else both(mask, first)
+        if mask is None:
+            return form, arguments
+        return replace(form, part="masked"), [*arguments, show(mask)]
+
+    def _decode(self, raw: Expr, dtype: DataType) -> Expr:
+        if dtype in (DataType.Half, DataType.BFloat16):
+            return prim("decode", raw, dtype=DataType.Float, detail=dtype)
+        if dtype is DataType.Bool:
+            return ne(raw if raw.lanes == 1 else convert(raw, self._types.mask_lane(raw.lanes)), 0)
+        return convert(raw, dtype.compute)
+
+    def _encode(self, value: Expr, dtype: DataType) -> Expr:
+        if dtype in (DataType.Half, DataType.BFloat16):
+            return prim("encode", value, dtype=DataType.UInt16, detail=dtype)
+        if dtype is DataType.Bool:
+            value = bit_and(bitcast(value, self._types.mask_lane(value.lanes)), 1)
+        return convert(value, storage(dtype))
+
+    def _parameters(self, form: _Form) -> dict[str, str]:
+        return {name: self._types.of(value) for name, value in form.extras.items()}
+
+    def _loader(self, form: _Form) -> str:
+        result = self._types.name(form.dtype.compute, form.lanes)
+        parameters = {"p": f"const {self._types.name(form.raw)} *"} | self._parameters(form)
+        return self._helpers.define(form.name("load"), result, parameters, lambda: self._read(form))
+
+    def _storer(self, form: _Form) -> str:
+        value = self._types.name(form.dtype.compute, form.lanes)
+        parameters = {"p": f"{self._types.name(form.raw)} *", "x": value} | self._parameters(form)
+        return self._helpers.define(
+            form.name("store"), "void", parameters, lambda: self._write(form)
+        )
+
+    def _halves(self, form: _Form) -> list[tuple[_Form, str, list[Code]]]:
+        """For a pair of registers: the form, pointer and further arguments of each half."""
+        lanes = form.lanes // 2
+        second = {
+            "": f"p + {lanes}",
+            "reversed": f"p - {lanes}",
+            "even": f"p + {2 * lanes}",
+            "strided": f"p + {lanes} * stride",
+            "indexed": "p",
+        }[form.layout]
+        return [
+            (replace(form, lanes=lanes), p, [self._text(half(v, w)) for v in form.extras.values()])
+            for w, p in (("low", "p"), ("high", second))
+        ]
+
+    def _reversed(self, value: Expr) -> Expr:
+        return shuffle(value, value, range(value.lanes - 1, -1, -1))
+
+    def _read(self, form: _Form) -> str:
+        lanes, compute, text = form.lanes, form.dtype.compute, self._text
+        if self._types.is_pair(form.raw, lanes):
+            low, high = (
+                verbatim(call(self._loader(part), p, *rest), compute, part.lanes)
+                for part, p, rest in self._halves(form)
+            )
+            return f"return {text(join(low, high))};"
+        result = self._types.name(compute, lanes)
+        if form.layout == "reversed":
+            masks = [text(self._reversed(mask)) for mask in form.extras.values()]
+            forward = call(self._loader(replace(form, layout="")), f"p - {lanes - 1}", *masks)
+            backward = text(self._reversed(verbatim("x", compute, lanes)))
+            return f"const {result} x = {forward};\nreturn {backward};"
+        if form.layout == "even":
+            # The second load overlaps the first, so as not to read past the last lane.
+            load = self._loader(replace(form, layout=""))
+            a, b = (verbatim(f"{load}({p})", compute, lanes) for p in ("p", f"p + {lanes - 1}"))
+            picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
+            return f"return {text(shuffle(a, b, picks))};"
+
+        raw = self._types.name(form.raw, lanes)
+        value = self._masked_instruction(form, None) if form.part and not form.layout else None
+        if value is None and form.part == "first":
+            value = f"{self._bytes('read')}(p, {_byte_count(form)})"
+            value = self._resize(value, form, from_pair=True)
+        elif form.layout and not form.part:
+            offsets = form.extras.get("offsets")
+            places = [
+                text(Prim(DataType.Int, 1, "extract", (offsets,), k))
+                if offsets
+                else f"{k} * stride"
+                for k in range(lanes)
+            ]
+            value = braces(raw, [f"p[{place}]" for place in places])
+        decoded = text(self._decode(verbatim("v", form.raw, lanes), form.dtype)).text
+        if value is not None:
+            if decoded == "v":
+                return f"return {value};"
+            return f"const {raw} v = {value};\nreturn {decoded};"
+        if not form.part:
+            return fill("c/load.j2", raw=raw, decoded=decoded)
+        return fill("c/load_lanes.j2", raw=raw, decoded=decoded, **self._lanes(form, "load"))
+
+    def _write(self, form: _Form) -> str:
+        lanes, text = form.lanes, self._text
+        x = verbatim("x", form.dtype.compute, lanes)
+        if self._types.is_pair(form.raw, lanes):
+            halves = zip(self._halves(form), ("low", "high"), strict=True)
+            return "\n".join(
+                f"{call(self._storer(part), p, text(half(x, which)), *rest)};"
+                for (part, p, rest), which in halves
+            )
+        if form.layout == "reversed":
+            arguments = [text(self._reversed(value)) for value in (x, *form.extras.values())]
+            return (
+                f"{call(self._storer(replace(form, layout='')), f'p - {lanes - 1}', *arguments)};"
+            )
+
+        raw, encoded = self._types.name(form.raw, lanes), text(self._encode(x, form.dtype)).text
+        head, v = ("", "x") if encoded == "x" else (f"const {raw} v = {encoded};\n", "v")
+        if form.part == "streaming":
+            vector = self._types.builtin(8, form.size)
+            name = f"movntdq{width(form.size)}"
+            return head + fill("c/stream.j2", v=v, vector=vector, size=form.size, builtin=name)
+        if form.layout or form.part:
+            instruction = None if form.layout else self._masked_instruction(form, v)
+            if instruction is not None:
+                return f"{head}{instruction};"
+            if form.part == "first":
+                words = self._resize(v, form, from_pair=False)
+                return f"{head}{self._bytes('write')}(p, {words}, {_byte_count(form)});"
+            return head + fill("c/store_lanes.j2", v=v, **self._lanes(form, "store"))
+        return f"{head}__builtin_memcpy(p, &{v}, sizeof {v});"
+
+    def _lanes(self, form: _Form, verb: str) -> dict[str, object]:
+        """The context of a template that moves one lane at a time."""
+        whole = ""
+        if not form.layout:  # a guard mostly holds in every lane
+            whole = (self._loader if verb == "load" else self._storer)(replace(form, part=""))
+            absent = Prim(DataType.Bool, 1, "any", (prim("not", form.extras["mask"]),), None)
+        return {
+            "lanes": form.lanes,
+            "element": form.element,
+            "indexed": form.layout == "indexed",
+            "masked": bool(form.part),
+            "whole": whole,
+            "absent": self._text(absent) if whole else "",
+        }
+
+    def _masked_instruction(self, form: _Form, stored: str | None) -> str | None:
+        """x86's load, or its store of `stored`, of some of the adjacent lanes."""
+        types, lanes, size = self._types, form.lanes, form.dtype.itemsize
+        if types.isa == "avx512" and form.size >= 16:
+            vector, letter = types.builtin(size, form.size), "qhsd"[size.bit_length() - 1]
+            bits = "(1u << count) - 1" if form.part == "first" else mask_bits(types, "mask", lanes)
+            name = f"dqu{letter}i{8 * form.size}_mask"
+            if stored:
+                return x86(f"store{name}", "(void *)p", f"({vector}){stored}", bits)
+            loaded = x86(f"load{name}", "(const void *)p", f"({vector}){{0}}", bits)
+        elif types.isa == "avx2" and size >= 4:
+            mask = form.extras.get("mask") or _first_lanes(form.extras["count"], lanes)
+            if form.size < types.register:
+                mask = convert(bitcast(mask, DataType.Int), DataType.Int32)
+            vector = types.builtin(size, form.size)
+            bits = f"({vector}){self._text(mask)}"
+            name = ("d" if size == 4 else "q") + width(form.size)
+            if stored:
+                return x86(f"maskstore{name}", "(void *)p", bits, f"({vector}){stored}")
+            loaded = x86(f"maskload{name}", "(const void *)p", bits)
+        else:
+            return None
+        return f"({types.name(form.raw, lanes)}){loaded}"
+
+    def _resize(self, value: str, form: _Form, *, from_pair: bool) -> str:
+        """Between a vector of at most 16 bytes and the two words that hold it."""
+        raw, words = self._types.name(form.raw, form.lanes), self._types.name(DataType.UInt64, 2)
+        if form.size == 16:
+            return f"({raw if from_pair else words}){value}"
+        word = self._types.name(integer(form.size, signed=False))
+        return f"({raw})({word}){value}[0]" if from_pair else f"({words}){{({word}){value}}}"
+
+    def _bytes(self, verb: str) -> str:
+        """The helper that reads or writes up to 16 bytes, in two pieces that may overlap."""
+        words = self._types.name(DataType.UInt64, 2)
+        if verb == "read":
+            result, parameters = words, {"memory": "const void *", "n": "int64_t"}
+        else:
+            result, parameters = "void", {"memory": "void *", "v": words, "n": "int64_t"}
+        note = f"{verb.capitalize()} 1 to 16 bytes, in pieces that may overlap."
+        return self._helpers.define(
+            f"{verb}_bytes", result, parameters, lambda: fill(f"c/{verb}_bytes.j2"), note
+        )
+
+
+def pointer(memory: Memory, offset: Expr, show: Show) -> Code:
+    if isinstance(offset, Const) and offset.value == 0:
+        return show(memory)
+    code = show(offset)
+    # Without parentheses each partial sum is a pointer too, and it might be a wild one.
+    return infix(show(memory), "+", code)
+
+
+def _first_lanes(count: Expr, lanes: int) -> Expr:
+    return Prim(DataType.Bool, lanes, "first_lanes", (count,), None)
+
+
+def _byte_count(form: _Form) -> str:
+    return "count" if form.dtype.itemsize == 1 else f"{form.dtype.itemsize} * count"

@@ -1,0 +1,91 @@
+"""C's types for scalars and vectors on one instruction set.
+
+A vector is one of GCC's, unless it is wider than a register. Compilers take those apart lane by
+lane, so such a vector is a struct of two halves, `lo` and `hi`. A Bool vector is a mask that fills
+a register: each lane is all ones or all zeros.
+"""
+
+from __future__ import annotations
+
+from fuser.codegen.definitions import Definitions
+from fuser.dtypes import DataType
+from fuser.errors import InternalError
+from fuser.kernel.expressions import Expr
+from fuser.targets import Cpu
+
+_SCALARS = {DataType.Bool: "bool", DataType.Float: "float", DataType.Double: "double"}
+_STORAGE = {
+    DataType.Bool: DataType.UInt8,
+    DataType.Half: DataType.UInt16,
+    DataType.BFloat16: DataType.UInt16,
+    DataType.Index: DataType.Int,
+}
+
+
+def storage(dtype: DataType) -> DataType:
+    """The type whose bits memory holds."""
+    return _STORAGE.get(dtype, dtype)
+
+
+def integer(size: int, *, signed: bool) -> DataType:
+    return DataType(f"{'' if signed else 'u'}int{8 * size}")
+
+
+def suffix(dtype: DataType, lanes: int) -> str:
+    """As in f32, bf16x8 or boolx4."""
+    if dtype is DataType.Bool:
+        element = "bool"
+    elif dtype is DataType.BFloat16:
+        element = "bf16"
+    else:
+        element = f"{dtype.value[0]}{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+class Types:
+    """Names types, and declares each vector type when it is first named."""
+
+    def __init__(self, cpu: Cpu, definitions: Definitions) -> None:
+        self.isa = cpu.isa
+        self.register = cpu.vector_bytes
+        self._definitions = definitions
+
+    def name(self, dtype: DataType, lanes: int = 1) -> str:
+        if lanes == 1:
+            return _SCALARS.get(dtype) or f"{storage(dtype).value}_t"
+        if dtype is DataType.Bool:
+            return self.vector(f"mask{lanes}", self.name(self.mask_lane(lanes)), self.register)
+        name = suffix(dtype, lanes)
+        if not self.is_pair(dtype, lanes):
+            return self.vector(name, self.name(dtype), dtype.itemsize * lanes)
+        half = self.name(dtype, lanes // 2)
+        self._definitions.declare(f"typedef struct {{ {half} lo, hi; }} {name};")
+        return name
+
+    def of(self, value: Expr) -> str:
+        return self.name(value.dtype, value.lanes)
+
+    def builtin(self, lane_size: int, size: int) -> str:
+        """The integer vector of `size` bytes, as x86's builtins spell it."""
+        lanes = size // lane_size
+        if lane_size == 1:
+            return self.vector(f"charx{lanes}", "char", size)
+        if lane_size == 8:
+            return self.vector(f"llongx{lanes}", "long long", size)
+        return self.name(integer(lane_size, signed=True), lanes)
+
+    def vector(self, name: str, element: str, size: int) -> str:
+        self._definitions.declare(f"typedef {element} {name} __attribute__((vector_size({size})));")
+        return name
+
+    def mask_lane(self, lanes: int) -> DataType:
+        if self.register not in (4 * lanes, 8 * lanes):
+            raise InternalError(f"{self.isa} has no vectors of {lanes} lanes")
+        return integer(self.register // lanes, signed=True)
+
+    def size(self, dtype: DataType, lanes: int) -> int:
+        is_mask = dtype is DataType.Bool and lanes > 1
+        return self.register if is_mask else dtype.itemsize * lanes
+
+    def is_pair(self, dtype: DataType, lanes: int) -> bool:
+        return self.size(dtype, lanes) > self.register

@@ -1,0 +1,50 @@
+"""Identifiers that are unique as far as scopes need."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+
+class Names:
+    """No name hides another, and a name is free again when its scope ends."""
+
+    def __init__(self, reserved: re.Pattern[str]) -> None:
+        self._reserved = reserved
+        self._names: dict[Hashable, str] = {}
+        self._taken: set[str] = set()
+        self._counters: dict[str, int] = {}
+        self._scope: list[Hashable] = []
+
+    def __getitem__(self, owner: Hashable) -> str:
+        return self._names[owner]
+
+    def __contains__(self, owner: Hashable) -> bool:
+        return owner in self._names
+
+    def declare(self, owner: Hashable, wish: str) -> str:
+        """Give `owner` a name like `wish`. An empty wish gives v0, v1 and so on."""
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")
+        if stem[:1].isdigit():
+            stem = f"v{stem}"
+        if self._reserved.fullmatch(stem):
+            stem += "_"
+        name = stem
+        while not name or name in self._taken:
+            number = self._counters.get(stem, 0)
+            self._counters[stem] = number + 1
+            name = f"{stem.rstrip('_')}_{number + 1}" if stem else f"v{number}"
+        self._names[owner] = name
+        self._taken.add(name)
+        self._scope.append(owner)
+        return name
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer, counters = self._scope, dict(self._counters)
+        self._scope = []
+        yield
+        for owner in self._scope:
+            self._taken.discard(self._names.pop(owner, ""))
+        self._scope, self._counters = outer, counters

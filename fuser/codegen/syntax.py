@@ -1,0 +1,113 @@
+"""What C and CUDA share: operators and their precedence, literals, and comments."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from fuser.dtypes import DataType
+
+OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "mod": "%",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+}
+_LEVELS = ("?:", "||", "&&", "|", "^", "&", "== != < <=", "<< >>", "+ -", "* / %", "prefix", "")
+_PRECEDENCE = {op: rank for rank, level in enumerate(_LEVELS) for op in level.split(" ")}
+_BITWISE = ("|", "^", "&", "<<", ">>")
+
+
+class Code(NamedTuple):
+    """The text of an expression, and its outermost operator."""
+
+    text: str
+    operator: str = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+    def above(self, operator: str, *, or_equal: bool = False) -> str:
+        """The text, in parentheses unless it binds tighter than `operator`."""
+        tight = _PRECEDENCE[self.operator] + or_equal > _PRECEDENCE[operator]
+        return self.text if tight else f"({self.text})"
+
+
+def infix(left: Code, operator: str, right: Code) -> Code:
+    """Parentheses go where C needs them, and where a reader or -Wparentheses would want them."""
+    level = "*" if operator in _BITWISE else "&&" if operator == "||" else operator
+    chains = _PRECEDENCE[operator] != _PRECEDENCE["=="] and level == operator
+    first = (
+        left.text if left.operator == operator in "|^&||" else left.above(level, or_equal=chains)
+    )
+    return Code(f"{first} {operator} {right.above(level)}", operator)
+
+
+def prefix(operator: str, operand: Code) -> Code:
+    text = operand.above("*")
+    return Code(f"-({text})" if operator == text[0] == "-" else operator + text, "prefix")
+
+
+def cast(type_name: str, operand: Code) -> Code:
+    return prefix(f"({type_name})", operand)
+
+
+def postfix(operand: Code, suffix: str) -> Code:
+    return Code(operand.above("prefix") + suffix)
+
+
+def ternary(condition: Code, then: Code, otherwise: Code) -> Code:
+    test = condition.above("&" if condition.operator in _BITWISE else "?:")
+    return Code(f"{test} ? {then.above('?:')} : {otherwise}", "?:")
+
+
+def call(function: str, *arguments: object) -> Code:
+    return Code(f"{function}({listed(arguments)})")
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def literal(value: bool | int | float, dtype: DataType) -> Code:
+    """The shortest exact text of a finite number. A small Int has C's type `int`."""
+    if dtype is DataType.Bool:
+        return Code("true" if value else "false")
+    if dtype is DataType.Float:
+        text = f"{np.float32(value)!s}f"
+    elif dtype is DataType.Double:
+        text = repr(float(value))
+    else:
+        bits = 8 * dtype.itemsize
+        lowest = 0 if dtype.is_unsigned else -(1 << bits - 1)
+        number = (int(value) - lowest) % (1 << bits) + lowest
+        if number == lowest != 0:
+            return Code(f"INT{bits}_MIN")
+        # Long runs of equal bits mark a mask or a float's encoding.
+        is_pattern = number >= 0x3FF and re.search("0{10}|1{10}", f"{number:b}")
+        text = f"{number:#x}" if is_pattern and number > 0x4000 else str(number)
+        if dtype.is_unsigned:
+            text += "u" if bits == 32 else "ull"
+        elif text.startswith("0x") and 1 << 31 <= number < 1 << 32:
+            text += "ll"  # or C would make it unsigned
+    return Code(text, "prefix" if text.startswith("-") else "")
+
+
+def comment(text: str) -> str:
+    """A one-line comment that no text can end or extend."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).rstrip()
+    shown = re.sub(r"\?(?=\?)", r"?\\", shown)  # ??/ is a trigraph for a backslash
+    return ("// " + re.sub(r"\\$", r"\\x5c", shown)).rstrip()
