@@ -1,0 +1,1 @@
+"""Speed against other libraries and against the memory system: `python -m benchmarks`."""

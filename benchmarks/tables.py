@@ -1,0 +1,213 @@
+"""Results as Markdown, one block for each pair of markers in docs/performance.md."""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from benchmarks.cases import Case
+from benchmarks.results import Ratio, Results, against_best, ratio, typical
+from benchmarks.sections import LENGTHS, SECTIONS
+
+_AGAINST_PEERS = {
+    "medium": "Core set at M",
+    "large": "Core set at L, peers as installed",
+    "tuned": "Core set at L, peers with tuned allocators",
+    "wide": "Wide set",
+    "awkward": "Awkward shapes",
+    "numpy": "NumPy set",
+    "tiny": "NumPy set on 16 elements (NumPy alone)",
+}
+_MISSING = "-"
+_NOT_MEASURED = "Not measured."
+
+
+def fill(page: str, results: Results) -> str:
+    """Rewrite whatever lies between `<!-- begin NAME -->` and `<!-- end NAME -->`."""
+
+    def block(match: re.Match) -> str:
+        name = match[1]
+        return f"<!-- begin {name} -->\n{BLOCKS[name](results)}\n<!-- end {name} -->"
+
+    return re.sub(r"<!-- begin (\w+) -->.*?<!-- end \1 -->", block, page, flags=re.DOTALL)
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    body = [f"| {' | '.join(line)} |" for line in lines]
+    if not body:
+        return _NOT_MEASURED
+    return "\n".join([f"| {' | '.join(header)} |", "|---|" + "--:|" * (len(header) - 1), *body])
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return _MISSING
+    rounded = float(f"{seconds:.3g}")
+    unit, scale = ("s", 1) if rounded >= 1 else ("ms", 1e3) if rounded >= 1e-3 else ("µs", 1e6)
+    return f"{rounded * scale:.3g} {unit}"
+
+
+def _times(r: Ratio | None) -> str:
+    if r is None:
+        return _MISSING
+    return f"{r.median:.2f} ({r.least:.2f} to {r.greatest:.2f}){'' if r.same_run else ' †'}"
+
+
+def _share(r: Ratio | None) -> str:
+    return _MISSING if r is None else f"{r.median:.0%}"
+
+
+def _label(case: Case) -> str:
+    return f"{case.problem.title} {list(case.shape)}"
+
+
+def _peer(row: dict, r: Ratio | None) -> str:
+    return _MISSING if r is None else f"{_duration(typical(row, r.other))}, {r.other}"
+
+
+def _ours(row: dict) -> str:
+    return "failed" if "error" in row.get("fuser", {}) else _duration(typical(row, "fuser"))
+
+
+def _machine(results: Results) -> str:
+    return "; ".join(f"{name}: {value}" for name, value in results.machine.items()) or _NOT_MEASURED
+
+
+def _summary(results: Results) -> str:
+    def line(title, section, compare, style):
+        rows = results.rows(section)
+        ratios = [r.median for r in map(compare, rows.values()) if r]
+        if ratios:
+            figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+            count = f"{len(ratios)} of {len(SECTIONS[section].cases)}"
+            yield [title, *(format(figure, style) for figure in figures), count]
+
+    lines = [
+        entry
+        for section, title in _AGAINST_PEERS.items()
+        for entry in line(title, section, against_best, ".2f")
+    ]
+    lines += line("NumPy set, against NumPy", "numpy", partial(ratio, other="NumPy"), ".2f")
+    limit = partial(ratio, other="limit")
+    lines += line("Core set at L, share of the streaming limit", "large", limit, ".0%")
+    return _table(["Speed over the best peer", "Geometric mean", "Least", "Most", "Cases"], lines)
+
+
+def _comparison(section: str, results: Results) -> str:
+    columns = {
+        "fuser": _ours,
+        "NumPy": lambda row: _duration(typical(row, "NumPy")),
+        "Best peer": lambda row: _peer(row, against_best(row)),
+        "Speed over it": lambda row: _times(against_best(row)),
+    }
+    if any(contender.name == "limit" for contender in SECTIONS[section].contenders):
+        columns["Limit"] = lambda row: _duration(typical(row, "limit"))
+        columns["Share of it"] = lambda row: _share(ratio(row, "limit"))
+    rows = results.rows(section).items()
+    lines = ([_label(case), *(cell(row) for cell in columns.values())] for case, row in rows)
+    return _table(["Workload", *columns], lines)
+
+
+def _large(results: Results) -> str:
+    installed, tuned = results.rows("large"), results.rows("tuned")
+    lines = []
+    for case in installed | tuned:
+        row = installed.get(case, {})
+        line = [case.problem.title, _ours(row or tuned[case]), _duration(typical(row, "limit"))]
+        line.append(_share(ratio(row, "limit")))
+        for peers in row, tuned.get(case, {}):
+            line += [_peer(peers, against_best(peers)), _times(against_best(peers))]
+        lines.append(line)
+    peers = ["Best peer as installed", "Speed over it", "Best tuned peer", "Speed over it"]
+    return _table(["Workload", "fuser", "Limit", "Share of it", *peers], lines)
+
+
+def _overhead(results: Results) -> str:
+    rows = results.rows("overhead").values()
+    lines = ([name, _duration(typical(row, name))] for row in rows for name in row)
+    return _table(["Caller", "`a * b + c` on 16 elements"], lines)
+
+
+def _latency(results: Results) -> str:
+    measures = {
+        "empty": "First call of layer norm, empty cache",
+        "warm": "The same in a new process, warm cache",
+        "further": "Each further new kernel",
+        "lengths": f"Softmax at {len(LENGTHS)} lengths",
+    }
+    for row in results.rows("latency").values():
+        lines = [
+            [title, *(_duration(figures.get(measure)) for figures in row.values())]
+            for measure, title in measures.items()
+        ]
+        counts = (str(figures.get("compilations", _MISSING)) for figures in row.values())
+        return _table(["Measure", *row], [*lines, ["Kernels built for those lengths", *counts]])
+    return _NOT_MEASURED
+
+
+def _memory(results: Results) -> str:
+    def mebibytes(size):
+        return _MISSING if size is None else f"{size / 2**20:.1f}"
+
+    names = [contender.name for contender in SECTIONS["memory"].contenders]
+    lines = (
+        [case.problem.title, *(mebibytes(typical(row, name)) for name in names)]
+        for case, row in results.rows("memory").items()
+    )
+    return _table(["Extra MiB", *names], lines)
+
+
+def _scaling(results: Results) -> str:
+    rows, cases = results.rows("scaling"), SECTIONS["scaling"].cases
+    lines = []
+    for small, big in zip(cases[::2], cases[1::2], strict=True):
+        before, after = (typical(rows.get(case, {}), "fuser") for case in (small, big))
+        if before and after:
+            threads = _times(ratio(rows[big], "fuser on one thread"))
+            growth = f"{after / before:.1f}"
+            lines.append([_label(small), _duration(before), _duration(after), growth, threads])
+    return _table(
+        ["Workload", "Time", "Ten times the rows", "Growth", "Speed over one thread"], lines
+    )
+
+
+def _losses(results: Results) -> str:
+    compared = [
+        (title, case, row, best)
+        for section, title in _AGAINST_PEERS.items()
+        for case, row in results.rows(section).items()
+        if (best := against_best(row))
+    ]
+    losses = sorted((x for x in compared if x[3].median < 1), key=lambda x: x[3].median)
+    if compared and not losses:
+        return "None."
+    lines = (
+        [_label(case), title, _ours(row), _peer(row, best), _times(best)]
+        for title, case, row, best in losses
+    )
+    return _table(["Workload", "Set", "fuser", "Best peer", "Speed over it"], lines)
+
+
+def _failures(results: Results) -> str:
+    lines = [
+        f"- {name}, {_label(case)}: {figures['error']}"
+        for section in SECTIONS
+        for case, row in results.rows(section).items()
+        for name, figures in row.items()
+        if "error" in figures
+    ]
+    return "\n".join(dict.fromkeys(lines)) or "None."
+
+
+BLOCKS = {
+    "machine": _machine,
+    "summary": _summary,
+    **{name: partial(_comparison, name) for name in ("medium", "wide", "awkward", "numpy", "tiny")},
+    "large": _large,
+    "overhead": _overhead,
+    "latency": _latency,
+    "memory": _memory,
+    "scaling": _scaling,
+    "losses": _losses,
+    "failures": _failures,
+}

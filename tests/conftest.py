@@ -1,0 +1,55 @@
+"""What every test shares: a private kernel cache, seeded properties, and the rules for skips."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # xdist's workers inherit the controller's folder, so each kernel is compiled once a run.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="fuser-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["FUSER_CACHE_DIR"] = folder.name
+
+
+@functools.cache
+def has_gpu():
+    if not shutil.which("nvidia-smi"):
+        return False
+    return "GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+def forbid_skip_in_ci(report):
+    """CI installs everything but a GPU, so a skip there is a test that quietly stopped running."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"only tests marked gpu may skip in CI. {report.longrepr[2]}"
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not item.get_closest_marker("gpu"):
+        forbid_skip_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    forbid_skip_in_ci(report)
+    return report
