@@ -6,6 +6,8 @@ only the C dialect knows:
     low high join    the halves of a vector, and a vector from its halves
     encode decode    a value to the bits of the memory type `detail`, and back
     pack             part number `detail` of each integer lane, as a narrower integer
+    unchecked_div    with unchecked_mod: C's operators, for a divisor that cannot trap
+    first_lanes      a mask of the lanes below a count
     truncate         a float in range to an integer
     eq ne lt le      with an integer result: -1 in each lane where it holds
 """
@@ -24,6 +26,7 @@ from fuser.kernel.primitives import (
     both,
     const,
     convert,
+    either,
     eq,
     le,
     lt,
@@ -195,20 +198,24 @@ def _divide(value: Prim, types: Types) -> Expansion | None:
     if value.lanes > 1:
         return None
     a, b = value.operands
-    result = prim(f"unchecked_{value.op}", a, b)
-    if not a.dtype.is_unsigned:
-        result = select(eq(b, -1), neg(a) if value.op == "div" else 0, result)
-    return Expansion(select(eq(b, 0), 0, result))
+    traps = eq(b, 0) if a.dtype.is_unsigned else either(eq(b, 0), eq(b, -1))
+    divisor = select(traps, 1, b)
+    result = prim(f"unchecked_{value.op}", a, divisor)
+    if value.op == "div":
+        result = select(traps, mul(a, b), result)
+    comment = "C's own operator would trap on some divisors."
+    return _named(result, comment, traps=traps, divisor=divisor)
 
 
 def _divide_index(value: Prim, types: Types) -> Expansion:
     a, b = value.operands
-    quotient, rest = prim("unchecked_div", a, b), prim("unchecked_mod", a, b)
+    divisor = select(eq(b, 0), 1, b)
+    quotient, rest = prim("unchecked_div", a, divisor), prim("unchecked_mod", a, divisor)
     if value.op == "floor_div":
         result = sub(quotient, convert(lt(rest, 0), a.dtype))
     else:
         result = add(quotient, convert(lt(0, rest), a.dtype))
-    return Expansion(select(eq(b, 0), 0, result))
+    return _named(select(eq(b, 0), 0, result), divisor=divisor, quotient=result)
 
 
 def _mulhi(value: Prim, types: Types) -> Expansion | None:
