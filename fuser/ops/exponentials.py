@@ -128,8 +128,9 @@ def tanh(x: Term) -> Term:
     # w = (r coth(r) + r) / 2
     series = polynomial((r * r).named("square"), [c / 2 for c in coefficients.COTH[x.dtype]])
     w = fma(fma(series, r, 0.5), r, 0.5).named("w")
-    ratio = fma(scale - 1, w, r) / fma(scale + 1, w, -r)
-    return with_sign(ratio.named("ratio"), x)
+    # The divisor shares the dividend's rounding errors, so they cancel as tanh nears 1.
+    top = fma(scale - 1, w, r).named("top")
+    return with_sign((top / fma(w - r, 2, top)).named("ratio"), x)
 
 
 @helper
