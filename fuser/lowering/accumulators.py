@@ -1,0 +1,162 @@
+"""The running states of reductions and scans, and the statements that update them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.ir.nodes import TensorView
+from fuser.kernel.expressions import Element, Expr, Symbol, Variable
+from fuser.kernel.primitives import add, const, eq, extract, prim, select, splat, sub
+from fuser.kernel.statements import Assign, Declare, Let, Statement
+from fuser.lowering.frame import INDEX
+from fuser.lowering.points import Point
+from fuser.lowering.values import origin_of
+from fuser.ops.reducers import State
+from fuser.ops.terms import Term, helper
+from fuser.ops.values import Value, parts
+from fuser.scheduling.schedule import is_float_sum, reducer_of
+
+
+@helper
+def _lost_in_sum(total: Term, part: Term) -> Term:
+    """What rounding takes from `part` in `total + part`; 0 if that is not finite."""
+    lost = sub(part.expr, sub(add(total.expr, part.expr), total.expr))
+    return Term(select(eq(sub(lost, lost), 0), lost, 0))
+
+
+class Reduction:
+    """The arithmetic of one reduction or scan."""
+
+    def __init__(self, tensor: TensorView) -> None:
+        self.tensor, self.origin = tensor, origin_of(tensor)
+        self.reducer = reducer_of(tensor)
+        self.dtype = tensor.producers[0].dtype
+        self.identity = self.reducer.identity(self.dtype)
+        self.compensated = is_float_sum(tensor)
+
+    def combine(self, a: Sequence[Expr], b: Sequence[Expr]) -> State:
+        return self.reducer.combine(tuple(a), tuple(b), self.dtype)
+
+    def masked(self, point: Point, state: State) -> State:
+        """The state with the identity in the lanes that are out of range."""
+        return tuple(select(point.active, *pair) for pair in zip(state, self.identity, strict=True))
+
+    def flushed(self, total: Sequence[Expr], part: Sequence[Expr]) -> tuple[State, State]:
+        """The total with a block's `part` added, and what the next block starts from.
+
+        A sum starts from what rounding lost, which is Kahan's compensation.
+        """
+        if not self.compensated:
+            return self.combine(total, part), self.identity
+        lost = (_lost_in_sum(Term(t), Term(p)).expr for t, p in zip(total, part, strict=True))
+        return self.combine(total, part), tuple(lost)
+
+    def variables(self, role: str, lanes: int, length: int | None = None) -> tuple[Variable, ...]:
+        name = f"t{self.tensor.name}_{role}"
+        return tuple(Variable(part.dtype, lanes, name, length) for part in self.identity)
+
+    def declare(self, variables: Sequence[Variable]) -> list[Statement]:
+        return [Declare(*pair) for pair in zip(variables, self.identity, strict=True)]
+
+    def bind(self, values: Sequence[Expr], suffix: str = "") -> tuple[list[Statement], State]:
+        symbols = tuple(Symbol(v.dtype, v.lanes, f"t{self.tensor.name}{suffix}") for v in values)
+        return [Let(*pair, self.origin) for pair in zip(symbols, values, strict=True)], symbols
+
+
+class Accumulator:
+    """A reduction in registers: one state for each lane and unrolled turn."""
+
+    def __init__(self, tensor: TensorView, lanes: int, unroll: int, blocked: bool) -> None:
+        self.reduction = reduction = Reduction(tensor)
+        self._unroll = unroll
+        self._parts = reduction.variables("acc", lanes, unroll if unroll > 1 else None)
+        blocked = blocked and reduction.compensated
+        self._totals = reduction.variables("total", lanes) if blocked else ()
+
+    def declare(self) -> list[Statement]:
+        totals = self.reduction.declare(self._totals) if self._totals else []
+        return [*totals, *self.reduction.declare(self._parts)]
+
+    def update(self, point: Point, state: State, across_lanes: bool) -> Statement:
+        slot = self._slot(point.vector.slot if point.vector and self._unroll > 1 else None)
+        state = self.reduction.masked(point, state) if across_lanes else state
+        return self._assign(slot, self.reduction.combine(slot, state))
+
+    def end_block(self) -> list[Statement]:
+        if not self._totals:
+            return []
+        total, carried = self.reduction.flushed(self._totals, self._joined())
+        first, *others = self._slots()
+        statements = [self._assign((*self._totals, *first), (*total, *carried))]
+        return statements + [self._assign(slot, self.reduction.identity) for slot in others]
+
+    def result(self, across_lanes: bool) -> State:
+        state: State = self._totals or self._joined()
+        lanes = state[0].lanes
+        if not across_lanes or lanes == 1:
+            return state
+        distance = lanes // 2
+        while distance:
+            partners = tuple(lane ^ distance for lane in range(lanes))
+            swapped = [_shuffle(part, part, partners) for part in state]
+            state, distance = self.reduction.combine(state, swapped), distance // 2
+        return tuple(extract(part, 0) for part in state)
+
+    def _slot(self, slot: Expr | None) -> tuple[Variable | Element, ...]:
+        if slot is None:
+            return self._parts
+        return tuple(Element(part.dtype, part.lanes, part, slot) for part in self._parts)
+
+    def _slots(self) -> list[tuple[Variable | Element, ...]]:
+        if self._unroll == 1:
+            return [self._parts]
+        return [self._slot(const(number, INDEX)) for number in range(self._unroll)]
+
+    def _joined(self) -> State:
+        states: list[State] = list(self._slots())
+        while len(states) > 1:
+            states = [*states[2:], self.reduction.combine(states[0], states[1])]
+        return states[0]
+
+    def _assign(self, targets: Sequence[Variable | Element], values: Sequence[Expr]) -> Statement:
+        wide = (splat(value, target.lanes) for target, value in zip(targets, values, strict=True))
+        return Assign(tuple(targets), tuple(wide), self.reduction.origin)
+
+
+class Scanner:
+    """A scan: what came before this turn, and the prefix within a vector."""
+
+    def __init__(self, tensor: TensorView, lanes: int) -> None:
+        self._reduction = reduction = Reduction(tensor)
+        self._total = reduction.variables("total", lanes)
+        self._lost = reduction.variables("lost", lanes) if reduction.compensated else ()
+
+    def declare(self) -> list[Statement]:
+        lost = self._reduction.declare(self._lost) if self._lost else []
+        return [*self._reduction.declare(self._total), *lost]
+
+    def step(self, point: Point, value: Value, across_lanes: bool) -> tuple[list[Statement], Value]:
+        reduction, lanes = self._reduction, point.lanes
+        prefix = reduction.masked(point, parts(value)) if across_lanes else parts(value)
+        prefix = last = tuple(splat(part, lanes) for part in prefix)
+        if across_lanes:
+            nothing = [splat(part, lanes) for part in reduction.identity]
+            for distance in (1 << power for power in range(lanes.bit_length() - 1)):
+                picks = tuple(n - distance if n >= distance else lanes + n for n in range(lanes))
+                earlier = [_shuffle(*pair, picks) for pair in zip(prefix, nothing, strict=True)]
+                prefix = reduction.combine(earlier, prefix)
+            last = tuple(_shuffle(part, part, (lanes - 1,) * lanes) for part in prefix)
+        if self._lost:
+            prefix, last = (
+                reduction.combine(self._lost, prefix),
+                reduction.combine(self._lost, last),
+            )
+        statements, result = reduction.bind(reduction.combine(self._total, prefix))
+        total, lost = reduction.flushed(self._total, last)
+        values = (*total, *(lost if self._lost else ()))
+        statements.append(Assign((*self._total, *self._lost), values, reduction.origin))
+        return statements, reduction.reducer.finish(result, reduction.dtype)
+
+
+def _shuffle(a: Expr, b: Expr, picks: tuple[int, ...]) -> Expr:
+    return prim("shuffle", a, b, detail=picks)

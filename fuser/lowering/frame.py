@@ -1,0 +1,150 @@
+"""What one routine takes from its caller: arrays, leaf scalars and scratch memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fuser.analysis.layout import times
+from fuser.dtypes import DataType
+from fuser.graphs import postorder
+from fuser.ir import scalars
+from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size, Stride
+from fuser.kernel.expressions import Const, Expr, Memory, Prim, Space, Symbol
+from fuser.kernel.primitives import const, convert, prim
+from fuser.ops.lower import lower_op
+from fuser.ops.values import Complex, Value, constant
+from fuser.segmentation.storage import Allocation
+
+INDEX = DataType.Index
+SCRATCH_ALIGNMENT = 64
+
+_INDEX_OPS = {"add": "add", "sub": "sub", "mul": "mul", "minimum": "min", "maximum": "max"}
+
+
+class ImaginaryPart(NamedTuple):
+    of: ScalarInput
+
+
+Source = Allocation | Scalar | ImaginaryPart
+
+
+def recast(value: Expr, dtype: DataType) -> Expr:
+    """Convert between Int and Index, which hold the same numbers."""
+    if isinstance(value, Const):
+        return const(value.value, dtype)
+    if isinstance(value, Prim) and value.op == "convert" and value.operands[0].dtype is dtype:
+        return value.operands[0]
+    return convert(value, dtype)
+
+
+class Frame:
+    def __init__(self, written: set[Allocation], volatile: set[Allocation]) -> None:
+        # Where each parameter comes from.
+        self.sources: dict[Memory | Symbol, Source] = {}
+        self.scratch: list[tuple[Memory, Scalar]] = []
+        self.scratch_bytes = scalars.ZERO
+        self.failures: list[str] = []
+        self._written, self._volatile = written, volatile
+        self._memories: dict[Allocation, Memory] = {}
+        self._leaves: dict[object, Symbol] = {}
+        self._values: dict[Scalar, Value] = {}
+        self._argument_names: dict[int, str] = {}
+
+    def memory(self, allocation: Allocation) -> Memory:
+        if allocation not in self._memories:
+            memory = self._memories[allocation] = Memory(
+                allocation.name,
+                allocation.dtype.real,
+                written=allocation in self._written,
+                volatile=allocation in self._volatile,
+            )
+            self.sources[memory] = allocation
+            self._argument_names[allocation.position] = allocation.name
+        return self._memories[allocation]
+
+    def reserve(self, name: str, dtype: DataType, length: Scalar, volatile: bool = False) -> Memory:
+        memory = Memory(name, dtype, Space.SCRATCH, written=True, volatile=volatile)
+        self.scratch.append((memory, self.scratch_bytes))
+        lines = scalars.apply("ceildiv", length, SCRATCH_ALIGNMENT // dtype.itemsize)
+        size = times(lines, scalars.integer(SCRATCH_ALIGNMENT))
+        first = self.scratch_bytes is scalars.ZERO
+        self.scratch_bytes = size if first else scalars.apply("add", self.scratch_bytes, size)
+        return memory
+
+    def failure(self, message: str) -> int:
+        if message not in self.failures:
+            self.failures.append(message)
+        return self.failures.index(message) + 1
+
+    def index(self, scalar: Scalar) -> Expr:
+        return recast(self.real(scalar), INDEX)
+
+    def real(self, scalar: Scalar) -> Expr:
+        value = self.value(scalar)
+        assert isinstance(value, Expr)
+        return value
+
+    def value(self, scalar: Scalar) -> Value:
+        """A scalar in its compute type, worked out from the leaves that the routine is passed."""
+        if scalar not in self._values:
+
+            def missing(node: Scalar) -> list[Scalar]:
+                return [o for o in scalars.operands_of(node) if o not in self._values]
+
+            for node in postorder([scalar], missing):
+                self._values[node] = self._lower(node)
+        return self._values[scalar]
+
+    def _lower(self, scalar: Scalar) -> Value:
+        match scalar:
+            case Constant():
+                return constant(scalar.value, scalar.dtype)
+            case Size():
+                key = (Size, scalar.position, scalar.axis)
+                return recast(self._leaf(key, f"i{scalar.name}", INDEX, scalar), scalar.dtype)
+            case Stride():
+                owner = self._argument_names.get(scalar.position, f"T{scalar.position}")
+                name = f"{owner}_stride{scalar.axis}"
+                return recast(self._leaf(scalar, name, INDEX, scalar), scalar.dtype)
+            case ScalarInput():
+                return self._input(scalar)
+        assert isinstance(scalar, ScalarOp)
+        return self._size_arithmetic(scalar) or lower_op(
+            scalar.op,
+            [self._values[operand] for operand in scalar.operands],
+            [operand.dtype for operand in scalar.operands],
+            scalar.dtype,
+        )
+
+    def _size_arithmetic(self, scalar: ScalarOp) -> Expr | None:
+        if scalar.dtype is not DataType.Int or scalar.op not in (*_INDEX_OPS, "ceildiv"):
+            return None
+        operands = [self.index(operand) for operand in scalar.operands]
+        # Sums of plain numbers are data, which must wrap at 64 bits on every target.
+        if scalar.op != "ceildiv" and not any(map(_is_index, map(self.real, scalar.operands))):
+            return None
+        return recast(prim(_INDEX_OPS.get(scalar.op, "ceil_div"), *operands), DataType.Int)
+
+    def _input(self, scalar: ScalarInput) -> Value:
+        dtype = scalar.dtype
+        name = f"{'i' if dtype.is_integer else 's'}{scalar.name}"
+        if dtype.is_complex:
+            imaginary = ImaginaryPart(scalar)
+            return Complex(
+                self._leaf(scalar, f"{name}_real", dtype.real, scalar),
+                self._leaf(imaginary, f"{name}_imag", dtype.real, imaginary),
+            )
+        if dtype is dtype.compute:
+            return self._leaf(scalar, name, dtype, scalar)
+        passed = DataType.Double if dtype.is_float else DataType.Int
+        return lower_op("cast", [self._leaf(scalar, name, passed, scalar)], [passed], dtype)
+
+    def _leaf(self, key: object, name: str, dtype: DataType, source: Source) -> Symbol:
+        if key not in self._leaves:
+            self._leaves[key] = Symbol(dtype, 1, name)
+            self.sources[self._leaves[key]] = source
+        return self._leaves[key]
+
+
+def _is_index(value: Expr) -> bool:
+    return isinstance(value, Prim) and value.op == "convert" and value.operands[0].dtype is INDEX

@@ -1,0 +1,173 @@
+"""Open the loops of a loop domain, and replay its transforms to get the root indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+from fuser.analysis import algebra
+from fuser.analysis.algebra import Index, Var
+from fuser.analysis.indexing import replay
+from fuser.ir.domains import IterDomain, Merge, Split, Transform
+from fuser.kernel import statements
+from fuser.kernel.expressions import Expr, Symbol
+from fuser.kernel.primitives import TRUE, add, const, lt, mul, prim, select, sub
+from fuser.kernel.statements import If, Let, Loop, Statement
+from fuser.lowering.frame import INDEX
+from fuser.lowering.points import Point, Runs, Tile, Vector
+from fuser.scheduling.loop_domain import LoopAxis, Parallel, constant
+
+Body = Callable[[Point], list[Statement]]
+
+_ELEMENT_NAMES = "ijklmn"
+
+
+class Loops:
+    def __init__(self, transforms: Sequence[Transform], begin: Symbol, end: Symbol) -> None:
+        self._transforms = transforms
+        self._splits = {t.inner: t for t in transforms if isinstance(t, Split)}
+        # Axes that count blocks of another axis.
+        self._pieces = {t.outer for t in self._splits.values()}
+        for transform in transforms:
+            if isinstance(transform, Merge) and {transform.outer, transform.inner} & self._pieces:
+                self._pieces.add(transform.result)
+        self._tasks = (begin, end)
+
+    def open(self, loops: Sequence[LoopAxis], point: Point, body: Body) -> list[Statement]:
+        """Nest `body` in these loops. It is lowered once for each form of a vector loop."""
+        if not loops:
+            return body(point)
+        loop, *inner = loops
+        top, start, stops, offsets = self._extent(loop.axis, point)
+        extent = point.algebra.extent(top.extent)
+        # Variables are made from the outside in, and a run holds the loop that walks it.
+        runs = Runs(Var(extent)) if loop.lanes > 1 else None
+        variable = Var(extent)
+        known = point.known | {axis: Index.of(variable) - by for axis, by in offsets.items()}
+        overruns = tuple(
+            point.algebra.extent(split.source.extent) - 1 - known[split.source]
+            for split in replay(point.algebra, self._transforms, known)
+        )
+
+        def rest(inside: Point) -> list[Statement]:
+            in_range = inside.holds(overruns)
+            assert in_range.lanes == 1, "a vector loop needs the outer part of its split outside it"
+            block = self.open(inner, inside, body)
+            return block if in_range is TRUE else [If(in_range, tuple(block))]
+
+        span = (point.expression(start), _least(point.expression(stop) for stop in stops))
+        span = self._tasks if loop.parallel is Parallel.TASK else span
+        index = Symbol(INDEX, 1, self._name(loop, top, point))
+        point = replace(point, known=known).binding(variable, index, index)
+        if runs:
+            length = (stops[0] - start).constant if len(stops) == 1 else None
+            vector = Vector(variable, span, loop.lanes, runs)
+            return _VectorLoop(index, point, vector, loop.unroll, rest).statements(length)
+        if loop.parallel is Parallel.TILE:
+            point = replace(point, tile=Tile(variable, span, constant(loop.axis.extent)))
+        serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)))
+        if point.tile and loop.parallel is Parallel.TILE:
+            return [*point.tile.staged.values(), serial]
+        return [serial]
+
+    def _extent(
+        self, axis: IterDomain, point: Point
+    ) -> tuple[IterDomain, Index, list[Index], dict[IterDomain, Index]]:
+        """Loop over a piece of a split by the index of the whole: `for (i = 32 * block; ...)`.
+
+        Gives that whole, the start, the stops, and how far each piece's index is behind.
+        """
+        start, stops = algebra.ZERO, [point.algebra.extent(axis.extent)]
+        offsets = {axis: algebra.ZERO}
+        while (split := self._splits.get(axis)) and split.outer in point.known:
+            factor = point.algebra.extent(axis.extent)
+            shift = point.known[split.outer] * factor
+            axis = split.source
+            whole = point.algebra.extent(axis.extent)
+            start, stops = start + shift, [stop + shift for stop in stops]
+            if not (whole.constant and factor.constant and whole.constant % factor.constant == 0):
+                stops.append(whole)
+            offsets = {piece: by + shift for piece, by in offsets.items()} | {axis: algebra.ZERO}
+        return axis, start, stops, offsets
+
+    def _name(self, loop: LoopAxis, top: IterDomain, point: Point) -> str:
+        if top in self._pieces:
+            return "task" if loop.parallel is Parallel.TASK else "block"
+        taken = {symbol.name for _, symbol in point.bound.values()}
+        return next((name for name in _ELEMENT_NAMES if name not in taken), "i")
+
+
+def _least(values: Iterable[Expr]) -> Expr:
+    return reduce(lambda a, b: prim("min", a, b), values)
+
+
+class _VectorLoop:
+    """Whole vectors and then a partial one, for each run of the loop."""
+
+    def __init__(
+        self, index: Symbol, point: Point, vector: Vector, unroll: int, body: Body
+    ) -> None:
+        self._index, self._vector, self._unroll, self._body = index, vector, unroll, body
+        self._run = Symbol(INDEX, 1, "run")
+        self._point = point.binding(vector.runs.start, self._run, self._run)
+
+    def statements(self, length: int | None) -> list[Statement]:
+        start, stop = self._vector.span
+        runs = self._vector.runs
+        plain = self._loops(start, stop, runs, length)
+        if not runs.steps and not runs.thresholds:
+            return plain
+        if not runs.steps and len(runs.thresholds) == 1:
+            ((condition, threshold),) = runs.thresholds.items()
+            middle = Symbol(INDEX, 1, "middle")
+            second = Symbol(INDEX, 1, self._index.name)
+            before = self._loops(start, middle, Runs(runs.start, {condition: False}))
+            self._index, self._point = (
+                second,
+                self._point.binding(self._vector.variable, second, second),
+            )
+            after = self._loops(middle, stop, Runs(runs.start, {condition: True}))
+            return [Let(middle, prim("min", prim("max", threshold, start), stop)), *before, *after]
+
+        run, end = self._run, Symbol(INDEX, 1, "run_end")
+        stops = [stop, *(select(lt(run, at), at, stop) for at in runs.thresholds.values())]
+        # A quotient by 0 never steps, and must not stall the loop.
+        stops += [prim("max", at, add(run, 1)) for at in runs.steps.values()]
+        body = (Let(end, _least(stops)), *self._loops(run, end, runs))
+        return [statements.Runs(run, start, stop, end, body)]
+
+    def _loops(
+        self, start: Expr, stop: Expr, runs: Runs, length: int | None = None
+    ) -> list[Statement]:
+        index, lanes, unroll = self._index, self._vector.lanes, self._unroll
+        width = lanes * unroll
+        first_slot = const(0, INDEX) if unroll > 1 else None
+
+        def lower(at: Expr, count: Expr | None, slot: Expr | None) -> tuple[Statement, ...]:
+            vector = replace(self._vector, runs=runs, count=count, slot=slot)
+            point = self._point.binding(vector.variable, at, index)
+            return tuple(self._body(replace(point, vector=vector)))
+
+        loops: list[Statement] = []
+        if length is None or length >= width:
+            if unroll > 1:
+                slot = Symbol(INDEX, 1, "u")
+                turn = lower(add(index, mul(slot, lanes)), None, slot)
+                zero, turns, one = (const(number, INDEX) for number in (0, unroll, 1))
+                body: tuple[Statement, ...] = (Loop(slot, zero, turns, one, turn, unroll=True),)
+            else:
+                body = lower(index, None, None)
+            loops.append(Loop(index, start, stop, const(width, INDEX), body, reach=width))
+        if length is None or length % width:
+            count: Expr | None = sub(stop, index)
+            if length is not None and length % lanes == 0:
+                count = None
+            elif unroll > 1:
+                count = prim("min", sub(stop, index), lanes)
+            elif length is not None:
+                count = const(length % lanes, INDEX)
+            tail = lower(index, count, first_slot)
+            step = const(lanes, INDEX)
+            loops.append(Loop(index, None if loops else start, stop, step, tail, once=unroll == 1))
+        return loops

@@ -1,0 +1,222 @@
+"""Lower one nest: its loops, and what each of its sinks does inside and around them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.analysis.algebra import ZERO, Index
+from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
+from fuser.dtypes import DataType
+from fuser.ir.nodes import Scatter, TensorView
+from fuser.ir.scalars import apply
+from fuser.kernel.expressions import Address, Expr
+from fuser.kernel.statements import Statement
+from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
+from fuser.lowering.frame import Frame, recast
+from fuser.lowering.loops import Loops
+from fuser.lowering.points import Point
+from fuser.lowering.values import KeptRow, Sources, Values, load, origin_of, part_offsets, store
+from fuser.ops.lower import lower_op
+from fuser.ops.reducers import State
+from fuser.ops.values import from_parts, parts
+from fuser.scheduling.nests import points
+from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
+from fuser.segmentation.storage import Storage
+
+_IN_REGISTERS = (Role.REDUCE, Role.PARTIAL, Role.COMBINE)
+
+
+def position_of(sink: Sink, point: Point) -> Position:
+    return tuple(point.known.get(axis, ZERO) if axis else ZERO for axis in sink.axes)
+
+
+class NestLowering:
+    def __init__(
+        self,
+        nest: Nest,
+        schedule: Schedule,
+        storage: Storage,
+        frame: Frame,
+        loops: Loops,
+        sources: Sources,
+    ) -> None:
+        self._nest, self._schedule, self._storage = nest, schedule, storage
+        self._loops, self._sources = loops, sources
+        self._axes = nest.domain.loops()
+        self._own_lanes = max((axis.lanes for axis in self._axes), default=1)
+        self._rows = {
+            sink.tensor: self._reserve_row(sink, frame) for sink in self._sinks(Role.KEEP)
+        }
+        # Padded, so that the last vector of a row of accumulators needs no mask.
+        length = apply("add", points(nest.domain), schedule.lanes)
+        self._columns = {
+            sink.tensor: [
+                frame.reserve(f"{sink.tensor}_acc", part.dtype, length, volatile=True)
+                for part in Reduction(sink.tensor).identity
+            ]
+            for sink in self._sinks(Role.ACCUMULATE)
+        }
+
+    def statements(self, point: Point) -> list[Statement]:
+        across = self._own_lanes > 1
+        lanes = max(point.lanes, self._own_lanes)
+        unroll = max((axis.unroll for axis in self._axes), default=1)
+        blocks = self._nest.block_loops
+        accumulators = {
+            sink: Accumulator(sink.tensor, lanes, unroll, blocked=blocks > 0)
+            for sink in self._sinks(*_IN_REGISTERS)
+        }
+        scanners = {sink: Scanner(sink.tensor, lanes) for sink in self._sinks(Role.SCAN)}
+
+        def turn(point: Point) -> list[Statement]:
+            values = Values(point, self._sources)
+            body: list[Statement] = []
+            for sink in self._nest.sinks:
+                if sink in scanners:
+                    value = values.operand(sink.tensor, position_of(sink, point))
+                    steps, values.scanned[sink.tensor] = scanners[sink].step(point, value, across)
+                    body += steps
+                elif sink in accumulators:
+                    state = self._element(sink, point, values)
+                    body.append(accumulators[sink].update(point, state, across))
+                else:
+                    body += self._write(sink, point, values)
+            return body
+
+        def block(point: Point) -> list[Statement]:
+            body = self._loops.open(self._axes[blocks:], point, turn)
+            return body + [s for each in accumulators.values() for s in each.end_block()]
+
+        statements = [s for each in accumulators.values() for s in each.declare()]
+        statements += [s for each in scanners.values() for s in each.declare()]
+        statements += self._loops.open(self._axes[:blocks], point, block)
+        for sink, accumulator in accumulators.items():
+            reduction, state = accumulator.reduction, accumulator.result(across)
+            if sink.role is Role.PARTIAL:
+                pairs = zip(self._partials(sink, point), state, strict=True)
+                statements += [store(point, *pair, reduction.origin) for pair in pairs]
+            else:
+                lets, result = reduction.bind(
+                    parts(reduction.reducer.finish(state, reduction.dtype))
+                )
+                statements += lets
+                self._sources.reduced[sink.tensor] = from_parts(result)
+        self._sources.kept.update(self._rows)
+        return statements
+
+    def start_chunk(self, point: Point) -> list[Statement]:
+        """Clear the accumulators of the column reductions, and the chunk's partial results."""
+        return self._over_columns(point, flush=False)
+
+    def end_block(self, point: Point) -> list[Statement]:
+        """Move the accumulators of the column reductions into the chunk's partial results."""
+        return self._over_columns(point, flush=True)
+
+    def _over_columns(self, point: Point, flush: bool) -> list[Statement]:
+        def turn(point: Point) -> list[Statement]:
+            body: list[Statement] = []
+            for sink in self._sinks(Role.ACCUMULATE):
+                reduction = Reduction(sink.tensor)
+                partials, columns = self._partials(sink, point), self._accumulators(sink, point)
+                total = carried = reduction.identity
+                if flush:
+                    loaded = (
+                        [load(point, a) for a in addresses] for addresses in (partials, columns)
+                    )
+                    total, carried = reduction.flushed(*loaded)
+                pairs = zip(partials + columns, total + carried, strict=True)
+                body += [store(point, *pair, reduction.origin) for pair in pairs]
+            return body
+
+        plain = [axis._replace(unroll=1) for axis in self._axes]
+        return self._loops.open(plain, point, turn) if self._columns else []
+
+    def _sinks(self, *roles: Role) -> list[Sink]:
+        return [sink for sink in self._nest.sinks if sink.role in roles]
+
+    def _reserve_row(self, sink: Sink, frame: Frame) -> KeptRow:
+        dtype, length = sink.tensor.dtype, points(self._nest.domain)
+        names = ["real", "imag"] if dtype.is_complex else ["row"]
+        memories = (frame.reserve(f"{sink.tensor}_{n}", dtype.real.compute, length) for n in names)
+        return KeptRow(tuple(memories), tuple(map(sink.axes.index, self._nest.domain.root)))
+
+    def _element(self, sink: Sink, point: Point, values: Values) -> State:
+        """What one turn adds to a reduction."""
+        if sink.role is Role.COMBINE:
+            return tuple(load(point, address) for address in self._partials(sink, point))
+        tensor, position = sink.tensor, position_of(sink, point)
+        reduction = Reduction(tensor)
+        place = None
+        if reduction.reducer.positional:
+            pairs = [
+                pair for pair in zip(tensor.root, position, strict=True) if pair[0].is_reduction
+            ]
+            flat = row_major(point.algebra, *zip(*pairs, strict=True))
+            place = recast(point.expression(flat), DataType.Int)
+        return reduction.reducer.start(values.operand(tensor, position), place, reduction.dtype)
+
+    def _partials(self, sink: Sink, point: Point) -> list[Address]:
+        assert self._schedule.chunk is not None
+        indices = dict(zip(sink.tensor.root, position_of(sink, point), strict=True))
+        position = (
+            point.known[self._schedule.chunk],
+            *map(indices.__getitem__, sink.tensor.logical),
+        )
+        return [
+            point.address(
+                point.frame.memory(p.allocation), p.layout.address(point.algebra, position)
+            )
+            for p in self._schedule.partials[sink.tensor]
+        ]
+
+    def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
+        root = self._nest.domain.root
+        offset = row_major(point.algebra, root, (point.known[axis] for axis in root))
+        unmasked = replace(point, vector=point.vector and replace(point.vector, count=None))
+        return [unmasked.address(memory, offset) for memory in self._columns[sink.tensor]]
+
+    def _write(self, sink: Sink, point: Point, values: Values) -> list[Statement]:
+        tensor, position = sink.tensor, position_of(sink, point)
+        stream = None
+        if sink.role is Role.SCATTER:
+            addresses, stored = self._scatter(tensor, position, point, values)
+        elif sink.role is Role.ACCUMULATE:
+            reduction, addresses = Reduction(tensor), self._accumulators(sink, point)
+            element = reduction.masked(point, self._element(sink, point, values))
+            stored = reduction.combine([load(point, address) for address in addresses], element)
+        else:
+            stored = parts(values.of(Access(tensor, position)))
+            if sink.role is Role.KEEP:
+                row = self._rows[tensor]
+                offset = row.offset(point, tensor, position)
+                addresses = [point.address(memory, offset) for memory in row.memories]
+            else:
+                addresses = self._addresses(tensor, position, point)
+                stream = self._streaming(point)
+        pairs = zip(addresses, stored, strict=True)
+        return [store(point, *pair, origin_of(tensor), stream) for pair in pairs]
+
+    def _streaming(self, point: Point) -> Expr | None:
+        condition = self._schedule.streaming
+        whole = point.vector is not None and point.vector.count is None
+        return point.frame.real(condition) if condition and whole else None
+
+    def _addresses(self, tensor: TensorView, position: Position, point: Point) -> list[Address]:
+        location = self._storage.locations[tensor]
+        memory = point.frame.memory(location.allocation)
+        offset: Index = location.layout.address(point.algebra, position)
+        return [point.address(memory, part) for part in part_offsets(offset, tensor.dtype)]
+
+    def _scatter(
+        self, tensor: TensorView, position: Position, point: Point, values: Values
+    ) -> tuple[list[Address], tuple[Expr, ...]]:
+        assert isinstance(tensor.op, Scatter)
+        dim, indices = tensor.op.dim, tensor.producers[1]
+        at = Access(indices, aligned(indices, position))
+        index = values.checked_index(tensor, values.of(at), at, tensor.shape[dim])
+        addresses = self._addresses(tensor, replaced(position, dim, index), point)
+        value = values.operand(tensor, position, 2)
+        if tensor.op.accumulate:
+            old = from_parts([load(point, address) for address in addresses])
+            value = lower_op("add", [old, value], [tensor.dtype] * 2, tensor.dtype)
+        return addresses, parts(value)

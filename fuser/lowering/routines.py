@@ -1,0 +1,132 @@
+"""Lower a schedule to a routine of the kernel IR."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fuser.analysis.algebra import Algebra
+from fuser.dtypes import DataType
+from fuser.graphs import postorder
+from fuser.ir.domains import Split, Transform
+from fuser.ir.scalars import Scalar, ScalarInput, Size, Stride
+from fuser.kernel import statements as st
+from fuser.kernel.expressions import Expr, Load, Memory, Symbol
+from fuser.kernel.statements import Routine, Statement
+from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source
+from fuser.lowering.loops import Loops
+from fuser.lowering.nests import NestLowering
+from fuser.lowering.points import Point
+from fuser.lowering.values import Sources
+from fuser.scheduling.schedule import Role, Schedule
+from fuser.segmentation.segments import Segment
+from fuser.segmentation.storage import Allocation, Storage
+
+
+@dataclass(frozen=True)
+class Lowered:
+    routine: Routine
+    # What to pass for each parameter.
+    sources: tuple[Source, ...]
+    scratch_bytes: Scalar
+    failures: tuple[str, ...]
+
+
+def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
+    frame = _frame(schedule, segment, storage)
+    sources = Sources({tensor: storage.locations[tensor] for tensor in segment.inputs})
+    begin, end = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
+    domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
+    transforms = sorted((t for d in domains for t in d.transforms), key=_age)
+    loops = Loops(transforms, begin, end)
+    nests = [NestLowering(n, schedule, storage, frame, loops, sources) for n in schedule.nests]
+    outer = schedule.outer.loops()
+
+    def row(point: Point) -> list[Statement]:
+        sources.reduced.clear()
+        sources.kept.clear()
+        return [statement for nest in nests for statement in nest.statements(point)]
+
+    def block(point: Point) -> list[Statement]:
+        rows = loops.open(outer[2:], point, row)
+        return rows + [statement for nest in nests for statement in nest.end_block(point)]
+
+    def chunk(point: Point) -> list[Statement]:
+        start = [statement for nest in nests for statement in nest.start_chunk(point)]
+        return start + loops.open(outer[1:2], point, block)
+
+    top = Point(frame, Algebra(), DataType.Int if schedule.lane_bytes == 8 else DataType.Int32)
+    if any(nest.has(Role.ACCUMULATE) for nest in schedule.nests):
+        body = loops.open(outer[:1], top, chunk)
+    else:
+        body = loops.open(outer, top, row)
+
+    used = _used(body)
+    scratch = tuple((m, frame.index(offset)) for m, offset in frame.scratch if m in used)
+    used |= set(postorder((offset for _, offset in scratch), lambda value: value.children))
+    parameters = sorted(filter(used.__contains__, frame.sources), key=lambda p: _place(p, frame))
+    routine = Routine(
+        schedule.name, tuple(parameters), begin, end, scratch, tuple(body), origins=sources.origins
+    )
+    passed = tuple(frame.sources[parameter] for parameter in parameters)
+    return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures))
+
+
+def _age(transform: Transform) -> int:
+    """Axes are numbered as they are made, also when one domain hands an axis to another."""
+    return (transform.inner if isinstance(transform, Split) else transform.result).name
+
+
+def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:
+    written: set[Allocation] = set()
+    volatile: set[Allocation] = set()
+    for sink in (sink for nest in schedule.nests for sink in nest.sinks):
+        allocations = set()
+        if sink.role in (Role.STORE, Role.SCATTER):
+            allocations = {storage.locations[sink.tensor].allocation}
+        elif sink.role in (Role.PARTIAL, Role.ACCUMULATE):
+            allocations = {partial.allocation for partial in schedule.partials[sink.tensor]}
+        written |= allocations
+        if sink.role in (Role.ACCUMULATE, Role.SCATTER):
+            volatile |= allocations
+    frame = Frame(written, volatile)
+    for tensor in segment.inputs + segment.outputs:
+        frame.memory(storage.locations[tensor].allocation)
+    return frame
+
+
+def _place(parameter: Memory | Symbol, frame: Frame) -> tuple[int, ...]:
+    """Arrays that are read, arrays that are written, then scalars in the arguments' order."""
+    if isinstance(parameter, Memory):
+        return (parameter.written,)
+    source = frame.sources[parameter]
+    if isinstance(source, Size | Stride):
+        return (2 if isinstance(source, Size) else 3, source.position, source.axis)
+    scalar = source.of if isinstance(source, ImaginaryPart) else source
+    assert isinstance(scalar, ScalarInput)
+    return (4, scalar.position)
+
+
+def _used(body: Sequence[Statement]) -> set[Expr | Memory | None]:
+    mentioned = list(_mentions(body))
+    values = postorder((m for m in mentioned if isinstance(m, Expr)), lambda value: value.children)
+    return {*mentioned, *values, *(v.address.memory for v in values if isinstance(v, Load))}
+
+
+def _mentions(body: Sequence[Statement]) -> Iterator[Expr | Memory | None]:
+    for statement in body:
+        match statement:
+            case st.Let() | st.Declare():
+                yield statement.value
+            case st.Assign():
+                yield from statement.values
+            case st.Store(address, value, _, stream):
+                yield from (address.memory, *address.children, value, stream)
+            case st.Prefetch(memory, offset):
+                yield from (memory, offset)
+            case st.Transpose(target, _, source, offset, stride, rows, columns):
+                yield from (target, source, offset, stride, rows, columns)
+            case st.Loop() | st.Runs():
+                yield from (statement.start, statement.stop, *_mentions(statement.body))
+            case st.If(condition, then, otherwise):
+                yield from (condition, *_mentions(then + otherwise))

@@ -1,0 +1,218 @@
+"""Lowering by pulling: the value of one element, from the ops that define it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from typing import NamedTuple
+
+from fuser.analysis.algebra import Datum, Index
+from fuser.analysis.indexing import (
+    Access,
+    Position,
+    aligned,
+    joined,
+    operand_accesses,
+    replaced,
+    row_major,
+)
+from fuser.dtypes import DataType
+from fuser.ir.domains import IterDomain
+from fuser.ir.nodes import Cat, Gather, Iota, Pad, Pointwise, Reduce, Scatter, TensorView
+from fuser.ir.scalars import Scalar, integer
+from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
+from fuser.kernel.primitives import FALSE, TRUE, add, both, const, mul, prim, select, splat, sub
+from fuser.kernel.statements import Origin, Store, Transpose
+from fuser.lowering.frame import INDEX, recast
+from fuser.lowering.points import Point
+from fuser.ops.lower import lower_op
+from fuser.ops.values import Value, constant, from_parts, parts
+from fuser.scheduling.schedule import reducer_of
+from fuser.segmentation.storage import Location
+
+
+class KeptRow(NamedTuple):
+    """A row in scratch memory, row-major in these axes of its tensor."""
+
+    memories: tuple[Memory, ...]
+    axes: tuple[int, ...]
+
+    def offset(self, point: Point, tensor: TensorView, position: Position) -> Index:
+        axes: list[IterDomain] = [tensor.logical[axis] for axis in self.axes]
+        return row_major(point.algebra, axes, (position[axis] for axis in self.axes))
+
+
+class Sources:
+    """The values that a routine has at hand, and need not compute."""
+
+    def __init__(self, stored: Mapping[TensorView, Location]) -> None:
+        self.stored = stored
+        # The results of this turn of the outer loops.
+        self.reduced: dict[TensorView, Value] = {}
+        self.kept: dict[TensorView, KeptRow] = {}
+        self.origins: dict[Expr, Origin] = {}
+
+
+def origin_of(tensor: TensorView) -> Origin:
+    return Origin(tensor.name, tensor.where)
+
+
+def load(point: Point, address: Address, within: tuple[Symbol, ...] = ()) -> Expr:
+    one_element = address.stride is None and address.offset.lanes == 1
+    return Load(address.memory.dtype.compute, 1 if one_element else point.lanes, address, within)
+
+
+def store(
+    point: Point, address: Address, value: Expr, origin: Origin, stream: Expr | None = None
+) -> Store:
+    if isinstance(value, Prim) and value.op == "narrow" and value.detail is address.memory.dtype:
+        value = value.operands[0]
+    one_element = address.stride is None and address.offset.lanes == 1
+    return Store(address, value if one_element else splat(value, point.lanes), origin, stream)
+
+
+def part_offsets(offset: Index, dtype: DataType) -> list[Index]:
+    return [offset * 2, offset * 2 + 1] if dtype.is_complex else [offset]
+
+
+def choose(condition: Expr, a: Value, b: Value) -> Value:
+    return from_parts([select(condition, x, y) for x, y in zip(parts(a), parts(b), strict=True)])
+
+
+class Values:
+    """The values at one point."""
+
+    def __init__(self, point: Point, sources: Sources) -> None:
+        self._point, self._sources = point, sources
+        self._known: dict[Access, Value] = {}
+        self.scanned: dict[TensorView, Value] = {}
+
+    def operand(self, tensor: TensorView, position: Position, number: int = 0) -> Value:
+        operand = tensor.producers[number]
+        return self.of(Access(operand, aligned(operand, position)))
+
+    def of(self, access: Access) -> Value:
+        # Each rule is a generator that yields the accesses it needs, so chains cost no stack.
+        stack = [(access, self._pull(access))]
+        answer = None
+        while access not in self._known:
+            current, rule = stack[-1]
+            try:
+                needed = next(rule) if answer is None else rule.send(answer)
+            except StopIteration as done:
+                answer = self._known[current] = done.value
+                stack.pop()
+                if isinstance(answer, Expr) and not isinstance(answer, Const | Symbol):
+                    self._sources.origins.setdefault(answer, origin_of(current.tensor))
+            else:
+                answer = self._known.get(needed)
+                if answer is None:
+                    stack.append((needed, self._pull(needed)))
+        return self._known[access]
+
+    def checked_index(self, tensor: TensorView, index: Value, at: Access, size: Scalar) -> Index:
+        """An index that was read at `at`, made safe to use in an axis of this size."""
+        assert isinstance(tensor.op, Gather | Scatter) and isinstance(index, Expr)
+        point = self._point
+        code = point.frame.failure(
+            f"{tensor.where}: {tensor.op.name} got an index out of range for axis {tensor.op.dim}"
+        )
+        active = point.holds(at.conditions)
+        if index.lanes > 1 or active.lanes > 1:
+            index, active = splat(index, point.lanes), both(active, point.active)
+        limit = point.frame.real(size)
+        safe = prim("check_index", index, limit, active, dtype=DataType.Int, detail=code)
+        return point.algebra.datum(safe, at.position)
+
+    def _pull(self, access: Access) -> Generator[Access, Value, Value]:
+        tensor, position, conditions = access
+        point, op = self._point, tensor.op
+        if point.holds(conditions) is FALSE:
+            return constant(0, tensor.dtype)
+        if (at_hand := self._at_hand(access)) is not None:
+            return at_hand
+        if isinstance(op, Iota):
+            return recast(point.expression(position[0]), DataType.Int)
+        if isinstance(op, Scatter):
+            base = tensor.producers[0]
+            return (yield Access(base, aligned(base, position), conditions))
+
+        direct = operand_accesses(point.algebra, tensor, position)
+        accesses = [a._replace(conditions=joined(conditions, a.conditions)) for a in direct]
+        if isinstance(op, Gather):
+            source, indices = accesses
+            size = source.tensor.shape[op.dim]
+            index = self.checked_index(tensor, (yield indices), indices, size)
+            return (yield source._replace(position=replaced(source.position, op.dim, index)))
+
+        values: list[Value] = []
+        pending = iter(accesses)
+        for operand in tensor.operands:
+            if isinstance(operand, Scalar):
+                values.append(point.frame.value(operand))
+            else:
+                values.append((yield next(pending)))
+        if isinstance(op, Pointwise):
+            return lower_op(op.name, values, [o.dtype for o in tensor.operands], tensor.dtype)
+        if isinstance(op, Pad):
+            return choose(point.holds(direct[0].conditions), *values)
+        if isinstance(op, Cat):
+            result = values[-1]
+            for piece, value in zip(direct[-2::-1], values[-2::-1], strict=True):
+                result = choose(point.holds(piece.conditions), value, result)
+            return result
+        if isinstance(op, Reduce) and reducer_of(tensor).positional:
+            return const(0, DataType.Int)
+        # A view, or a reduction or scan of one element.
+        return values[0]
+
+    def _at_hand(self, access: Access) -> Value | None:
+        tensor, position, conditions = access
+        point, sources = self._point, self._sources
+        if tensor in sources.reduced or tensor in self.scanned:
+            return self.scanned.get(tensor) or sources.reduced[tensor]
+        guard = point.holds(conditions)
+        if row := sources.kept.get(tensor):
+            offset = row.offset(point, tensor, position)
+            within = point.loops_of(offset, position)
+            addresses = (point.address(memory, offset, guard) for memory in row.memories)
+            return from_parts([load(point, address, within) for address in addresses])
+        if location := sources.stored.get(tensor):
+            memory = point.frame.memory(location.allocation)
+            offset = location.layout.address(point.algebra, position)
+            within = point.loops_of(offset, position)
+            if guard is TRUE and not tensor.dtype.is_complex:
+                return load(
+                    point, self._staged(memory, offset) or point.address(memory, offset), within
+                )
+            offsets = part_offsets(offset, tensor.dtype)
+            return from_parts(
+                [load(point, point.address(memory, o, guard), within) for o in offsets]
+            )
+        return None
+
+    def _staged(self, memory: Memory, offset: Index) -> Address | None:
+        """The address in a transposed copy, if this load runs across the tile's rows."""
+        point, tile, vector = self._point, self._point.tile, self._point.vector
+        if tile is None or vector is None or memory.written:
+            return None
+        down = offset.linear_in(tile.variable)
+        across = down and down[1].linear_in(vector.variable)
+        if not down or not across or down[0].constant != 1 or across[0].constant in (0, 1):
+            return None
+        stride, corner = across
+        if any(isinstance(atom, Datum) for atom in offset.nested_atoms()):
+            return None
+        (top, bottom), (left, right) = tile.span, vector.span
+        if (memory, offset) not in tile.staged:
+            copy = point.frame.reserve(f"{memory.name}_tile", memory.dtype, integer(tile.pitch**2))
+            step = point.expression(stride)
+            first = add(top, mul(left, step))
+            first = add(point.expression(corner), first) if corner.terms else first
+            rows, columns = sub(bottom, top), sub(right, left)
+            tile.staged[memory, offset] = Transpose(
+                copy, tile.pitch, memory, first, step, rows, columns
+            )
+        row, column = sub(point.bound[tile.variable][0], top), point.bound[vector.variable][0]
+        within = add(sub(mul(row, tile.pitch), left), column)
+        copy = tile.staged[memory, offset].target
+        return Address(copy, within, const(1, INDEX), vector.count, None)

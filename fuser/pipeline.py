@@ -1,0 +1,83 @@
+"""The whole compiler: from a fusion and one call's arguments to a plan that serves all like it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fuser.analysis.layout import input_layout
+from fuser.arguments import Argument, TensorInfo
+from fuser.codegen import c
+from fuser.ir.evaluate_scalars import evaluator, run_checks
+from fuser.ir.nodes import Fusion, TensorView
+from fuser.kernel.statements import Kernel
+from fuser.lowering.routines import lower
+from fuser.passes import optimize
+from fuser.plan import Plan
+from fuser.planning.planner import CompiledKernel, make_plan
+from fuser.scheduling.cpu import schedule_for_cpu
+from fuser.segmentation.anchors import find_anchors
+from fuser.segmentation.groups import Kind
+from fuser.segmentation.in_place import protect_readers
+from fuser.segmentation.segments import Cut, Segment, segment
+from fuser.segmentation.storage import Storage
+from fuser.settings import Options
+from fuser.targets import Cpu, Target
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """The plan, and what each stage made on the way to it."""
+
+    # After the passes, with every guard.
+    fusion: Fusion
+    storage: Storage
+    cuts: tuple[Cut, ...]
+    # A kernel or a library call for each segment, in the order that they run.
+    steps: tuple[CompiledKernel | Segment, ...]
+    plan: Plan
+
+    @property
+    def kernels(self) -> list[CompiledKernel]:
+        return [step for step in self.steps if isinstance(step, CompiledKernel)]
+
+
+def compile_fusion(
+    fusion: Fusion,
+    arguments: Sequence[Argument],
+    target: Target,
+    options: Options,
+    observe: Callable[[str, Fusion], None] | None = None,
+) -> Compilation:
+    fusion = optimize(fusion, arguments, options, observe)
+    run_checks(fusion, arguments)
+    evaluate = evaluator(arguments)
+
+    layouts, guards = {}, list(fusion.guards)
+    for value, argument in zip(fusion.inputs, arguments, strict=True):
+        if isinstance(value, TensorView) and isinstance(argument, TensorInfo):
+            layouts[value], guard = input_layout(value, argument, evaluate)
+            guards.append(guard)
+    storage = Storage(fusion, layouts)
+    segments, cuts = segment(find_anchors(storage), storage)
+    segments, overlap_guards = protect_readers(segments, storage, evaluate)
+    fusion = replace(fusion, guards=(*guards, *overlap_guards))
+
+    steps = tuple(
+        each if each.group.kind is Kind.CALL else compile_segment(each, storage, target)
+        for each in segments
+    )
+    return Compilation(fusion, storage, tuple(cuts), steps, make_plan(fusion, storage, steps))
+
+
+def compile_segment(segment: Segment, storage: Storage, target: Target) -> CompiledKernel:
+    assert isinstance(target, Cpu)
+    schedules = tuple(schedule_for_cpu(segment, storage, target))
+    lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
+    kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered))
+    return CompiledKernel(segment, schedules, lowered, kernel, c.render(kernel, target))
+
+
+def _describe(segment: Segment) -> tuple[str, ...]:
+    inputs, outputs = (", ".join(map(str, side)) for side in (segment.inputs, segment.outputs))
+    return (f"A {segment.group.kind.value} kernel: ({inputs}) -> ({outputs})",)

@@ -1,0 +1,119 @@
+"""How a schedule's root axes move through memory, and which of them can therefore be one loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser.analysis.algebra import ZERO, Algebra, Index, Var
+from fuser.analysis.indexing import Access, Trace, row_major, trace
+from fuser.ir.domains import IterDomain, Merge
+from fuser.ir.nodes import Reduce, Scan, TensorView
+from fuser.ops.reducers import REDUCERS
+from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
+from fuser.segmentation.anchors import cost_of, first_accesses
+from fuser.segmentation.segments import Segment
+from fuser.segmentation.storage import Storage
+
+
+@dataclass
+class NestAccesses:
+    """What one turn of a nest's innermost loop does."""
+
+    loads: list[tuple[TensorView, Index]]
+    stores: list[tuple[TensorView, Index]]
+    ops: list[TensorView]
+
+    @property
+    def cost(self) -> int:
+        return sum(map(cost_of, self.ops))
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.dtype.itemsize for tensor, _ in self.loads + self.stores)
+
+
+class Accesses:
+    """Surveys a schedule before its domains are transformed."""
+
+    def __init__(self, schedule: Schedule, segment: Segment, storage: Storage) -> None:
+        self._algebra = Algebra()
+        self._storage = storage
+        self._schedule = schedule
+        self._domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
+        self._variables = {
+            axis: Var(self._algebra.extent(axis.extent))
+            for domain in self._domains
+            for axis in domain.root
+        }
+        self._indices: list[Index] = []
+        self._inputs = set(segment.inputs)
+        self._ready: set[TensorView] = set()
+        self.nests = [self._survey(nest) for nest in schedule.nests]
+        nested = (atom for index in self._indices for atom in index.nested_atoms())
+        self._indices += [part for atom in nested for part in atom.parts]
+
+    def merge_contiguous(self) -> None:
+        """Merge each pair of neighbouring axes that every index treats as one."""
+        for domain in self._domains:
+            roots, merged = domain.root, None
+            for outer, inner in zip([None, *roots], roots, strict=False):
+                if merged and outer and self._act_as_one(outer, inner):
+                    merged = domain.merge(merged, inner)
+                else:
+                    merged = inner
+
+    def stride(self, address: Index, leaf: IterDomain) -> Index | None:
+        """How far `address` moves for a step of a root axis or a merge of them, if evenly."""
+        merges = {t.result: t for d in self._domains for t in d.transforms if isinstance(t, Merge)}
+        while leaf in merges:
+            leaf = merges[leaf].inner
+        linear = address.linear_in(self._variables[leaf])
+        return linear and linear[0]
+
+    def _act_as_one(self, outer: IterDomain, inner: IterDomain) -> bool:
+        a, b = self._variables[outer], self._variables[inner]
+        for index in self._indices:
+            along_outer, rest = index.divided((a,))
+            along_inner, _ = rest.divided((b,))
+            if along_outer != along_inner * b.extent or {a, b} & along_inner.variables:
+                return False
+        return True
+
+    def _survey(self, nest: Nest) -> NestAccesses:
+        own = Trace()
+        starts: list[Access] = []
+        stores = []
+        for sink in nest.sinks:
+            position = self._position(sink)
+            tensor = sink.tensor
+            if sink.role is Role.STORE:
+                stores.append((tensor, self._address(Access(tensor, position))))
+            if sink.role in (Role.PARTIAL, Role.ACCUMULATE, Role.COMBINE):
+                kept = tuple(position[tensor.root.index(axis)] for axis in tensor.logical)
+                self._indices.append(self._address(Access(tensor, kept)))
+            if sink.role is Role.COMBINE or (sink.role is Role.STORE and tensor in self._ready):
+                continue
+            if isinstance(tensor.op, Reduce) and sink.role is Role.STORE:
+                starts.append(Access(tensor, position))
+                continue
+            starts += first_accesses(self._algebra, tensor, position, own)
+            if isinstance(tensor.op, Reduce) and REDUCERS[tensor.op.name].positional:
+                reduced = [
+                    (a, i) for a, i in zip(tensor.root, position, strict=True) if a.is_reduction
+                ]
+                own.indices.append(row_major(self._algebra, *zip(*reduced, strict=True)))
+        scans = {sink.tensor for sink in nest.sinks if isinstance(sink.tensor.op, Scan)}
+        stops = self._inputs | self._ready | scans
+        found = trace(self._algebra, starts, stops.__contains__)
+        loads = [(r.tensor, self._address(r)) for r in found.reads if r.tensor in self._inputs]
+        self._indices += [*own.indices, *found.indices, *(a for _, a in loads + stores)]
+        self._ready.update(
+            s.tensor for s in nest.sinks if s.role in (Role.REDUCE, Role.COMBINE, Role.KEEP)
+        )
+        return NestAccesses(list(dict.fromkeys(loads)), stores, own.computed + found.computed)
+
+    def _position(self, sink: Sink) -> tuple[Index, ...]:
+        return tuple(Index.of(self._variables[axis]) if axis else ZERO for axis in sink.axes)
+
+    def _address(self, access: Access) -> Index:
+        return self._storage.locations[access.tensor].layout.address(self._algebra, access.position)

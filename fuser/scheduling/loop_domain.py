@@ -1,0 +1,111 @@
+"""A loop domain: root axes, split, merged and reordered into the leaves that become loops."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fuser.analysis.layout import times
+from fuser.ir.domains import AxisKind, IterDomain, Merge, Split, Transform
+from fuser.ir.scalars import ONE, Constant, Scalar, apply, integer
+
+
+class Parallel(enum.Enum):
+    SERIAL = "serial"
+    # The first leaf of a schedule: its turns are dealt out to threads.
+    TASK = "task"
+    # Each turn has accumulators of its own.
+    UNROLL = "unroll"
+    VECTOR = "vector"
+    # With the vector loop inside it, a tile into which transposed inputs are staged.
+    TILE = "tile"
+
+
+class LoopAxis(NamedTuple):
+    """One loop. A vector leaf and the leaves split off just outside it make a single one."""
+
+    axis: IterDomain
+    parallel: Parallel
+    lanes: int = 1
+    unroll: int = 1
+
+
+def ceil_div(extent: Scalar, factor: Scalar) -> Scalar:
+    if isinstance(extent, Constant) and isinstance(factor, Constant):
+        return integer(-(-constant(extent) // constant(factor)))
+    return extent if factor is ONE else apply("ceildiv", extent, factor)
+
+
+def constant(scalar: Scalar) -> int:
+    assert isinstance(scalar, Constant) and isinstance(scalar.value, int)
+    return scalar.value
+
+
+class LoopDomain:
+    def __init__(self, root: Sequence[IterDomain], names: Iterator[int]) -> None:
+        self.root = list(root)
+        self.leaves = list(root)
+        self.transforms: list[Transform] = []
+        self.parallel: dict[IterDomain, Parallel] = {}
+        self._names = names
+
+    def split(self, axis: IterDomain, factor: Scalar | int) -> tuple[IterDomain, IterDomain]:
+        """Make `axis` (outer, inner), with `factor` turns of the inner. It need not divide."""
+        factor = integer(factor) if isinstance(factor, int) else factor
+        outer = self._axis(ceil_div(axis.extent, factor), axis.kind)
+        inner = self._axis(factor, axis.kind)
+        self.transforms.append(Split(axis, outer, inner))
+        place = self.leaves.index(axis)
+        self.leaves[place : place + 1] = [outer, inner]
+        return outer, inner
+
+    def merge(self, *axes: IterDomain) -> IterDomain:
+        """Make the axes one, outermost first, in the place of the first."""
+        outer = axes[0]
+        for inner in axes[1:]:
+            result = self._axis(times(outer.extent, inner.extent), outer.kind)
+            self.transforms.append(Merge(outer, inner, result))
+            self.leaves[self.leaves.index(outer)] = result
+            self.leaves.remove(inner)
+            outer = result
+        return outer
+
+    def reorder(self, *first: IterDomain) -> None:
+        """Move these leaves to the outside, in this order."""
+        self.leaves = [*first, *(leaf for leaf in self.leaves if leaf not in first)]
+
+    def parallelize(self, axis: IterDomain, parallel: Parallel) -> None:
+        self.parallel[axis] = parallel
+
+    def vectorize(self, axis: IterDomain, lanes: int, unroll: int = 1) -> None:
+        steps, vector = self.split(axis, lanes)
+        self.parallelize(vector, Parallel.VECTOR)
+        if unroll > 1:
+            self.parallelize(self.split(steps, unroll)[1], Parallel.UNROLL)
+
+    def hand_over(self, axis: IterDomain, inner: LoopDomain) -> None:
+        """Let the domain inside this one loop over `axis`, outside its own leaves."""
+        self.leaves.remove(axis)
+        inner.root.insert(0, axis)
+        inner.leaves.insert(0, axis)
+
+    def loops(self) -> list[LoopAxis]:
+        sources = {(t.outer, t.inner): t.source for t in self.transforms if isinstance(t, Split)}
+        loops: list[LoopAxis] = []
+        for leaf in self.leaves:
+            loop = LoopAxis(leaf, self.parallel.get(leaf, Parallel.SERIAL))
+            if loop.parallel is Parallel.VECTOR:
+                loop = loop._replace(lanes=constant(leaf.extent))
+            elif loop.parallel is Parallel.UNROLL:
+                loop = loop._replace(unroll=constant(leaf.extent))
+            if loop.parallel in (Parallel.VECTOR, Parallel.UNROLL) and loops:
+                before = loops[-1]
+                if before.parallel is not Parallel.TASK and (before.axis, leaf) in sources:
+                    unroll = loops.pop().unroll * loop.unroll
+                    loop = loop._replace(axis=sources[before.axis, leaf], unroll=unroll)
+            loops.append(loop)
+        return loops
+
+    def _axis(self, extent: Scalar, kind: AxisKind) -> IterDomain:
+        return IterDomain(next(self._names), extent, kind)

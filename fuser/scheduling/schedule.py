@@ -1,0 +1,116 @@
+"""A schedule: outer loops, and the nests that run one after another inside them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from fuser.ir.domains import IterDomain, Merge, Split
+from fuser.ir.nodes import Reduce, Scan, TensorView
+from fuser.ir.printer import format_scalar
+from fuser.ir.scalars import ONE, TRUE, Scalar
+from fuser.ops.reducers import REDUCERS, Reducer
+from fuser.scheduling.loop_domain import LoopDomain, Parallel
+from fuser.segmentation.storage import Location
+
+
+class Role(enum.Enum):
+    """What a nest does with a tensor. A nest's sinks act in this order."""
+
+    SCAN = "scan"
+    # Over the nest's loops. The nests that follow can use the result.
+    REDUCE = "reduce"
+    # Over the nest's loops, into this chunk's partial result.
+    PARTIAL = "reduce a chunk of"
+    # Over the outer loops, element by element, into this chunk's partial result.
+    ACCUMULATE = "accumulate"
+    # The second stage: reduce the partial results over the nest's loop.
+    COMBINE = "combine the chunks of"
+    # Hold the row in scratch memory for later nests.
+    KEEP = "keep"
+    STORE = "store"
+    SCATTER = "scatter into"
+
+
+@dataclass(frozen=True)
+class Sink:
+    role: Role
+    tensor: TensorView
+    # The root loop axis for each axis of the tensor's space; None where the index is 0.
+    axes: tuple[IterDomain | None, ...]
+
+
+@dataclass
+class Nest:
+    domain: LoopDomain
+    sinks: list[Sink] = field(default_factory=list)
+    # Sums start afresh inside this many loops, and add up across them with compensation.
+    block_loops: int = 0
+
+    def has(self, *roles: Role) -> bool:
+        return any(sink.role in roles for sink in self.sinks)
+
+
+@dataclass
+class Schedule:
+    """One launch. A segment has several when it has stages, or variants for different sizes."""
+
+    name: str
+    outer: LoopDomain
+    nests: list[Nest]
+    lanes: int = 1
+    # The width of a lane in bytes.
+    lane_bytes: int = 4
+    when: Scalar = TRUE
+    # Picoseconds on one core.
+    work: Scalar = ONE
+    # Holds when the results are too large to stay in the caches.
+    streaming: Scalar | None = None
+    # The axis that numbers the chunks of a two-stage reduction.
+    chunk: IterDomain | None = None
+    # For each such reduction, one array of [chunk, *shape] for each part of its state.
+    partials: dict[TensorView, tuple[Location, ...]] = field(default_factory=dict)
+
+    @property
+    def tasks(self) -> Scalar:
+        tasks = (axis for axis, kind in self.outer.parallel.items() if kind is Parallel.TASK)
+        return next((axis.extent for axis in tasks), ONE)
+
+
+def reducer_of(tensor: TensorView) -> Reducer:
+    assert isinstance(tensor.op, Reduce | Scan)
+    return REDUCERS[tensor.op.name]
+
+
+def is_float_sum(tensor: TensorView) -> bool:
+    return reducer_of(tensor) is REDUCERS["sum"] and tensor.dtype.real.is_float
+
+
+def format_schedule(schedule: Schedule) -> str:
+    lines = [
+        schedule.name + ("" if schedule.when is TRUE else f", if {format_scalar(schedule.when)}")
+    ]
+    lines += _format_domain(schedule.outer, "  ")
+    for nest in schedule.nests:
+        lines.append("  " + ", ".join(f"{sink.role.value} {sink.tensor}" for sink in nest.sinks))
+        lines += _format_domain(nest.domain, "    ")
+    return "\n".join(lines)
+
+
+def _format_domain(domain: LoopDomain, indent: str) -> list[str]:
+    def name(axis: IterDomain) -> str:
+        return f"{axis.kind.value}{axis.name}"
+
+    def sized(axis: IterDomain) -> str:
+        return f"{name(axis)}{{{format_scalar(axis.extent)}}}"
+
+    lines = ["root " + ", ".join(map(sized, domain.root))] if domain.transforms else []
+    for transform in domain.transforms:
+        match transform:
+            case Split(source, outer, inner):
+                lines.append(f"split {name(source)} -> {name(outer)}, {sized(inner)}")
+            case Merge(outer, inner, result):
+                lines.append(f"merge {name(outer)}, {name(inner)} -> {name(result)}")
+    for leaf in domain.leaves:
+        lines.append(f"for {sized(leaf)}: {domain.parallel.get(leaf, Parallel.SERIAL).value}")
+    return [indent + line for line in lines]

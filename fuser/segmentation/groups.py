@@ -1,0 +1,191 @@
+"""Groups of anchors that one kernel computes, and the rules for joining two of them.
+
+A group has outer axes that all its anchors share; what is left of an anchor's space is inner.
+A reduction keeps exactly the outer axes, so it runs once for each point of them.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fuser.ir.nodes import Call, Scan, Scatter, TensorView
+from fuser.segmentation.anchors import Anchor, Read, is_barrier
+
+MAX_KERNEL_OPS = 256
+
+
+class Kind(enum.Enum):
+    POINTWISE = "pointwise"
+    # Reductions along memory, whose results the rest of the row may use.
+    ROWS = "row reduction"
+    # Reductions across rows or of everything. They end in a second stage.
+    COLUMNS = "two-stage reduction"
+    SCAN = "scan"
+    SCATTER = "scatter"
+    CALL = "library call"
+
+
+class Refusal(Exception):
+    """Why two groups cannot be one kernel, in plain words."""
+
+
+@dataclass(eq=False)
+class Group:
+    kind: Kind
+    # For each anchor, the axis of its space that each outer axis is.
+    outer: dict[Anchor, tuple[int, ...]]
+    # Column reductions that accumulate beside the rows. Their reduced axes are the outer axes.
+    beside: dict[Anchor, tuple[int, ...]] = field(default_factory=dict)
+    # The groups that finish those.
+    finishers: list[Group] = field(default_factory=list)
+
+    @property
+    def anchors(self) -> list[Anchor]:
+        return [*self.outer, *(anchor for group in self.finishers for anchor in group.outer)]
+
+    @property
+    def rank(self) -> int:
+        return len(next(iter(self.outer.values())))
+
+    def inner(self, anchor: Anchor) -> tuple[int, ...]:
+        outer = self.outer[anchor] if anchor in self.outer else self.beside[anchor]
+        return tuple(axis for axis in anchor.order if axis not in outer)
+
+
+def alone(anchor: Anchor) -> Group:
+    op, order = anchor.tensor.op, anchor.order
+    if isinstance(op, Call | Scatter):
+        return Group(Kind.CALL if isinstance(op, Call) else Kind.SCATTER, {anchor: order})
+    if isinstance(op, Scan) and op.dim in order:
+        return Group(Kind.SCAN, {anchor: tuple(axis for axis in order if axis != op.dim)})
+    if not anchor.reduced:
+        return Group(Kind.POINTWISE, {anchor: order})
+    kept = tuple(axis for axis in order if axis not in anchor.reduced)
+    along_memory = kept and order[-1] in anchor.reduced
+    return Group(Kind.ROWS if along_memory else Kind.COLUMNS, {anchor: kept})
+
+
+def paired_by(read: Read, producer: Anchor) -> dict[int, int]:
+    """The axis of the reader's space that each axis of the producer's space is."""
+    return {producer.axis_of(n): axis for n, axis in enumerate(read.axes) if axis is not None}
+
+
+def join(
+    first: Group, second: Group, ours: Anchor, theirs: Anchor, pairs: Mapping[int, int]
+) -> Group:
+    """One group for both, given which axes of `ours` (in `first`) are which of `theirs`."""
+    for group in (first, second):
+        if group.kind in (Kind.CALL, Kind.SCATTER):
+            raise Refusal(f"a {group.kind.value} runs on its own")
+    if sum(len(anchor.ops) for anchor in first.anchors + second.anchors) > MAX_KERNEL_OPS:
+        raise Refusal(f"one kernel holds at most {MAX_KERNEL_OPS} ops")
+    if _precedence(first, ours) < _precedence(second, theirs):
+        first, second, ours, theirs = second, first, theirs, ours
+        pairs = {b: a for a, b in pairs.items()}
+
+    if ours not in first.outer:
+        group = _join_finisher(first, second, ours, theirs, pairs)
+    elif theirs not in second.outer:
+        raise Refusal("each already finishes a column reduction of its own")
+    else:
+        shared = [pairs.get(axis) for axis in first.outer[ours]]
+        if first.kind is Kind.ROWS and second.kind is Kind.COLUMNS:
+            group = _join_beside(first, second, theirs, shared)
+        else:
+            group = _join_outer(first, second, theirs, shared)
+    _check_reads(group)
+    return group
+
+
+def _precedence(group: Group, anchor: Anchor) -> int:
+    """The group that ranks higher keeps its outer axes."""
+    if anchor not in group.outer:
+        return 3
+    return {Kind.POINTWISE: 0, Kind.ROWS: 2}.get(group.kind, 1)
+
+
+def _join_outer(first: Group, second: Group, theirs: Anchor, shared: list[int | None]) -> Group:
+    if second.kind not in (first.kind, Kind.POINTWISE):
+        raise Refusal(f"a {first.kind.value} and a {second.kind.value} need different loops")
+    own = second.outer[theirs]
+    may_shrink = second.kind is Kind.POINTWISE and first.kind is not Kind.POINTWISE
+    if len(set(shared) & set(own)) != len(shared) or (len(shared) < len(own) and not may_shrink):
+        raise Refusal("they have no outer axes in common that would serve both")
+    picks = [own.index(axis) for axis in shared if axis is not None]
+
+    def reordered(axes: Mapping[Anchor, tuple[int, ...]]) -> dict[Anchor, tuple[int, ...]]:
+        return {anchor: tuple(outer[pick] for pick in picks) for anchor, outer in axes.items()}
+
+    group = Group(
+        first.kind,
+        first.outer | reordered(second.outer),
+        first.beside | reordered(second.beside),
+        first.finishers + second.finishers,
+    )
+    if group.kind in (Kind.COLUMNS, Kind.SCAN):
+        shapes = {tuple(a.space[axis].extent for axis in group.inner(a)) for a in group.outer}
+        if len(shapes - {()}) > 1:
+            raise Refusal(f"a {group.kind.value} has one inner loop nest, and they need two")
+    return group
+
+
+def _join_beside(rows: Group, columns: Group, theirs: Anchor, shared: list[int | None]) -> Group:
+    """Accumulate a column reduction while walking the rows, as a norm's backward does."""
+    reduced = columns.inner(theirs)
+    if not columns.rank or len(shared) != len(reduced) or set(shared) != set(reduced):
+        raise Refusal("the second reduction does not run down the rows of the first")
+    picks = [reduced.index(axis) for axis in shared if axis is not None]
+    outer, beside, finish = dict(rows.outer), dict(rows.beside), {}
+    for anchor, kept in columns.outer.items():
+        inner = columns.inner(anchor)
+        if inner:
+            (beside if anchor.reduced else outer)[anchor] = tuple(inner[pick] for pick in picks)
+        if anchor.reduced or not inner:
+            finish[anchor] = kept
+    return Group(Kind.ROWS, outer, beside, [*rows.finishers, Group(Kind.COLUMNS, finish)])
+
+
+def _join_finisher(
+    rows: Group, second: Group, ours: Anchor, theirs: Anchor, pairs: Mapping[int, int]
+) -> Group:
+    finisher = next(group for group in rows.finishers if ours in group.outer)
+    if second.kind is not Kind.POINTWISE or second.rank != finisher.rank:
+        raise Refusal(f"{ours.tensor} is complete only after every row has been read")
+    joined = _join_outer(finisher, second, theirs, [pairs.get(a) for a in finisher.outer[ours]])
+    finishers = [joined if group is finisher else group for group in rows.finishers]
+    return Group(rows.kind, rows.outer, rows.beside, finishers)
+
+
+def _check_reads(group: Group) -> None:
+    """Each read within the group must find its value in the same turn of the outer loops."""
+    homes: dict[TensorView, tuple[Anchor, Group]] = {
+        anchor.tensor: (anchor, home) for home in (group, *group.finishers) for anchor in home.outer
+    }
+    for reader, home in homes.values():
+        walker = group if reader in group.beside else home
+        outer = group.beside.get(reader, home.outer[reader])
+        for read in reader.reads:
+            if read.tensor in homes:
+                producer, its_home = homes[read.tensor]
+                if is_barrier(producer.tensor):
+                    raise Refusal(f"segment_set asks for a cut at {read.tensor}")
+                if its_home is not walker:
+                    raise Refusal(f"{reader.tensor} and {read.tensor} belong to different stages")
+                _check_read(walker, reader, outer, read, producer)
+
+
+def _check_read(
+    group: Group, reader: Anchor, outer: tuple[int, ...], read: Read, producer: Anchor
+) -> None:
+    pairs = paired_by(read, producer)
+    if tuple(pairs.get(axis) for axis in group.outer[producer]) != outer:
+        raise Refusal(f"{reader.tensor} needs {read.tensor} from other turns of the outer loop")
+    inner = group.inner(producer)
+    if inner and not producer.reduced and not read.plain:
+        raise Refusal(f"{read.tensor} would be computed again for each place that it is read from")
+    if group.kind is Kind.COLUMNS and group.inner(reader) and (producer.reduced or not inner):
+        raise Refusal(f"{read.tensor} is complete only after every row has been read")
+    if group.kind is Kind.SCAN and inner and not group.inner(reader):
+        raise Refusal(f"{read.tensor} exists only while the scan passes")

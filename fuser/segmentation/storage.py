@@ -1,0 +1,141 @@
+"""Which memory holds each input, each result and each tensor that passes between kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from fuser.analysis.layout import (
+    Layout,
+    dense,
+    layout_behind_view,
+    layout_of_view,
+    same_strides,
+    view_chain,
+)
+from fuser.dtypes import DataType
+from fuser.errors import DefinitionError
+from fuser.ir.domains import Domain, IterDomain
+from fuser.ir.nodes import Call, Fusion, Input, Pointwise, Result, TensorView
+from fuser.ir.scalars import Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """A block of memory: the argument at `position`, or a dense array of this shape."""
+
+    name: str
+    kind: Literal["argument", "result", "temporary"]
+    dtype: DataType
+    shape: tuple[Scalar, ...] = ()
+    strides: tuple[Scalar, ...] = ()
+    position: int = -1
+
+
+@dataclass(frozen=True)
+class Location:
+    """An array of this shape, within an allocation."""
+
+    allocation: Allocation
+    shape: tuple[Scalar, ...]
+    layout: Layout
+
+
+def allocate(
+    name: str,
+    kind: Literal["result", "temporary"],
+    dtype: DataType,
+    shape: tuple[Scalar, ...],
+    order: tuple[int, ...] | None = None,
+) -> Location:
+    layout = dense(shape, order)
+    return Location(Allocation(name, kind, dtype, shape, layout.strides), shape, layout)
+
+
+class Storage:
+    """Gives outputs their memory, so that views of them and of inputs cost no kernel."""
+
+    def __init__(self, fusion: Fusion, layouts: Mapping[TensorView, Layout]) -> None:
+        self.locations: dict[TensorView, Location] = {}
+        # The tensors that a call must compute, in order.
+        self.outputs: list[TensorView] = []
+        self._next_name = 1 + max((tensor.name for tensor in fusion.tensors()), default=-1)
+        for tensor, layout in layouts.items():
+            assert isinstance(tensor.op, Input)
+            memory = Allocation(str(tensor), "argument", tensor.dtype, position=tensor.op.position)
+            self.locations[tensor] = Location(memory, tensor.shape, layout)
+        self._overwritten = {view_chain(write.target)[0]: write for write in fusion.writes}
+        self._written_whole = {w.tensor: t for t, w in self._overwritten.items() if w.target is t}
+
+        places: dict[tuple[TensorView, tuple[int, ...] | None], Location] = {}
+        for result in fusion.results:
+            if (result.tensor, result.stride_order) not in places:
+                places[result.tensor, result.stride_order] = self._place(result)
+        self.results = [places[result.tensor, result.stride_order] for result in fusion.results]
+        self.writes = [self._write(write.tensor, write.target) for write in fusion.writes]
+
+    def copy(self, tensor: TensorView) -> TensorView:
+        """A new tensor with the same values, which can have a location of its own."""
+        axes = tuple(IterDomain(axis.name, axis.extent, axis.kind) for axis in tensor.logical)
+        name, self._next_name = self._next_name, self._next_name + 1
+        domain = Domain(axes, (), axes)
+        return TensorView(name, tensor.dtype, domain, Pointwise("set"), (tensor,), tensor.where)
+
+    def temporary(self, tensor: TensorView, order: tuple[int, ...] | None = None) -> None:
+        self.locations[tensor] = allocate(
+            str(tensor), "temporary", tensor.dtype, tensor.shape, order
+        )
+
+    def find(self, tensor: TensorView) -> Location | None:
+        """Where `tensor` lies, either itself or as a strided view of something stored."""
+        base, views = view_chain(tensor)
+        chain = [base, *views]
+        for number in reversed(range(len(chain))):
+            if stored := self.locations.get(chain[number]):
+                layout = layout_of_view(chain[number + 1 :], stored.layout)
+                return Location(stored.allocation, tensor.shape, layout) if layout else None
+        return None
+
+    def _place(self, result: Result) -> Location:
+        tensor, ranks = result.tensor, result.stride_order
+        base, views = view_chain(tensor)
+        if ranks is None and tensor in self._written_whole:
+            return self.locations[self._written_whole[tensor]]
+        may_view = result.may_view and ranks is None and base not in self._overwritten
+        if may_view and isinstance(base.op, Input):
+            stored = self.locations[base]
+            if layout := layout_of_view(views, stored.layout):
+                return Location(stored.allocation, tensor.shape, layout)
+
+        order = ranks and tuple(sorted(range(tensor.ndim), key=lambda axis: -ranks[axis]))
+        location = allocate(str(tensor), "result", tensor.dtype, tensor.shape, order)
+        behind = layout_behind_view(views, location.layout)
+        if behind and self._is_free(base, behind):
+            output, layout = base, behind
+        else:
+            output = tensor if self._is_free(tensor, location.layout) else self.copy(tensor)
+            layout = location.layout
+        self.locations[output] = Location(location.allocation, output.shape, layout)
+        self.outputs.append(output)
+        return location
+
+    def _is_free(self, tensor: TensorView, layout: Layout) -> bool:
+        if tensor in self.locations:
+            return False
+        # Libraries write row-major results.
+        return not isinstance(tensor.op, Call) or same_strides(tensor, layout, dense(tensor.shape))
+
+    def _write(self, tensor: TensorView, target: TensorView) -> TensorView:
+        base, views = view_chain(target)
+        stored = self.locations[base]
+        layout = layout_of_view(views, stored.layout)
+        if layout is None:
+            raise DefinitionError(
+                f"{target.where}: cannot write through this reshape of {base}: "
+                "the argument's strides make it a copy. Pass a contiguous array."
+            )
+        output = self.copy(tensor)
+        self.locations[output] = Location(stored.allocation, target.shape, layout)
+        self.outputs.append(output)
+        return output
