@@ -12,7 +12,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import NoReturn, overload
+from typing import Any, NoReturn, overload
 
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, SourceLine
@@ -67,9 +67,9 @@ class Builder:
         self.random_draws = 0
         self._tensors: list[TensorView] = []
         self._checks: dict[Scalar, Check] = {}
-        self._random_state: tuple[ScalarInput, ...] = ()
+        self._random_state: list[ScalarInput] = []
         self._evaluable: set[Scalar] = set()
-        self._non_negative: set[Scalar] = set()
+        self._non_negative: dict[Scalar, None] = {}
         self._axes = self._scalars = self._ops = 0
 
     # Errors and checks
@@ -103,6 +103,21 @@ class Builder:
             self.fail(f"{op}: the axes {wrapped} name one axis twice.")
         return wrapped
 
+    def mark(self) -> tuple[int, ...]:
+        """A point that `roll_back` can return to."""
+        return (self.random_draws, self._ops, *map(len, self._logs()))
+
+    def roll_back(self, mark: tuple[int, ...]) -> None:
+        """Forget all that was built since `mark`, such as the first half of an op that failed."""
+        self.random_draws, self._ops, *lengths = mark
+        for log, length in zip(self._logs(), lengths, strict=True):
+            while len(log) > length:
+                log.popitem() if isinstance(log, dict) else log.pop()
+
+    def _logs(self) -> tuple[list[Any] | dict[Scalar, Any], ...]:
+        lists = self.inputs, self.results, self.writes, self._tensors, self._random_state
+        return (*lists, self._checks, self._non_negative)
+
     # Scalars
 
     def constant(self, value: Number, dtype: DataType) -> Scalar:
@@ -132,7 +147,7 @@ class Builder:
         size = self.size(op, value)
         if not self.is_non_negative(size):
             self.check(compute("ge", size, 0), f"{op}: a size cannot be {{0}}.", size)
-            self._non_negative.add(size)
+            self._non_negative[size] = None
         return size
 
     def is_non_negative(self, size: Scalar) -> bool:
@@ -142,6 +157,7 @@ class Builder:
         return isinstance(size, Size) or size in self._non_negative
 
     def scalar_input(self, dtype: DataType) -> Scalar:
+        self._count_op()
         value = ScalarInput(dtype, self._scalar_name(), len(self.inputs))
         self.inputs.append(value)
         return value
@@ -151,7 +167,7 @@ class Builder:
         if not self._random_state:
             # More inputs may follow, so `finish` assigns the positions.
             names = self._scalar_name(), self._scalar_name()
-            self._random_state = tuple(ScalarInput(DataType.Int, name, -1) for name in names)
+            self._random_state = [ScalarInput(DataType.Int, name, -1) for name in names]
         seed, offset = self._random_state
         draw, self.random_draws = self.random_draws, self.random_draws + 1
         return seed, apply("add", offset, draw) if draw else offset
@@ -164,7 +180,7 @@ class Builder:
 
     def axis(self, extent: Scalar, kind: AxisKind | None = None) -> IterDomain:
         """A new axis. Without `kind`, the extent decides."""
-        self._non_negative.add(extent)
+        self._non_negative[extent] = None
         self._axes += 1
         return IterDomain(self._axes - 1, extent, kind or sizes.kind_of(extent))
 
@@ -296,7 +312,7 @@ class Builder:
             and name in _KEEP_SIGN
             and all(map(self.is_non_negative, operands))
         ):
-            self._non_negative.add(result)
+            self._non_negative[result] = None
         return result
 
     def meet(self, op: str, dim: int, axes: Sequence[IterDomain]) -> IterDomain:

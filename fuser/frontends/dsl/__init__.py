@@ -1,0 +1,1 @@
+"""The `FusionDefinition` DSL: nvFuser's Python interface, recorded into the IR."""

@@ -1,0 +1,187 @@
+"""`FusionDefinition`: records a graph inside `with`, and then runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from fuser.arguments import Argument
+from fuser.errors import FuserError, InputError
+from fuser.executable import Executable, describe
+from fuser.frontends.dsl.boundary import Boundary
+from fuser.frontends.dsl.errors import EmptyFusionError, NoSavedInputsError
+from fuser.frontends.dsl.graph import Graph
+from fuser.frontends.dsl.repro import repro_script
+from fuser.frontends.random_state import take_random_state
+from fuser.ir.builder import user_line
+from fuser.ir.nodes import Fusion
+from fuser.runtime import locks
+
+_PICKLE_FORMAT = 1
+
+Launch = Callable[..., list[Any]]
+
+
+class ExecuteOptions(TypedDict, total=False):
+    device: object
+    save_repro_inputs: bool
+    print_repro: bool
+    # These tune or observe nvFuser's own compiler, and change nothing here.
+    _enable_options: Sequence[str]
+    _disable_options: Sequence[str]
+    override_user_schedule: bool
+    capture_debug_output: bool
+    profile: bool
+
+
+class FusionDefinition(Boundary):
+    """A tensor program. Record it inside `with`, or in a subclass's `definition` method."""
+
+    def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
+        """The arguments are there for nvFuser scripts, and have no effect."""
+        super().__init__()
+        self._executable: Executable | None = None
+        self._launch: Launch | None = None
+        self._saved_inputs: tuple[Argument, ...] | None = None
+
+    def __enter__(self) -> Self:
+        self._recording.is_open = True
+        self._executable = self._launch = None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._recording.is_open = False
+
+    def definition(self) -> None:
+        """A subclass may record its graph here. It is called when the graph is first needed."""
+
+    def execute(self, inputs: Sequence[Any], **options: Unpack[ExecuteOptions]) -> list[Any]:
+        """Run on arrays, tensors and numbers, in the order that the inputs were defined."""
+        launch = self._launch
+        if launch is None or options:
+            return self._execute_slowly(inputs, options)
+        return launch(inputs)
+
+    def _execute_slowly(self, inputs: Sequence[Any], options: ExecuteOptions) -> list[Any]:
+        for name in options:
+            if name not in ExecuteOptions.__optional_keys__:
+                raise TypeError(f"execute() got an unexpected keyword argument {name!r}")
+        launch = self._launch or executable_of(self).launch
+        if options.get("save_repro_inputs"):
+            self._saved_inputs = describe(inputs)
+        if options.get("print_repro"):
+            print(self.repro_script_for(inputs))
+        if self._recording.builder.random_draws:
+            inputs = with_random_state(self, inputs)
+        elif self._executable is not None:
+            self._launch = launch
+        return launch(inputs, options.get("device"))
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Any] | None = None,
+        device: object = None,
+        **options: Any,
+    ) -> list[Any]:
+        """Execute, and raise unless the outputs match. By default NumPy works out references."""
+        from fuser.frontends.dsl.validation import validate
+
+        executable = executable_of(self)
+        if options.get("save_repro_inputs"):
+            self._saved_inputs = describe(inputs)
+        return validate(
+            executable.fusion,
+            with_random_state(self, inputs),
+            reference_outputs,
+            lambda flat: executable.launch(flat, device),
+        )
+
+    @property
+    def fusion(self) -> Graph:
+        return Graph(fusion_of(self), self._recording.steps)
+
+    def fusion_ir(self) -> str:
+        return self.fusion.print_math()
+
+    def __repr__(self) -> str:
+        """The source of a function, `nvfuser_fusion(fd)`, that records the same graph."""
+        self._define()
+        return self._recording.source()
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        """A script that rebuilds the graph and runs it on random inputs laid out like these."""
+        return repro_script(repr(self), None if inputs is None else describe(inputs))
+
+    def last_repro_script(self) -> str:
+        if self._saved_inputs is None:
+            raise NoSavedInputsError("No call has used execute(inputs, save_repro_inputs=True).")
+        return repro_script(repr(self), self._saved_inputs)
+
+    def _define(self) -> None:
+        if type(self).definition is FusionDefinition.definition:
+            return
+        with locks.exclusive(self._recording):
+            if self._recording.steps or self._recording.is_open:
+                return
+            try:
+                with self:
+                    self.definition()
+            except BaseException:
+                # Half a graph must not run on the next call.
+                Boundary.__init__(self)
+                raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        ours = vars(FusionDefinition())
+        extra = {name: value for name, value in vars(self).items() if name not in ours}
+        return {"format": _PICKLE_FORMAT, "steps": self._recording.to_data(), "extra": extra}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != _PICKLE_FORMAT:
+            raise FuserError(
+                f"This FusionDefinition was pickled in format {state.get('format')}, "
+                f"and this version of fuser reads format {_PICKLE_FORMAT}."
+            )
+        FusionDefinition.__init__(self)
+        vars(self).update(state["extra"])
+        with self:
+            self._recording.replay(self, state["steps"])
+
+
+def fusion_of(fd: FusionDefinition) -> Fusion:
+    """The IR of what has been recorded."""
+    fd._define()
+    return fd._finish() if fd._executable is None else fd._executable.fusion
+
+
+def executable_of(fd: FusionDefinition) -> Executable:
+    with locks.exclusive(fd._recording):
+        if fd._executable is not None:
+            return fd._executable
+        fusion, recording = fusion_of(fd), fd._recording
+        if not fusion.results and not fusion.writes:
+            raise EmptyFusionError(f"{user_line()}: the fusion has no output. Call add_output.")
+        visible = len(recording.builder.inputs)
+        executable = Executable(
+            fusion, lambda arguments: repro_script(recording.source(), arguments[:visible])
+        )
+        if not recording.is_open:
+            fd._executable = executable
+        return executable
+
+
+def with_random_state(fd: FusionDefinition, inputs: Sequence[Any], draw: bool = True) -> list[Any]:
+    """The inputs of the IR: the user's, flattened, and then the random state if it takes one.
+
+    Without `draw` the state is zeros, and no stream advances.
+    """
+    if not isinstance(inputs, list | tuple):
+        raise InputError(f"The inputs must be in a list or a tuple, not a {type(inputs).__name__}.")
+    builder = fd._recording.builder
+    flat = [item for v in inputs for item in (v if isinstance(v, list | tuple) else [v])]
+    if not builder.random_draws:
+        return flat
+    if len(flat) != (count := len(builder.inputs)):
+        raise InputError(f"The fusion takes {count} argument{'s' * (count != 1)}, not {len(flat)}.")
+    return [*flat, *(take_random_state(builder.random_draws) if draw else (0, 0))]

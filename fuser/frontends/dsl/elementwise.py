@@ -1,0 +1,144 @@
+"""Elementwise ops: one for each public row of the op table, and a few made of several rows."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from fuser.dtypes import Category, DataType
+from fuser.frontends.dsl import promotion
+from fuser.frontends.dsl.base import OpsBase, op
+from fuser.frontends.dsl.errors import ArgumentTypeError
+from fuser.frontends.dsl.values import Operand
+from fuser.ir.nodes import TensorView, Value
+from fuser.ops.table import OPS, Op, Rule
+
+_FULL_FLOATS = (DataType.Float, DataType.Double)
+
+
+class ElementwiseOps(OpsBase):
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+    def _apply(self, row: Op, operands: list[Value]) -> Value:
+        b, condition = self._builder, []
+        if row.rule is Rule.WHERE:
+            condition, operands = operands[:1], operands[1:]
+            if condition[0].dtype is not DataType.Bool:
+                b.fail(f"{row.name}: the condition must be Bool, not {condition[0].dtype!r}.")
+        dtype = self._operand_dtype(row, operands)
+        return b.pointwise(row.name, *condition, *self._converted(operands, dtype))
+
+    def _operand_dtype(self, row: Op, operands: list[Value]) -> DataType:
+        common = promotion.common(operands)
+        if row.rule is Rule.COMPLEX:
+            real, imag = operands
+            if real.dtype is not imag.dtype:
+                self._builder.fail(f"{row.name}: the parts are {real.dtype!r} and {imag.dtype!r}.")
+            if isinstance(real, TensorView) != isinstance(imag, TensorView):
+                self._builder.fail(f"{row.name} needs two tensors or two scalars.")
+        if row.rule is Rule.FULL_FLOAT and common not in _FULL_FLOATS:
+            self._builder.fail(f"{row.name} needs Float or Double operands, not {common!r}.")
+        match row.rule:
+            case Rule.COMMON | Rule.COMPARE | Rule.COMPLEX:
+                return promotion.widened(common)
+            case Rule.FLOAT:
+                return promotion.floating(promotion.widened(common))
+            case Rule.WHERE | Rule.FULL_FLOAT:
+                return common
+            case Rule.LOGICAL:
+                return DataType.Bool
+            case _:
+                return operands[0].dtype
+
+    def _converted(self, operands: list[Value], dtype: DataType) -> list[Value]:
+        return [self._builder.cast(operand, dtype) for operand in operands]
+
+    def _promoted(self, name: str, *args: object) -> list[Value]:
+        operands = [self._value(name, arg) for arg in args]
+        return self._converted(operands, promotion.widened(promotion.common(operands)))
+
+    def _scaled(self, name: str, combine: str, a: Operand, b: Operand, alpha: Operand) -> Any:
+        self._scalar(name, alpha)
+        first, second, scale = self._promoted(name, a, b, alpha)
+        apply = self._builder.pointwise
+        return self._new(apply(combine, first, apply("mul", second, scale)))
+
+    @op
+    def cast(self, arg: Operand, dtype: DataType) -> Any:
+        value, dtype = self._value("cast", arg), self._dtype("cast", dtype)
+        if value.dtype.is_complex and dtype.category in (Category.INTEGER, Category.FLOAT):
+            where = self._builder.where()
+            message = "Casting complex values to real discards the imaginary part."
+            warnings.warn_explicit(message, UserWarning, where.path, where.line)
+        if isinstance(value, TensorView):
+            return self._new_copy(self._builder.cast(value, dtype), value)
+        return self._new(self._builder.cast(value, dtype))
+
+    @op
+    def add_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Any:
+        """`a + b * alpha`. `alpha` takes part in promotion, so a float one is never truncated."""
+        return self._scaled("add_alpha", "add", a, b, alpha)
+
+    @op
+    def sub_alpha(self, a: Operand, b: Operand, alpha: Operand, /) -> Any:
+        """`a - b * alpha`, promoted as in `add_alpha`."""
+        return self._scaled("sub_alpha", "sub", a, b, alpha)
+
+    @op
+    def addcmul(self, a: Operand, b: Operand, c: Operand, scale: Operand, /) -> Any:
+        """`a + b * c * scale`"""
+        self._scalar("addcmul", scale)
+        first, second, third, factor = self._promoted("addcmul", a, b, c, scale)
+        apply = self._builder.pointwise
+        return self._new(apply("add", first, apply("mul", apply("mul", second, third), factor)))
+
+    @op
+    def lerp(self, start: Operand, end: Operand, weight: Operand, /) -> Any:
+        """`start + weight * (end - start)`, exact at both ends."""
+        low, high, share = self._promoted("lerp", start, end, weight)
+        apply = self._builder.pointwise
+        span = apply("sub", high, low)
+        forward = apply("add", low, apply("mul", share, span))
+        if share.dtype.is_integer:
+            return self._new(forward)
+        backward = apply("sub", high, apply("mul", span, apply("sub", 1, share)))
+        return self._new(apply("where", apply("lt", apply("abs", share), 0.5), forward, backward))
+
+    @op
+    def clamp(self, arg: Operand, low: Operand | None = None, high: Operand | None = None) -> Any:
+        """The lower bound applies first, so `high` wins if they cross."""
+        b = self._builder
+        value = given = self._value("clamp", arg)
+        for name, bound in (("maximum", low), ("minimum", high)):
+            if bound is not None:
+                value = b.pointwise(name, value, b.cast(self._scalar("clamp", bound), value.dtype))
+        return self._new(b.pointwise("set", value) if value is given else value)
+
+    @op
+    def threshold(self, arg: Operand, limit: Operand, fill: Operand, /) -> Any:
+        """`fill` where `arg <= limit`, and `arg` elsewhere."""
+        b, value = self._builder, self._value("threshold", arg)
+        bound, other = (b.cast(self._scalar("threshold", v), value.dtype) for v in (limit, fill))
+        return self._new(b.pointwise("where", b.pointwise("le", value, bound), other, value))
+
+
+def _method_for(row: Op) -> Callable[..., Any]:
+    def method(self: ElementwiseOps, /, *args: Operand) -> Any:
+        if len(args) != row.arity:
+            where = self._builder.where()
+            raise ArgumentTypeError(
+                f"{where}: {row.name} takes {row.arity} operands, and {len(args)} were given."
+            )
+        return self._new(self._apply(row, [self._value(row.name, arg) for arg in args]))
+
+    method.__name__ = method.__qualname__ = row.name
+    method.__doc__ = f"Elementwise `{row.name}` of {row.arity}. Its dtype: {row.rule.value}."
+    return op(method)
+
+
+for _row in OPS.values():
+    if _row.public:
+        setattr(ElementwiseOps, _row.name, _method_for(_row))

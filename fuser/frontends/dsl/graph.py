@@ -1,0 +1,47 @@
+"""`fd.fusion`: a read-only view of what a definition has recorded."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from fuser.frontends.dsl.recording import Step
+from fuser.frontends.dsl.values import Val
+from fuser.ir.nodes import Fusion
+from fuser.ir.printer import format_fusion
+
+
+class Graph:
+    def __init__(self, fusion: Fusion, steps: Sequence[Step]) -> None:
+        self._fusion = fusion
+        self._steps = tuple(steps)
+
+    def inputs(self) -> list[Val]:
+        first = {value._node: value for value in reversed(self.vals())}
+        return [first[node] for node in self._fusion.inputs if node in first]
+
+    def outputs(self) -> list[Val]:
+        """The tensors that `add_output` was given, those that go into an input too."""
+        added = [step for step in self._steps if step.name == "add_output"]
+        return [step.args[0] if step.args else step.kwargs["output"] for step in added]
+
+    def vals(self) -> list[Val]:
+        return list(dict.fromkeys(value for step in self._steps for value in step.outputs()))
+
+    def print_math(self, from_outputs_only: bool = True) -> str:
+        """The IR as text, one op a line."""
+        unused = () if from_outputs_only else self._fusion.unused
+        return format_fusion(dataclasses.replace(self._fusion, unused=unused))
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the two graphs are the same, wherever they were written."""
+        return (
+            self._structure() == other._structure() if isinstance(other, Graph) else NotImplemented
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._structure())
+
+    def _structure(self) -> tuple[str, ...]:
+        lines = self.print_math(from_outputs_only=False).splitlines()
+        return tuple(line.partition("  # ")[0].rstrip() for line in lines)

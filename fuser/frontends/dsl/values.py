@@ -1,0 +1,164 @@
+"""The handles that DSL calls return. Their operators build ops, which IR nodes cannot do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fuser.dtypes import Category, DataType
+from fuser.ir import nodes, printer, scalars
+from fuser.ir.scalars import Number
+
+if TYPE_CHECKING:
+    from fuser.frontends.dsl.ops import Ops
+    from fuser.frontends.dsl.recording import Step
+
+_AMBIGUOUS = {
+    "truediv": "`/` on two integers is ambiguous. Use fd.ops.div, which truncates, "
+    "or fd.ops.truediv, which gives a float.",
+    "remainder": "`%` on two integers is ambiguous. Use fd.ops.mod, which takes the dividend's "
+    "sign, or fd.ops.remainder, which takes the divisor's.",
+}
+
+
+def _is_whole(operand: object) -> bool:
+    if isinstance(operand, Val):
+        return operand.dtype().category <= Category.INTEGER
+    return isinstance(operand, int | np.integer | np.bool_)
+
+
+def _unary(op: str) -> Callable[[Val], Any]:
+    return lambda self: getattr(self._ops, op)(self)
+
+
+def _binary(op: str, reflected: bool = False) -> Callable[[Val, object], Any]:
+    def operator(self: Val, other: object) -> Any:
+        if not isinstance(other, Val | Number | np.generic | np.ndarray):
+            return NotImplemented
+        if op in _AMBIGUOUS and _is_whole(self) and _is_whole(other):
+            self._ops._builder.fail(_AMBIGUOUS[op])
+        return getattr(self._ops, op)(*((other, self) if reflected else (self, other)))
+
+    return operator
+
+
+def _both_ways(op: str) -> tuple[Callable[[Val, object], Any], Callable[[Val, object], Any]]:
+    return _binary(op), _binary(op, reflected=True)
+
+
+class Val:
+    """A value of a definition: a `Scalar` or a `TensorView`."""
+
+    # Makes NumPy's scalars leave the operator to us.
+    __array_ufunc__ = None
+
+    def __init__(self, ops: Ops, node: nodes.Value, name: str) -> None:
+        self._ops = ops
+        self._node = node
+        self._name = name
+        self._definition: Step | None = None
+        self._uses: list[Step] = []
+
+    def dtype(self) -> DataType:
+        return self._node.dtype
+
+    def is_tensor(self) -> bool:
+        return isinstance(self, TensorView)
+
+    def is_symbolic(self) -> bool:
+        """Whether the value is known only at run time."""
+        return not isinstance(self._node, scalars.Constant)
+
+    def definition(self) -> Step | None:
+        """The op that made this value; None for an input or a constant."""
+        return self._definition
+
+    def uses(self) -> list[Step]:
+        return list(self._uses)
+
+    def __bool__(self) -> bool:
+        self._ops._builder.fail(
+            "a value has no truth until the fusion runs. Use fd.ops.where to choose by it."
+        )
+
+    def __divmod__(self, other: Val | Number) -> tuple[Any, Any]:
+        return self._ops.floor_divide(self, other), self._ops.remainder(self, other)
+
+    def __rdivmod__(self, other: Number) -> tuple[Any, Any]:
+        return self._ops.floor_divide(other, self), self._ops.remainder(other, self)
+
+    __neg__ = _unary("neg")
+    __pos__ = _unary("set")
+    __abs__ = _unary("abs")
+    __invert__ = _unary("bitwise_not")
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("sub")
+    __mul__, __rmul__ = _both_ways("mul")
+    __truediv__, __rtruediv__ = _both_ways("truediv")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("pow")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
+    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
+    __eq__ = _binary("eq")
+    __ne__ = _binary("ne")
+    __lt__ = _binary("lt")
+    __le__ = _binary("le")
+    __gt__ = _binary("gt")
+    __ge__ = _binary("ge")
+    __hash__ = object.__hash__
+
+
+class Scalar(Val):
+    """A number: a constant, an input, a size, or an expression of those."""
+
+    _node: scalars.Scalar
+
+    def __repr__(self) -> str:
+        return printer.format_scalar(self._node)
+
+
+class TensorView(Val):
+    _node: nodes.TensorView
+
+    # Python would otherwise iterate by indexing, which never ends for a run-time size.
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        return printer.format_tensor(self._node)
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    def size(self, dim: int) -> Scalar:
+        return self._ops.size(self, dim)
+
+    def shape(self) -> Vector:
+        return self._ops.shape(self)
+
+    def __getitem__(self, key: Any) -> TensorView:
+        """NumPy's basic indexing: integers, scalars, slices, None and `...`."""
+        return self._ops._subscript(self, *(key if isinstance(key, tuple) else (key,)))
+
+    __matmul__ = _binary("matmul")
+
+
+class Vector(list[Scalar]):
+    """A list of `Int` scalars, such as a shape."""
+
+    @property
+    def size(self) -> int:
+        return len(self)
+
+    def at(self, index: int) -> Scalar:
+        return self[index]
+
+
+Operand = Val | Number
+Size = Scalar | int
