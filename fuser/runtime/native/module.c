@@ -1,3 +1,163 @@
-#include <Python.h>
-static PyModuleDef module = {PyModuleDef_HEAD_INIT, "fuser.runtime._native"};
-PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&module); }
+// The module `fuser.runtime._native`. _native.pyi describes it.
+#define FUSER_IMPORTS_NUMPY
+#include "runtime.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+PyObject *InputError, *InternalError;
+struct Hooks hooks;
+bool limits_are_stale = true;
+
+static PyObject *bind_hooks(PyObject *module, PyObject *args) {
+    if (!PyArg_ParseTuple(args, "OOOO", &hooks.adapt, &hooks.numpy_dtype, &hooks.select_device,
+                          &hooks.limits))
+        return NULL;
+    Py_INCREF(args);  // for the life of the process
+    Py_RETURN_NONE;
+}
+
+int refresh_limits(void) {
+    PyObject *limits = PyObject_CallNoArgs(hooks.limits);
+    int preferred, fallback;
+    Py_ssize_t pool;
+    bool parsed = limits && PyArg_ParseTuple(limits, "iin", &preferred, &fallback, &pool);
+    Py_XDECREF(limits);
+    limits_are_stale = !parsed;
+    if (!parsed) return -1;
+    set_thread_limits(preferred, fallback);
+    set_pool_limit(pool);
+    return 0;
+}
+
+// A worker process often sets its own limits.
+static void mark_limits_stale(void) { limits_are_stale = true; }
+
+static PyObject *forget_limits(PyObject *module, PyObject *unused) {
+    mark_limits_stale();
+    Py_RETURN_NONE;
+}
+
+static PyObject *describe(PyObject *module, PyObject *inputs) {
+    Arguments arguments;
+    PyObject *list = read_arguments(inputs, &arguments) == 0 ? PyList_New(arguments.count) : NULL;
+    for (Py_ssize_t i = 0; list && i < arguments.count; i++) {
+        const Argument *argument = &arguments.items[i];
+        PyObject *pair = Py_BuildValue("ON", argument->given, describe_argument(argument));
+        if (pair) PyList_SET_ITEM(list, i, pair);
+        else Py_CLEAR(list);
+    }
+    release_arguments(&arguments);
+    return list;
+}
+
+// ctypes would do, but it never unloads a library, and takes time to import.
+
+static void close_library(PyObject *capsule) { dlclose(PyCapsule_GetPointer(capsule, "library")); }
+
+static PyObject *open_library(PyObject *module, PyObject *args) {
+    const char *path;
+    if (!PyArg_ParseTuple(args, "s", &path)) return NULL;
+    void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!handle) return PyErr_Format(PyExc_OSError, "%s", dlerror());
+    return PyCapsule_New(handle, "library", close_library);
+}
+
+static PyObject *find_symbol(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "Os", &capsule, &name)) return NULL;
+    void *handle = PyCapsule_GetPointer(capsule, "library");
+    if (!handle) return NULL;
+    void *address = dlsym(handle, name);
+    if (!address) return PyErr_Format(InternalError, "The library has no function '%s'.", name);
+    return PyLong_FromVoidPtr(address);
+}
+
+static PyObject *supported_isas(PyObject *module, PyObject *unused) {
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#define HAS __builtin_cpu_supports
+    if (!(f16c && HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2")))
+        return Py_BuildValue("(s)", "sse2");
+    if (!(HAS("avx512f") && HAS("avx512vl") && HAS("avx512bw") && HAS("avx512dq")))
+        return Py_BuildValue("(ss)", "avx2", "sse2");
+    return Py_BuildValue("(sss)", "avx512", "avx2", "sse2");
+#elif defined(__aarch64__)
+    return Py_BuildValue("(s)", "neon");
+#else
+#error "fuser runs on x86-64 and AArch64"
+#endif
+}
+
+static PyObject *get_pooled_bytes(PyObject *module, PyObject *unused) {
+    return PyLong_FromSize_t(pooled_bytes());
+}
+
+static PyObject *release_pool(PyObject *module, PyObject *unused) {
+    empty_pool();
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"bind_hooks", bind_hooks, METH_VARARGS},
+    {"bind_torch", (PyCFunction)(void (*)(void))bind_torch, METH_VARARGS | METH_KEYWORDS},
+    {"forget_limits", forget_limits, METH_NOARGS},
+    {"describe", describe, METH_O},
+    {"open_library", open_library, METH_VARARGS},
+    {"find_symbol", find_symbol, METH_VARARGS},
+    {"supported_isas", supported_isas, METH_NOARGS},
+    {"pooled_bytes", get_pooled_bytes, METH_NOARGS},
+    {"empty_pool", release_pool, METH_NOARGS},
+    {NULL},
+};
+
+static int add_number(PyObject *table, const char *name, long value) {
+    PyObject *number = PyLong_FromLong(value);
+    int status = number ? PyDict_SetItemString(table, name, number) : -1;
+    Py_XDECREF(number);
+    return status;
+}
+
+static int add_tables(PyObject *module) {
+    PyObject *opcodes = PyDict_New(), *codes = PyDict_New();
+    bool failed = PyModule_AddObjectRef(module, "OPCODES", opcodes) ||
+                  PyModule_AddObjectRef(module, "DTYPES", codes);
+    for (int i = 0; !failed && opcode_names[i]; i++)
+        failed = add_number(opcodes, opcode_names[i], i);
+    for (int i = 0; !failed && i < DTYPE_COUNT; i++) failed = add_number(codes, dtypes[i].name, i);
+    Py_XDECREF(opcodes);
+    Py_XDECREF(codes);
+    return failed || PyModule_AddIntMacro(module, ARGUMENT) ||
+           PyModule_AddIntMacro(module, OBJECT) || PyModule_AddIntMacro(module, MEMORY) ||
+           PyModule_AddIntMacro(module, VIEW) || PyModule_AddIntMacro(module, BUFFER_OPERAND) ||
+           PyModule_AddIntMacro(module, INTEGER_OPERAND) ||
+           PyModule_AddIntMacro(module, REAL_OPERAND) || PyModule_AddIntMacro(module, NPY_MAXDIMS);
+}
+
+static int import_errors(void) {
+    PyObject *errors = PyImport_ImportModule("fuser.errors");
+    bool found = errors && (InputError = PyObject_GetAttrString(errors, "InputError")) &&
+                 (InternalError = PyObject_GetAttrString(errors, "InternalError"));
+    Py_XDECREF(errors);
+    return found ? 0 : -1;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {
+        PyModuleDef_HEAD_INIT, .m_name = "fuser.runtime._native", .m_size = -1,
+        .m_methods = functions};
+    if (PyArray_ImportNumPyAPI() < 0 || import_errors() < 0 || init_arrays() < 0) return NULL;
+    init_memory();
+    init_threads();
+    pthread_atfork(NULL, NULL, mark_limits_stale);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &VariantType) ||
+                   PyModule_AddType(module, &LauncherType) || add_tables(module)))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,173 @@
+"""A fusion that can be called: a launcher, fed by the disk cache and the compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuser import settings
+from fuser.arguments import Argument, TensorInfo
+from fuser.dtypes import Category, DataType
+from fuser.errors import FuserError, InputError, InternalError
+from fuser.ir.nodes import Fusion, TensorView
+from fuser.ir.printer import fingerprint
+from fuser.plan import Plan
+from fuser.runtime import loader, locks, plan_json
+from fuser.runtime._native import Launcher, Variant
+from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.inputs import describe, describe_each
+from fuser.runtime.toolchain import find_toolchain
+from fuser.targets import Target
+
+__all__ = ["Executable", "LoadedPlan", "check_arguments", "describe"]
+
+
+@dataclass(frozen=True)
+class LoadedPlan:
+    plan: Plan
+    # The arguments of the call that it was first needed for.
+    arguments: tuple[Argument, ...]
+
+
+class Executable:
+    """`launch(inputs, device=None)` runs the fusion and gives a list of its results.
+
+    `repro` writes a script that makes a call, for the message of an `InternalError`.
+    """
+
+    def __init__(
+        self, fusion: Fusion, repro: Callable[[Sequence[Argument]], str] | None = None
+    ) -> None:
+        self.fusion = fusion
+        self.launch = Launcher(self._add_variant)
+        self.variants: list[LoadedPlan] = []
+        self._repro = repro
+        self._fingerprint: str | None = None
+
+    def _add_variant(self, inputs: tuple[object, ...]) -> None:
+        # The inputs are flat already, so any list that is left is a mistake.
+        arguments = check_arguments(self.fusion, [[value] for value in inputs])
+        if any(isinstance(value, TensorInfo) for value in inputs):
+            raise InputError("A call needs arrays. A description of one can only be inspected.")
+        with locks.exclusive(self):
+            if self.launch.serves(inputs):
+                return  # another thread got here first
+            try:
+                plan, variant = self._prepare(inputs, arguments)
+            except InternalError as error:
+                raise self._bug(str(error), arguments) from error
+            except (FuserError, MemoryError):
+                raise
+            except Exception as error:
+                raise self._bug(f"{type(error).__name__}: {error}", arguments) from error
+            self.variants.append(LoadedPlan(plan, arguments))
+            self.launch.add(variant)
+
+    def _prepare(
+        self, inputs: tuple[object, ...], arguments: tuple[Argument, ...]
+    ) -> tuple[Plan, Variant]:
+        cache, toolchain, options = Cache.current(), find_toolchain(), settings.options()
+        if self._fingerprint is None:
+            with locks.no_fork:
+                self._fingerprint = make_key(fingerprint(self.fusion))
+        switches = dataclasses.asdict(options) | {
+            "disabled_passes": sorted(options.disabled_passes)
+        }
+        folder = f"plans/{make_key(self._fingerprint, toolchain.cpu.isa, switches)}"
+
+        plan, variant = _find_cached(cache, folder, inputs) or self._compile(
+            cache, folder, inputs, arguments, toolchain.cpu, options
+        )
+        loader.link(variant, plan, toolchain)
+        return plan, variant
+
+    def _compile(
+        self,
+        cache: Cache,
+        folder: str,
+        inputs: tuple[object, ...],
+        arguments: tuple[Argument, ...],
+        target: Target,
+        options: settings.Options,
+    ) -> tuple[Plan, Variant]:
+        # The pipeline imports as it goes, and its interned nodes are shared by all threads.
+        with locks.no_fork:
+            from fuser.pipeline import compile_fusion
+
+            plan = compile_fusion(self.fusion, arguments, target, options).plan
+        variant = loader.load(plan)
+        if not variant.serves(inputs):
+            raise InternalError("A new plan does not serve the call that it was compiled for.")
+        text = plan_json.dumps(plan)
+        cache.write(f"{folder}/{make_key(text.decode())}", text)
+        return plan, variant
+
+    def _bug(self, cause: str, arguments: tuple[Argument, ...]) -> InternalError:
+        message = f"{cause}\nThis is a bug in fuser."
+        if self._repro:
+            message += f" This script reproduces it:\n\n{self._repro(arguments)}"
+        return InternalError(message)
+
+
+def _find_cached(
+    cache: Cache, folder: str, inputs: tuple[object, ...]
+) -> tuple[Plan, Variant] | None:
+    for name in cache.names(folder):
+        if text := cache.read(name):
+            plan = plan_json.loads(text)
+            variant = loader.load(plan)
+            if variant.serves(inputs):
+                return plan, variant
+    return None
+
+
+def check_arguments(fusion: Fusion, inputs: Sequence[object]) -> tuple[Argument, ...]:
+    """Describe the inputs, and raise unless their count, kinds, dtypes and ranks fit."""
+    described = describe_each(inputs)
+    if len(described) != len(fusion.inputs):
+        raise InputError(_count_message(fusion, len(described)))
+    arguments = []
+    for position, (value, argument) in enumerate(zip(fusion.inputs, described, strict=True)):
+        if isinstance(value, TensorView):
+            wanted = f"{value.where} defines it as {_tensor_words(value.dtype, value.ndim)}"
+            fits = isinstance(argument, TensorInfo) and (
+                (argument.dtype, len(argument.shape)) == (value.dtype, value.ndim)
+            )
+        else:
+            wanted = f"the fusion takes a number that {value.dtype.value} can hold"
+            fits = not isinstance(argument, TensorInfo | str) and _holds(value.dtype, argument)
+        if isinstance(argument, str) or not fits:
+            raise InputError(f"Argument {position} is {_words(argument)}, but {wanted}.")
+        arguments.append(argument)
+    return tuple(arguments)
+
+
+def _holds(dtype: DataType, number: complex) -> bool:
+    if isinstance(number, bool):
+        return True
+    if isinstance(number, int) and dtype.is_integer:
+        return np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max
+    return dtype.category >= (Category.COMPLEX if isinstance(number, complex) else Category.FLOAT)
+
+
+def _count_message(fusion: Fusion, given: int) -> str:
+    count = len(fusion.inputs)
+    message = f"The fusion takes {count} argument{'s' * (count != 1)}, but got {given}."
+    if given < count and isinstance(missing := fusion.inputs[given], TensorView):
+        message += f" The first one missing is defined at {missing.where}."
+    return message
+
+
+def _tensor_words(dtype: DataType, rank: int) -> str:
+    return f"a tensor of dtype {dtype.value} and rank {rank}"
+
+
+def _words(argument: Argument | str) -> str:
+    if isinstance(argument, TensorInfo):
+        return _tensor_words(argument.dtype, len(argument.shape))
+    if isinstance(argument, str):
+        return argument
+    return f"the {type(argument).__name__} {argument}"

@@ -1,0 +1,75 @@
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+from fuser.arguments import Argument
+
+OPCODES: dict[str, int]
+DTYPES: dict[str, int]
+NPY_MAXDIMS: int
+
+# How a buffer is stored: as an argument, an array, bare memory or a view.
+ARGUMENT: int
+OBJECT: int
+MEMORY: int
+VIEW: int
+
+BUFFER_OPERAND: int
+INTEGER_OPERAND: int
+REAL_OPERAND: int
+
+Row = tuple[object, ...]
+Function = Callable[[tuple[Any, ...], tuple[Any, ...]], None]
+
+@final
+class Variant:
+    """A plan in the form that the extension runs. Only `loader.load` makes one."""
+
+    def __new__(
+        cls,
+        parameters: tuple[Row, ...],
+        program: Row,
+        messages: tuple[Row, ...],
+        buffers: tuple[Row, ...],
+        steps: tuple[Row, ...],
+        results: bytes,
+        /,
+    ) -> Variant: ...
+    def serves(self, inputs: Sequence[object], /) -> bool:
+        """Whether the inputs match the parameters and pass the guards."""
+
+    def link(self, steps: tuple[tuple[int, object] | Function, ...], /) -> None:
+        """Give each launch its (address, owner of the code), and each library call its function."""
+
+@final
+class Launcher:
+    """Runs the variant that serves a call.
+
+    If there is none, it calls `miss` with the flattened inputs. That must add one, or raise.
+    """
+
+    def __new__(cls, miss: Callable[[tuple[object, ...]], None], /) -> Launcher: ...
+    def __call__(self, inputs: Sequence[object], /, device: object = None) -> list[Any]: ...
+    def add(self, variant: Variant, /) -> None: ...
+    def serves(self, inputs: Sequence[object], /) -> bool: ...
+
+Description = tuple[str, tuple[int, ...], tuple[int, ...], int] | Argument | None
+
+def describe(inputs: Sequence[object], /) -> list[tuple[object, Description]]:
+    """Each flattened input, with (dtype, shape, strides, address), its number, or None."""
+
+def bind_hooks(
+    adapt: Callable[[object, int], tuple[object, bool]],
+    numpy_dtype: Callable[[str], object],
+    select_device: Callable[[object, bool], None],
+    limits: Callable[[], tuple[int, int, int]],
+    /,
+) -> None: ...
+def bind_torch(**parts: object) -> None: ...
+def forget_limits() -> None: ...
+def open_library(path: str, /) -> object: ...
+def find_symbol(library: object, name: str, /) -> int: ...
+def supported_isas() -> tuple[str, ...]:
+    """The instruction sets that this CPU runs, best first."""
+
+def pooled_bytes() -> int: ...
+def empty_pool() -> None: ...

@@ -1,0 +1,57 @@
+"""The rare paths of a call, which the extension leaves to Python."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+
+from fuser import settings
+from fuser.dtypes import DataType
+from fuser.errors import InputError
+from fuser.runtime import _native, torch_tensors
+
+
+def bind() -> None:
+    _native.bind_hooks(_adapt, _numpy_dtype, _select_device, _limits)
+    settings.observers.append(_native.forget_limits)
+
+
+def _adapt(value: object, position: int) -> tuple[object, bool]:
+    """Give a stand-in that the extension can read, or None, and whether it is a copy."""
+    if isinstance(value, np.generic):
+        return (value.item() if value.dtype.name in _native.DTYPES else None), False
+    if isinstance(value, np.ndarray):
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+            raise InputError(
+                f"Argument {position} is a masked array, and a fusion would ignore its mask. "
+                "Pass the result of its filled() method."
+            )
+        array = np.asarray(value)
+        if array.dtype.name not in _native.DTYPES:
+            return None, False
+        axes = zip(array.shape, array.strides, strict=True)
+        splits = any(size > 1 and stride % array.itemsize for size, stride in axes)
+        if array.flags.aligned and array.dtype.isnative and not splits:
+            return array, False
+        return array.astype(array.dtype.newbyteorder("="), order="K"), True
+    if torch_tensors.is_tensor(value):
+        return torch_tensors.adapt(value, position)
+    return None, False
+
+
+def _numpy_dtype(name: str) -> object:
+    return DataType(name).numpy
+
+
+def _select_device(device: object, has_tensors: bool) -> None:
+    if str(device).partition(":")[0] != "cpu":
+        raise InputError(f"The device is {device!r}, but this call can run only on 'cpu'.")
+    if not has_tensors:
+        torch_tensors.bind()
+
+
+def _limits() -> tuple[int, int, int]:
+    most = 2**31 - 1
+    threads = min(settings.num_threads(), most), min(settings.openmp_threads(), most)
+    return *threads, settings.pool_bytes()

@@ -1,0 +1,40 @@
+"""Describes the inputs of a call, exactly as the launcher reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.arguments import Argument, TensorInfo
+from fuser.dtypes import DataType
+from fuser.errors import InputError
+from fuser.runtime import _native
+
+
+def describe_each(inputs: Sequence[object]) -> list[Argument | str]:
+    """Flatten the inputs one level. One that no fusion takes becomes words that say what it is."""
+    described: list[Argument | str] = []
+    for value, description in _native.describe(inputs):
+        if isinstance(description, tuple):
+            name, shape, strides, address = description
+            described.append(TensorInfo(DataType(name), shape, strides, address))
+        elif description is not None:
+            described.append(description)
+        elif isinstance(value, TensorInfo):
+            described.append(value)
+        else:
+            dtype = f" and dtype {value.dtype}" if hasattr(value, "dtype") else ""
+            described.append(f"of type {type(value).__name__}{dtype}")
+    return described
+
+
+def describe(inputs: Sequence[object]) -> tuple[Argument, ...]:
+    """Flatten the inputs one level and drop the tensors' contents. A `TensorInfo` stays as is."""
+    arguments = []
+    for position, argument in enumerate(describe_each(inputs)):
+        if isinstance(argument, str):
+            raise InputError(
+                f"Argument {position} is {argument}, but must be a number, or a NumPy array or "
+                "torch tensor with one of the dtypes of fuser.DataType."
+            )
+        arguments.append(argument)
+    return tuple(arguments)

@@ -1,0 +1,108 @@
+"""Turns sources into loaded libraries: from this process, the disk cache or the compiler."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fuser.errors import ToolchainError
+from fuser.plan import Source
+from fuser.runtime import _native, locks, statistics
+from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.toolchain import Toolchain
+
+_serial_numbers = itertools.count(1)
+
+
+class Library:
+    """A shared library, unloaded when the last variant that uses it is gone."""
+
+    def __init__(self, contents: bytes) -> None:
+        # Loading our own copy means that the bytes we checked are the bytes that run, whatever
+        # happens to the cache. The loader knows a library by its path and descriptors are
+        # reused, so each path spells out a serial number in steps that lead nowhere.
+        steps = "".join("./" if bit == "1" else "/" for bit in f"{next(_serial_numbers):b}")
+        try:
+            with open(os.memfd_create("fuser-kernel"), "wb") as file:
+                file.write(contents)
+                file.flush()
+                folder = os.path.realpath("/proc/self/fd")
+                self._handle = _native.open_library(f"{folder}/{steps}{file.fileno()}")
+        except OSError as error:
+            raise ToolchainError(f"Cannot load a compiled kernel: {error}") from error
+
+    def function(self, name: str) -> tuple[int, Library]:
+        return _native.find_symbol(self._handle, name), self
+
+
+_loaded: weakref.WeakValueDictionary[tuple[Path, str], Library] = weakref.WeakValueDictionary()
+# These outlive their variants, for definitions that are made afresh in a loop.
+_recent: collections.deque[Library] = collections.deque(maxlen=64)
+
+
+def load(sources: Sequence[Source], toolchain: Toolchain) -> list[Library]:
+    """Give a library for each source. Those that must be compiled are compiled side by side."""
+    cache = Cache.current()
+    keys = [make_key(source.key, toolchain.command, toolchain.identity) for source in sources]
+    texts = {key: source.text for key, source in zip(keys, sources, strict=True)}
+    libraries = {key: library for key in texts if (library := _find(cache, key))}
+
+    def build(key: str) -> None:
+        with cache.locked(key):
+            libraries[key] = _find(cache, key) or _compile(cache, key, texts[key], toolchain)
+
+    _run_in_parallel(build, [key for key in texts if key not in libraries])
+    return [libraries[key] for key in keys]
+
+
+def _find(cache: Cache, key: str) -> Library | None:
+    if library := _loaded.get((cache.root, key)):
+        return library
+    contents = cache.read(f"kernels/{key}")
+    return None if contents is None else _open(cache, key, contents)
+
+
+def _compile(cache: Cache, key: str, text: str, toolchain: Toolchain) -> Library:
+    with locks.no_fork:
+        from fuser.runtime.compiler import compile_library
+
+    contents = compile_library(text, toolchain)
+    statistics.count_compilation()
+    library = _open(cache, key, contents)
+    cache.write(f"kernels/{key}", contents)
+    return library
+
+
+def _open(cache: Cache, key: str, contents: bytes) -> Library:
+    library = _loaded[cache.root, key] = Library(contents)
+    _recent.append(library)
+    return library
+
+
+def _run_in_parallel(function: Callable[[str], None], keys: list[str]) -> None:
+    # concurrent.futures refuses work once the main thread has ended, though others may run on.
+    remaining = iter(keys)
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not errors and (key := next(remaining, None)):
+                function(key)
+        except BaseException as error:
+            errors.append(error)
+
+    count = min(len(keys), len(os.sched_getaffinity(0)))
+    threads = [threading.Thread(target=work, name="fuser-compile") for _ in range(count - 1)]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        if not errors:
+            thread.join()
+    if errors:
+        raise errors[0]

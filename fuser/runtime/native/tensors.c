@@ -1,0 +1,174 @@
+// Reads and makes torch tensors, through DLPack and the callables that torch_tensors.py binds.
+#include "runtime.h"
+
+#include "dlpack.h"
+
+static struct {
+    PyObject *bound;  // keeps the others alive
+    PyObject *tensor_type, *parameter_type, *dtypes;
+    PyObject *is_neg, *is_conj, *to_dlpack, *from_dlpack, *empty, *view, *written, *thread_count;
+    const DLExchangeApi *api;
+} torch;
+
+PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"tensor_type", "parameter_type", "dtypes", "is_neg", "is_conj",
+                            "to_dlpack", "from_dlpack", "empty", "view", "written",
+                            "thread_count", "exchange_api", "share_threads", NULL};
+    PyObject *capsule;
+    int share_threads;
+    if (!PyArg_ParseTupleAndKeywords(
+            args, keywords, "$OOO!OOOOOOOOOp", names, &torch.tensor_type, &torch.parameter_type,
+            &PyTuple_Type, &torch.dtypes, &torch.is_neg, &torch.is_conj, &torch.to_dlpack,
+            &torch.from_dlpack, &torch.empty, &torch.view, &torch.written, &torch.thread_count,
+            &capsule, &share_threads))
+        return NULL;
+    Py_XSETREF(torch.bound, PyDict_Copy(keywords));
+    if (!torch.bound) return NULL;
+    torch.api = NULL;
+    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
+        const DLExchangeApi *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+        if (api->major == 1 && api->tensor_from_object) torch.api = api;
+    }
+    if (share_threads) share_openmp_threads();
+    Py_RETURN_NONE;
+}
+
+bool is_tensor(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == torch.tensor_type || type == torch.parameter_type;
+}
+
+// The shape and strides last as long as the tensor and `*capsule`, which may stay NULL.
+static int export_tensor(PyObject *object, DLTensor *tensor, PyObject **capsule) {
+    if (torch.api) return torch.api->tensor_from_object(object, tensor) ? -1 : 0;
+    Py_XSETREF(*capsule, PyObject_CallOneArg(torch.to_dlpack, object));
+    DLManagedTensor *managed = *capsule ? PyCapsule_GetPointer(*capsule, "dltensor") : NULL;
+    if (!managed) return -1;
+    *tensor = managed->tensor;
+    return 0;
+}
+
+static int dtype_of(const DLTensor *tensor) {
+    for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
+        if (dtypes[dtype].dlpack_code == tensor->code && 8 << dtypes[dtype].shift == tensor->bits)
+            return tensor->lanes == 1 ? dtype : -1;
+    return -1;
+}
+
+static int ask(PyObject *question, PyObject *tensor) {
+    PyObject *answer = PyObject_CallOneArg(question, tensor);
+    if (!answer) return -1;
+    int yes = answer == Py_True;
+    Py_DECREF(answer);
+    return yes;
+}
+
+int read_tensor(Argument *argument) {
+    DLTensor tensor;
+    if (export_tensor(argument->object, &tensor, &argument->export) < 0) {
+        if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+        PyErr_Clear();  // `adapt` says what is wrong with it
+        return 0;
+    }
+    int dtype = dtype_of(&tensor);
+    if (dtype < 0 || tensor.device_type != DL_CPU || tensor.rank > NPY_MAXDIMS) return 0;
+    if (tensor.rank && !tensor.strides) return 0;
+
+    // DLPack ignores the flags that say the stored values are yet to be negated or conjugated.
+    int lazy = ask(torch.is_neg, argument->object);
+    if (!lazy && tensor.code == DL_COMPLEX) lazy = ask(torch.is_conj, argument->object);
+    if (lazy) return lazy < 0 ? -1 : 0;
+
+    argument->kind = TENSOR;
+    argument->dtype = dtype;
+    argument->rank = tensor.rank;
+    argument->shape = tensor.shape;
+    argument->strides = tensor.strides;
+    argument->stride_shift = 0;
+    argument->empty = false;
+    for (int axis = 0; axis < tensor.rank; axis++) argument->empty |= tensor.shape[axis] == 0;
+    uintptr_t address = (uintptr_t)tensor.data + tensor.byte_offset;
+    argument->data = (char *)address;
+    int alignment = tensor.bits / (tensor.code == DL_COMPLEX ? 16 : 8);
+    return argument->empty || (tensor.data && !(address & (alignment - 1)));
+}
+
+typedef struct {
+    DLManagedTensor managed;
+    int64_t sizes[];  // the shape, then the strides
+} PooledTensor;
+
+// torch may call this on any thread, without the GIL.
+static void delete_pooled(DLManagedTensor *managed) {
+    free_block(managed->tensor.data);
+    free(managed);
+}
+
+static void delete_unless_taken(PyObject *capsule) {
+    if (PyCapsule_IsValid(capsule, "dltensor"))
+        delete_pooled(PyCapsule_GetPointer(capsule, "dltensor"));
+}
+
+static PyObject *new_pooled_tensor(const Layout *layout, char **data) {
+    int rank = layout->rank;
+    PooledTensor *pooled = malloc(sizeof *pooled + 2 * rank * sizeof(int64_t));
+    if (!pooled || !(*data = allocate_block(layout->bytes))) {
+        free(pooled);
+        return PyErr_Format(PyExc_MemoryError, "Cannot allocate a tensor of %lld bytes.",
+                            (long long)layout->bytes);
+    }
+    const DtypeFacts *dtype = &dtypes[layout->dtype];
+    pooled->managed = (DLManagedTensor){
+        .tensor = {.data = *data, .device_type = DL_CPU, .rank = rank,
+                   .code = dtype->dlpack_code, .bits = 8 << dtype->shift, .lanes = 1,
+                   .shape = memcpy(pooled->sizes, layout->shape, rank * sizeof(int64_t)),
+                   .strides = memcpy(pooled->sizes + rank, layout->strides, rank * sizeof(int64_t))},
+        .deleter = delete_pooled,
+    };
+    PyObject *capsule = PyCapsule_New(pooled, "dltensor", delete_unless_taken);
+    if (!capsule) {
+        delete_pooled(&pooled->managed);
+        return NULL;
+    }
+    PyObject *object = PyObject_CallOneArg(torch.from_dlpack, capsule);
+    Py_DECREF(capsule);
+    return object;
+}
+
+PyObject *new_tensor(const Layout *layout, char **data) {
+    if (layout->bytes >= POOLED_BYTES) return new_pooled_tensor(layout, data);
+    PyObject *object = PyObject_CallFunction(
+        torch.empty, "NNO", tuple_of_sizes(layout->shape, layout->rank),
+        tuple_of_sizes(layout->strides, layout->rank),
+        PyTuple_GET_ITEM(torch.dtypes, layout->dtype));
+    if (!object || layout->bytes == 0) return object;
+    DLTensor tensor;
+    PyObject *capsule = NULL;
+    if (export_tensor(object, &tensor, &capsule) < 0) {
+        Py_CLEAR(object);
+    } else if (!tensor.data || tensor.device_type != DL_CPU) {
+        PyErr_SetString(InputError, "A torch mode is active that makes tensors with no CPU data.");
+        Py_CLEAR(object);
+    } else {
+        *data = (char *)tensor.data + tensor.byte_offset;
+    }
+    Py_XDECREF(capsule);
+    return object;
+}
+
+PyObject *view_of_tensor(PyObject *base, const Layout *layout, int64_t offset) {
+    return PyObject_CallFunction(
+        torch.view, "OONNL", base, PyTuple_GET_ITEM(torch.dtypes, layout->dtype),
+        tuple_of_sizes(layout->shape, layout->rank), tuple_of_sizes(layout->strides, layout->rank),
+        (long long)offset);
+}
+
+int mark_tensor_written(PyObject *tensor) { return ask(torch.written, tensor) < 0 ? -1 : 0; }
+
+int torch_thread_count(void) {
+    PyObject *count = PyObject_CallNoArgs(torch.thread_count);
+    if (!count) return -1;
+    int threads = PyLong_AsLong(count);
+    Py_DECREF(count);
+    return threads;
+}
