@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from fuser.codegen.c.expansions import COMPARISONS, bitcast, half
+from fuser.codegen.c.expansions import COMPARISONS, bitcast, goes_through_double, half
 from fuser.codegen.c.helpers import Helpers
 from fuser.codegen.c.memory import Accesses, pointer
 from fuser.codegen.c.types import Types, storage
@@ -223,7 +223,7 @@ class C:
         op, x = value.op, value.operands[0]
         if op == "bitcast" and (value.lanes > 1 or (value.dtype.is_integer and x.dtype.is_integer)):
             return cast(self.types.of(value), show(x))
-        if value.lanes > 1 or op == "any":
+        if value.lanes > 1 or (op == "convert" and goes_through_double(value, self.types)):
             return None
         if op == "truncate" or (op == "convert" and (value.dtype.is_float or not x.dtype.is_float)):
             return cast(self.types.of(value), show(x))

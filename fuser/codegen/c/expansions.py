@@ -225,6 +225,15 @@ def _mulhi(value: Prim, types: Types) -> Expansion | None:
     return Expansion(convert(shr(mul(a, b), 32), value.dtype))
 
 
+def goes_through_double(value: Prim, types: Types) -> bool:
+    """Only AVX-512 converts vectors of int64 to float. For NEON, Clang does it wrongly, and it
+    makes such vectors of scalars too."""
+    source = value.operands[0].dtype
+    if not (value.dtype is DataType.Float and source.is_integer and source.itemsize == 8):
+        return False
+    return types.isa == "neon" or (value.lanes > 1 and types.isa != "avx512")
+
+
 def _convert(value: Prim, types: Types) -> Expansion | None:
     (x,) = value.operands
     if x.dtype.is_float and value.dtype.is_integer:
@@ -235,6 +244,13 @@ def _convert(value: Prim, types: Types) -> Expansion | None:
             safe = select(lt(prim("abs", x), limit), x, -limit)
         comment = "Out of range, where C's cast is undefined, this gives the lowest integer."
         return _named(prim("truncate", safe, dtype=value.dtype), comment, safe=safe)
+    if goes_through_double(value, types):
+        shifted = bits(x) if x.dtype.is_unsigned else add(bits(x), 1 << 53)
+        fits = eq(shr(shifted, 53 if x.dtype.is_unsigned else 54), 0)
+        odd = shl(shr(bit_or(bits(x), add(bit_and(bits(x), 2047), 2047)), 11), 11)
+        exact = convert(select(fits, x, bitcast(odd, x.dtype)), DataType.Double)
+        comment = "Rounding to odd first keeps the way through a double from rounding twice."
+        return _named(convert(exact, value.dtype), comment, fits=fits, odd=odd, exact=exact)
     if value.dtype is DataType.Double and x.dtype.itemsize == 8 and types.isa in ("avx2", "sse2"):
         sign = 0 if x.dtype.is_unsigned else 1 << 31
         low = bitcast(bit_or(bit_and(bits(x), 0xFFFFFFFF), 0x433 << 52), value.dtype)
