@@ -10,7 +10,6 @@ from fuser.ops.arithmetic import round_, with_sign
 from fuser.ops.terms import (
     Term,
     at_most,
-    branch,
     clamp,
     fma,
     helper,
@@ -41,15 +40,15 @@ def nearest_whole(x: Term, factor: float, offset: int = 0) -> tuple[Term, Term]:
 
 
 def _reduce(x: Term, offset: int = 0) -> tuple[Term, Term, Term]:
-    """n and r with x = n ln 2 + r and |r| <= ln 2 / 2, and n + offset in an exponent field."""
-    n, whole = nearest_whole(x, LOG2_E, offset)
+    """n and r with x = n ln 2 + r and |r| <= ln 2 / 2, and n + offset as `nearest_whole` has it."""
+    n, whole = nearest_whole(x.named("clamped"), LOG2_E, offset)
     high, low = _LN2_PARTS[x.dtype]
-    r = fma(n, -low, fma(n, -high, x)).named("r")
-    return n, r, whole << FORMATS[x.dtype].fraction_bits
+    return n, fma(n, -low, fma(n, -high, x)).named("r"), whole
 
 
-def _exp_near_zero(r: Term) -> Term:
-    return polynomial(r, (1, *coefficients.EXP[r.dtype])).named("exp_r")
+def _power_of_two(biased: Term, dtype: DataType) -> Term:
+    """The float whose exponent field is the low bits of `biased`. A field of 0 gives 0."""
+    return (biased << FORMATS[dtype].fraction_bits).view(dtype)
 
 
 def _expm1_near_zero(r: Term) -> Term:
@@ -57,36 +56,29 @@ def _expm1_near_zero(r: Term) -> Term:
     return fma(r * r, series, r).named("expm1_r")
 
 
-def _saturation(x: Term) -> int:
-    """An argument past which exp is far out of range, while `ldexp` still takes its exponent."""
-    return int(1.9 * FORMATS[x.dtype].bias * LN2)
-
-
 @helper
 def exp(x: Term) -> Term:
     """exp(x) = 2^n exp(r), where x = n ln 2 + r."""
-    _, r, exponent = _reduce(x)
-    normal = (_exp_near_zero(r).bits + exponent).view(x.dtype)
-    limit = x.like(int((FORMATS[x.dtype].bias - 2) * LN2))
-    # As integers, NaN is above the limit too.
-    return branch(abs(x).bits > limit.bits, _exp_extreme(x), normal)
-
-
-@helper
-def _exp_extreme(x: Term) -> Term:
-    """exp(x), where the result may be subnormal, zero, infinite or NaN."""
-    n, r, _ = _reduce(clamp(x, -_saturation(x), _saturation(x)).named("clamped"))
-    return primitive("ldexp", _exp_near_zero(r), n)
+    # 2^n comes as two factors, since the result may be subnormal. At the lower clamp both are 0:
+    # a product that underflows is slow, and a masked softmax would have many.
+    bias = FORMATS[x.dtype].bias
+    _, r, whole = _reduce(clamp(x, -2 * bias * LN2, (bias + 3) * LN2), 2 * bias)
+    exp_r = fma(polynomial(r, coefficients.EXP[x.dtype]), r, 1).named("exp_r")
+    whole = whole.unsigned.named("exponent")
+    half = (whole >> 1).named("half")
+    first, second = _power_of_two(half, x.dtype), _power_of_two(whole - half, x.dtype)
+    return exp_r * first.named("first") * second.named("second")
 
 
 @helper
 def exp2(x: Term) -> Term:
     """2^x = 2^n 2^r, where x = n + r."""
-    limit = int(_saturation(x) / LN2)
+    limit = 3 * FORMATS[x.dtype].bias // 2
     x = clamp(x, -limit, limit).named("clamped")
     n = round_(x).named("n")
-    power = polynomial((x - n).named("r"), (1, *coefficients.EXP2[x.dtype])).named("exp2_r")
-    return primitive("ldexp", power, n)
+    r = (x - n).named("r")
+    exp2_r = fma(polynomial(r, coefficients.EXP2[x.dtype]), r, 1).named("exp2_r")
+    return primitive("ldexp", exp2_r, n)
 
 
 @helper
@@ -94,8 +86,8 @@ def expm1(x: Term) -> Term:
     """exp(x) - 1 = 2^n expm1(r) + (2^n - 1), where x = n ln 2 + r."""
     fraction_bits, bias = FORMATS[x.dtype]
     # Halves, since 2^n may overflow where the result does not.
-    _, r, exponent = _reduce(clamp(x, -40, (bias + 1.25) * LN2).named("clamped"), bias - 1)
-    half = exponent.view(x.dtype).named("half_scale")
+    _, r, whole = _reduce(clamp(x, -40, (bias + 1.25) * LN2), bias - 1)
+    half = _power_of_two(whole, x.dtype).named("half_scale")
     result = 2 * fma(half, _expm1_near_zero(r), half - 0.5)
     return select(abs(x) < 2.0 ** -(fraction_bits + 1), x, result)
 
@@ -106,10 +98,10 @@ def sigmoid(x: Term) -> Term:
     # Both sides are scaled by 2^64, so the division alone makes a subnormal result. At the lower
     # clamp the exponent field is 0, and so is the result.
     offset = FORMATS[x.dtype].bias + 64
-    _, r, exponent = _reduce(clamp(x, -offset * LN2, 40).named("clamped"), offset)
-    scale = exponent.view(x.dtype).named("scale")
-    mirrored = [(-1) ** k * 2.0**64 * c for k, c in enumerate((1, *coefficients.EXP[x.dtype]))]
-    return scale / (scale + polynomial(r, mirrored).named("exp_minus_r"))
+    _, r, whole = _reduce(clamp(x, -offset * LN2, 40), offset)
+    scale = _power_of_two(whole, x.dtype).named("scale")
+    mirrored = [(-1) ** k * 2.0**64 * c for k, c in enumerate(coefficients.EXP[x.dtype], 1)]
+    return scale / (scale + fma(polynomial(r, mirrored), r, 2.0**64).named("exp_minus_r"))
 
 
 def silu(x: Term) -> Term:
@@ -119,12 +111,11 @@ def silu(x: Term) -> Term:
 @helper
 def tanh(x: Term) -> Term:
     """tanh(x) = (e - 1) / (e + 1), where e = 2^n exp(2r) and exp(2r) = w / (w - r)."""
-    fraction_bits, bias = FORMATS[x.dtype]
     size = at_most(abs(x), 20).named("size")
-    n, whole = nearest_whole(size, 2 * LOG2_E, bias)
+    n, whole = nearest_whole(size, 2 * LOG2_E, FORMATS[x.dtype].bias)
     # One step will do: tanh flattens faster than the error in n ln 2 grows.
     r = fma(n, -LN2 / 2, size).named("r")
-    scale = (whole << fraction_bits).view(x.dtype).named("scale")
+    scale = _power_of_two(whole, x.dtype).named("scale")
     # w = (r coth(r) + r) / 2
     series = polynomial((r * r).named("square"), [c / 2 for c in coefficients.COTH[x.dtype]])
     w = fma(fma(series, r, 0.5), r, 0.5).named("w")
@@ -136,7 +127,7 @@ def tanh(x: Term) -> Term:
 @helper
 def _half_exp(x: Term) -> Term:
     """exp(x) / 2 for x >= 0, which is finite for longer than exp(x) is."""
-    n, r, _ = _reduce(at_most(x, _saturation(x)).named("clamped"))
+    n, r, _ = _reduce(at_most(x, FORMATS[x.dtype].bias))
     return primitive("ldexp", 1 + _expm1_near_zero(r), n - 1)
 
 

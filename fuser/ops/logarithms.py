@@ -110,7 +110,7 @@ def logaddexp(a: Term, b: Term) -> Term:
 def _log_of_sum(x: Term, excess: Term) -> Term:
     """log(1 + excess), where 1 + excess tends to 2x and may have overflowed."""
     huge = (x > _HUGE).named("huge")
-    logarithm = log1p(select(huge, x, excess.named("excess"))).named("logarithm")
+    logarithm = log1p(select(huge, x - 1, excess.named("excess"))).named("logarithm")
     return select(huge, logarithm + LN2, logarithm)
 
 

@@ -29,7 +29,13 @@ def _erfcinv(y: float) -> float:
 
     if not 0 < y < 2:
         return math.inf if y == 0 else -math.inf if y == 2 else math.nan
-    return 0.0 - NormalDist().inv_cdf(max(y / 2, math.ulp(0))) / math.sqrt(2)
+    if y > 1e-307:
+        return 0.0 - NormalDist().inv_cdf(y / 2) / math.sqrt(2)
+    x = 27.0  # y / 2 would round, so solve erfc's asymptotic series for x
+    for _ in range(6):
+        series = sum(math.prod(range(1, 2 * k, 2)) * (-2 * x * x) ** -k for k in range(7))
+        x = math.sqrt(math.log(series / (x * math.sqrt(math.pi))) - math.log(y))
+    return x
 
 
 def _erfinv(y: float) -> float:

@@ -184,12 +184,15 @@ def branch(unusual: Term, general: Term, usual: Term) -> Term:
 
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
-    """Horner's rule, with the lowest power first."""
-    if len(coefficients) > 14:
-        # Two chains, of half the latency. The last step rounds as Horner's would.
-        square = x * x
-        odd, even = polynomial(square, coefficients[1::2]), polynomial(square, coefficients[2::2])
-        return fma(fma(even.named("even"), x, odd.named("odd")), x, coefficients[0])
+    """Horner's rule, with the lowest power first. A long one is two chains, of half the latency."""
+    if len(coefficients) < 8:
+        return _horner(x, coefficients)
+    square = x * x
+    even, odd = (_horner(square, coefficients[k::2]) for k in (0, 1))
+    return fma(odd, x, even)
+
+
+def _horner(x: Term, coefficients: Sequence[float]) -> Term:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)

@@ -48,7 +48,7 @@ def _reduce(x: Term) -> tuple[Term, Term, Term]:
     n, quadrant = nearest_whole(r, 2 / math.pi)
     for k, part in enumerate(_half_pi_parts(x.dtype)):
         r = fma(n, -part, r).named("r" if k == 3 else f"r{k}")
-    cosine = polynomial(r * r, (1, *coefficients.COS[x.dtype]))
+    cosine = fma(polynomial(r * r, coefficients.COS[x.dtype]), r * r, 1)
     return odd_series(r, coefficients.SIN).named("sin_r"), cosine.named("cos_r"), quadrant
 
 
