@@ -39,7 +39,7 @@ def replay(
                 if source not in known and outer in known and inner in known:
                     known[source] = known[outer] * algebra.extent(inner.extent) + known[inner]
                     splits.append(transform)
-            case Merge(outer, inner, result) if result in known and outer not in known:
+            case Merge(outer, inner, result) if result in known and inner not in known:
                 extent = algebra.extent(inner.extent)
                 known[outer] = algebra.divide(known[result], extent)
                 known[inner] = known[result] - known[outer] * extent

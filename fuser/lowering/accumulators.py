@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from fuser.ir.nodes import TensorView
-from fuser.kernel.expressions import Element, Expr, Symbol, Variable
+from fuser.dtypes import DataType
+from fuser.ir.nodes import Reduce, TensorView
+from fuser.kernel.expressions import Apply, Element, Expr, Function, Symbol, Variable
 from fuser.kernel.primitives import add, const, eq, extract, prim, select, splat, sub
 from fuser.kernel.statements import Assign, Declare, Let, Statement
 from fuser.lowering.frame import INDEX
 from fuser.lowering.points import Point
 from fuser.lowering.values import origin_of
-from fuser.ops.reducers import State
+from fuser.ops.reducers import REDUCERS, Reducer, State
 from fuser.ops.terms import Term, helper
 from fuser.ops.values import Value, parts
 from fuser.scheduling.schedule import is_float_sum, reducer_of
@@ -92,15 +94,14 @@ class Accumulator:
 
     def result(self, across_lanes: bool) -> State:
         state: State = self._totals or self._joined()
-        lanes = state[0].lanes
-        if not across_lanes or lanes == 1:
+        if not across_lanes:
             return state
-        distance = lanes // 2
-        while distance:
-            partners = tuple(lane ^ distance for lane in range(lanes))
-            swapped = [_shuffle(part, part, partners) for part in state]
-            state, distance = self.reduction.combine(state, swapped), distance // 2
-        return tuple(extract(part, 0) for part in state)
+        reduction = self.reduction
+        if len(state) > 1:
+            return _across_lanes(reduction.reducer, reduction.dtype, state)
+        assert isinstance(reduction.tensor.op, Reduce)
+        fold = _lanes_function(reduction.tensor.op.name, reduction.dtype, state[0].lanes)
+        return (Apply(fold.body.dtype, 1, fold, state),)
 
     def _slot(self, slot: Expr | None) -> tuple[Variable | Element, ...]:
         if slot is None:
@@ -156,6 +157,25 @@ class Scanner:
         values = (*total, *(lost if self._lost else ()))
         statements.append(Assign((*self._total, *self._lost), values, reduction.origin))
         return statements, reduction.reducer.finish(result, reduction.dtype)
+
+
+def _across_lanes(reducer: Reducer, dtype: DataType, state: State) -> State:
+    lanes = state[0].lanes
+    distance = lanes // 2
+    while distance:
+        partners = tuple(lane ^ distance for lane in range(lanes))
+        swapped = tuple(_shuffle(part, part, partners) for part in state)
+        state, distance = reducer.combine(state, swapped, dtype), distance // 2
+    return tuple(extract(part, 0) for part in state)
+
+
+@functools.cache
+def _lanes_function(name: str, dtype: DataType, lanes: int) -> Function:
+    vector = Symbol(dtype.compute, lanes, "x")
+    (body,) = _across_lanes(REDUCERS[name], dtype, (vector,))
+    return Function(
+        f"{name}_of_lanes", (vector,), body, f"The {name} of the lanes, taken in pairs."
+    )
 
 
 def _shuffle(a: Expr, b: Expr, picks: tuple[int, ...]) -> Expr:

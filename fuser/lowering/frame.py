@@ -44,6 +44,7 @@ class Frame:
         self.scratch: list[tuple[Memory, Scalar]] = []
         self.scratch_bytes = scalars.ZERO
         self.failures: list[str] = []
+        self.names: dict[Expr, str] = {}
         self._written, self._volatile = written, volatile
         self._memories: dict[Allocation, Memory] = {}
         self._leaves: dict[object, Symbol] = {}
@@ -70,6 +71,11 @@ class Frame:
         first = self.scratch_bytes is scalars.ZERO
         self.scratch_bytes = size if first else scalars.apply("add", self.scratch_bytes, size)
         return memory
+
+    def name(self, value: Expr | None, name: str) -> None:
+        """Give a computed value a local of this name, unless it has a name already."""
+        if isinstance(value, Prim) and value.op != "convert":
+            self.names.setdefault(value, name)
 
     def failure(self, message: str) -> int:
         if message not in self.failures:

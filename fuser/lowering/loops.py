@@ -12,11 +12,11 @@ from fuser.analysis.indexing import replay
 from fuser.ir.domains import IterDomain, Merge, Split, Transform
 from fuser.kernel import statements
 from fuser.kernel.expressions import Expr, Symbol
-from fuser.kernel.primitives import TRUE, add, const, lt, mul, prim, select, sub
+from fuser.kernel.primitives import TRUE, add, const, div, lt, mul, prim, select, sub
 from fuser.kernel.statements import If, Let, Loop, Statement
-from fuser.lowering.frame import INDEX
+from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.points import Point, Runs, Tile, Vector
-from fuser.scheduling.loop_domain import LoopAxis, Parallel, constant
+from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel, constant
 
 Body = Callable[[Point], list[Statement]]
 
@@ -24,15 +24,25 @@ _ELEMENT_NAMES = "ijklmn"
 
 
 class Loops:
-    def __init__(self, transforms: Sequence[Transform], begin: Symbol, end: Symbol) -> None:
-        self._transforms = transforms
-        self._splits = {t.inner: t for t in transforms if isinstance(t, Split)}
-        # Axes that count blocks of another axis.
-        self._pieces = {t.outer for t in self._splits.values()}
-        for transform in transforms:
-            if isinstance(transform, Merge) and {transform.outer, transform.inner} & self._pieces:
-                self._pieces.add(transform.result)
+    def __init__(self, domains: Sequence[LoopDomain], begin: Symbol, end: Symbol) -> None:
+        self._transforms = sorted((t for d in domains for t in d.transforms), key=_age)
+        self._splits = {t.inner: t for t in self._transforms if isinstance(t, Split)}
+        self._labels = {axis: label for d in domains for axis, label in d.labels.items()}
+        # Merges that only number the tasks. No address runs along one.
+        self._task_merges: dict[IterDomain, Merge] = {}
+        for merge in self._transforms:
+            if isinstance(merge, Merge) and (
+                merge.outer in self._labels or merge.inner in self._labels
+            ):
+                self._task_merges[merge.result] = merge
+                self._labels[merge.result] = "task"
         self._tasks = (begin, end)
+
+    def name_extents(self, frame: Frame) -> None:
+        for split in self._splits.values():
+            label = self._labels[split.outer]
+            frame.name(frame.index(split.inner.extent), f"{label}_size")
+            frame.name(frame.index(split.outer.extent), f"{label}s")
 
     def open(self, loops: Sequence[LoopAxis], point: Point, body: Body) -> list[Statement]:
         """Nest `body` in these loops. It is lowered once for each form of a vector loop."""
@@ -44,10 +54,20 @@ class Loops:
         # Variables are made from the outside in, and a run holds the loop that walks it.
         runs = Runs(Var(extent)) if loop.lanes > 1 else None
         variable = Var(extent)
+        index = Symbol(INDEX, 1, self._name(top, point))
+        span = (point.expression(start), _least(point.expression(stop) for stop in stops))
+        if loop.parallel is Parallel.TASK:
+            span = self._tasks
+        point.frame.name(span[0], f"{index.name}_start")
+        point.frame.name(span[1], f"{index.name}_stop")
         known = point.known | {axis: Index.of(variable) - by for axis, by in offsets.items()}
+        point = replace(point, known=known).binding(variable, index, index)
+        decoding: list[Statement] = []
+        if not runs:
+            decoding, point = self._decode(top, index, point)
         overruns = tuple(
-            point.algebra.extent(split.source.extent) - 1 - known[split.source]
-            for split in replay(point.algebra, self._transforms, known)
+            point.algebra.extent(split.source.extent) - 1 - point.known[split.source]
+            for split in replay(point.algebra, self._transforms, point.known)
         )
 
         def rest(inside: Point) -> list[Statement]:
@@ -56,17 +76,13 @@ class Loops:
             block = self.open(inner, inside, body)
             return block if in_range is TRUE else [If(in_range, tuple(block))]
 
-        span = (point.expression(start), _least(point.expression(stop) for stop in stops))
-        span = self._tasks if loop.parallel is Parallel.TASK else span
-        index = Symbol(INDEX, 1, self._name(loop, top, point))
-        point = replace(point, known=known).binding(variable, index, index)
         if runs:
             length = (stops[0] - start).constant if len(stops) == 1 else None
             vector = Vector(variable, span, loop.lanes, runs)
             return _VectorLoop(index, point, vector, loop.unroll, rest).statements(length)
         if loop.parallel is Parallel.TILE:
             point = replace(point, tile=Tile(variable, span, constant(loop.axis.extent)))
-        serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)))
+        serial = Loop(index, *span, const(1, INDEX), (*decoding, *rest(point)))
         if point.tile and loop.parallel is Parallel.TILE:
             return [*point.tile.staged.values(), serial]
         return [serial]
@@ -91,11 +107,32 @@ class Loops:
             offsets = {piece: by + shift for piece, by in offsets.items()} | {axis: algebra.ZERO}
         return axis, start, stops, offsets
 
-    def _name(self, loop: LoopAxis, top: IterDomain, point: Point) -> str:
-        if top in self._pieces:
-            return "task" if loop.parallel is Parallel.TASK else "block"
+    def _decode(self, axis: IterDomain, index: Expr, point: Point) -> tuple[list[Statement], Point]:
+        """Take a task's number apart into the indices that were merged into it."""
+        lets: list[Statement] = []
+        while merge := self._task_merges.get(axis):
+            extent = point.frame.index(merge.inner.extent)
+            parts = {merge.inner: prim("mod", index, extent), merge.outer: div(index, extent)}
+            axis, index = merge.outer, parts[merge.outer]
+            for part, value in parts.items():
+                if part not in self._task_merges:
+                    symbol = Symbol(INDEX, 1, self._name(part, point))
+                    variable = Var(point.algebra.extent(part.extent))
+                    lets.insert(0, Let(symbol, value))
+                    point = point.binding(variable, symbol, symbol)
+                    point.known[part] = Index.of(variable)
+        return lets, point
+
+    def _name(self, top: IterDomain, point: Point) -> str:
+        if top in self._labels:
+            return self._labels[top]
         taken = {symbol.name for _, symbol in point.bound.values()}
         return next((name for name in _ELEMENT_NAMES if name not in taken), "i")
+
+
+def _age(transform: Transform) -> int:
+    """Axes are numbered as they are made, also when one domain hands an axis to another."""
+    return (transform.inner if isinstance(transform, Split) else transform.result).name
 
 
 def _least(values: Iterable[Expr]) -> Expr:
@@ -120,15 +157,11 @@ class _VectorLoop:
             return plain
         if not runs.steps and len(runs.thresholds) == 1:
             ((condition, threshold),) = runs.thresholds.items()
-            middle = Symbol(INDEX, 1, "middle")
-            second = Symbol(INDEX, 1, self._index.name)
+            middle = prim("min", prim("max", threshold, start), stop)
+            self._point.frame.name(middle, "middle")
             before = self._loops(start, middle, Runs(runs.start, {condition: False}))
-            self._index, self._point = (
-                second,
-                self._point.binding(self._vector.variable, second, second),
-            )
             after = self._loops(middle, stop, Runs(runs.start, {condition: True}))
-            return [Let(middle, prim("min", prim("max", threshold, start), stop)), *before, *after]
+            return before + after
 
         run, end = self._run, Symbol(INDEX, 1, "run_end")
         stops = [stop, *(select(lt(run, at), at, stop) for at in runs.thresholds.values())]
@@ -167,6 +200,7 @@ class _VectorLoop:
                 count = prim("min", sub(stop, index), lanes)
             elif length is not None:
                 count = const(length % lanes, INDEX)
+            self._point.frame.name(count, "count")
             tail = lower(index, count, first_slot)
             step = const(lanes, INDEX)
             loops.append(Loop(index, None if loops else start, stop, step, tail, once=unroll == 1))

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from fuser.analysis.algebra import ZERO, Index
 from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
+from fuser.analysis.layout import times
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
-from fuser.ir.scalars import apply
+from fuser.ir.scalars import apply, integer
 from fuser.kernel.expressions import Address, Expr
-from fuser.kernel.statements import Statement
+from fuser.kernel.statements import Prefetch, Statement
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
 from fuser.lowering.frame import Frame, recast
 from fuser.lowering.loops import Loops
@@ -79,6 +80,8 @@ class NestLowering:
                 elif sink in accumulators:
                     state = self._element(sink, point, values)
                     body.append(accumulators[sink].update(point, state, across))
+                elif sink.role is Role.PREFETCH:
+                    body += self._prefetch(sink, point)
                 else:
                     body += self._write(sink, point, values)
             return body
@@ -136,9 +139,13 @@ class NestLowering:
 
     def _reserve_row(self, sink: Sink, frame: Frame) -> KeptRow:
         dtype, length = sink.tensor.dtype, points(self._nest.domain)
+        across_rows = any(axis.lanes > 1 for axis in self._schedule.outer.loops())
+        if across_rows:
+            length = times(length, integer(self._schedule.lanes))
         names = ["real", "imag"] if dtype.is_complex else ["row"]
         memories = (frame.reserve(f"{sink.tensor}_{n}", dtype.real.compute, length) for n in names)
-        return KeptRow(tuple(memories), tuple(map(sink.axes.index, self._nest.domain.root)))
+        axes = tuple(map(sink.axes.index, self._nest.domain.root))
+        return KeptRow(tuple(memories), axes, across_rows)
 
     def _element(self, sink: Sink, point: Point, values: Values) -> State:
         """What one turn adds to a reduction."""
@@ -187,18 +194,25 @@ class NestLowering:
         else:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:
-                row = self._rows[tensor]
-                offset = row.offset(point, tensor, position)
-                addresses = [point.address(memory, offset) for memory in row.memories]
+                addresses = self._rows[tensor].addresses(point, tensor, position)
             else:
                 addresses = self._addresses(tensor, position, point)
                 stream = self._streaming(point)
         pairs = zip(addresses, stored, strict=True)
         return [store(point, *pair, origin_of(tensor), stream) for pair in pairs]
 
+    def _prefetch(self, sink: Sink, point: Point) -> list[Statement]:
+        if point.vector is None or point.vector.count is not None:
+            return []
+        rows = self._schedule.outer.root[-1]
+        pairs = zip(sink.axes, position_of(sink, point), strict=True)
+        next_row = tuple(index + int(axis is rows) for axis, index in pairs)
+        address = self._addresses(sink.tensor, next_row, point)[0]
+        return [Prefetch(address.memory, address.offset)] if address.offset.lanes == 1 else []
+
     def _streaming(self, point: Point) -> Expr | None:
         condition = self._schedule.streaming
-        whole = point.vector is not None and point.vector.count is None
+        whole = point.vector is not None and point.vector.count is None and not point.tile
         return point.frame.real(condition) if condition and whole else None
 
     def _addresses(self, tensor: TensorView, position: Position, point: Point) -> list[Address]:

@@ -98,7 +98,9 @@ class Point:
         """Which lanes are in range."""
         if self.vector is None or self.vector.count is None:
             return TRUE
-        return lt(lane(self.lane_type, self.lanes), convert(self.vector.count, self.lane_type))
+        mask = lt(lane(self.lane_type, self.lanes), convert(self.vector.count, self.lane_type))
+        self.frame.name(mask, "in_range")
+        return mask
 
     def expression(self, index: Index) -> Expr:
         """An Index scalar, or an Int vector if the lanes differ."""
@@ -120,6 +122,8 @@ class Point:
             return Address(memory, self._sum(offset), None, self.vector.count, condition)
         if not stride.terms and guard.lanes == 1:
             return Address(memory, self._sum(offset), None, None, condition)
+        if rest.variables:
+            self.frame.name(self._sum(rest), "row")
         first = self._sum(offset, first_lane=True)
         return Address(memory, first, self._sum(stride), self.vector.count, condition)
 

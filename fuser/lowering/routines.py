@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fuser.analysis.algebra import Algebra
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
-from fuser.ir.domains import Split, Transform
-from fuser.ir.scalars import Scalar, ScalarInput, Size, Stride
+from fuser.ir.printer import format_scalar
+from fuser.ir.scalars import TRUE, Scalar, ScalarInput, Size, Stride
 from fuser.kernel import statements as st
 from fuser.kernel.expressions import Expr, Load, Memory, Symbol
 from fuser.kernel.statements import Routine, Statement
@@ -37,8 +37,8 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     sources = Sources({tensor: storage.locations[tensor] for tensor in segment.inputs})
     begin, end = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
     domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
-    transforms = sorted((t for d in domains for t in d.transforms), key=_age)
-    loops = Loops(transforms, begin, end)
+    loops = Loops(domains, begin, end)
+    loops.name_extents(frame)
     nests = [NestLowering(n, schedule, storage, frame, loops, sources) for n in schedule.nests]
     outer = schedule.outer.loops()
 
@@ -66,15 +66,18 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     used |= set(postorder((offset for _, offset in scratch), lambda value: value.children))
     parameters = sorted(filter(used.__contains__, frame.sources), key=lambda p: _place(p, frame))
     routine = Routine(
-        schedule.name, tuple(parameters), begin, end, scratch, tuple(body), origins=sources.origins
+        schedule.name,
+        tuple(parameters),
+        begin,
+        end,
+        scratch,
+        tuple(body),
+        comment="" if schedule.when is TRUE else f"Runs if {format_scalar(schedule.when)}.",
+        origins=sources.origins,
+        names=frame.names,
     )
     passed = tuple(frame.sources[parameter] for parameter in parameters)
     return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures))
-
-
-def _age(transform: Transform) -> int:
-    """Axes are numbered as they are made, also when one domain hands an axis to another."""
-    return (transform.inner if isinstance(transform, Split) else transform.result).name
 
 
 def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Mapping
 from typing import NamedTuple
 
-from fuser.analysis.algebra import Datum, Index
+from fuser.analysis.algebra import ZERO, Datum, Index
 from fuser.analysis.indexing import (
     Access,
     Position,
@@ -16,7 +16,6 @@ from fuser.analysis.indexing import (
     row_major,
 )
 from fuser.dtypes import DataType
-from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Cat, Gather, Iota, Pad, Pointwise, Reduce, Scatter, TensorView
 from fuser.ir.scalars import Scalar, integer
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
@@ -35,10 +34,19 @@ class KeptRow(NamedTuple):
 
     memories: tuple[Memory, ...]
     axes: tuple[int, ...]
+    # Whether lanes run across rows, so that each element is a whole vector.
+    across_rows: bool
 
-    def offset(self, point: Point, tensor: TensorView, position: Position) -> Index:
-        axes: list[IterDomain] = [tensor.logical[axis] for axis in self.axes]
-        return row_major(point.algebra, axes, (position[axis] for axis in self.axes))
+    def addresses(
+        self, point: Point, tensor: TensorView, position: Position, guard: Expr = TRUE
+    ) -> list[Address]:
+        axes = [tensor.logical[axis] for axis in self.axes]
+        offset = row_major(point.algebra, axes, (position[axis] for axis in self.axes))
+        if not self.across_rows:
+            return [point.address(memory, offset, guard) for memory in self.memories]
+        first, step = point.expression(offset * point.lanes), const(1, INDEX)
+        condition = None if guard is TRUE else guard
+        return [Address(memory, first, step, None, condition) for memory in self.memories]
 
 
 class Sources:
@@ -172,9 +180,8 @@ class Values:
             return self.scanned.get(tensor) or sources.reduced[tensor]
         guard = point.holds(conditions)
         if row := sources.kept.get(tensor):
-            offset = row.offset(point, tensor, position)
-            within = point.loops_of(offset, position)
-            addresses = (point.address(memory, offset, guard) for memory in row.memories)
+            within = point.loops_of(ZERO, position)
+            addresses = row.addresses(point, tensor, position, guard)
             return from_parts([load(point, address, within) for address in addresses])
         if location := sources.stored.get(tensor):
             memory = point.frame.memory(location.allocation)

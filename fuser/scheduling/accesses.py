@@ -8,6 +8,7 @@ from fuser.analysis.algebra import ZERO, Algebra, Index, Var
 from fuser.analysis.indexing import Access, Trace, row_major, trace
 from fuser.ir.domains import IterDomain, Merge
 from fuser.ir.nodes import Reduce, Scan, TensorView
+from fuser.ir.scalars import ONE
 from fuser.ops.reducers import REDUCERS
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
 from fuser.segmentation.anchors import cost_of, first_accesses
@@ -19,6 +20,7 @@ from fuser.segmentation.storage import Storage
 class NestAccesses:
     """What one turn of a nest's innermost loop does."""
 
+    reads: list[Access]
     loads: list[tuple[TensorView, Index]]
     stores: list[tuple[TensorView, Index]]
     ops: list[TensorView]
@@ -61,6 +63,18 @@ class Accesses:
                     merged = domain.merge(merged, inner)
                 else:
                     merged = inner
+
+    def axes_of(self, read: Access) -> tuple[IterDomain | None, ...] | None:
+        """The root axis that indexes each axis of a tensor, if the read is that simple."""
+        roots: dict[Index, IterDomain | None] = {Index.of(v): a for a, v in self._variables.items()}
+        roots[ZERO] = None
+        if read.conditions or any(index not in roots for index in read.position):
+            return None
+        pairs = [
+            (axis, roots[i]) for axis, i in zip(read.tensor.logical, read.position, strict=True)
+        ]
+        whole = all(axis.extent is (root.extent if root else ONE) for axis, root in pairs)
+        return tuple(root for _, root in pairs) if whole else None
 
     def stride(self, address: Index, leaf: IterDomain) -> Index | None:
         """How far `address` moves for a step of a root axis or a merge of them, if evenly."""
@@ -105,12 +119,15 @@ class Accesses:
         scans = {sink.tensor for sink in nest.sinks if isinstance(sink.tensor.op, Scan)}
         stops = self._inputs | self._ready | scans
         found = trace(self._algebra, starts, stops.__contains__)
-        loads = [(r.tensor, self._address(r)) for r in found.reads if r.tensor in self._inputs]
+        reads = [read for read in found.reads if read.tensor in self._inputs]
+        loads = [(read.tensor, self._address(read)) for read in reads]
         self._indices += [*own.indices, *found.indices, *(a for _, a in loads + stores)]
         self._ready.update(
             s.tensor for s in nest.sinks if s.role in (Role.REDUCE, Role.COMBINE, Role.KEEP)
         )
-        return NestAccesses(list(dict.fromkeys(loads)), stores, own.computed + found.computed)
+        return NestAccesses(
+            reads, list(dict.fromkeys(loads)), stores, own.computed + found.computed
+        )
 
     def _position(self, sink: Sink) -> tuple[Index, ...]:
         return tuple(Index.of(self._variables[axis]) if axis else ZERO for axis in sink.axes)

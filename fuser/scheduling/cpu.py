@@ -5,13 +5,20 @@ No choice here depends on the number of threads, so results do not either.
 
 from __future__ import annotations
 
-from fuser.analysis import algebra
 from fuser.analysis.layout import product, times
-from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter
-from fuser.ir.scalars import ONE, ZERO, Constant, Scalar, apply, fold, integer
+from fuser.ir.scalars import ONE, ZERO, apply, fold, integer
 from fuser.scheduling.accesses import Accesses, NestAccesses
-from fuser.scheduling.loop_domain import LoopDomain, Parallel, ceil_div, constant
+from fuser.scheduling.choices import (
+    adds_floats,
+    at_least_one,
+    at_most,
+    either,
+    make_tasks,
+    share,
+    transposed_axis,
+)
+from fuser.scheduling.loop_domain import Parallel, ceil_div
 from fuser.scheduling.nests import (
     allocate_partials,
     first_stage,
@@ -21,7 +28,8 @@ from fuser.scheduling.nests import (
     reducing_nests,
     second_stage,
 )
-from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
+from fuser.scheduling.reuse import keep_inputs, prefetch_next_row
+from fuser.scheduling.schedule import Nest, Role, Schedule
 from fuser.segmentation.anchors import cost_of
 from fuser.segmentation.groups import Group, Kind
 from fuser.segmentation.segments import Segment
@@ -40,6 +48,10 @@ FEW_ROWS = 16
 # Columns that accumulate at once, so that their accumulators stay in the first cache.
 COLUMN_TILE = 2048
 TRANSPOSE_TILE = 64
+# Rows of up to this many vectors are reduced side by side, one in each lane.
+SHORT_ROW_VECTORS = 3
+# Results larger than this would only push the inputs out of the caches.
+STREAMING_BYTES = 16 << 20
 # A loop that costs less than this waits on its accumulator, unless it has several.
 LATENCY_BOUND_COST = 12
 ACCUMULATORS = 4
@@ -56,8 +68,11 @@ def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Sched
             return scheduler.columns()
         case Kind.SCATTER:
             return scheduler.scatter()
-        case _:
-            return scheduler.rows()
+        case Kind.POINTWISE:
+            return scheduler.elements()
+    lead = next(iter(segment.group.outer))
+    scans_down = segment.group.kind is Kind.SCAN and lead.order[-1] in segment.group.outer[lead]
+    return scheduler.elements() if scans_down else scheduler.rows()
 
 
 def _lane_bytes(segment: Segment) -> int:
@@ -78,61 +93,72 @@ class _Scheduler:
         self.lane_bytes = _lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self.lane_bytes
 
-    def rows(self) -> list[Schedule]:
-        group = self.segment.group
-        lead = next(iter(group.outer))
-        across = group.kind is Kind.POINTWISE or (
-            group.kind is Kind.SCAN and lead.order[-1] in group.outer[lead]
-        )
-        schedule = plan_nests("rows" if group.inner(lead) else "elements", self.segment, group)
-        accesses = self._prepare(schedule)
-        if across:
-            self._vectorize_outer(schedule, accesses)
+    def elements(self) -> list[Schedule]:
+        """Lanes along the innermost axis or, where that is very short, across the next."""
+        schedule, accesses = self._plan("elements")
+        axes = list(schedule.outer.leaves)
+        tiled = self._vectorize_outer(schedule, accesses)
+        if len(axes) < 2 or tiled or schedule.nests[0].domain.leaves:
             return [schedule]
+        narrow, accesses = self._plan("short_rows")
+        narrow.outer.hand_over(narrow.outer.leaves[-1], narrow.nests[0].domain)
+        self._vectorize_outer(narrow, accesses)
+        return either(axes[-1].extent, self.lanes // 2, narrow, schedule)
 
+    def rows(self) -> list[Schedule]:
+        """Lanes along each row or, where rows are short, across them."""
+        group = self.segment.group
+        schedule, accesses = self._plan("rows")
+        width = fold("maximum", {points(n.domain): 0 for n in schedule.nests if n.domain.root}, ONE)
+        prefetch_next_row(schedule, accesses)
         for nest, accessed in zip(schedule.nests, accesses.nests, strict=True):
             self._vectorize_nest(nest, accessed)
         outer = schedule.outer
-        if not group.finishers:
-            _make_tasks(outer, *outer.leaves)
+        if group.finishers:
+            blocks, _ = outer.split(outer.merge(*outer.leaves), BLOCK_STEPS)
+            size = share(blocks.extent, integer(MAX_CHUNKS), ONE)
+            chunk, _ = outer.split(blocks, size, "chunk")
+            make_tasks(outer, chunk)
+            allocate_partials(schedule, chunk, self.storage)
+            finishers = enumerate(group.finishers)
+            return [schedule, *(self._combine(g, schedule, f"combine_{n}") for n, g in finishers)]
+        if not outer.leaves:
             return [schedule]
-        blocks, _ = outer.split(outer.merge(*outer.leaves), BLOCK_STEPS)
-        chunk, _ = outer.split(blocks, _share(blocks.extent, integer(MAX_CHUNKS), ONE))
-        _make_tasks(outer, chunk)
-        allocate_partials(schedule, chunk, self.storage)
-        finishers = enumerate(group.finishers)
-        return [schedule, *(self._combine(g, schedule, f"combine_{n}") for n, g in finishers)]
+        make_tasks(outer, *outer.leaves)
+        narrow, accesses = self._plan("short_rows")
+        keep_inputs(narrow, accesses)
+        self._vectorize_outer(narrow, accesses)
+        return either(width, SHORT_ROW_VECTORS * self.lanes, narrow, schedule)
 
     def columns(self) -> list[Schedule]:
         group = self.segment.group
         if not group.rank:
             chunked = self._reduce_everything()
             return [chunked, self._combine(group, chunked)]
-        direct = plan_nests("few_rows", self.segment, group)
-        self._vectorize_outer(direct, self._prepare(direct))
+        direct, accesses = self._plan("few_rows")
+        self._vectorize_outer(direct, accesses)
         rows = points(next(reducing_nests(direct)).domain)
-        if _at_most(rows, FEW_ROWS):
-            return [direct]
-        chunked = self._accumulate_columns()
-        if isinstance(rows, Constant):
-            return [chunked, self._combine(group, chunked)]
-        direct.when, chunked.when = apply("le", rows, FEW_ROWS), apply("lt", FEW_ROWS, rows)
-        return [direct, chunked, self._combine(group, chunked)]
+        schedules = either(rows, FEW_ROWS, direct, self._accumulate_columns())
+        return schedules + [self._combine(group, each) for each in schedules if each is not direct]
 
     def scatter(self) -> list[Schedule]:
-        base = plan_nests("base", self.segment, self.segment.group)
-        self._vectorize_outer(base, self._prepare(base))
+        base, accesses = self._plan("base")
+        self._vectorize_outer(base, accesses)
         (tensor,) = self.segment.outputs
         assert isinstance(tensor.op, Scatter)
         updates = plan_scatter("updates", tensor)
         updates.lanes, updates.lane_bytes = self.lanes, self.lane_bytes
         updates.work = times(product(tensor.producers[1].shape), integer(40 * PICOSECONDS_PER_OP))
-        _make_tasks(updates.outer, *updates.outer.leaves)
+        make_tasks(updates.outer, *updates.outer.leaves)
         inner = updates.nests[0].domain
         # Lanes along `dim` could hit one element.
         if len(inner.leaves) > 1:
             inner.vectorize(inner.leaves[-1], self.lanes)
         return [base, updates]
+
+    def _plan(self, name: str) -> tuple[Schedule, Accesses]:
+        schedule = plan_nests(name, self.segment, self.segment.group)
+        return schedule, self._prepare(schedule)
 
     def _prepare(self, schedule: Schedule) -> Accesses:
         accesses = Accesses(schedule, self.segment, self.storage)
@@ -141,35 +167,47 @@ class _Scheduler:
             times(points(nest.domain), integer(_picoseconds(accessed)))
             for nest, accessed in zip(schedule.nests, accesses.nests, strict=True)
         ]
+        per_row_bytes = [
+            times(points(nest.domain), integer(sum(t.dtype.itemsize for t, _ in accessed.stores)))
+            for nest, accessed in zip(schedule.nests, accesses.nests, strict=True)
+            if accessed.stores
+        ]
         schedule.work = times(points(schedule.outer), fold("add", per_row, ZERO))
+        moved = fold("add", per_row_bytes, ZERO)
+        total = times(points(schedule.outer), moved)
+        schedule.streaming = apply("lt", STREAMING_BYTES, total)
         accesses.merge_contiguous()
         return accesses
 
-    def _vectorize_outer(self, schedule: Schedule, accesses: Accesses) -> None:
-        """Lanes run along the innermost outer axis; tasks are tiles of about equal size."""
+    def _vectorize_outer(self, schedule: Schedule, accesses: Accesses) -> bool:
+        """Lanes run along the innermost outer axis; tasks are tiles of about equal size.
+
+        Returns whether the tiles transpose an input.
+        """
         outer = schedule.outer
         if not outer.leaves:
-            return
+            return False
         *others, last = outer.leaves
-        transposed = _transposed_axis(others, last, accesses) if len(schedule.nests) == 1 else None
+        transposed = transposed_axis(others, last, accesses) if len(schedule.nests) == 1 else None
         if transposed and not schedule.nests[0].domain.leaves:
             others.remove(transposed)
-            row_tiles, rows = outer.split(transposed, TRANSPOSE_TILE)
-            tiles, columns = outer.split(last, TRANSPOSE_TILE)
-            _make_tasks(outer, *others, row_tiles, tiles)
+            row_tiles, rows = outer.split(transposed, TRANSPOSE_TILE, "band")
+            tiles, columns = outer.split(last, TRANSPOSE_TILE, "tile")
+            make_tasks(outer, *others, row_tiles, tiles)
             outer.parallelize(rows, Parallel.TILE)
         else:
             inner = any(nest.domain.leaves for nest in schedule.nests)
             size = TASK_ELEMENTS // 16 if inner else TASK_ELEMENTS
             if others:
-                rows_per_task = ceil_div(integer(size), _at_least_one(last.extent))
-                others[-1], _ = outer.split(others[-1], rows_per_task)
+                rows_per_task = ceil_div(integer(size), at_least_one(last.extent))
+                others[-1], _ = outer.split(others[-1], rows_per_task, "band")
             columns = last
-            if not (others and _at_most(last.extent, size)):
-                tiles, columns = outer.split(last, size)
+            if not (others and at_most(last.extent, size)):
+                tiles, columns = outer.split(last, size, "tile")
                 others.append(tiles)
-            _make_tasks(outer, *others)
+            make_tasks(outer, *others)
         outer.vectorize(columns, self.lanes)
+        return Parallel.TILE in outer.parallel.values()
 
     def _vectorize_nest(self, nest: Nest, accessed: NestAccesses) -> None:
         domain = nest.domain
@@ -180,11 +218,11 @@ class _Scheduler:
         unroll = 1
         if reductions and accessed.cost < LATENCY_BOUND_COST:
             unroll = max(1, ACCUMULATORS // len(reductions))
-        if _at_most(last.extent, unroll * self.lanes):
+        if at_most(last.extent, unroll * self.lanes):
             unroll = 1
-        if _adds_floats(nest):
+        if adds_floats(nest):
             block = BLOCK_STEPS * self.lanes * unroll
-            if not _at_most(last.extent, block):
+            if not at_most(last.extent, block):
                 _, last = domain.split(last, block)
             nest.block_loops = len(domain.leaves) - 1
         domain.vectorize(last, self.lanes, unroll)
@@ -195,14 +233,14 @@ class _Scheduler:
         accesses = self._prepare(schedule)
         domain = nest.domain
         first, *rest = domain.leaves
-        width = _at_least_one(product([axis.extent for axis in rest]))
+        width = at_least_one(product([axis.extent for axis in rest]))
         fewest = ceil_div(integer(CHUNK_ELEMENTS), width)
-        size = _share(first.extent, integer(MAX_CHUNKS), fewest)
+        size = share(first.extent, integer(MAX_CHUNKS), fewest)
         if not rest:
             size = times(ceil_div(size, integer(TASK_ELEMENTS)), integer(TASK_ELEMENTS))
-        chunk, _ = domain.split(first, size)
+        chunk, _ = domain.split(first, size, "chunk")
         domain.hand_over(chunk, schedule.outer)
-        _make_tasks(schedule.outer, chunk)
+        make_tasks(schedule.outer, chunk)
         self._vectorize_nest(nest, accesses.nests[0])
         allocate_partials(schedule, chunk, self.storage)
         return schedule
@@ -214,21 +252,21 @@ class _Scheduler:
         self._prepare(schedule)
         outer, inner = schedule.outer, nest.domain
         *batch, last = outer.leaves
-        tiles, columns = outer.split(last, COLUMN_TILE)
+        tiles, columns = outer.split(last, COLUMN_TILE, "tile")
         rows = inner.merge(*inner.leaves)
         inner.hand_over(rows, outer)
         inner.root.clear()
         outer.hand_over(columns, inner)
 
         blocks, in_block = outer.split(rows, BLOCK_STEPS)
-        other_tasks = _at_least_one(product([axis.extent for axis in (*batch, tiles)]))
-        fewest = ceil_div(integer(CHUNK_ELEMENTS // BLOCK_STEPS), _at_least_one(last.extent))
+        other_tasks = at_least_one(product([axis.extent for axis in (*batch, tiles)]))
+        fewest = ceil_div(integer(CHUNK_ELEMENTS // BLOCK_STEPS), at_least_one(last.extent))
         wanted = ceil_div(integer(MAX_CHUNKS), other_tasks)
         chunk, in_chunk = outer.split(
-            blocks, _share(blocks.extent, wanted, apply("maximum", fewest, 2))
+            blocks, share(blocks.extent, wanted, apply("maximum", fewest, 2)), "chunk"
         )
         outer.reorder(in_chunk, in_block)
-        _make_tasks(outer, *batch, chunk, tiles)
+        make_tasks(outer, *batch, chunk, tiles)
         inner.vectorize(columns, self.lanes)
         allocate_partials(schedule, chunk, self.storage)
         return schedule
@@ -237,52 +275,11 @@ class _Scheduler:
         schedule = second_stage(name, self.segment, group, first)
         self._vectorize_outer(schedule, self._prepare(schedule))
         for nest in schedule.nests:
-            if _adds_floats(nest):
+            if adds_floats(nest):
                 nest.domain.split(nest.domain.leaves[0], 8)
                 nest.block_loops = 1
         return schedule
 
 
-def _at_most(extent: Scalar, limit: int) -> bool:
-    return isinstance(extent, Constant) and constant(extent) <= limit
-
-
 def _picoseconds(accessed: NestAccesses) -> int:
     return (1 + accessed.cost) * PICOSECONDS_PER_OP + accessed.bytes * PICOSECONDS_PER_BYTE
-
-
-def _adds_floats(nest: Nest) -> bool:
-    return any(
-        sink.role in (Role.REDUCE, Role.PARTIAL, Role.COMBINE) and is_float_sum(sink.tensor)
-        for sink in nest.sinks
-    )
-
-
-def _at_least_one(extent: Scalar) -> Scalar:
-    if isinstance(extent, Constant):
-        return integer(max(1, constant(extent)))
-    return apply("maximum", extent, 1)
-
-
-def _share(extent: Scalar, parts: Scalar, fewest: Scalar) -> Scalar:
-    """The size of one of at most `parts` parts, but no less than `fewest`."""
-    return apply("maximum", ceil_div(extent, parts), fewest)
-
-
-def _make_tasks(domain: LoopDomain, *axes: IterDomain) -> None:
-    if axes:
-        domain.reorder(*axes)
-        domain.parallelize(domain.merge(*axes), Parallel.TASK)
-
-
-def _transposed_axis(
-    others: list[IterDomain], last: IterDomain, accesses: Accesses
-) -> IterDomain | None:
-    """The axis along which an input is contiguous, if that input is strided along the lanes."""
-    for _, address in accesses.nests[0].loads:
-        stride = accesses.stride(address, last)
-        if stride is not None and (stride.constant is None or abs(stride.constant) > 4):
-            for axis in others:
-                if accesses.stride(address, axis) == algebra.ONE:
-                    return axis
-    return None

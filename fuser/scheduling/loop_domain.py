@@ -48,14 +48,19 @@ class LoopDomain:
         self.leaves = list(root)
         self.transforms: list[Transform] = []
         self.parallel: dict[IterDomain, Parallel] = {}
+        # What the source calls one turn of the outer part of each split.
+        self.labels: dict[IterDomain, str] = {}
         self._names = names
 
-    def split(self, axis: IterDomain, factor: Scalar | int) -> tuple[IterDomain, IterDomain]:
+    def split(
+        self, axis: IterDomain, factor: Scalar | int, label: str = "block"
+    ) -> tuple[IterDomain, IterDomain]:
         """Make `axis` (outer, inner), with `factor` turns of the inner. It need not divide."""
         factor = integer(factor) if isinstance(factor, int) else factor
         outer = self._axis(ceil_div(axis.extent, factor), axis.kind)
         inner = self._axis(factor, axis.kind)
         self.transforms.append(Split(axis, outer, inner))
+        self.labels[outer] = label
         place = self.leaves.index(axis)
         self.leaves[place : place + 1] = [outer, inner]
         return outer, inner

@@ -32,7 +32,7 @@ def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = T
     in_memory = sorted(range(len(roots)), key=lambda n: lead.order.index(group.outer[lead][n]))
     outer = LoopDomain([roots[n] for n in in_memory], names)
 
-    phases = _phases(anchors, group)
+    phases = _phases(anchors)
     shapes = {a: tuple(a.space[axis].extent for axis in group.inner(a)) for a in anchors}
     kept = _worth_keeping(anchors, phases, shapes) if keep_rows else []
     nests: dict[tuple[int, tuple[Scalar, ...]], Nest] = {}
@@ -70,7 +70,7 @@ def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = T
     return Schedule(name, outer, [nests[key] for key in sorted(nests, key=lambda key: key[0])])
 
 
-def _phases(anchors: list[Anchor], group: Group) -> dict[Anchor, int]:
+def _phases(anchors: list[Anchor]) -> dict[Anchor, int]:
     ready: dict[TensorView, int] = {}
     phases = {}
     for anchor in anchors:

@@ -26,6 +26,8 @@ class Role(enum.Enum):
     ACCUMULATE = "accumulate"
     # The second stage: reduce the partial results over the nest's loop.
     COMBINE = "combine the chunks of"
+    # An input: start to fetch its next row.
+    PREFETCH = "prefetch"
     # Hold the row in scratch memory for later nests.
     KEEP = "keep"
     STORE = "store"
