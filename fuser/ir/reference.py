@@ -54,7 +54,7 @@ def evaluate(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Array]:
     return [written.get(r.tensor, np.array(values[r.tensor], order="C")) for r in fusion.results]
 
 
-def _describe(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Argument]:
+def describe(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Argument]:
     if len(inputs) != len(fusion.inputs):
         raise InputError(f"The fusion takes {len(fusion.inputs)} arguments, not {len(inputs)}.")
     arguments: list[Argument] = []
@@ -79,7 +79,7 @@ class Interpreter:
     """The meaning of each op, for one call whose arguments pass the fusion's checks."""
 
     def __init__(self, fusion: Fusion, inputs: Sequence[Array | Number]) -> None:
-        arguments = _describe(fusion, inputs)
+        arguments = describe(fusion, inputs)
         run_checks(fusion, arguments)
         self._inputs = inputs
         self._value = evaluator(arguments)
@@ -114,7 +114,7 @@ class Interpreter:
         """The value of `tensor`, given those of its operands."""
         self.check_sizes(tensor, [operand.shape for operand in operands])
         with np.errstate(all="ignore"):
-            result = np.asarray(self._apply(tensor, operands)).astype(tensor.dtype.numpy)
+            result = np.asarray(self.apply(tensor, operands)).astype(tensor.dtype.numpy)
         if result.shape != self.shape(tensor):
             raise InputError(
                 f"{tensor.where}: {op_name(tensor)} gives shape {result.shape}, "
@@ -122,7 +122,8 @@ class Interpreter:
             )
         return result
 
-    def _apply(self, tensor: TensorView, operands: Sequence[Array]) -> Any:
+    def apply(self, tensor: TensorView, operands: Sequence[Array]) -> Any:
+        """The op itself, with no check of sizes and no rounding to the tensor's dtype."""
         op, root = tensor.op, self._sizes(tensor.root)
 
         def stretched(number: int, but: int | None = None) -> Array:
@@ -196,7 +197,7 @@ class Interpreter:
         array = np.asarray(self._inputs[source.op.position])
         positions = np.arange(array.size).reshape(array.shape)
         for view in views:
-            positions = np.asarray(self._apply(view, [positions]))
+            positions = np.asarray(self.apply(view, [positions]))
         if values.shape != positions.shape:
             raise InputError(
                 f"{target.where}: cannot write shape {values.shape} into shape {positions.shape}."

@@ -1,0 +1,151 @@
+"""Run random programs against the reference, and shrink each failure to a script.
+
+python -m tests.fuzz --programs 10000
+python -m tests.fuzz --seconds 600 --sanitize
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+import fuser.pipeline  # noqa: F401 - imported once, before the forks
+from fuser import FusionDefinition, settings
+from tests.fuzz.compare import check
+from tests.fuzz.generate import generate
+from tests.fuzz.shrink import shrink
+
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+TIME_LIMIT = 60
+
+
+def _run(program, pipe):
+    try:
+        fd, counts = program.define(), Counter()
+        for call in program.calls:
+            counts += check(fd, program.inputs(call))
+        pipe.send(counts)
+    except Exception as error:
+        cause = error.__cause__ or error
+        frame = traceback.extract_tb(cause.__traceback__)[-1]
+        summary = str(cause).partition("\n")[0]
+        pipe.send(f"{type(cause).__name__} in {Path(frame.filename).stem}.{frame.name}: {summary}")
+
+
+def outcome(program):
+    """Counts if it passes, or else a line that says why not. A crash ends only a child process."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_run, args=(program, theirs))
+    child.start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(TIME_LIMIT) else f"Timeout: over {TIME_LIMIT} seconds"
+    except EOFError:
+        child.join()
+        return f"Crash: exit code {child.exitcode}"
+    finally:
+        child.kill()
+        child.join()
+
+
+def _kind(failure):
+    return failure.partition(":")[0]
+
+
+def report_failure(seed, program, failure, options):
+    deadline = time.monotonic() + options.shrink_seconds
+    latest = [failure]
+
+    def fails(candidate):
+        found = time.monotonic() < deadline and outcome(candidate)
+        if alike := isinstance(found, str) and _kind(found) == _kind(failure):
+            latest.append(found)
+        return alike
+
+    script = shrink(program, fails).script()
+    options.out.mkdir(parents=True, exist_ok=True)
+    path = options.out / f"seed_{seed}.py"
+    path.write_text(f"# {latest[-1]}\n{script}")
+    print(f"{path}: {latest[-1]}", flush=True)
+
+
+def restart_with_sanitizers():
+    """The address sanitizer has to be loaded before Python itself."""
+    query = [*(settings.cc() or ["cc"]), "-print-file-name=libasan.so"]
+    library = subprocess.run(query, check=True, capture_output=True, text=True).stdout.strip()
+    changes = {
+        "LD_PRELOAD": library,
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "FUSER_CFLAGS": f"{shlex.join(settings.cflags())} {SANITIZERS}",
+        # Freed results go back to the allocator, where the sanitizer watches them.
+        "FUSER_POOL_BYTES": "0",
+    }
+    arguments = [argument for argument in sys.orig_argv if argument != "--sanitize"]
+    os.execve(sys.executable, arguments, os.environ | changes)
+
+
+def fuzz(options):
+    totals, ops = Counter(), Counter()
+    streak, deadline = 0, time.monotonic() + options.seconds
+    for seed in itertools.count(options.seed):
+        if totals["passed"] + totals["failed"] == options.programs or time.monotonic() > deadline:
+            break
+        program = generate(seed)
+        found = outcome(program)
+        if isinstance(found, str):
+            totals["failed"] += 1
+            streak = 0
+            report_failure(seed, program, found, options)
+        elif found["refused"]:
+            totals["refused"] += 1
+        else:
+            totals.update(found, passed=1)
+            ops.update(program.ops())
+            streak += 1
+
+    print(
+        f"Seeds {options.seed} to {seed - 1}: {totals['passed']} passed ({streak} in a row), "
+        f"{totals['failed']} failed, {totals['refused']} refused."
+    )
+    shares = [totals[kind] for kind in ("exact", "bounded", "free")]
+    exact, near, free = (f"{share / (sum(shares) or 1):.0%}" for share in shares)
+    print(f"Elements of an average output: {exact} exact, {near} within a bound, {free} unchecked.")
+    if options.ops:
+        names = [name for name in dir(FusionDefinition().ops) if not name.startswith("_")]
+        print("Ops:", ", ".join(f"{name} {ops[name]}" for name in names))
+    return 1 if totals["failed"] else 0
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        "python -m tests.fuzz",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--programs", type=int, help="stop after this many")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
+    parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
+    parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where scripts go")
+    parser.add_argument("--ops", action="store_true", help="count how often each op was reached")
+    parser.add_argument("--sanitize", action="store_true", help="build kernels with " + SANITIZERS)
+    options = parser.parse_args()
+    if options.sanitize:
+        restart_with_sanitizers()
+    with tempfile.TemporaryDirectory() as cache:
+        settings.configure(cache_dir=cache)
+        return fuzz(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,86 @@
+"""Run one call, and hold all that it does against the reference."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+
+from fuser.errors import InputError
+from fuser.frontends.dsl.definition import fusion_of
+from fuser.ir import nodes
+from tests.fuzz.arrays import clone
+from tests.fuzz.error_bounds import bounded, mismatches
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+def check(fd, inputs, execute=None):
+    """Raise `Mismatch` unless the call is right. Count its elements, by how closely they are held.
+
+    `execute` stands in for `fd.execute`. The inputs come from `array`, and are left as they are.
+    """
+    fusion, execute = fusion_of(fd), execute or fd.execute
+    given = [clone(argument) for argument in inputs]
+    try:
+        balls = bounded(fusion, inputs)
+    except InputError as error:
+        try:
+            execute(given)
+        except InputError:
+            return Counter(refused=1)
+        raise Mismatch(f"The call ran, but the reference refuses it: {error}") from None
+
+    results = execute(given)
+    compared = [
+        (f"result {number}", actual, balls[result.tensor])
+        for number, (actual, result) in enumerate(zip(results, fusion.results, strict=True))
+    ]
+    written = {write.target.op.position: write.tensor for write in fusion.writes}
+    compared += [(f"argument {n}", given[n], balls[tensor]) for n, tensor in written.items()]
+    counts = Counter()
+    for name, actual, ball in compared:
+        _check_values(name, actual, ball)
+        # By share, so that a few large arrays do not hide what happens to the many small ones.
+        if actual.size:
+            exact, free = (ball.radius == 0).mean(), np.isinf(ball.radius).mean()
+            counts.update(exact=exact, bounded=1 - exact - free, free=free)
+    _check_sharing(fusion, results, given)
+    for position, (before, after) in enumerate(zip(inputs, given, strict=True)):
+        if position in written:
+            after[...] = before
+        if isinstance(before, np.ndarray) and before.base.tobytes() != after.base.tobytes():
+            raise Mismatch(f"The call wrote where it must not, in or around argument {position}.")
+    return counts
+
+
+def _check_values(name, actual, ball):
+    if (actual.dtype, actual.shape) != (ball.value.dtype, ball.value.shape):
+        raise Mismatch(
+            f"Wrong type: {name} is {actual.dtype}{list(actual.shape)}, "
+            f"not {ball.value.dtype}{list(ball.value.shape)}."
+        )
+    wrong = mismatches(actual, ball)
+    if wrong.any():
+        first = tuple(map(int, np.argwhere(wrong)[0]))
+        raise Mismatch(
+            f"Wrong values: {wrong.sum()} of {wrong.size} in {name}. At {first} it is "
+            f"{actual[first]!r}, not {ball.value[first]!r} within {ball.radius[first]:.3g}."
+        )
+
+
+def _check_sharing(fusion, results, given):
+    written = {write.tensor for write in fusion.writes}
+    fresh = {}
+    for number, (actual, result) in enumerate(zip(results, fusion.results, strict=True)):
+        source = result.tensor
+        while isinstance(source.op, nodes.View | nodes.Expand) and source.producers:
+            (source,) = source.producers
+        if result.tensor not in written and not isinstance(source.op, nodes.Input):
+            fresh.setdefault(result.tensor, (number, actual))
+    arrays = [(None, argument) for argument in given if isinstance(argument, np.ndarray)]
+    pairs = [*itertools.combinations(fresh.values(), 2), *itertools.product(fresh.values(), arrays)]
+    for (number, a), (_, b) in pairs:
+        if np.may_share_memory(a, b):
+            raise Mismatch(f"Shared memory: result {number} overlaps an input or another result.")
