@@ -25,7 +25,19 @@ BOUND = 4
 MAIN = ("exp", "log", "tanh", "erf", "sigmoid", "sin", "cos")
 ODD = ("tanh", "erf", "sin", "tan", "sinh", "asin", "atan", "asinh", "atanh")
 EVEN = ("cos", "cosh")
-NEITHER = ("exp", "log", "sigmoid", "exp2", "expm1", "log2", "log10", "log1p", "acos", "acosh", "erfc")
+NEITHER = (
+    "exp",
+    "log",
+    "sigmoid",
+    "exp2",
+    "expm1",
+    "log2",
+    "log10",
+    "log1p",
+    "acos",
+    "acosh",
+    "erfc",
+)
 PARITY = dict.fromkeys(ODD, -1) | dict.fromkeys(EVEN, 1) | dict.fromkeys(NEITHER, 0)
 
 
@@ -60,7 +72,9 @@ def main() -> int:
     failed = False
     for name in options.functions:
         results = measure(name, cpus, options.step)
-        cells = (f"{c.isa} {u:.2f} ULP at {x:<16.9g}" for c, (u, x) in zip(cpus, results, strict=True))
+        cells = (
+            f"{c.isa} {u:.2f} ULP at {x:<16.9g}" for c, (u, x) in zip(cpus, results, strict=True)
+        )
         print(f"{name:8}", *cells, flush=True)
         failed |= any(ulps > BOUND for ulps, _ in results)
     return int(failed)
