@@ -76,11 +76,15 @@ class Executable:
         switches = dataclasses.asdict(options) | {
             "disabled_passes": sorted(options.disabled_passes)
         }
-        folder = f"plans/{make_key(self._fingerprint, toolchain.cpu.isa, switches)}"
-
-        plan, variant = _find_cached(cache, folder, inputs) or self._compile(
-            cache, folder, inputs, arguments, toolchain.cpu, options
-        )
+        key = make_key(self._fingerprint, toolchain.cpu.isa, switches)
+        folder = f"plans/{key}"
+        found = _find_cached(cache, folder, inputs)
+        if found is None:
+            with cache.locked(key):
+                found = _find_cached(cache, folder, inputs) or self._compile(
+                    cache, folder, inputs, arguments, toolchain.cpu, options
+                )
+        plan, variant = found
         loader.link(variant, plan, toolchain)
         return plan, variant
 

@@ -19,7 +19,7 @@ from fuser.plan import (
     Source,
 )
 
-_TYPES = {
+_TYPES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (Plan, Parameter, SizeCheck, Buffer, Launch, LibraryCall, Source, DataType, complex)
 }
