@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.cases import Case
 from benchmarks.sections import SECTIONS, Row
+from fuser.runtime.toolchain import find_toolchain
 
 FORMAT = 1
 _PACKAGES = ("fuser", "numpy", "torch", "jax", "numba", "numexpr")
@@ -21,9 +22,7 @@ def describe_machine() -> dict[str, str]:
     facts = {k.strip(): v.strip() for k, _, v in (x.partition(":") for x in lscpu.splitlines())}
     widths = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
     vectors = next((widths[flag] for flag in widths if flag in facts["Flags"].split()), "no SIMD")
-    compiler = subprocess.check_output(
-        [*os.environ.get("CC", "cc").split(), "--version"], text=True
-    )
+    compiler = subprocess.check_output([*find_toolchain().command, "--version"], text=True)
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
     return {
         "CPU": f"{facts['Model name']}, {len(os.sched_getaffinity(0))} cores, {vectors}",

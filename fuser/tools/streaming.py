@@ -7,7 +7,6 @@ import functools
 import itertools
 import mmap
 import os
-import shlex
 import statistics
 import subprocess
 import tempfile
@@ -15,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fuser import settings
 from fuser.errors import ToolchainError
+from fuser.runtime.toolchain import find_toolchain
 
 _SOURCE = r"""
 #include <pthread.h>
@@ -133,7 +134,7 @@ class Stream:
         self._source, self._target = _mapped(read), _mapped(written)
         self._repeats = max(1, _PASS_BYTES // max(read + written, 1 << 16))
         self._passes = max(2, _TRIAL_BYTES // max(read + written, _PASS_BYTES))
-        most = threads or len(os.sched_getaffinity(0))
+        most = threads or settings.num_threads() or len(os.sched_getaffinity(0))
         methods = itertools.product(sorted({1, most}), (1, 2, 4), (0, 1) if written else (0,))
         self._method = min(methods, key=self._time)
 
@@ -169,10 +170,10 @@ def _mapped(size: int) -> np.ndarray[tuple[int], np.dtype[np.uint8]]:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC", "cc"))
+    compiler = find_toolchain().command
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "stream.so"))
-        flags = ["-O3", "-march=native", "-pthread", "-shared", "-fPIC", "-o", path, "-xc", "-"]
+        flags = ["-O3", "-pthread", "-shared", "-fPIC", "-o", path, "-xc", "-"]
         result = subprocess.run([*compiler, *flags], input=_SOURCE, text=True, capture_output=True)
         if result.returncode:
             raise ToolchainError(f"cannot build the streaming loop:\n{result.stderr}")

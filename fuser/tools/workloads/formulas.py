@@ -94,7 +94,7 @@ def gelu_backward(dy: Array, x: Array, bias: Array) -> tuple[Array, ...]:
 
 
 def causal_softmax(x: Array) -> Array:
-    return softmax(np.where(np.tri(*x.shape[-2:], dtype=bool), x * SCORE_SCALE, -np.inf))
+    return softmax(np.where(np.tri(x.shape[-1], dtype=np.bool_), x * SCORE_SCALE, -np.inf))
 
 
 def _standardize(x: Array, axes: tuple[int, ...]) -> Array:

@@ -19,8 +19,6 @@ Shape = tuple[int, ...]
 # Its length is prime, so the repeats never line up with rows.
 _PERIOD = 1_000_003
 
-_DATA_TYPES = {"float32": "Float", "bfloat16": "BFloat16", "int64": "Int", "bool": "Bool"}
-
 
 @dataclass(frozen=True)
 class Operand:
@@ -37,7 +35,8 @@ class Operand:
         if self.dtype == "bfloat16":
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return dtype
         return np.dtype(self.dtype)
 
     def shape(self, sizes: dict[str, int]) -> Shape:
@@ -115,7 +114,7 @@ class Workload(Problem):
                 fd.define_tensor(
                     shape=[1 if axis == "1" else -1 for axis in operand.axes],
                     contiguity=True,
-                    dtype=getattr(fuser.DataType, _DATA_TYPES[operand.dtype]),
+                    dtype=fuser.DataType(operand.dtype),
                 )
                 for operand in self.inputs
             ]

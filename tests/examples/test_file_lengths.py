@@ -1,0 +1,19 @@
+"""One job a file: a file that outgrows the budget is split, not crammed."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = ("fuser", "codegen_templates", "benchmarks", "examples", "tests")
+SUFFIXES = {".py", ".pyi", ".c", ".h", ".j2", ".jinja", ".js", ".css", ".html"}
+BUDGET = 550
+
+
+def test_no_source_file_is_over_budget():
+    lengths = {
+        str(path.relative_to(ROOT)): len(path.read_text().splitlines())
+        for folder in FOLDERS
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in SUFFIXES
+    }
+    assert "fuser/__init__.py" in lengths
+    assert {name: length for name, length in lengths.items() if length > BUDGET} == {}
