@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.dtypes import DataType
+from fuser.errors import DefinitionError
 from fuser.kernel.expressions import Const
 from fuser.kernel.primitives import const, convert
 from fuser.ops.complexes import Pair
-from fuser.ops.table import OPS
+from fuser.ops.table import OPS, Rule
 from fuser.ops.terms import Term, narrow
 from fuser.ops.values import Complex, Value, constant, limits
 
@@ -25,6 +26,8 @@ def lower_op(
         if _holds(dtype, operand_dtypes[0]):
             dtype = dtype.compute
     op = OPS[name]
+    if op.rule is Rule.FULL_FLOAT and dtype.compute is not dtype:
+        raise DefinitionError(f"{name} takes Float or Double, not {dtype.name}.")
     lower = op.lower_complex if operand_dtypes[-1].is_complex else op.lower
     assert lower is not None, f"{name} takes no complex operands"
     terms = [Pair(*map(Term, v)) if isinstance(v, Complex) else Term(v) for v in operands]

@@ -20,9 +20,16 @@ def pow_(x: Term, y: Term) -> Term:
         return _power(x, int(y.known))
     if y.known in (-1, -2):
         return _power(1 / x, -int(y.known))
-    if y.known in (0.5, -0.5):
-        return _pow_half(x) if y.known > 0 else 1 / _pow_half(x)
-    return _pow(x, y) if x.dtype is DataType.Float else libm("pow", x, y)
+    if y.known in (0.5, 1.5, 2.5):
+        return _power(abs(x), int(y.known)) * _pow_half(x) if y.known > 1 else _pow_half(x)
+    if y.known in (-0.5, -1.5):
+        return (1 / abs(x) if y.known < -1 else 1) / _pow_half(x)
+    if x.dtype is DataType.Double:
+        return libm("pow", x, y)
+    if y.known is not None and y.known in range(-32, 33):
+        wide = x.to(DataType.Double)
+        return _power(wide if y.known > 0 else 1 / wide, abs(int(y.known))).to(x.dtype)
+    return _pow(x, y)
 
 
 def _power(x: Term, exponent: int) -> Term:

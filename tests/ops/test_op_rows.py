@@ -10,6 +10,7 @@ from op_samples import DTYPES, operand_pairs, same_bits, ulps
 
 from benchmarks.accuracy.kernels import ElementwiseLoop
 from fuser.dtypes import Category, DataType
+from fuser.errors import DefinitionError
 from fuser.ops.lower import lower_op
 from fuser.ops.table import OPS, Rule
 from fuser.ops.values import constant
@@ -135,8 +136,8 @@ def test_a_result_depends_on_neither_its_lane_nor_its_neighbours(dtype):
 @pytest.mark.parametrize(
     ("dtype", "numbers"),
     [
-        (DataType.Float, (0.0, 1, 2, 3, 4, -1, -2, 0.5, -0.5, np.nan)),
-        (DataType.Double, (-0.0, 2, 3, 4, -2, 0.5, -0.5)),
+        (DataType.Float, (0.0, 1, 2, 3, 4, -1, -2, 0.5, -0.5, 1.5, -1.5, 2.5, 7, -3, 32, np.nan)),
+        (DataType.Double, (-0.0, 2, 3, 4, -2, 0.5, -0.5, 1.5, -1.5, 2.5)),
         (DataType.Int8, (0, 1, 4, 7, 9, -1, -128)),
         (DataType.Int, (0, 5, 8, 64, -1)),
         (DataType.UInt32, (0, 3, 32, 2**31)),
@@ -176,6 +177,12 @@ def test_integer_faults_of_other_compilers():
     found = dict(zip(names, compiled(dtype, True)(a > 0, a, b), strict=True))
     assert found["remainder"].tolist() == [225, 0, 0]
     assert found["floor_divide"].tolist() == [-1, -(2**31), 0]
+
+
+def test_nextafter_refuses_a_dtype_that_it_would_not_step_in():
+    half = DataType.Half
+    with pytest.raises(DefinitionError, match="not Half"):
+        lower_op("nextafter", [constant(1, half), constant(2, half)], [half, half], half)
 
 
 def test_the_table_imports_no_lowering():
