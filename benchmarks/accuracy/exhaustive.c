@@ -25,6 +25,17 @@ static inline double error_in_ulps(float found, double exact) {
     return fabs((isinf(found) ? copysign(0x1p128, found) : found) - exact) * per_ulp;
 }
 
+// Most blocks pass this quick test, since most floats are tiny or huge.
+static int correctly_rounded(const float *found, const double *exact) {
+    uint32_t differences = 0;
+    for (int i = 0; i < 2 * BLOCK; i++) {
+        union { float value; uint32_t bits; } a = {found[i]}, b = {exact[i]};
+        uint32_t both_nan = (a.value != a.value) & (b.value != b.value);
+        differences |= (a.bits ^ b.bits) & (both_nan - 1);
+    }
+    return !differences;
+}
+
 // Try every `step`-th size with both signs. `parity` is 1 for an even function, -1 for an odd one
 // and otherwise 0; it saves half the calls of `reference`.
 void measure(Kernel *const *kernels, Worst *worst, int count, double (*reference)(double),
@@ -42,6 +53,7 @@ void measure(Kernel *const *kernels, Worst *worst, int count, double (*reference
         }
         for (int k = 0; k < count; k++) {
             kernels[k](arguments, 0, 2 * BLOCK, 0);
+            if (worst[k].ulps >= 0.5 && correctly_rounded(found, exact)) continue;
             for (int i = 0; i < 2 * BLOCK; i++) {
                 double ulps = error_in_ulps(found[i], exact[i]);
                 if (ulps > worst[k].ulps) worst[k] = (Worst){ulps, inputs[i]};
