@@ -16,22 +16,42 @@ import time
 import traceback
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
-import fuser.pipeline  # noqa: F401 - imported once, before the forks
-from fuser import FusionDefinition, settings
+from fuser import FusionDefinition, pipeline, settings
 from tests.fuzz.compare import check
 from tests.fuzz.generate import generate
+from tests.fuzz.planted import BUGS
 from tests.fuzz.shrink import shrink
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 TIME_LIMIT = 60
 
 
+def _features(kernel):
+    """What the scheduler did to a kernel."""
+    for schedule in kernel.schedules:
+        yield schedule.name
+        yield from (sink.role.name.lower() for nest in schedule.nests for sink in nest.sinks)
+        for domain in (schedule.outer, *(nest.domain for nest in schedule.nests)):
+            yield from (type(transform).__name__.lower() for transform in domain.transforms)
+            yield from (parallel.value for parallel in domain.parallel.values())
+
+
 def _run(program, pipe):
+    counts, compile_fusion = Counter(), pipeline.compile_fusion
+
+    def counting(*arguments):
+        compilation = compile_fusion(*arguments)
+        for kernel in compilation.kernels:
+            counts.update({("schedule", feature) for feature in _features(kernel)})
+        return compilation
+
     try:
-        fd, counts = program.define(), Counter()
-        for call in program.calls:
-            counts += check(fd, program.inputs(call))
+        fd = program.define()
+        with mock.patch.object(pipeline, "compile_fusion", counting):
+            for call in program.calls:
+                counts.update(check(fd, program.inputs(call)))
         pipe.send(counts)
     except Exception as error:
         cause = error.__cause__ or error
@@ -97,8 +117,6 @@ def fuzz(options):
     totals, ops = Counter(), Counter()
     streak, deadline = 0, time.monotonic() + options.seconds
     for seed in itertools.count(options.seed):
-        if totals["passed"] + totals["failed"] == options.programs or time.monotonic() > deadline:
-            break
         program = generate(seed)
         found = outcome(program)
         if isinstance(found, str):
@@ -111,15 +129,20 @@ def fuzz(options):
             totals.update(found, passed=1)
             ops.update(program.ops())
             streak += 1
+        done = totals["passed"] + totals["failed"] == options.programs
+        if done or time.monotonic() > deadline or (options.plant and totals["failed"]):
+            break
 
     print(
-        f"Seeds {options.seed} to {seed - 1}: {totals['passed']} passed ({streak} in a row), "
+        f"Seeds {options.seed} to {seed}: {totals['passed']} passed ({streak} in a row), "
         f"{totals['failed']} failed, {totals['refused']} refused."
     )
     shares = [totals[kind] for kind in ("exact", "bounded", "free")]
     exact, near, free = (f"{share / (sum(shares) or 1):.0%}" for share in shares)
     print(f"Elements of an average output: {exact} exact, {near} within a bound, {free} unchecked.")
-    if options.ops:
+    if options.coverage:
+        features = sorted((key[1], n) for key, n in totals.items() if isinstance(key, tuple))
+        print("Kernels:", ", ".join(f"{feature} {n}" for feature, n in features))
         names = [name for name in dir(FusionDefinition().ops) if not name.startswith("_")]
         print("Ops:", ", ".join(f"{name} {ops[name]}" for name in names))
     return 1 if totals["failed"] else 0
@@ -137,11 +160,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
     parser.add_argument("--out", type=Path, default=Path("build/fuzz"), help="where scripts go")
-    parser.add_argument("--ops", action="store_true", help="count how often each op was reached")
+    parser.add_argument("--coverage", action="store_true", help="count the ops and schedules")
+    parser.add_argument("--plant", choices=BUGS, help="plant a bug, and stop once it is caught")
     parser.add_argument("--sanitize", action="store_true", help="build kernels with " + SANITIZERS)
     options = parser.parse_args()
     if options.sanitize:
         restart_with_sanitizers()
+    if options.plant:
+        BUGS[options.plant].start()
     with tempfile.TemporaryDirectory() as cache:
         settings.configure(cache_dir=cache)
         return fuzz(options)

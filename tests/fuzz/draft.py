@@ -35,10 +35,17 @@ def count(dims):
     return tuple(math.prod(dim.sizes[call] for dim in dims) for call in range(CALLS))
 
 
+def bulk(dims):
+    """The most elements that a call could need, were the empty axes reduced away."""
+    return max(math.prod(dim.sizes[call] or 1 for dim in dims) for call in range(CALLS))
+
+
 class Draft:
     def __init__(self, rng, fd: FusionDefinition):
         self.rng = rng
         self.lines = []
+        # The name of the value that goes into each input that is written.
+        self.writes = {}
         self._namespace = {"fd": fd}
         self._arguments = [[] for _ in range(CALLS)]
         self._evaluators = [evaluator(arguments) for arguments in self._arguments]
@@ -82,7 +89,7 @@ class Draft:
         """New axes, small enough to stand beside these."""
         dims = []
         for _ in range(rank):
-            room = (MOST_ELEMENTS if self._is_huge else 20_000) // max(*count([*beside, *dims]), 1)
+            room = (MOST_ELEMENTS if self._is_huge else 20_000) // bulk([*beside, *dims])
             pools = (_SMALL, self._edges, _HUGE if self._is_huge else _LARGE)
             sizes = [self.rng.choice([n for n in pool if n <= room] or [1]) for pool in pools]
             if self.chance(0.08):
@@ -128,7 +135,10 @@ class Draft:
 
     def tensor(self, suits=lambda line: True):
         """A value so far, and most often a recent one."""
-        options = [t for t in self.tensors() if suits(t) and max(count(t.dims)) <= MOST_ELEMENTS]
+        options = [t for t in self.tensors() if suits(t) and bulk(t.dims) <= MOST_ELEMENTS]
+        if self.chance(0.9):
+            # Else a single empty slice would leave nothing to compare in the rest of the program.
+            options = [t for t in options if count(t.dims)[0] and count(t.dims)[-1]]
         require(options)
         return options[-1 - min(int(self.rng.expovariate(0.7)), len(options) - 1)]
 
@@ -146,7 +156,7 @@ class Draft:
             pairs = list(zip(reversed(line.dims), reversed(dims), strict=False))
             longest = max(line.dims, dims, key=len)
             met = [Dim(tuple(map(max, a.sizes, b.sizes))) for a, b in pairs]
-            small = max(count([*met, *longest[: len(longest) - len(met)]])) <= MOST_ELEMENTS
+            small = bulk([*met, *longest[: len(longest) - len(met)]]) <= MOST_ELEMENTS
             return small and all(_meet(a, b) for a, b in pairs)
 
         options = [line for line in self.tensors() if suits(line)]
@@ -155,13 +165,13 @@ class Draft:
         if not exact:
             dims = dims[self.rng.randint(0, len(dims)) * self.chance(0.3) :]
             grown = [self._grown(dim, dims) for dim in dims]
-            dims = grown if max(count(grown)) <= MOST_ELEMENTS else dims
+            dims = grown if bulk(grown) <= MOST_ELEMENTS else dims
             dims = [ONE if self.chance(0.2) else dim for dim in dims]
         return self.input(dims, dtype)
 
     def _grown(self, dim, dims):
         """An axis that `dim` stretches to meet, in the calls where it can."""
-        if dim.kind == "i" or self.chance(0.6) or max(count(dims)) > MOST_ELEMENTS // 64:
+        if dim.kind == "i" or self.chance(0.6) or bulk(dims) > MOST_ELEMENTS // 64:
             return dim
         return Dim(tuple(self.rng.choice([2, 3]) if size == 1 else size for size in dim.sizes))
 

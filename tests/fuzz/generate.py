@@ -14,6 +14,7 @@ from tests.fuzz.draft import (
     ONE,
     Draft,
     Unsuitable,
+    bulk,
     count,
     require,
 )
@@ -52,7 +53,10 @@ def composite(d):
 
 
 def cast(d):
-    return d.op("cast", d.tensor(), d.dtype())
+    x = d.tensor()
+    result = d.op("cast", x, d.dtype() if d.chance(0.5) else d.rng.choice(FLOATS))
+    if d.chance(0.4):
+        d.op("cast", result, x.dtype)
 
 
 def scalar_arithmetic(d):
@@ -83,7 +87,7 @@ def statistics(d):
     if name == "welford":
         return d.op(name, x, axes, pick=f"[{d.rng.randrange(3)}]")
     if name == "batch_norm":
-        require(len(x.dims) > 1)
+        require(len(x.dims) > 1 and not x.dtype.is_complex)
         weight, bias = (d.partner(x.dims[1:2], exact=True) for _ in range(2))
         return d.op(name, x, weight, bias, None, None, 0.1, 1e-5, True, pick="[0]")
     pick = f"[{d.rng.randrange(2)}]" * (name == "var_mean")
@@ -168,13 +172,13 @@ def pad(d):
             widths.append(
                 d.scalar(d.rng.choices(options, k=CALLS)) if varies else d.rng.choice(options)
             )
-    require(max(count([Dim(tuple(n + 10 for n in dim.sizes)) for dim in x.dims])) < 5e6)
+    require(bulk([Dim(tuple(n + 10 for n in dim.sizes)) for dim in x.dims]) < 5e6)
     return d.op("pad", x, widths, *[d.number(x.dtype)] * d.chance(0.6))
 
 
 def cat(d):
     x, axis = d.ranked()
-    require(max(count(x.dims)) < MOST_ELEMENTS)
+    require(bulk(x.dims) < MOST_ELEMENTS)
     pieces = [x]
     for _ in range(d.rng.choice([1, 1, 2])):
         dims = list(x.dims)
@@ -248,7 +252,7 @@ def product(d):
     x, _ = d.ranked()
     inner, (columns,) = x.dims[-1], d.fresh_dims(1, x.dims)
     if d.chance(0.15):
-        require(len(x.dims) <= 4 and max(count([*x.dims, *x.dims[-2:-1]])) <= MOST_ELEMENTS)
+        require(len(x.dims) <= 4 and bulk([*x.dims, *x.dims[-2:-1]]) <= MOST_ELEMENTS)
         x = d.op("broadcast", x, [True] * (4 - len(x.dims)) + [False] * len(x.dims))
         x = d.converted(x, d.rng.choice(FLOATS))
         key, value = (d.partner(x.dims, x.dtype, exact=True) for _ in range(2))
@@ -257,6 +261,21 @@ def product(d):
         return d.op("matmul", x, d.partner([inner, columns], x.dtype, exact=True))
     weight = d.partner([columns, inner], x.dtype, exact=True)
     return d.op("linear", x, weight, *[d.partner([columns], x.dtype, exact=True)] * d.chance(0.5))
+
+
+def update(d):
+    """Combine an input with a view of itself, and write that into it."""
+    x = d.tensor(lambda line: line.arguments and line.dims and _may_write(d, line))
+    views = [x.name, f"{x.name}[::-1]", f"{x.name}[..., ::-1]", f"{x.name}[:1]"]
+    if len(x.dims) == 2 and x.dims[0] == x.dims[1]:
+        views.append(f"fd.ops.permute({x.name}, [1, 0])")
+    view = d.rng.choice(views if all(x.dims[0].sizes) else views[:3])
+    d.writes[x.name] = d.converted(d.op("add", view, d.partner(x.dims, exact=True)), x.dtype).name
+
+
+def _may_write(d, target):
+    repeats = any(0 in array.options.get("steps", ()) for array in target.arguments)
+    return not repeats and target.name not in d.writes
 
 
 MOVES = {
@@ -280,6 +299,7 @@ MOVES = {
     sort: 1,
     factory: 3,
     product: 2,
+    update: 2,
 }
 
 
@@ -291,16 +311,16 @@ def _outputs(d):
     chosen += [computed[-1], *d.rng.choices(d.tensors(), k=d.rng.choice([0, 0, 1, 2]))]
     sources = [f"fd.add_output({line.name})" for line in chosen]
     for target in d.tensors():
-        if target.arguments and d.chance(0.12):
-            repeats = any(0 in array.options.get("steps", ()) for array in target.arguments)
+        if target.arguments and _may_write(d, target) and d.chance(0.12):
             sizes = [dim.sizes for dim in target.dims]
             fits = [
                 line
                 for line in computed
                 if line.dtype is target.dtype and [dim.sizes for dim in line.dims] == sizes
             ]
-            if fits and not repeats:
-                sources.append(f"fd.add_output({d.rng.choice(fits).name}, {target.name})")
+            if fits:
+                d.writes[target.name] = d.rng.choice(fits).name
+    sources += [f"fd.add_output({value}, {target})" for target, value in d.writes.items()]
     return [Line(None, source) for source in sources]
 
 

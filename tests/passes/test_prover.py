@@ -129,7 +129,7 @@ from fuser.tools.workloads import CORE
 from fuser.frontends.dsl.definition import fusion_of
 for workload in CORE.values():
     fusion = fusion_of(workload.define())
-    optimize(fusion, describe(fusion, workload.make_inputs(workload.medium)), Options())
+    optimize(fusion, describe(fusion, workload.make_inputs((4,) * len(workload.medium))), Options())
 assert "sympy" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=__file__.rsplit("/", 3)[0])
