@@ -15,7 +15,8 @@ class Names:
         self._names: dict[Hashable, str] = {}
         self._taken: set[str] = set()
         self._counters: dict[str, int] = {}
-        self._scope: list[Hashable] = []
+        # Those named in the innermost scope, each with the name that it took.
+        self._scope: list[tuple[Hashable, str]] = []
 
     def __getitem__(self, owner: Hashable) -> str:
         return self._names[owner]
@@ -37,14 +38,20 @@ class Names:
             name = f"{stem.rstrip('_')}_{number + 1}" if stem else f"v{number}"
         self._names[owner] = name
         self._taken.add(name)
-        self._scope.append(owner)
+        self._scope.append((owner, name))
         return name
+
+    def lend(self, owner: Hashable, borrower: Hashable) -> None:
+        """Let `borrower` go by the name of `owner` until this scope ends."""
+        self._names[borrower] = self._names[owner]
+        self._scope.append((borrower, ""))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         outer, counters = self._scope, dict(self._counters)
         self._scope = []
         yield
-        for owner in self._scope:
-            self._taken.discard(self._names.pop(owner, ""))
+        for owner, name in self._scope:
+            self._names.pop(owner, None)
+            self._taken.discard(name)
         self._scope, self._counters = outer, counters

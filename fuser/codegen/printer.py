@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from fuser.codegen.names import Names
-from fuser.codegen.syntax import Code, call, comment, infix, listed
+from fuser.codegen.syntax import COLUMNS, Code, call, comment, infix, listed
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.graphs import postorder
@@ -59,6 +59,7 @@ class Dialect(Protocol):
     def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str: ...
     def scratch(self, memory: Memory, name: str, offset: Code) -> str: ...
     def unroll(self, trips: int) -> str: ...
+    def repeated(self, value: Code, times: int) -> str: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +96,10 @@ class Printer:
         self._cited: list[SourceLine] = []
         self._in_tail = False
         self._run_ends: set[Symbol] = set()
+        # A loop that another goes on from has a counter declared outside it. These are the counters
+        # between two such loops, by index, and those that are free to use again, by name.
+        self._paused: dict[Symbol, Symbol] = {}
+        self._idle: dict[str, Symbol] = {}
         for parameter in parameters:
             self.names.declare(parameter, parameter.name)
 
@@ -128,13 +133,17 @@ class Printer:
         """Add a line, which cites the user's lines that the one before did not."""
         shown = self._shown + ([(origin, False)] if origin else [])
         self._shown = []
+        indent = _INDENT * self._depth
         # A load's origin is where an input was defined, which says little.
         places = list(dict.fromkeys(o.where for o, is_load in shown if not is_load))
         if not self._in_tail and any(place not in self._cited for place in places):
             self._cited = places
-            text += "  " + comment(_citation(places))
-        tensors = tuple(sorted({o.tensor for o, _ in shown}))
-        self.lines.append(Line(_INDENT * self._depth + text, tensors))
+            citation = comment(_citation(places))
+            if len(f"{indent}{text}  {citation}") <= COLUMNS:
+                text += f"  {citation}"
+            else:
+                self.lines.append(Line(indent + citation, ()))
+        self.lines.append(Line(indent + text, tuple(sorted({o.tensor for o, _ in shown}))))
 
     def block(
         self,
@@ -209,13 +218,19 @@ class Printer:
             value = self.show(splat(statement.value, variable.lanes))
             self.line(f"{self._local(variable)} = {value};")
             return
+        if length <= _MAX_UNROLL:
+            values = self.dialect.repeated(
+                self.show(splat(statement.value, variable.lanes)), length
+            )
+            self.line(f"{self._local(variable)}[{length}] = {values};")
+            return
         self.line(f"{self._local(variable)}[{length}];")
         index = Symbol(DataType.Index, 1, "k")
         fill = Assign(
             (Element(variable.dtype, variable.lanes, variable, index),), (statement.value,)
         )
         start, stop, step = (const(number, DataType.Index) for number in (0, length, 1))
-        self._loop(Loop(index, start, stop, step, (fill,), unroll=length <= _MAX_UNROLL), False)
+        self._loop(Loop(index, start, stop, step, (fill,)), False)
 
     def _assign(self, statement: Assign) -> None:
         for target, value in zip(statement.targets, statement.values, strict=True):
@@ -228,28 +243,30 @@ class Printer:
             code = self.show(splat(value, target.lanes))
             if not was_used:  # to a compiler, updating a variable is no use of it
                 self.used.discard(variable)
-            head = f"{name} {code.operator} "
-            updates = isinstance(value, Prim) and value.children[:1] == (target,)
-            if updates and code.operator in ("+", "*") and code.text.startswith(head):
-                self.line(f"{name} {code.operator}= {code.text[len(head) :]};", statement.origin)
+            updates = isinstance(value, Prim) and value.op in ("add", "mul")
+            if updates and value.children[0] is target and code.operator in ("+", "*"):
+                change = self.show(value.children[1])
+                self.line(f"{name} {code.operator}= {change};", statement.origin)
             elif value is not target:
                 self.line(f"{name} = {code};", statement.origin)
 
     def _loop(self, loop: Loop, continued: bool) -> None:
         """`continued` says that a later loop goes on from this one's index."""
         start = None if loop.start is None else self.show(loop.start)
-        if continued and loop.index not in self.names:
-            self.line(f"{self._local(loop.index)} = {start};")
-            start = None
+        counter = self._paused.pop(loop.index, None) or self._idle.pop(loop.index.name, None)
+        if counter not in self.names:
+            counter = replace(loop.index) if continued else None
+            if counter is not None:
+                self.line(f"{self._local(counter)} = {start};")
+                start = None
         was_in_tail = self._in_tail
         self._in_tail |= loop.start is None
         with self.names.scope():
-            if start is None:
-                first = ""
-            elif loop.index in self.names:
-                first = f"{self.names[loop.index]} = {start}"
-            else:
+            if counter is None:
                 first = f"{self._local(loop.index)} = {start}"
+            else:
+                self.names.lend(counter, loop.index)
+                first = "" if start is None else f"{self.names[counter]} = {start}"
             index, stop = self.show(loop.index), self.show(loop.stop)
             if loop.reach == 1:
                 test = infix(index, "<", stop)
@@ -269,6 +286,10 @@ class Printer:
                 self._nested(loop.body)
             self.line("}")
         self._in_tail = was_in_tail
+        if counter is not None and continued:
+            self._paused[loop.index] = counter
+        elif counter is not None:
+            self._idle[loop.index.name] = counter
 
     def _runs(self, runs: Runs) -> None:
         with self.names.scope():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fuser.dtypes import DataType
 
+COLUMNS = 100
 OPERATORS = {
     "add": "+",
     "sub": "-",
@@ -56,6 +57,11 @@ def infix(left: Code, operator: str, right: Code) -> Code:
     return Code(f"{first} {operator} {right.above(level)}", operator)
 
 
+def plus(left: Code, right: Code) -> Code:
+    """A sum of offsets. They wrap, so it needs no parentheses around a sum on its right."""
+    return infix(left, "+", Code(right.text) if right.operator in ("+", "-") else right)
+
+
 def prefix(operator: str, operand: Code) -> Code:
     text = operand.above("*")
     return Code(f"-({text})" if operator == text[0] == "-" else operator + text, "prefix")
@@ -82,12 +88,25 @@ def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
+def wrapped(items: Sequence[str], room: int, indent: int = 4) -> str:
+    """A list to go between brackets: as it is if it fits in `room`, else on lines of its own."""
+    if len(listed(items)) <= room or not items:
+        return listed(items)
+    rows = [[items[0]]]
+    for item in items[1:]:
+        if indent + len(listed([*rows[-1], item])) > COLUMNS - 8:
+            rows.append([])
+        rows[-1].append(item)
+    return ",".join("\n" + " " * indent + listed(row) for row in rows)
+
+
 def literal(value: bool | int | float, dtype: DataType) -> Code:
     """The shortest exact text of a finite number. A small Int has C's type `int`."""
     if dtype is DataType.Bool:
         return Code("true" if value else "false")
     if dtype is DataType.Float:
-        text = f"{np.float32(value)!s}f"
+        single = np.float32(value)
+        text = f"{single:.1f}f" if 1e6 <= abs(value) < 1e8 and value % 1 == 0 else f"{single!s}f"
     elif dtype is DataType.Double:
         text = repr(float(value))
     else:
@@ -97,8 +116,8 @@ def literal(value: bool | int | float, dtype: DataType) -> Code:
         if number == lowest != 0:
             return Code(f"INT{bits}_MIN")
         # Long runs of equal bits mark a mask or a float's encoding.
-        is_pattern = number >= 0x3FF and re.search("0{10}|1{10}", f"{number:b}")
-        text = f"{number:#x}" if is_pattern and number > 0x4000 else str(number)
+        is_pattern = number > 0x4000 and re.search("0{10}|1{10}", f"{number:b}")
+        text = f"{number:#x}" if is_pattern and dtype is not DataType.Index else str(number)
         if dtype.is_unsigned:
             text += "u" if bits == 32 else "ull"
         elif text.startswith("0x") and 1 << 31 <= number < 1 << 32:

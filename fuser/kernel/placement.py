@@ -49,8 +49,10 @@ from fuser.kernel.statements import (
     Transpose,
 )
 
-# Estimated widths in characters: the most for a line's value, and for a loop's bound.
-_LINE_WIDTH = 64
+# Estimated widths in characters: the most for the values on a line that is indented once, for one
+# indent, for a loop's bound and for a name.
+_LINE_WIDTH = 76
+_INDENT_WIDTH = 4
 _BOUND_WIDTH = 12
 _NAME_WIDTH = 3
 _INFIX = frozenset({"add", "sub", "mul", "div", "neg", "eq", "ne", "lt", "le"}).union(
@@ -59,22 +61,24 @@ _INFIX = frozenset({"add", "sub", "mul", "div", "neg", "eq", "ne", "lt", "le"}).
 _COSTLY = frozenset({"div", "mod", "floor_div", "ceil_div", "gcd", "sqrt", "libm", "check_index"})
 
 
-def place(routine: Routine) -> Routine:
+def place(routine: Routine, is_call: Callable[[Prim], bool] = lambda _: False) -> Routine:
     """Bind shared and invariant values. A symbol with no name is left for the printer to number.
 
     The result's `origins` are keyed by the new trees. Its scratch offsets may use the body's
-    first `Let`s.
+    first `Let`s. `is_call` picks out arithmetic that the target spells as a call, which is longer.
     """
     symbols = [p for p in routine.parameters if isinstance(p, Symbol)]
     placer = _Placer([*symbols, routine.begin, routine.end], routine.origins, routine.names)
     offsets = [placer.need_line([offset])[0] for _, offset in routine.scratch]
     placer.walk(routine.body)
-    body = placer.finish()
+    body = placer.finish(is_call)
     scratch = tuple((m, o.placed) for (m, _), o in zip(routine.scratch, offsets, strict=True))
     return replace(routine, scratch=scratch, body=body, origins=placer.placed_origins, names={})
 
 
-def place_function(function: Function) -> tuple[tuple[Statement, ...], Expr]:
+def place_function(
+    function: Function, is_call: Callable[[Prim], bool] = lambda _: False
+) -> tuple[tuple[Statement, ...], Expr]:
     """Give the statements of a function's body, and the value that it returns.
 
     A body `select(scalar, rare, common)` becomes a branch if `rare` has costly work of its own.
@@ -90,7 +94,7 @@ def place_function(function: Function) -> tuple[tuple[Statement, ...], Expr]:
             branch = If(prim("unlikely", condition), (Assign((body,), (rare,)),))
             placer.walk([Declare(body, common), branch])
     (result,) = placer.need_line([body])
-    return placer.finish(), result.placed
+    return placer.finish(is_call), result.placed
 
 
 @dataclass(eq=False)
@@ -102,6 +106,10 @@ class _Block:
     writes: frozenset[Memory] = frozenset()
     items: list[_Value | Callable[[], Statement]] = field(default_factory=list)
     values: list[_Value] = field(default_factory=list)
+
+    @property
+    def room(self) -> int:
+        return _LINE_WIDTH - _INDENT_WIDTH * self.depth
 
     def statements(self) -> tuple[Statement, ...]:
         built = (item.let if isinstance(item, _Value) else item() for item in self.items)
@@ -124,6 +132,8 @@ class _Value:
     hoisted: bool = False
     bound: bool = False
     width: int = _NAME_WIDTH
+    # What to call it if it is no tensor and has no name of its own.
+    role: str = ""
     let: Let | None = None
 
 
@@ -168,22 +178,26 @@ class _Placer:
                 (value,) = self.need_line([s.offset])
                 return lambda: replace(s, offset=value.placed)
             case Transpose():
-                parts = self.need_line([s.offset, s.stride, s.rows, s.columns], _LINE_WIDTH - 16)
+                parts = self.need_line([s.offset, s.stride, s.rows, s.columns], beside=24)
                 self.overwrite([s.target])
                 return lambda: Transpose(s.target, s.pitch, s.source, *[p.placed for p in parts])
             case Loop():
-                start = None if s.start is None else self.need_line([s.start], _LINE_WIDTH // 2)[0]
-                stop, step = self.need_bound(s.stop), self.need_bound(s.step)
+                start = None
+                if s.start is not None:
+                    start = self.need_bound(s.start, f"{s.index.name}_start")
+                stop = self.need_bound(s.stop, f"{s.index.name}_stop")
+                step = self.need_bound(s.step, f"{s.index.name}_step")
                 body = self.nest(s.body, s.index)
                 return lambda: replace(
                     s,
-                    start=start and start.placed,
+                    start=None if start is None else start.placed,
                     stop=stop.placed,
                     step=step.placed,
                     body=body.statements(),
                 )
             case Runs():
-                first, stop = self.need_bound(s.start), self.need_bound(s.stop)
+                first = self.need_bound(s.start, f"{s.index.name}_start")
+                stop = self.need_bound(s.stop, f"{s.index.name}_stop")
                 body = self.nest(s.body, s.index)
                 return lambda: Runs(s.index, first.placed, stop.placed, s.end, body.statements())
             case If():
@@ -229,8 +243,14 @@ class _Placer:
         self.overwrite(written)
 
     def store(self, s: Store) -> Callable[[], Statement]:
-        stream = [] if s.stream is None else [s.stream]
-        value, *rest = self.need_line([s.value, *stream, *s.address.children], _LINE_WIDTH - 8)
+        # Only whole vectors of adjacent lanes can bypass the caches.
+        stride = s.address.stride
+        is_whole = isinstance(stride, Const) and stride.value == 1 and s.address.count is None
+        stream = [s.stream] if s.stream is not None and is_whole else []
+        value, *rest = self.need_line([s.value, *stream, *s.address.children], beside=10)
+        self.cast_roles(s.address)
+        if stream:
+            rest[0].role = "stream"
 
         def build() -> Statement:
             parts = (part.placed for part in rest)
@@ -269,18 +289,30 @@ class _Placer:
         for memory in memories:
             self.forget(self.readers.get(memory, []))
 
-    def need_bound(self, expr: Expr) -> _Value:
+    def cast_roles(self, address: Address) -> None:
+        terms = [(self.known[address.offset], "offset")]
+        if address.count is not None:
+            terms.append((self.known[address.count], "count"))
+        for value, role in terms:
+            if not value.role:
+                value.role = role
+                if role == "offset" and isinstance(value.expr, Prim) and value.expr.op == "add":
+                    terms += [(term, role) for term in value.operands]
+
+    def need_bound(self, expr: Expr, role: str) -> _Value:
         """A loop's header is evaluated again and again, so it holds only what is short and pure."""
-        (value,) = self.need_line([expr], _BOUND_WIDTH)
+        (value,) = self.need_line([expr], beside=self.open[-1].room - _BOUND_WIDTH)
+        value.role = role
         value.bound |= bool(value.reads) or isinstance(expr, Load)
         return value
 
-    def need_line(self, roots: Sequence[Expr], width: int = _LINE_WIDTH) -> list[_Value]:
+    def need_line(self, roots: Sequence[Expr], beside: int = 0) -> list[_Value]:
+        """Use values on one line, where more text than usual is `beside` them."""
         for expr in postorder(roots, lambda e: () if e in self.known else e.children):
             if expr not in self.known:
                 self.evaluate(expr)
         values = [self.use(root, self.open[-1]) for root in roots]
-        self.lines.append((values, width))
+        self.lines.append((values, self.open[-1].room - beside))
         return values
 
     def use(self, expr: Expr, block: _Block) -> _Value:
@@ -322,6 +354,10 @@ class _Placer:
         value = self.known[expr] = _Value(expr, block, expr, operands, reads, fleeting)
         # A check must run even where only one side of a `select` uses its index.
         value.bound = isinstance(expr, Prim) and expr.op == "check_index"
+        if isinstance(expr, Load):
+            self.cast_roles(expr.address)
+        elif expr.dtype is DataType.Bool and expr.lanes > 1:
+            value.role = "mask"
         self.values.append(value)
         block.items.append(value)
         if fleeting:
@@ -331,7 +367,7 @@ class _Placer:
             for source in reads:
                 self.readers.setdefault(source, []).append(value)
 
-    def finish(self) -> tuple[Statement, ...]:
+    def finish(self, is_call: Callable[[Prim], bool]) -> tuple[Statement, ...]:
         for value in reversed(self.values):
             if not value.operands:
                 continue
@@ -343,8 +379,8 @@ class _Placer:
                 else:
                     value.bound = True
         for value in self.values:
-            own = _own_width(value.expr)
-            value.width = own + _fit(value.operands, _LINE_WIDTH - own)
+            own = _own_width(value.expr, is_call)
+            value.width = own + _fit(value.operands, value.block.room - own)
         for values, width in self.lines:
             _fit(values, width)
         for value in self.values:
@@ -358,7 +394,7 @@ class _Placer:
         if origin is not None:
             self.placed_origins[value.placed] = origin
         if value.bound:
-            name = self.names.get(expr, "" if origin is None else f"t{origin.tensor}")
+            name = self.names.get(expr, value.role if origin is None else f"t{origin.tensor}")
             value.let = Let(Symbol(expr.dtype, expr.lanes, name), value.placed, origin)
             value.placed = value.let.symbol
 
@@ -388,7 +424,7 @@ def _is_free(expr: Expr) -> bool:
     return expr.op == "splat" or (expr.op == "convert" and types == {DataType.Int, DataType.Index})
 
 
-def _own_width(expr: Expr) -> int:
+def _own_width(expr: Expr, is_call: Callable[[Prim], bool]) -> int:
     """About how many characters a node takes, without its operands."""
     match expr:
         case Const():
@@ -396,9 +432,15 @@ def _own_width(expr: Expr) -> int:
         case Variable():
             return len(expr.name)
         case Load():
-            return 4 if expr.lanes == 1 else 9 + 4 * len(expr.children)
-        case Prim() if expr.op in _INFIX:
-            return 4
+            return 4 if expr.lanes == 1 else 2 + 7 * len(expr.children)
+        case Prim() if expr.op in _INFIX and not is_call(expr):
+            return 3
+        case Prim() if expr.op in ("convert", "bitcast") and not is_call(expr):
+            return 0 if _is_free(expr) else 8
+        case Prim() if expr.op == "select" and expr.operands[0].lanes == 1:
+            return 6
+        case Prim() if expr.op == "shuffle":
+            return 20 + 3 * expr.lanes
         case Prim() | Apply():
             name = expr.op if isinstance(expr, Prim) else expr.function.name
             splats = sum(operand.lanes < expr.lanes for operand in expr.operands)
@@ -414,7 +456,7 @@ def _fit(values: Sequence[_Value], room: int) -> int:
 
     if total() > room:
         for value in sorted(values, key=lambda value: -value.width):
-            if value.operands and total() > room:
+            if value.operands and value.width > 2 * _NAME_WIDTH and total() > room:
                 value.bound = True
     return total()
 

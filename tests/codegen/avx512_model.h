@@ -39,6 +39,7 @@
     for (int j = 0; j < LANES(v); j++) if (k_ >> j & 1) ((T *)(p))[j] = (v)[j]; })
 
 typedef short model_shorts __attribute__((vector_size(16)));
+typedef long long model_words __attribute__((vector_size(64)));
 typedef float model_floats __attribute__((vector_size(16)));
 
 #define __builtin_ia32_minps512_mask MIN
@@ -68,6 +69,10 @@ typedef float model_floats __attribute__((vector_size(16)));
     ROUNDED(rest, k, mode, __builtin_ia32_vcvtph2ps((model_shorts){(a)[j]})[0])
 #define __builtin_ia32_vcvtps2ph512_mask(a, imm, rest, k) \
     MASKED(rest, k, __builtin_ia32_vcvtps2ph((model_floats){a[j]}, imm)[0])
+#define __builtin_ia32_pmovdb512_mask(a, rest, k) MASKED(rest, k, (char)(a)[j])
+#define __builtin_ia32_pmuludq512_mask(a, b, rest, k) \
+    MASKED(rest, k, (uint64_t)(uint32_t)(a)[2 * j] * (uint32_t)(b)[2 * j])
+#define __builtin_ia32_pmuludq512(a, b) __builtin_ia32_pmuludq512_mask(a, b, (model_words){0}, -1)
 #define __builtin_ia32_movntdq512(p, v) (EXPECT((uintptr_t)(p) % 64 == 0), *(p) = (v))
 #define __builtin_ia32_loaddquqi128_mask(...) LOAD(int8_t, 128, __VA_ARGS__)
 #define __builtin_ia32_storedquqi128_mask(...) STORE(int8_t, 128, __VA_ARGS__)

@@ -93,7 +93,7 @@ def to_integer(x, dtype):
 
 def cases(dtype, lanes, isa, a, b, c, small, first):
     """Yield (name, value, expected[, where it is specified]). `first` is `b`'s first element."""
-    x, y, z, n = operands(dtype)
+    x, y, z, _ = operands(dtype)
     tests = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
     for op, function in tests.items():
         yield op, prim(op, a, b, dtype=Bool), function(x, y)

@@ -8,7 +8,7 @@ from fuser.codegen.c.dialect import C
 from fuser.codegen.c.types import storage
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Line, Printer
-from fuser.codegen.syntax import comment, listed
+from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Memory, Symbol
 from fuser.kernel.placement import place
@@ -30,7 +30,9 @@ def render(kernel: Kernel, cpu: Cpu) -> str:
 
 def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:
     dialect = C(cpu)
-    routines = [_routine(place(routine), dialect) for routine in kernel.routines]
+    routines = [
+        _routine(place(routine, dialect.types.has_pair), dialect) for routine in kernel.routines
+    ]
     definitions = dialect.definitions
     text = fill(
         "c/unit.j2",
@@ -77,8 +79,8 @@ def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
         "c/routine.j2",
         comments=[comment(routine.comment)] if routine.comment else [],
         name=routine.name,
-        parameters=_wrapped(list(passed), "    ") or "void",
-        arguments=_wrapped(list(passed.values()), "        "),
+        parameters=wrapped(list(passed), COLUMNS - 25 - len(routine.name)) or "void",
+        arguments=wrapped(list(passed.values()), COLUMNS - 20 - len(routine.name), indent=8),
         unused=unused,
         body=_joined(printer.lines),
         checked=dialect.checked,
@@ -102,15 +104,3 @@ def _argument(parameter: Memory | Symbol, position: int) -> str:
     if parameter.dtype.is_float:
         return f"{'(float)' if parameter.dtype is DataType.Float else ''}{argument}.real"
     return f"{argument}.integer"
-
-
-def _wrapped(items: list[str], indent: str) -> str:
-    """A list between parentheses: on the same line if it is short, else on lines of its own."""
-    if len(listed(items)) <= 60:
-        return listed(items)
-    rows = [[items[0]]]
-    for item in items[1:]:
-        if len(indent + listed([*rows[-1], item])) > 96:
-            rows.append([])
-        rows[-1].append(item)
-    return ",".join(f"\n{indent}{listed(row)}" for row in rows)

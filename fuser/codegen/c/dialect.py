@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from fuser.codegen.c.expansions import COMPARISONS, bitcast, goes_through_double, half
+from fuser.codegen.c.expansions import COMPARISONS, bitcast, first_lanes, goes_through_double, half
 from fuser.codegen.c.helpers import Helpers
 from fuser.codegen.c.memory import Accesses, pointer
 from fuser.codegen.c.types import Types, storage
@@ -21,6 +21,7 @@ from fuser.codegen.syntax import (
     infix,
     listed,
     literal,
+    plus,
     postfix,
     prefix,
     ternary,
@@ -40,11 +41,11 @@ _KEYWORDS = (
 # Besides the keywords: the names of types, of helpers and of <stdint.h>'s macros.
 _RESERVED = re.compile(
     _KEYWORDS.replace(" ", "|")
-    + r"|\w+_(t|MIN|MAX|WIDTH)|mask\d+|\w+x\d+(_\d+)?|\w+_(b?[fiu]\d\d?|bool)(_\d+)?"
+    + r"|\w+_(t|MIN|MAX|WIDTH)|(mask|first_of_)\d+|\w+x\d+(_\d+)?|\w+_(b?[fiu]\d\d?|bool)(_\d+)?"
 )
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 # These keep the lanes that their operands have.
-_UNSPLATTED = ("splat", "any", "first_lanes", "low", "high", "join")
+_UNSPLATTED = ("splat", "any", "first_lanes", "low", "high", "join", "mul_even")
 
 
 class C:
@@ -66,6 +67,9 @@ class C:
 
     def unroll(self, trips: int) -> str:
         return f"#pragma GCC unroll {trips}"
+
+    def repeated(self, value: Code, times: int) -> str:
+        return f"{{[0 ... {times - 1}] = {value}}}"
 
     def scratch(self, memory: Memory, name: str, offset: Code) -> str:
         element = self.types.name(storage(memory.dtype))
@@ -99,7 +103,7 @@ class C:
         if simpler is not None:
             return show(simpler)
         code = self._rearrange(value, show)
-        if code is None and not any(self._is_pair(part) for part in (value, *value.operands)):
+        if code is None and not self.types.has_pair(value):
             code = self._operator(value, show) or self._builtin(value, show)
         if code is not None:
             return code
@@ -119,40 +123,47 @@ class C:
 
     def _simpler(self, value: Prim) -> Expr | None:
         """The same value as another primitive, or as none."""
-        op, dtype, operands = value.op, value.dtype, value.operands
-        if not operands:
-            return None
-        x = operands[0]
-        if op in ("convert", "bitcast", "splat", "any", "extract") and x.lanes == value.lanes:
-            if self.types.of(x) == self.types.of(value):
+        dtype, lanes, types = value.dtype, value.lanes, self.types
+        match value.op, value.operands:
+            case ("convert" | "bitcast" | "splat" | "any" | "extract", (x,)) if (
+                x.lanes == lanes and types.of(x) == types.of(value)
+            ):
                 return x
-            if op == "convert" and dtype is DataType.Bool:
+            case "convert", (x,) if dtype is DataType.Bool:
                 return ne(x, 0)
-            if op == "convert" and x.dtype is DataType.Bool and x.lanes > 1:
+            case "convert", (x,) if lanes > 1 and x.dtype is DataType.Bool:
                 return select(x, const(1, dtype), 0)
-            if dtype.is_integer and x.dtype.is_integer and value.lanes > 1 and op == "convert":
+            case "convert", (x,) if lanes > 1 and dtype.is_integer and x.dtype.is_integer:
                 if dtype.itemsize == x.dtype.itemsize:
                     return bitcast(x, dtype)
                 if dtype.itemsize < x.dtype.itemsize and not self._is_pair(x):
                     return prim("pack", x, dtype=dtype, detail=0)
-        if op == "extract" and self._is_pair(x):
-            assert isinstance(value.detail, int)
-            upper, number = divmod(value.detail, x.lanes // 2)
-            return extract(half(x, "high" if upper else "low"), number)
-        if op == "fma" and (self.types.isa == "sse2" or not dtype.is_float):
-            return add(mul(x, operands[1]), operands[2])
-        if op == "add" and isinstance(operands[1], Const) and -(2**31) < operands[1].value < 0:
-            return Prim(dtype, value.lanes, "sub", (x, const(-operands[1].value, dtype)), None)
-        if op in ("min", "max") and dtype is DataType.Bool:
-            return prim("and" if op == "min" else "or", *operands)
+            case "bitcast", (Prim(op="bitcast") as x,):
+                return Prim(dtype, lanes, "bitcast", x.operands, None)
+            case "select", (mask, Const(value=-1), Const(value=0)) if mask.lanes > 1:
+                if dtype is types.mask_lane(lanes):
+                    return bitcast(mask, dtype)
+            case "lt", (Prim(op="lane") as x, Prim(op="convert", lanes=1, operands=(count,))):
+                if x.dtype is types.mask_lane(lanes) and count.dtype is DataType.Index:
+                    return first_lanes(count, lanes)
+            case "extract", (x,) if self._is_pair(x) and isinstance(value.detail, int):
+                upper, number = divmod(value.detail, x.lanes // 2)
+                return extract(half(x, "high" if upper else "low"), number)
+            case "fma", (a, b, c) if types.isa == "sse2" or not dtype.is_float:
+                return add(mul(a, b), c)
+            case "add", (x, Const(value=number)) if -(2**31) < number < 0:
+                return Prim(dtype, lanes, "sub", (x, const(-number, dtype)), None)
+            case "min" | "max", (a, b) if dtype is DataType.Bool:
+                return prim("and" if value.op == "min" else "or", a, b)
         return None
 
     def _rearrange(self, value: Prim, show: Show) -> Code | None:
         """Primitives that only move lanes about, where they need no helper."""
         op, operands = value.op, value.operands
         if op == "select" and operands[0].lanes == 1:
-            then, otherwise = (self._typed(splat(o, value.lanes), show) for o in operands[1:])
-            return ternary(show(operands[0]), then, otherwise)
+            then, otherwise = (splat(operand, value.lanes) for operand in operands[1:])
+            typed = self._typed(then, show) if isinstance(otherwise, Const) else show(then)
+            return ternary(show(operands[0]), typed, show(otherwise))
         if op == "extract":
             lane = postfix(show(operands[0]), f"[{value.detail}]")
             return infix(lane, "!=", Code("0")) if value.dtype is DataType.Bool else lane
@@ -170,6 +181,10 @@ class C:
             return Code(f"({self.types.of(value)}){{{listed(range(value.lanes))}}}")
         if op == "shuffle":
             assert isinstance(value.detail, tuple)
+            if operands[0] is operands[1] and operands[0].lanes == value.lanes:
+                distance = value.detail[0]
+                if value.detail == tuple(k ^ distance for k in range(value.lanes)):
+                    return call(self.helpers.swap(value, distance), show(operands[0]))
             lanes = max(operand.lanes for operand in operands)
             a, b = (show(splat(o, value.lanes if lanes == 1 else lanes)) for o in operands)
             return call("__builtin_shufflevector", a, b, *value.detail)
@@ -211,9 +226,12 @@ class C:
             a = splat(a, value.lanes)
             if op == "shl" and isinstance(a, Const) and not a.dtype.is_unsigned:
                 return None
-        left, right = self._typed(a, show), show(b)
-        if op not in ("shl", "shr") and not isinstance(b, Const):
-            left = show(a)
+            if isinstance(b, Const):
+                return infix(self._typed(a, show), symbol, Code(str(b.value)))
+        needs_type = op in ("shl", "shr") or isinstance(b, Const)
+        left, right = self._typed(a, show) if needs_type else show(a), show(b)
+        if op == "add" and a.dtype is DataType.Index and not isinstance(a, Const):
+            return plus(left, right)
         if op in COMPARISONS and left.text.startswith("!"):
             left = Code(f"({left})")
         return infix(left, symbol, right)

@@ -7,6 +7,7 @@ only the C dialect knows:
     encode decode    a value to the bits of the memory type `detail`, and back
     pack             part number `detail` of each integer lane, as a narrower integer
     unchecked_div    with unchecked_mod: C's operators, for a divisor that cannot trap
+    mul_even         on x86, the UInt64 products of the even lanes of two UInt32 vectors
     first_lanes      a mask of the lanes below a count
     truncate         a float in range to an integer
     eq ne lt le      with an integer result: -1 in each lane where it holds
@@ -28,6 +29,7 @@ from fuser.kernel.primitives import (
     convert,
     either,
     eq,
+    lane,
     le,
     lt,
     mul,
@@ -60,7 +62,12 @@ bit_and, bit_or, bit_xor, shl, shr = map(_operator, ("and", "or", "xor", "shl", 
 
 
 def bitcast(value: Expr, dtype: DataType) -> Expr:
-    return value if value.dtype is dtype else prim("bitcast", value, dtype=dtype)
+    """The same bits, in as many lanes as they fill. A mask keeps its lanes."""
+    if value.dtype is dtype:
+        return value
+    is_mask = DataType.Bool in (value.dtype, dtype)
+    lanes = value.lanes if is_mask else value.lanes * value.dtype.itemsize // dtype.itemsize
+    return Prim(dtype, lanes, "bitcast", (value,), None)
 
 
 def bits(value: Expr) -> Expr:
@@ -81,11 +88,15 @@ def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
     return Prim(a.dtype, len(picks), "shuffle", (a, b), tuple(picks))
 
 
+def first_lanes(count: Expr, lanes: int) -> Expr:
+    return Prim(DataType.Bool, lanes, "first_lanes", (count,), None)
+
+
 def by_halves(value: Prim) -> Expansion:
     """For a primitive that takes or gives a pair of registers."""
     lanes = value.lanes // 2
     if value.op == "lane":
-        low = Prim(value.dtype, lanes, "lane", (), None)
+        low = lane(value.dtype, lanes)
         return Expansion(join(low, add(low, lanes)))
     if value.op == "shuffle":
         assert isinstance(value.detail, tuple)
@@ -215,14 +226,26 @@ def _divide_index(value: Prim, types: Types) -> Expansion:
         result = sub(quotient, convert(lt(rest, 0), a.dtype))
     else:
         result = add(quotient, convert(lt(0, rest), a.dtype))
-    return _named(select(eq(b, 0), 0, result), divisor=divisor, quotient=result)
+    return _named(select(eq(b, 0), 0, result), by_zero=eq(b, 0), divisor=divisor, quotient=result)
 
 
 def _mulhi(value: Prim, types: Types) -> Expansion | None:
-    if value.lanes > 1:
+    lanes = value.lanes
+    if lanes == 1:
+        a, b = (convert(operand, DataType.UInt64) for operand in value.operands)
+        return Expansion(convert(shr(mul(a, b), 32), value.dtype))
+    if types.isa == "neon" or 4 * lanes < types.register:
         return None
-    a, b = (convert(operand, DataType.UInt64) for operand in value.operands)
-    return Expansion(convert(shr(mul(a, b), 32), value.dtype))
+
+    def products(*operands: Expr) -> Expr:
+        return bitcast(Prim(DataType.UInt64, lanes // 2, "mul_even", operands, None), value.dtype)
+
+    def swapped(x: Expr) -> Expr:
+        return shuffle(x, x, [k ^ 1 for k in range(lanes)])
+
+    even, odd = products(*value.operands), products(*map(swapped, value.operands))
+    body = shuffle(swapped(even), odd, [k + lanes * (k % 2) for k in range(lanes)])
+    return _named(body, even=even, odd=odd)
 
 
 def goes_through_double(value: Prim, types: Types) -> bool:
@@ -244,6 +267,12 @@ def _convert(value: Prim, types: Types) -> Expansion | None:
             safe = select(lt(prim("abs", x), limit), x, -limit)
         comment = "Out of range, where C's cast is undefined, this gives the lowest integer."
         return _named(prim("truncate", safe, dtype=value.dtype), comment, safe=safe)
+    if x.dtype.itemsize == 1 and x.lanes == 4 and types.register == 16:
+        doubled = bitcast(splat(bitcast(x, DataType.UInt32), 4), x.dtype)
+        for dtype in (DataType.UInt16, integer(4, signed=not x.dtype.is_unsigned)):
+            picks = [k // 2 + doubled.lanes * (k % 2) for k in range(doubled.lanes)]
+            doubled = bitcast(shuffle(doubled, doubled, picks), dtype)
+        return Expansion(bitcast(shr(doubled, 24), value.dtype), "Each byte fills a lane first.")
     if goes_through_double(value, types):
         shifted = bits(x) if x.dtype.is_unsigned else add(bits(x), 1 << 53)
         fits = eq(shr(shifted, 53 if x.dtype.is_unsigned else 54), 0)
@@ -322,19 +351,22 @@ def _pack(value: Prim, types: Types) -> Expansion:
             prim("truncate", shr(x, 8 * size * part) if part else x, dtype=value.dtype)
         )
     ratio = x.dtype.itemsize // size
-    pieces = Prim(value.dtype, ratio * x.lanes, "bitcast", (x,), None)
+    pieces = bitcast(x, value.dtype)
     picks = range(part, pieces.lanes, ratio)
     if size == 4 or x.lanes == 4:
         return Expansion(shuffle(pieces, pieces, picks))
     # Within each 128-bit half first, since AVX2 moves nothing under 32 bits across them.
     packed = shuffle(pieces, pieces, [*picks[:4]] * ratio + [*picks[4:]] * ratio)
-    groups = Prim(integer(4 * size, signed=False), 2 * ratio, "bitcast", (packed,), None)
-    body = Prim(value.dtype, value.lanes, "bitcast", (shuffle(groups, groups, (0, ratio)),), None)
+    groups = bitcast(packed, integer(4 * size, signed=False))
+    body = bitcast(shuffle(groups, groups, (0, ratio)), value.dtype)
     return _named(body, pieces=pieces, halves=groups)
 
 
 def _half_mask(value: Prim, types: Types) -> Expansion:
     (mask,) = value.operands
+    if types.isa == "avx2":
+        widened = convert(half(bitcast(mask, DataType.Int32), value.op), DataType.Int)
+        return Expansion(bitcast(widened, DataType.Bool))
     first = 0 if value.op == "low" else value.lanes
     doubled = shuffle(mask, mask, [first + k // 2 for k in range(mask.lanes)])
     return Expansion(Prim(DataType.Bool, value.lanes, "bitcast", (doubled,), None))
@@ -344,14 +376,19 @@ def _join(value: Prim, types: Types) -> Expansion:
     low, high = value.operands
     if value.dtype is not DataType.Bool:
         return Expansion(shuffle(low, high, range(value.lanes)))
-    low, high = (Prim(DataType.Bool, value.lanes, "bitcast", (m,), None) for m in (low, high))
-    return Expansion(shuffle(low, high, range(0, 2 * value.lanes, 2)))
+    low, high = (Prim(DataType.Float, value.lanes, "bitcast", (m,), None) for m in (low, high))
+    if types.isa == "avx2":  # two cheap shuffles, where a compiler would take three slow ones
+        pairs = bitcast(shuffle(low, high, (0, 2, 8, 10, 4, 6, 12, 14)), DataType.Double)
+        packed = shuffle(pairs, pairs, (0, 2, 1, 3))
+    else:
+        packed = shuffle(low, high, range(0, 2 * value.lanes, 2))
+    return Expansion(Prim(DataType.Bool, value.lanes, "bitcast", (packed,), None))
 
 
 def _first_lanes(value: Prim, types: Types) -> Expansion:
     dtype = types.mask_lane(value.lanes)
     count = splat(convert(value.operands[0], dtype), value.lanes)
-    return Expansion(lt(Prim(dtype, value.lanes, "lane", (), None), count))
+    return Expansion(lt(lane(dtype, value.lanes), count), "A mask of the first `count` lanes.")
 
 
 _RULES: dict[str, Callable[[Prim, Types], Expansion | None]] = {

@@ -10,7 +10,7 @@ from fuser.codegen.c.instructions import instruction
 from fuser.codegen.c.types import Types, suffix
 from fuser.codegen.definitions import Definitions, fill
 from fuser.codegen.printer import Dialect, Printer, Verbatim
-from fuser.codegen.syntax import Code, comment, listed
+from fuser.codegen.syntax import COLUMNS, Code, comment, listed, wrapped
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Expr, Function, Prim, Symbol
@@ -33,10 +33,7 @@ def verbatim(text: str | Code, dtype: DataType, lanes: int = 1) -> Expr:
 
 def braces(type_name: str, items: list[str]) -> str:
     """A compound literal, for a `return` statement."""
-    if len(listed(items)) <= 76:
-        return f"({type_name}){{{listed(items)}}}"
-    rows = textwrap.wrap(listed(item.replace(" ", "\0") for item in items) + ",", 88)
-    return "\n    ".join([f"({type_name}){{", *rows]).replace("\0", " ") + "\n}"
+    return f"({type_name}){{{wrapped(items, COLUMNS - 28)}}}"
 
 
 class Helpers:
@@ -72,6 +69,16 @@ class Helpers:
         signature = (value.op, value.detail if value.op != "check_index" else None)
         return self._definitions.helper(_name(value), lambda n: self._write(n, value), signature)
 
+    def swap(self, value: Expr, distance: int) -> str:
+        """The helper that gives lane k of a vector to lane k ^ distance."""
+        lanes, vector = value.lanes, self._types.of(value)
+        verb = "reverse" if distance == lanes - 1 > 1 else f"swap{distance}"
+        picks = listed(k ^ distance for k in range(lanes))
+        body = f"return __builtin_shufflevector(x, x, {picks});"
+        return self.define(
+            f"{verb}_{suffix(value.dtype, lanes)}", vector, {"x": vector}, lambda: body
+        )
+
     def _lay_out(
         self, name: str, result: str, parameters: Mapping[str, str], body: str, note: str
     ) -> str:
@@ -82,12 +89,12 @@ class Helpers:
             comments=[comment(line) for line in textwrap.wrap(note, 96)],
             result=result,
             name=name,
-            parameters=listed(declared) or "void",
+            parameters=wrapped(declared, COLUMNS - len(f"INLINE {result} {name}() {{")) or "void",
             body="\n".join(s if s.startswith("#") else f"    {s}" for s in body.split("\n")),
         )
 
     def _print(self, name: str, function: Function) -> str:
-        statements, result = place_function(function)
+        statements, result = place_function(function, self._types.has_pair)
         printer = Printer(self._dialect, function.parameters)
         printer.block(statements, result=result)
         lines = [f"(void){printer.names[p]};" for p in function.parameters if p not in printer.used]
@@ -107,7 +114,7 @@ class Helpers:
         if value.op == "check_index":
             parameters |= {"code": "int32_t", "failure": "int32_t *"}
             return self._lay_out(name, types.of(value), parameters, self._check(*operands), "")
-        has_pair = any(types.is_pair(part.dtype, part.lanes) for part in (value, *symbols))
+        has_pair = types.has_pair(value)
         body = None if has_pair else instruction(value, types) or self._plain(value, operands)
         if body is None:
             expansion = by_halves(value) if has_pair else expand(value, types)
@@ -171,7 +178,9 @@ def _name(value: Prim) -> str:
     op, detail = value.op, value.detail
     if op in ("floor_div", "ceil_div"):
         return op
-    if op in ("splat", "lane", "join", "check_index", "first_lanes"):
+    if op == "first_lanes":
+        return f"first_of_{value.lanes}"
+    if op in ("splat", "lane", "join", "check_index"):
         return f"{op}_{suffix(value.dtype, value.lanes)}"
     source = value.operands[-1]
     given = suffix(

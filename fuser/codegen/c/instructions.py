@@ -101,6 +101,18 @@ def _x86_other(value: Prim, types: Types, names: list[str]) -> dict[str, str]:
         if value.dtype is real:
             return {"": x86(name, b, a, to_real + mask)}
         return {"": f"({types.of(value)})" + x86(name, to_real + b, to_real + a, to_real + mask)}
+    if value.op == "mul_even":
+        a, b = (f"({types.builtin(4, size)}){name}" for name in names)
+        result = f"({types.of(value)})"
+        if size < 64:
+            return {"": result + x86(f"pmuludq{8 * size}", a, b)}
+        return {
+            "defined(__clang__)": result + x86("pmuludq512", a, b),
+            "": result + x86("pmuludq512_mask", a, b, f"({types.builtin(8, size)}){{0}}", -1),
+        }
+    if value.op == "truncate" and (value.dtype.itemsize, value.lanes) == (1, 16):
+        operands = f"({types.builtin(4, 64)}){names[0]}", f"({types.builtin(1, 16)}){{0}}"
+        return {"": f"({types.of(value)})" + x86("pmovdb512_mask", *operands, -1)}
     to_int32 = (value.op, source.dtype, value.dtype) == ("convert", DataType.Float, DataType.Int32)
     if to_int32 and size == 64:
         return {"": x86("cvttps2dq512_mask", *names, f"({types.of(value)}){{0}}", -1, _USUAL)}
@@ -118,6 +130,12 @@ def _neon(value: Prim, types: Types, names: list[str]) -> str | None:
         a, b, c = names
         text = f"fmla %0{shape}, %1{shape}, %2{shape}"
         return f'__asm__("{text}" : "+w"({c}) : "w"({a}), "w"({b}));\nreturn {c};'
+    if (value.op, value.operands[0].dtype, value.dtype) == (
+        "convert",
+        DataType.Float,
+        DataType.Double,
+    ):
+        return _assembly("fcvtl %0.2d, %1.2s", types.of(value), names[0])
     if value.op in _NEON:
         return _assembly(f"{_NEON[value.op]} %0{shape}, %1{shape}", types.of(value), names[0])
     return None

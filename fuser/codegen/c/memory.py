@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fuser.codegen.c.expansions import bit_and, bitcast, half, join, shuffle
+from fuser.codegen.c.expansions import bit_and, bitcast, first_lanes, half, join, shuffle
 from fuser.codegen.c.helpers import Helpers, braces, verbatim
 from fuser.codegen.c.instructions import mask_bits, width, x86
 from fuser.codegen.c.types import Types, integer, storage, suffix
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
-from fuser.codegen.syntax import Code, call, infix, listed, ternary
+from fuser.codegen.syntax import Code, call, listed, plus, ternary
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim
 from fuser.kernel.primitives import both, const, convert, ne, prim, splat
 from fuser.kernel.statements import Store, Transpose
 
-_LAYOUTS = {1: "", -1: "reversed", 2: "even"}
+_LAYOUTS: dict[int | None, str] = {1: "", -1: "reversed", 2: "even"}
 
 
 @dataclass(frozen=True)
@@ -156,17 +156,18 @@ class Accesses:
             layout, arguments = "indexed", [show(address.memory), show(address.offset)]
         else:
             stride = stride or const(0, DataType.Index)
-            layout = _LAYOUTS.get(int(stride.value)) if isinstance(stride, Const) else None
+            known = int(stride.value) if isinstance(stride, Const) else None
+            layout = _LAYOUTS.get(known, "strided")
             arguments = [pointer(address.memory, address.offset, show)]
             is_whole = count is None and mask is None
-            if layout is None or (layout == "even" and not (loading and is_whole)):
+            if layout == "strided" or (layout == "even" and not (loading and is_whole)):
                 layout = "strided"
                 arguments.append(show(stride))
         form = _Form(address.memory.dtype, lanes, layout, "")
         if count is not None:
             if mask is None and not layout and not self._types.is_pair(form.raw, lanes):
                 return replace(form, part="first"), [*arguments, show(count)]
-            first = _first_lanes(count, lanes)
+            first = first_lanes(count, lanes)
             mask = first if mask is None else both(mask, first)
         if mask is None:
             return form, arguments
@@ -217,7 +218,7 @@ class Accesses:
         ]
 
     def _reversed(self, value: Expr) -> Expr:
-        return shuffle(value, value, range(value.lanes - 1, -1, -1))
+        return shuffle(value, value, range(value.lanes)[::-1])
 
     def _read(self, form: _Form) -> str:
         lanes, compute, text = form.lanes, form.dtype.compute, self._text
@@ -243,8 +244,8 @@ class Accesses:
         raw = self._types.name(form.raw, lanes)
         value = self._masked_instruction(form, None) if form.part and not form.layout else None
         if value is None and form.part == "first":
-            value = f"{self._bytes('read')}(p, {_byte_count(form)})"
-            value = self._resize(value, form, from_pair=True)
+            value = f"{self._bytes('read')}(p, count, sizeof *p)"
+            value = self._resize(value, form, from_words=True)
         elif form.layout and not form.part:
             offsets = form.extras.get("offsets")
             places = [
@@ -254,13 +255,14 @@ class Accesses:
                 for k in range(lanes)
             ]
             value = braces(raw, [f"p[{place}]" for place in places])
+        elif not form.part:
+            whole = verbatim(Code(f"*(const {raw} *)p", "prefix"), form.raw, lanes)
+            return f"return {text(self._decode(whole, form.dtype))};"
         decoded = text(self._decode(verbatim("v", form.raw, lanes), form.dtype)).text
         if value is not None:
             if decoded == "v":
                 return f"return {value};"
             return f"const {raw} v = {value};\nreturn {decoded};"
-        if not form.part:
-            return fill("c/load.j2", raw=raw, decoded=decoded)
         return fill("c/load_lanes.j2", raw=raw, decoded=decoded, **self._lanes(form, "load"))
 
     def _write(self, form: _Form) -> str:
@@ -283,16 +285,18 @@ class Accesses:
         if form.part == "streaming":
             vector = self._types.builtin(8, form.size)
             name = f"movntdq{width(form.size)}"
-            return head + fill("c/stream.j2", v=v, vector=vector, size=form.size, builtin=name)
+            return head + fill(
+                "c/stream.j2", v=v, raw=raw, vector=vector, size=form.size, builtin=name
+            )
         if form.layout or form.part:
             instruction = None if form.layout else self._masked_instruction(form, v)
             if instruction is not None:
                 return f"{head}{instruction};"
             if form.part == "first":
-                words = self._resize(v, form, from_pair=False)
-                return f"{head}{self._bytes('write')}(p, {words}, {_byte_count(form)});"
+                words = self._resize(v, form, from_words=False)
+                return f"{head}{self._bytes('write')}(p, {words}, count, sizeof *p);"
             return head + fill("c/store_lanes.j2", v=v, **self._lanes(form, "store"))
-        return f"{head}__builtin_memcpy(p, &{v}, sizeof {v});"
+        return f"*({raw} *)p = {encoded};"
 
     def _lanes(self, form: _Form, verb: str) -> dict[str, object]:
         """The context of a template that moves one lane at a time."""
@@ -320,7 +324,7 @@ class Accesses:
                 return x86(f"store{name}", "(void *)p", f"({vector}){stored}", bits)
             loaded = x86(f"load{name}", "(const void *)p", f"({vector}){{0}}", bits)
         elif types.isa == "avx2" and size >= 4:
-            mask = form.extras.get("mask") or _first_lanes(form.extras["count"], lanes)
+            mask = form.extras.get("mask") or first_lanes(form.extras["count"], lanes)
             if form.size < types.register:
                 mask = convert(bitcast(mask, DataType.Int), DataType.Int32)
             vector = types.builtin(size, form.size)
@@ -333,21 +337,22 @@ class Accesses:
             return None
         return f"({types.name(form.raw, lanes)}){loaded}"
 
-    def _resize(self, value: str, form: _Form, *, from_pair: bool) -> str:
+    def _resize(self, value: str, form: _Form, *, from_words: bool) -> str:
         """Between a vector of at most 16 bytes and the two words that hold it."""
         raw, words = self._types.name(form.raw, form.lanes), self._types.name(DataType.UInt64, 2)
         if form.size == 16:
-            return f"({raw if from_pair else words}){value}"
+            return f"({raw if from_words else words}){value}"
         word = self._types.name(integer(form.size, signed=False))
-        return f"({raw})({word}){value}[0]" if from_pair else f"({words}){{({word}){value}}}"
+        return f"({raw})({word}){value}[0]" if from_words else f"({words}){{({word}){value}}}"
 
     def _bytes(self, verb: str) -> str:
         """The helper that reads or writes up to 16 bytes, in two pieces that may overlap."""
         words = self._types.name(DataType.UInt64, 2)
         if verb == "read":
-            result, parameters = words, {"memory": "const void *", "n": "int64_t"}
+            result, parameters = words, {"memory": "const void *"}
         else:
-            result, parameters = "void", {"memory": "void *", "v": words, "n": "int64_t"}
+            result, parameters = "void", {"memory": "void *", "v": words}
+        parameters |= {"count": "int64_t", "size": "int64_t"}
         note = f"{verb.capitalize()} 1 to 16 bytes, in pieces that may overlap."
         return self._helpers.define(
             f"{verb}_bytes", result, parameters, lambda: fill(f"c/{verb}_bytes.j2"), note
@@ -357,14 +362,4 @@ class Accesses:
 def pointer(memory: Memory, offset: Expr, show: Show) -> Code:
     if isinstance(offset, Const) and offset.value == 0:
         return show(memory)
-    code = show(offset)
-    # Without parentheses each partial sum is a pointer too, and it might be a wild one.
-    return infix(show(memory), "+", code)
-
-
-def _first_lanes(count: Expr, lanes: int) -> Expr:
-    return Prim(DataType.Bool, lanes, "first_lanes", (count,), None)
-
-
-def _byte_count(form: _Form) -> str:
-    return "count" if form.dtype.itemsize == 1 else f"{form.dtype.itemsize} * count"
+    return plus(show(memory), show(offset))

@@ -10,7 +10,7 @@ from __future__ import annotations
 from fuser.codegen.definitions import Definitions
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
-from fuser.kernel.expressions import Expr
+from fuser.kernel.expressions import Expr, Prim
 from fuser.targets import Cpu
 
 _SCALARS = {DataType.Bool: "bool", DataType.Float: "float", DataType.Double: "double"}
@@ -54,10 +54,10 @@ class Types:
         if lanes == 1:
             return _SCALARS.get(dtype) or f"{storage(dtype).value}_t"
         if dtype is DataType.Bool:
-            return self.vector(f"mask{lanes}", self.name(self.mask_lane(lanes)), self.register)
+            return self._vector(f"mask{lanes}", self.mask_lane(lanes), lanes)
         name = suffix(dtype, lanes)
         if not self.is_pair(dtype, lanes):
-            return self.vector(name, self.name(dtype), dtype.itemsize * lanes)
+            return self._vector(name, dtype, lanes)
         half = self.name(dtype, lanes // 2)
         self._definitions.declare(f"typedef struct {{ {half} lo, hi; }} {name};")
         return name
@@ -68,14 +68,20 @@ class Types:
     def builtin(self, lane_size: int, size: int) -> str:
         """The integer vector of `size` bytes, as x86's builtins spell it."""
         lanes = size // lane_size
-        if lane_size == 1:
-            return self.vector(f"charx{lanes}", "char", size)
-        if lane_size == 8:
-            return self.vector(f"llongx{lanes}", "long long", size)
-        return self.name(integer(lane_size, signed=True), lanes)
-
-    def vector(self, name: str, element: str, size: int) -> str:
+        if lane_size in (2, 4):
+            return self.name(integer(lane_size, signed=True), lanes)
+        name, element = (
+            (f"charx{lanes}", "char") if lane_size == 1 else (f"llongx{lanes}", "long long")
+        )
         self._definitions.declare(f"typedef {element} {name} __attribute__((vector_size({size})));")
+        return name
+
+    def _vector(self, name: str, dtype: DataType, lanes: int) -> str:
+        """It is aligned as one element is, so a pointer to it may point anywhere in an array."""
+        attributes = f"vector_size({dtype.itemsize * lanes}), aligned({dtype.itemsize})"
+        self._definitions.declare(
+            f"typedef {self.name(dtype)} {name} __attribute__(({attributes}));"
+        )
         return name
 
     def mask_lane(self, lanes: int) -> DataType:
@@ -86,6 +92,10 @@ class Types:
     def size(self, dtype: DataType, lanes: int) -> int:
         is_mask = dtype is DataType.Bool and lanes > 1
         return self.register if is_mask else dtype.itemsize * lanes
+
+    def has_pair(self, value: Prim) -> bool:
+        """Whether a primitive takes or gives a pair of registers."""
+        return any(self.is_pair(part.dtype, part.lanes) for part in (value, *value.operands))
 
     def is_pair(self, dtype: DataType, lanes: int) -> bool:
         return self.size(dtype, lanes) > self.register
