@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,10 @@ from fuser.runtime.inputs import describe, describe_each
 from fuser.runtime.toolchain import find_toolchain
 from fuser.targets import Target
 
-__all__ = ["Executable", "LoadedPlan", "check_arguments", "describe"]
+__all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
+
+# Each is called with every new `Executable`, and may wrap its `launch`.
+observers: list[Callable[[Executable], None]] = []
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class LoadedPlan:
     plan: Plan
     # The arguments of the call that it was first needed for.
     arguments: tuple[Argument, ...]
+    variant: Variant
 
 
 class Executable:
@@ -42,10 +47,13 @@ class Executable:
         self, fusion: Fusion, repro: Callable[[Sequence[Argument]], str] | None = None
     ) -> None:
         self.fusion = fusion
-        self.launch = Launcher(self._add_variant)
+        self.launcher = Launcher(self._add_variant)
+        self.launch: Callable[..., list[Any]] = self.launcher
         self.variants: list[LoadedPlan] = []
         self._repro = repro
         self._fingerprint: str | None = None
+        for observer in observers:
+            observer(self)
 
     def _add_variant(self, inputs: tuple[object, ...]) -> None:
         # The inputs are flat already, so any list that is left is a mistake.
@@ -53,7 +61,7 @@ class Executable:
         if any(isinstance(value, TensorInfo) for value in inputs):
             raise InputError("A call needs arrays. A description of one can only be inspected.")
         with locks.exclusive(self):
-            if self.launch.serves(inputs):
+            if self.launcher.serves(inputs):
                 return  # another thread got here first
             try:
                 plan, variant = self._prepare(inputs, arguments)
@@ -63,8 +71,8 @@ class Executable:
                 raise
             except Exception as error:
                 raise self._bug(f"{type(error).__name__}: {error}", arguments) from error
-            self.variants.append(LoadedPlan(plan, arguments))
-            self.launch.add(variant)
+            self.variants.append(LoadedPlan(plan, arguments, variant))
+            self.launcher.add(variant)
 
     def _prepare(
         self, inputs: tuple[object, ...], arguments: tuple[Argument, ...]

@@ -14,8 +14,7 @@ from fuser.errors import InternalError, ToolchainError
 from fuser.runtime import locks
 from fuser.runtime.toolchain import Toolchain
 
-# Kernels need no start-up files, and the process already has libc. Linking is quicker without.
-_SHARED = ("-pipe", "-fPIC", "-shared", "-nostdlib")
+_SHARED = ("-pipe", "-fPIC", "-shared")
 _LIBRARIES = ("-lm", "-lgcc")
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
 

@@ -22,14 +22,14 @@ _serial_numbers = itertools.count(1)
 class Library:
     """A shared library, unloaded when the last variant that uses it is gone."""
 
-    def __init__(self, contents: bytes) -> None:
+    def __init__(self, binary: bytes) -> None:
         # Loading our own copy means that the bytes we checked are the bytes that run, whatever
         # happens to the cache. The loader knows a library by its path and descriptors are
         # reused, so each path spells out a serial number in steps that lead nowhere.
         steps = "".join("./" if bit == "1" else "/" for bit in f"{next(_serial_numbers):b}")
         try:
             with open(os.memfd_create("fuser-kernel"), "wb") as file:
-                file.write(contents)
+                file.write(binary)
                 file.flush()
                 folder = os.path.realpath("/proc/self/fd")
                 self._handle = _native.open_library(f"{folder}/{steps}{file.fileno()}")
@@ -48,38 +48,50 @@ _recent: collections.deque[Library] = collections.deque(maxlen=64)
 def load(sources: Sequence[Source], toolchain: Toolchain) -> list[Library]:
     """Give a library for each source. Those that must be compiled are compiled side by side."""
     cache = Cache.current()
-    keys = [make_key(source.key, toolchain.command, toolchain.identity) for source in sources]
+    keys = [_key(source, toolchain) for source in sources]
     texts = {key: source.text for key, source in zip(keys, sources, strict=True)}
     libraries = {key: library for key in texts if (library := _find(cache, key))}
 
     def build(key: str) -> None:
         with cache.locked(key):
-            libraries[key] = _find(cache, key) or _compile(cache, key, texts[key], toolchain)
+            libraries[key] = _find(cache, key) or _open(
+                cache, key, _compile(cache, key, texts[key], toolchain)
+            )
 
     _run_in_parallel(build, [key for key in texts if key not in libraries])
     return [libraries[key] for key in keys]
 
 
+def contents(source: Source, toolchain: Toolchain) -> bytes:
+    """Give the bytes of a source's shared library, without loading it."""
+    cache, key = Cache.current(), _key(source, toolchain)
+    with cache.locked(key):
+        return cache.read(f"kernels/{key}") or _compile(cache, key, source.text, toolchain)
+
+
+def _key(source: Source, toolchain: Toolchain) -> str:
+    return make_key(source.key, toolchain.command, toolchain.identity)
+
+
 def _find(cache: Cache, key: str) -> Library | None:
     if library := _loaded.get((cache.root, key)):
         return library
-    contents = cache.read(f"kernels/{key}")
-    return None if contents is None else _open(cache, key, contents)
+    binary = cache.read(f"kernels/{key}")
+    return None if binary is None else _open(cache, key, binary)
 
 
-def _compile(cache: Cache, key: str, text: str, toolchain: Toolchain) -> Library:
+def _compile(cache: Cache, key: str, text: str, toolchain: Toolchain) -> bytes:
     with locks.no_fork:
         from fuser.runtime.compiler import compile_library
 
-    contents = compile_library(text, toolchain)
+    binary = compile_library(text, toolchain)
     statistics.count_compilation()
-    library = _open(cache, key, contents)
-    cache.write(f"kernels/{key}", contents)
-    return library
+    cache.write(f"kernels/{key}", binary)
+    return binary
 
 
-def _open(cache: Cache, key: str, contents: bytes) -> Library:
-    library = _loaded[cache.root, key] = Library(contents)
+def _open(cache: Cache, key: str, binary: bytes) -> Library:
+    library = _loaded[cache.root, key] = Library(binary)
     _recent.append(library)
     return library
 

@@ -58,4 +58,7 @@ def find_toolchain() -> Toolchain:
     paths = [os.path.realpath(program) for program in programs if program]
     identity = tuple((path, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in paths)
     cpu = host_cpu()
-    return Toolchain(cpu, (*words, *flags(cpu), *settings.cflags()), identity)
+    # Linking is quicker without libc, which the process has already. The user's own flags, such
+    # as -fsanitize, may need the libraries that the compiler adds by default.
+    extra = settings.cflags() or ["-nostdlib"]
+    return Toolchain(cpu, (*words, *flags(cpu), *extra), identity)

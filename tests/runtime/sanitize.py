@@ -61,11 +61,14 @@ def run(name):
             "FUSER_CFLAGS": " ".join(flags),
             "FUSER_CACHE_DIR": str(folder / "cache"),
         }
+        environment = os.environ | variables
+        check = f"import fuser.runtime._native as n; assert n.__file__.startswith({path!r})"
+        subprocess.run([sys.executable, "-c", check], cwd=folder, env=environment, check=True)
         names = [*TESTS, "torch_tensors"] if name == "address" else TESTS
         files = [f"tests/test_{each}.py" for each in names]
         # A report ends the process at once, so it must not be captured.
-        command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-k", selection, *files]
-        return subprocess.run(command, cwd=folder, env=os.environ | variables).returncode
+        command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selection, *files]
+        return subprocess.run(command, cwd=folder, env=environment).returncode
 
 
 if __name__ == "__main__":

@@ -218,8 +218,8 @@ def test_libraries_are_unloaded_and_never_confused():
         maps = Path("/proc/self/maps").read_text()
         return maps.count("fuser-kernel"), len(os.listdir("/proc/self/fd"))
 
-    compilations()
-    contents = Cache.current().read(f"kernels/{entries()[0].name}")
+    contents = kernels.contents(scale_plan().sources[0], find_toolchain())
+    assert compilations() == 0
     before = usage()
     libraries = [kernels.Library(contents) for _ in range(200)]
     assert len({library.function("kernel")[0] for library in libraries}) == 200

@@ -163,6 +163,7 @@ def test_guards_choose_the_variant_and_a_miss_adds_one():
     sizes = [0, 2, 2, 0, 5, 2, 5, 0]
     assert [len(launch([X[:n]])[0]) - 100 for n in sizes] == sizes
     assert misses == [0, 2, 5]
+    assert launch.recent().serves([X[:0]])
 
 
 def test_miss_that_adds_nothing():

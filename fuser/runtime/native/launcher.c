@@ -115,7 +115,13 @@ static PyObject *serves(Launcher *self, PyObject *inputs) {
     return answer;
 }
 
+static PyObject *recent(Launcher *self, PyObject *unused) {
+    bool any = PyList_GET_SIZE(self->variants) > 0;
+    return Py_NewRef(any ? PyList_GET_ITEM(self->variants, 0) : Py_None);
+}
+
 static PyMethodDef methods[] = {
+    {"recent", (PyCFunction)recent, METH_NOARGS},
     {"add", (PyCFunction)add, METH_O},
     {"serves", (PyCFunction)serves, METH_O},
     {NULL},
