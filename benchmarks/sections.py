@@ -4,6 +4,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -45,18 +46,24 @@ _SMALL = 1 << 17
 def take_turns(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
     """Seconds a call, for each contender in each round."""
     reference = str(store_reference(case, pool.caches / "references"))
-    row: Row = {}
-    ready: dict[str, Process] = {}
-    for contender in contenders:
-        if contender is NUMBA_SERIAL and sum(case.problem.bytes_moved(case.shape)) > _SMALL:
-            continue
-        process = pool.get(contender)
+    small = sum(case.problem.bytes_moved(case.shape)) <= _SMALL
+    ready = {c.name: pool.get(c) for c in contenders if small or c is not NUMBA_SERIAL}
+
+    def prepare(name: str) -> dict:
         try:
-            process.ask("prepare", case.key, reference)
+            ready[name].ask("prepare", case.key, reference)
         except ContenderError as error:
-            row[contender.name] = {"error": str(error)}
-        else:
-            ready[contender.name], row[contender.name] = process, {"rounds": []}
+            del ready[name]
+            return {"error": str(error)}
+        return {"rounds": []}
+
+    # Preparing is mostly serial and is not timed, so it overlaps. The limit does time itself, to
+    # choose its loop.
+    libraries = [name for name in ready if name != LIMIT.name]
+    with ThreadPoolExecutor(FUSER.threads) as threads:
+        row: Row = dict(zip(libraries, threads.map(prepare, libraries), strict=True))
+    if LIMIT.name in ready:
+        row[LIMIT.name] = prepare(LIMIT.name)
 
     names, deadline = list(ready), time.monotonic() + _CASE_SECONDS
     for number in range(_ROUNDS):
@@ -104,6 +111,8 @@ def _first_call_trial(case: Case, contender: Contender) -> dict[str, float]:
         "warm": warm["seconds"][0],
     }
     if contender.library == "fuser":
+        if warm["compilations"]:
+            raise ContenderError("it compiled again with a warm cache")
         trial["compilations"] = softmax["compilations"] - more["compilations"]
     return trial
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import statistics
 import sys
 import time
 import traceback
@@ -35,11 +36,9 @@ class Worker:
 
     def turn(self, seconds: float) -> float:
         """The median time of a call, with its output's allocation and release."""
-        count = max(1, int(_BATCH / self._estimate))
         if self._estimate < _LONG_CALL:
-            self._batches(count, seconds / 3)
-        times = sorted(self._batches(count, seconds))
-        self._estimate = times[(len(times) - 1) // 2]
+            self._estimate = self._median(seconds / 3)
+        self._estimate = self._median(seconds)
         return self._estimate
 
     def release(self) -> None:
@@ -70,11 +69,12 @@ class Worker:
     def _bind(self, case: Case, inputs: list) -> Call:
         return self._peer.bind(case, inputs, **self._options)
 
-    def _batches(self, count: int, seconds: float) -> list[float]:
+    def _median(self, seconds: float) -> float:
+        count = max(1, int(_BATCH / self._estimate))
         end, times = time.perf_counter() + seconds, []
         while not times or time.perf_counter() < end:
             times.append(self._timer.timeit(count) / count)
-        return times
+        return statistics.median_low(times)
 
 
 def _resident(field: str) -> int:

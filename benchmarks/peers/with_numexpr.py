@@ -34,10 +34,6 @@ def bind(case, inputs):
     return Call(globals()[case.name], inputs)
 
 
-def multiply_add(a, b, c):
-    return evaluate("a * b + c")
-
-
 def _normal_cdf(d):
     k = evaluate(f"1 / (1 + {CDF_P} * abs(d))")
     return evaluate(f"where(d > 0, 1, 0) - where(d > 0, 1, -1) * {_TAIL}", out=k)

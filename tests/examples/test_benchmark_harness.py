@@ -74,7 +74,7 @@ def test_a_run_merges_into_the_results(tmp_path, capsys):
         for case, row in json.loads(stored)["sections"]["medium"].items()
     }
     assert timed == {
-        "row_sum 512x1024": ["fuser", "limit", "NumPy"],
+        "row_sum 512x1024": ["fuser", "NumPy", "limit"],
         "column_sum 512x1024": ["fuser", "limit"],
     }
 
