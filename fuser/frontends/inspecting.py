@@ -1,0 +1,26 @@
+"""The front ends' one way up to the tools, which are too slow to import with `fuser`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fuser.executable import Executable
+from fuser.runtime import locks
+
+if TYPE_CHECKING:
+    from fuser.tools.inspection import Report as Report
+
+
+def flatten(inputs: Sequence[Any]) -> list[Any]:
+    """Spread out vectors, and turn each `(shape, dtype)` into a `TensorInfo`."""
+    with locks.no_fork:
+        import fuser.tools.inspection as tool
+    return tool.flatten(inputs)
+
+
+def inspect(executable: Executable, inputs: Sequence[Any], target: str, **options: Any) -> Report:
+    """The options are those of `fuser.tools.inspection.inspect`."""
+    with locks.no_fork:
+        import fuser.tools.inspection as tool
+    return tool.inspect(executable, inputs, target, **options)

@@ -1,0 +1,51 @@
+"""What the C compiler or NVRTC makes of a kernel."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+from fuser.errors import ToolchainError
+from fuser.plan import Source
+from fuser.planning.planner import source_key
+from fuser.runtime import kernels
+from fuser.runtime.toolchain import find_toolchain
+from fuser.targets import Target
+from fuser.tools.inspection.report import Resources
+
+_INSTRUCTION = re.compile(r"^ +[0-9a-f]+:\t(.*)", re.MULTILINE)
+# The assembler pads loops and functions with these.
+_PADDING = re.compile(r"\bnop|xchg +%ax,%ax")
+
+
+class MachineCode(NamedTuple):
+    text: str
+    instructions: int
+    resources: tuple[Resources, ...] = ()
+
+
+def machine_code(source: str, target: Target) -> MachineCode:
+    return _disassemble(source)
+
+
+def _disassemble(source: str) -> MachineCode:
+    """Read the very library that a call loads."""
+    with tempfile.NamedTemporaryFile(prefix="fuser-") as library:
+        library.write(kernels.contents(Source(source_key(source), source), find_toolchain()))
+        library.flush()
+        command = [
+            "objdump",
+            "--disassemble",
+            "--section=.text",
+            "--no-show-raw-insn",
+            library.name,
+        ]
+        try:
+            listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise ToolchainError(f"Assembly needs objdump, from binutils: {error}") from error
+    text = listing[listing.index(".text") :].partition("\n")[2].lstrip("\n")
+    count = sum(not _PADDING.search(line) for line in _INSTRUCTION.findall(text))
+    return MachineCode(text.expandtabs(), count)

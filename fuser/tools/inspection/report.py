@@ -1,0 +1,192 @@
+"""What a report holds. It is all text and numbers, and its JSON has the same fields."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+JSON_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The IR after a pass. The first stage, `definition`, is the IR as it was recorded."""
+
+    name: str
+    ir: str
+    summary: str
+    # The lines of the IR that went and came, each after "- " or "+ ".
+    changes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Member:
+    tensor: str
+    axis: str
+    extent: str
+
+
+@dataclass(frozen=True)
+class Edge:
+    """`op` needs the two axes to have one extent."""
+
+    first: str
+    second: str
+    op: str
+
+
+@dataclass(frozen=True)
+class Group:
+    members: tuple[Member, ...]
+    edges: tuple[Edge, ...]
+    representative: Member
+    # constant, input, simplest or name.
+    rule: str
+    reason: str
+
+    @property
+    def extents(self) -> list[str]:
+        """Each distinct extent, the representative's first."""
+        return list(dict.fromkeys(m.extent for m in (self.representative, *self.members)))
+
+
+@dataclass(frozen=True)
+class ExactMap:
+    groups: tuple[Group, ...]
+
+
+@dataclass(frozen=True)
+class Op:
+    """A tensor of the IR after the last pass."""
+
+    tensor: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+    operands: tuple[str, ...]
+    is_output: bool
+    path: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    kind: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    # The tensors that it computes.
+    tensors: tuple[str, ...]
+    # Its place among the report's kernels. A library call has none.
+    kernel: int | None
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`consumer` reads `producer` from memory."""
+
+    producer: str
+    consumer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one function of a CUDA kernel needs."""
+
+    function: str
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    bytes_per_second: float
+    # The time to move the same bytes and compute nothing, over `seconds`.
+    share_of_limit: float
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str
+    schedule: str
+    source: str
+    # The routines of the source that these arguments run.
+    launches: tuple[str, ...]
+    bytes_read: int
+    bytes_written: int
+    # For each tensor, the lines of the source that compute it, counted from 1.
+    lines: dict[str, tuple[int, ...]]
+    # The disassembly, or the PTX. This and the rest are filled in on request.
+    assembly: str | None = None
+    instructions: int | None = None
+    resources: tuple[Resources, ...] = ()
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    # Those of the call that first needed it.
+    arguments: tuple[str, ...]
+    cause: str
+    guards: tuple[str, ...]
+    # Whether it serves the arguments that the report is about.
+    serves: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    name: str
+    target: str
+    # The instruction set or the GPU architecture.
+    machine: str
+    arguments: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    exact_map: ExactMap
+    ops: tuple[Op, ...]
+    segments: tuple[Segment, ...]
+    cuts: tuple[Cut, ...]
+    kernels: tuple[Kernel, ...]
+    variants: tuple[Variant, ...]
+
+    def to_json(self) -> str:
+        return json.dumps({"format": JSON_FORMAT, **dataclasses.asdict(self)}, indent=1)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no other file. It is written to `path` too, if that is given."""
+        from fuser.tools.inspection.page import render_page
+
+        page = render_page(self.name, [self])
+        if path is not None:
+            Path(path).write_text(page, encoding="utf-8")
+        return page
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's style and script apart from the notebook's.
+        return (
+            f'<iframe srcdoc="{html.escape(self.to_html())}" sandbox="allow-scripts" '
+            'title="fuser report" style="width: 100%; height: 800px; border: 0"></iframe>'
+        )
+
+    def __rich__(self) -> RenderableType:
+        from fuser.tools.inspection.terminal import render
+
+        return render(self)
+
+    def __str__(self) -> str:
+        from fuser.tools.inspection.terminal import plain_text
+
+        return plain_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report on {self.name!r}, for {self.target}: print it, or call to_html()>"

@@ -1,0 +1,82 @@
+"""The variants that have been compiled, and why the earlier ones could not serve."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fuser import settings
+from fuser.arguments import Argument, TensorInfo
+from fuser.executable import Executable
+from fuser.ir.evaluate_scalars import evaluator
+from fuser.ir.nodes import Guard
+from fuser.ir.scalars import TRUE
+from fuser.pipeline import compile_fusion
+from fuser.runtime.toolchain import host_cpu
+from fuser.tools.inspection import words
+from fuser.tools.inspection.report import Variant
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    executable: Executable
+    arguments: tuple[Argument, ...]
+    guards: tuple[Guard, ...]
+
+    def unmet(self, arguments: Sequence[Argument]) -> list[str]:
+        evaluate = evaluator(arguments)
+        return list(dict.fromkeys(g.reason for g in self.guards if not evaluate(g.condition)))
+
+
+def describe_variants(
+    executables: Sequence[Executable], inspected: Executable, arguments: Sequence[Argument]
+) -> tuple[Variant, ...]:
+    """`executables` are the traces of one function, in the order that they were made."""
+    compiled: list[_Compiled] = []
+    variants = []
+    for executable in executables:
+        for loaded in executable.variants:
+            # A plan keeps its guards without their reasons, and may have come from the cache.
+            made = compile_fusion(
+                executable.fusion, loaded.arguments, host_cpu(), settings.options()
+            )
+            guards = tuple(guard for guard in made.fusion.guards if guard.condition is not TRUE)
+            new = _Compiled(executable, loaded.arguments, guards)
+            variants.append(
+                Variant(
+                    tuple(map(words.argument, loaded.arguments)),
+                    _cause(new, compiled),
+                    tuple(dict.fromkeys(guard.reason for guard in guards)),
+                    serves=executable is inspected and not new.unmet(arguments),
+                )
+            )
+            compiled.append(new)
+    return tuple(variants)
+
+
+def _cause(new: _Compiled, earlier: list[_Compiled]) -> str:
+    if not earlier:
+        return "The first call."
+    unmet = {
+        number: old.unmet(new.arguments)
+        for number, old in enumerate(earlier)
+        if old.executable is new.executable
+    }
+    if not unmet:
+        return _new_trace(new.arguments, earlier[-1].arguments)
+    closest = min(unmet, key=lambda number: len(unmet[number]))
+    if not unmet[closest]:
+        return "A call on another device."
+    return f"Variant {closest} serves a call only if {' and '.join(unmet[closest])}."
+
+
+def _new_trace(arguments: Sequence[Argument], previous: Sequence[Argument]) -> str:
+    def kind(argument: Argument) -> str:
+        if isinstance(argument, TensorInfo):
+            return f"{argument.dtype.value} of rank {len(argument.shape)}"
+        return f"a Python {type(argument).__name__}"
+
+    for position, (new, old) in enumerate(zip(arguments, previous, strict=False)):
+        if kind(new) != kind(old):
+            return f"Traced again: argument {position} is {kind(new)}, and was {kind(old)}."
+    return "Traced again: a value that the trace depends on has changed."
