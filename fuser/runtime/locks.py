@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging  # noqa: F401
 import os
 import threading
 import weakref
@@ -32,6 +33,8 @@ def _start_child() -> None:
     no_fork.release()
 
 
+# Handlers run newest first. `logging` is imported above so that a fork takes its lock only after
+# ours: the libraries that a compile imports need it.
 os.register_at_fork(
     before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_start_child
 )

@@ -151,6 +151,24 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     assert run_python(SCRIPT + script) == "7"
 
 
+def test_fork_waits_for_a_compile_that_logs(run_python):
+    script = """
+import logging, threading, time
+from fuser.runtime import locks
+def compile_and_log():
+    with locks.no_fork:
+        started.set()
+        time.sleep(0.3)
+        print(logging._lock.acquire(timeout=5) and not logging._lock.release(), flush=True)
+started = threading.Event()
+threading.Thread(target=compile_and_log).start()
+started.wait()
+if os.fork() == 0:
+    os._exit(0)
+"""
+    assert run_python(SCRIPT + script) == "True"
+
+
 def usage():
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
