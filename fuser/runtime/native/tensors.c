@@ -111,7 +111,8 @@ static void delete_unless_taken(PyObject *capsule) {
 
 static PyObject *new_pooled_tensor(const Layout *layout, char **data) {
     int rank = layout->rank;
-    PooledTensor *pooled = malloc(sizeof *pooled + 2 * rank * sizeof(int64_t));
+    size_t row = rank * sizeof(int64_t);
+    PooledTensor *pooled = malloc(sizeof *pooled + 2 * row);
     if (!pooled || !(*data = allocate_block(layout->bytes))) {
         free(pooled);
         return PyErr_Format(PyExc_MemoryError, "Cannot allocate a tensor of %lld bytes.",
@@ -121,8 +122,8 @@ static PyObject *new_pooled_tensor(const Layout *layout, char **data) {
     pooled->managed = (DLManagedTensor){
         .tensor = {.data = *data, .device_type = DL_CPU, .rank = rank,
                    .code = dtype->dlpack_code, .bits = 8 << dtype->shift, .lanes = 1,
-                   .shape = memcpy(pooled->sizes, layout->shape, rank * sizeof(int64_t)),
-                   .strides = memcpy(pooled->sizes + rank, layout->strides, rank * sizeof(int64_t))},
+                   .shape = memcpy(pooled->sizes, layout->shape, row),
+                   .strides = memcpy(pooled->sizes + rank, layout->strides, row)},
         .deleter = delete_pooled,
     };
     PyObject *capsule = PyCapsule_New(pooled, "dltensor", delete_unless_taken);
