@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 from fuser import FusionDefinition, pipeline, settings
+from tests.fuzz.arrays import array
 from tests.fuzz.compare import check
 from tests.fuzz.generate import generate
 from tests.fuzz.planted import BUGS
@@ -113,6 +114,13 @@ def restart_with_sanitizers():
     os.execve(sys.executable, arguments, os.environ | changes)
 
 
+def warm_up():
+    """Load the modules and templates here, or each child would."""
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.ops.erf(fd.ops.sin(fd.define_tensor([-1])))))
+    fd.execute([array("float32", (3,))])
+
+
 def fuzz(options):
     totals, ops = Counter(), Counter()
     streak, deadline = 0, time.monotonic() + options.seconds
@@ -170,6 +178,7 @@ def main():
         BUGS[options.plant].start()
     with tempfile.TemporaryDirectory() as cache:
         settings.configure(cache_dir=cache)
+        warm_up()
         return fuzz(options)
 
 

@@ -1,16 +1,21 @@
 """Input arrays, made from a short description that a repro script can quote."""
 
+import weakref
+
 import numpy as np
 
 from fuser import DataType
 
 SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 1e-30, 1e30]
 
+_memories = weakref.WeakValueDictionary()
+
 
 def array(dtype, shape, seed=0, values="normal", order=None, steps=None, offset=0):
     """`order` lists the axes from outermost in memory. Along each, `steps` skips or reverses.
 
     A step of 0 repeats one element. The array starts `offset` elements into its allocation.
+    Arrays that need equally much memory, with equal contents, share it.
     """
     order = range(len(shape)) if order is None else order
     steps = steps or [1] * len(shape)
@@ -18,7 +23,8 @@ def array(dtype, shape, seed=0, values="normal", order=None, steps=None, offset=
     for dim in reversed(order):
         strides[dim] = span * steps[dim]
         span *= max(shape[dim] * abs(steps[dim]), 1)
-    memory = _values(DataType(dtype), offset + span, np.random.default_rng(seed), values)
+    contents = _values(DataType(dtype), offset + span, np.random.default_rng(seed), values)
+    memory = _memories.setdefault((dtype, offset + span, seed, values), contents)
     start = offset - sum(s * (n - 1) for s, n in zip(strides, shape, strict=True) if s < 0 and n)
     size = memory.itemsize
     return np.ndarray(shape, memory.dtype, memory, start * size, [s * size for s in strides])
@@ -47,10 +53,18 @@ def _values(dtype, count, rng, style):
         return values.astype(dtype.numpy)
 
 
-def clone(argument):
-    """An array with the same contents, strides and surroundings, in memory of its own."""
-    if not isinstance(argument, np.ndarray):
-        return argument
-    memory = argument.base
-    start = argument.ctypes.data - memory.ctypes.data
-    return np.ndarray(argument.shape, argument.dtype, memory.copy(), start, argument.strides)
+def clones(arguments, shift=0):
+    """Arrays with the same contents, strides, overlaps and surroundings, in memory of their own.
+
+    Each starts `shift` elements further into its allocation.
+    """
+    copies = {}
+
+    def clone(x):
+        memory = x.base
+        if id(memory) not in copies:
+            copies[id(memory)] = np.concatenate([np.zeros(shift, memory.dtype), memory])
+        start = x.ctypes.data - memory.ctypes.data + shift * x.itemsize
+        return np.ndarray(x.shape, x.dtype, copies[id(memory)], start, x.strides)
+
+    return [clone(x) if isinstance(x, np.ndarray) else x for x in arguments]

@@ -5,11 +5,12 @@ from collections import Counter
 
 import numpy as np
 
+from fuser import configure
 from fuser.errors import InputError
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.ir import nodes
-from tests.fuzz.arrays import clone
-from tests.fuzz.error_bounds import bounded, mismatches
+from tests.fuzz.arrays import clones
+from tests.fuzz.error_bounds import Ball, bounded, mismatches
 
 
 class Mismatch(AssertionError):
@@ -22,7 +23,7 @@ def check(fd, inputs, execute=None):
     `execute` stands in for `fd.execute`. The inputs come from `array`, and are left as they are.
     """
     fusion, execute = fusion_of(fd), execute or fd.execute
-    given = [clone(argument) for argument in inputs]
+    given = clones(inputs)
     try:
         balls = bounded(fusion, inputs)
     except InputError as error:
@@ -47,9 +48,16 @@ def check(fd, inputs, execute=None):
             exact, free = (ball.radius == 0).mean(), np.isinf(ball.radius).mean()
             counts.update(exact=exact, bounded=1 - exact - free, free=free)
     _check_sharing(fusion, results, given)
+    for number, (actual, result) in enumerate(zip(results, fusion.results, strict=True)):
+        if result.stride_order and result.tensor not in written.values():
+            outermost_first = np.argsort(result.stride_order)[::-1]
+            if not actual.transpose(outermost_first).flags.c_contiguous:
+                raise Mismatch(f"Wrong strides: result {number} has {actual.strides}.")
+    if not any(isinstance(tensor.op, nodes.Call) for tensor in fusion.tensors()):
+        _check_repeatable(results, execute, inputs)
+    for position in written:
+        given[position][...] = inputs[position]
     for position, (before, after) in enumerate(zip(inputs, given, strict=True)):
-        if position in written:
-            after[...] = before
         if isinstance(before, np.ndarray) and before.base.tobytes() != after.base.tobytes():
             raise Mismatch(f"The call wrote where it must not, in or around argument {position}.")
     return counts
@@ -68,6 +76,17 @@ def _check_values(name, actual, ball):
             f"Wrong values: {wrong.sum()} of {wrong.size} in {name}. At {first} it is "
             f"{actual[first]!r}, not {ball.value[first]!r} within {ball.radius[first]:.3g}."
         )
+
+
+def _check_repeatable(results, execute, inputs):
+    configure(num_threads=1)
+    try:
+        again = execute(clones(inputs, shift=1))
+    finally:
+        configure(num_threads=None)
+    for number, (first, second) in enumerate(zip(results, again, strict=True)):
+        if mismatches(second, Ball(first, np.zeros(first.shape))).any():
+            raise Mismatch(f"Not repeatable: result {number} depends on threads or alignment.")
 
 
 def _check_sharing(fusion, results, given):

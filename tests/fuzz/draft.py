@@ -46,6 +46,8 @@ class Draft:
         self.lines = []
         # The name of the value that goes into each input that is written.
         self.writes = {}
+        # Inputs that overlap one that is written. A view of one could show old contents or new.
+        self.hidden = set()
         self._namespace = {"fd": fd}
         self._arguments = [[] for _ in range(CALLS)]
         self._evaluators = [evaluator(arguments) for arguments in self._arguments]
@@ -54,6 +56,8 @@ class Draft:
         self._styles = rng.choice([["normal"], ["positive"], ["normal", "whole", "special"]])
         self._odd_layouts = rng.choice([0, 0.3, 0.8])
         self._fixed_sizes = rng.choice([0, 0, 0.2, 1])
+        # With little arithmetic to compile or to blur the results, many more loops get tested.
+        self.is_structural = self.chance(0.5)
         self._is_huge = self.chance(0.15)
         self._edges = _EDGES + [0, 0] * self.chance(0.4)
 
@@ -80,7 +84,9 @@ class Draft:
         return self.add(f"fd.ops.{name}({', '.join(map(text, args))}){pick}")
 
     def tensors(self):
-        return [line for line in self.lines if line.dims is not None]
+        return [
+            line for line in self.lines if line.dims is not None and line.name not in self.hidden
+        ]
 
     def dtype(self):
         return self.rng.choice(self._dtypes)
@@ -116,7 +122,7 @@ class Draft:
         source = f"fd.define_tensor({shape}, {promised}, {dtype!r}"
         if promised and (order := layouts[0].get("order")):
             source += f", stride_order={[rank - 1 - order.index(dim) for dim in range(rank)]}"
-        contents = {"seed": rng.randrange(1000), "values": rng.choice(self._styles)}
+        contents = {"seed": rng.randrange(1000, 10**6), "values": rng.choice(self._styles)}
         arrays = [
             Array(dtype.value, tuple(dim.sizes[call] for dim in dims), contents | layout)
             for call, layout in enumerate(layouts)

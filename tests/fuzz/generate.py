@@ -2,6 +2,9 @@
 
 import contextlib
 import random
+from dataclasses import replace
+
+import numpy as np
 
 from fuser import DataType, FusionDefinition
 from fuser.errors import DefinitionError
@@ -26,7 +29,7 @@ _COMMON_ROWS = [OPS[n] for n in ("add", "add", "sub", "mul", "mul", "maximum", "
 
 
 def elementwise(d):
-    row = d.rng.choice(_ROWS if d.chance(0.5) else _COMMON_ROWS)
+    row = d.rng.choice(_ROWS if d.chance(0.7) and not d.is_structural else _COMMON_ROWS)
     x = d.tensor()
     if x.dtype.category not in row.accepts and row.rule not in (Rule.FLOAT, Rule.LOGICAL):
         x = d.converted(x, d.rng.choice([t for t in DTYPES if t.category in row.accepts]))
@@ -267,10 +270,25 @@ def update(d):
     """Combine an input with a view of itself, and write that into it."""
     x = d.tensor(lambda line: line.arguments and line.dims and _may_write(d, line))
     views = [x.name, f"{x.name}[::-1]", f"{x.name}[..., ::-1]", f"{x.name}[:1]"]
+    if d.chance(0.4):
+        views[0] = _overlapping(d, x).name
     if len(x.dims) == 2 and x.dims[0] == x.dims[1]:
         views.append(f"fd.ops.permute({x.name}, [1, 0])")
     view = d.rng.choice(views if all(x.dims[0].sizes) else views[:3])
     d.writes[x.name] = d.converted(d.op("add", view, d.partner(x.dims, exact=True)), x.dtype).name
+
+
+def _overlapping(d, x):
+    """Another input in the same memory, which it runs through backwards along some axes."""
+    signs = [d.rng.choice([1, -1]) for _ in x.dims]
+    arrays = []
+    for array in x.arguments:
+        steps = np.multiply(array.options.get("steps", 1), signs).tolist()
+        arrays.append(replace(array, options=array.options | {"steps": steps}))
+    shape = [1 if dim == ONE else -1 for dim in x.dims]
+    twin = d.add(f"fd.define_tensor({shape}, False, {x.dtype!r})", arrays)
+    d.hidden.add(twin.name)
+    return twin
 
 
 def _may_write(d, target):
@@ -333,6 +351,7 @@ def generate(seed):
     remaining = rng.choice([rng.randint(3, 8), rng.randint(3, 16), rng.randint(3, 40)])
     with FusionDefinition() as fd:
         d = Draft(rng, fd)
+        weights[0] *= 0.4 if d.is_structural else 1
         d.input(d.fresh_dims(rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4])))
         while remaining:
             # The DSL refuses some draws, such as `erf` of a complex number, and keeps no trace.

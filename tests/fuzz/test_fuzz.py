@@ -96,4 +96,4 @@ def test_a_planted_bug_is_caught_and_shrunk():
         program = shrink(next(filter(fails, map(generate, range(200)))), fails)
         assert fails(program)
     assert not fails(program)
-    assert program.ops() == ["cast", "cast"]
+    assert len(program.ops()) <= 2

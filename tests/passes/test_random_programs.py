@@ -12,7 +12,7 @@ from fuser.frontends.dsl.definition import fusion_of
 from fuser.ir.printer import fingerprint
 from fuser.ir.reference import evaluate
 from fuser.passes.sizes import replace_sizes
-from tests.fuzz.arrays import array, clone
+from tests.fuzz.arrays import array, clones
 from tests.fuzz.error_bounds import Ball, mismatches
 from tests.fuzz.generate import generate
 from tests.fuzz.programs import Array
@@ -23,7 +23,7 @@ OPTIONAL = ["replace_sizes", "simplify", "common_subexpressions", "dead_code"]
 
 def effects(fusion, inputs):
     """The results and then the inputs, as a call leaves them; None if it is refused."""
-    inputs = [clone(argument) for argument in inputs]
+    inputs = clones(inputs)
     try:
         results = evaluate(fusion, inputs)
     except InputError:
