@@ -135,6 +135,8 @@ def constant(value: Number, dtype: DataType) -> Scalar:
         bits = 8 * dtype.itemsize
         lowest = 0 if dtype.is_unsigned else -(2 ** (bits - 1))
         return Constant(dtype, (int(value.real) - lowest) % 2**bits + lowest)
+    if dtype is DataType.Double:
+        return Constant(dtype, float(value.real))
     if dtype is DataType.BFloat16:
         return Constant(dtype, _round_to_bfloat16(float(value.real)))
     with np.errstate(over="ignore"):

@@ -1,5 +1,6 @@
 """Views, against NumPy. The wide sweeps interpret the IR; each family also runs compiled."""
 
+import contextlib
 import itertools
 import math
 
@@ -10,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fuser import DataType, FuserError, FusionDefinition
-from fuser.errors import InputError
+from fuser.errors import DefinitionError, InputError
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.ir.domains import Split
 from fuser.ir.printer import format_scalar
+from fuser.ir.sizes import INTEGER_SIZE_OPS, SIZE_OPS
+from fuser.ops.table import OPS
 
 BOUNDS = [None, -(2**63), -7, -3, -1, 0, 1, 2, 5, 9, 2**63 - 1]
 
@@ -197,3 +200,25 @@ def test_cat_of_padded_pieces():
     assert_equal(interpret(fd, [a, b, 2]), [[0, 1, 0, 1, 2]])
     with pytest.raises(FuserError, match="not padded to its place"):
         interpret(fd, [a, b, 1])
+
+
+@pytest.mark.parametrize("dtype", ["Bool", "Int8", "UInt32", "UInt64", "Int", "Float", "Double"])
+def test_the_launcher_evaluates_every_op_that_a_size_may_use(dtype):
+    dtype = DataType[dtype]
+    with FusionDefinition() as fd:
+        x, operands = fd.define_tensor([-1]), [fd.define_scalar(dtype), fd.define_scalar(dtype)]
+        for name in sorted(SIZE_OPS | INTEGER_SIZE_OPS):
+            arguments = [operands[0] > operands[1], *operands][-OPS[name].arity :]
+            # An op is refused if it is internal, or not defined for the dtype.
+            with contextlib.suppress(DefinitionError):
+                if OPS[name].public:
+                    size = fd.ops.cast(getattr(fd.ops, name)(*arguments), DataType.Int)
+                    fd.add_output(x[size:])
+    pairs = {"b": [(True, True), (False, True)], "f": [(7.5, 2.0), (0.1, 2.5)]}
+    pairs["u"] = [(7, 2), (3, 9), (100, 3)]
+    pairs["i"] = [*pairs["u"], (-7, 2)]
+    for pair in pairs[dtype.numpy.kind]:
+        inputs = [counting(50), *pair]
+        got = fd.execute(inputs)
+        assert len(got) > 15
+        assert_equal(got, interpret(fd, inputs))

@@ -11,7 +11,9 @@ from fuser.executable import Executable, describe
 from fuser.frontends.dsl.boundary import Boundary
 from fuser.frontends.dsl.errors import EmptyFusionError, NoSavedInputsError
 from fuser.frontends.dsl.graph import Graph
+from fuser.frontends.dsl.recording import attached, detached
 from fuser.frontends.dsl.repro import repro_script
+from fuser.frontends.dsl.sources import Sources, example_source
 from fuser.frontends.random_state import take_random_state
 from fuser.ir.builder import user_line
 from fuser.ir.nodes import Fusion
@@ -34,7 +36,7 @@ class ExecuteOptions(TypedDict, total=False):
     profile: bool
 
 
-class FusionDefinition(Boundary):
+class FusionDefinition(Boundary, Sources):
     """A tensor program. Record it inside `with`, or in a subclass's `definition` method."""
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
@@ -99,7 +101,12 @@ class FusionDefinition(Boundary):
 
     @property
     def fusion(self) -> Graph:
-        return Graph(fusion_of(self), self._recording.steps)
+        steps = self._recording.steps
+        return Graph(fusion_of(self), steps, lambda: example_source(executable_of(self)))
+
+    def _executable_and(self, inputs: Sequence[Any] | None) -> tuple[Executable, list[Any]]:
+        executable = executable_of(self)
+        return executable, [] if inputs is None else with_random_state(self, inputs, draw=False)
 
     def fusion_ir(self) -> str:
         return self.fusion.print_math()
@@ -134,7 +141,7 @@ class FusionDefinition(Boundary):
 
     def __getstate__(self) -> dict[str, Any]:
         ours = vars(FusionDefinition())
-        extra = {name: value for name, value in vars(self).items() if name not in ours}
+        extra = {name: detached(value) for name, value in vars(self).items() if name not in ours}
         return {"format": _PICKLE_FORMAT, "steps": self._recording.to_data(), "extra": extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,9 +151,9 @@ class FusionDefinition(Boundary):
                 f"and this version of fuser reads format {_PICKLE_FORMAT}."
             )
         FusionDefinition.__init__(self)
-        vars(self).update(state["extra"])
         with self:
-            self._recording.replay(self, state["steps"])
+            values = self._recording.replay(self, state["steps"])
+        vars(self).update(attached(state["extra"], values))
 
 
 def fusion_of(fd: FusionDefinition) -> Fusion:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fuser.frontends.dsl.recording import Step
 from fuser.frontends.dsl.values import Val
@@ -12,9 +12,10 @@ from fuser.ir.printer import format_fusion
 
 
 class Graph:
-    def __init__(self, fusion: Fusion, steps: Sequence[Step]) -> None:
+    def __init__(self, fusion: Fusion, steps: Sequence[Step], source: Callable[[], str]) -> None:
         self._fusion = fusion
         self._steps = tuple(steps)
+        self._source = source
 
     def inputs(self) -> list[Val]:
         first = {value._node: value for value in reversed(self.vals())}
@@ -32,6 +33,10 @@ class Graph:
         """The IR as text, one op a line."""
         unused = () if from_outputs_only else self._fusion.unused
         return format_fusion(dataclasses.replace(self._fusion, unused=unused))
+
+    def print_kernel(self, compile_params: object = None) -> str:
+        """The CUDA source for the last call or, before any, for row-major inputs."""
+        return self._source()
 
     def __eq__(self, other: object) -> bool:
         """Whether the two graphs are the same, wherever they were written."""

@@ -13,7 +13,7 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.frontends.dsl.errors import ArgumentTypeError
-from fuser.frontends.dsl.values import Val
+from fuser.frontends.dsl.values import Val, Vector
 from fuser.ir.builder import Builder, user_line
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -119,27 +119,30 @@ class Recording:
 
     def to_data(self) -> list[tuple[Any, ...]]:
         """The steps with no handle in them, which `replay` takes."""
-
-        def plain(arg: Any) -> Any:
-            return _mapped(arg, lambda v: Reference(v._name) if isinstance(v, Val) else v)
-
         return [
-            (s.name, plain(s.args), plain(s.kwargs), [v._name for v in s.outputs()], tuple(s.where))
+            (s.name, detached(s.args), detached(s.kwargs), [v._name for v in s.outputs()], s.where)
             for s in self.steps
         ]
 
-    def replay(self, definition: object, data: list[tuple[Any, ...]]) -> None:
+    def replay(self, definition: object, data: list[tuple[Any, ...]]) -> dict[str, Val]:
+        """Make the calls again. Returns the new handles by their old names."""
         values: dict[str, Val] = {}
-
-        def live(arg: Any) -> Any:
-            return _mapped(arg, lambda v: values[v.name] if isinstance(v, Reference) else v)
-
         for name, args, kwargs, names, where in data:
-            self.builder.line = SourceLine(*where)
+            self.builder.line = where
             method: Any = functools.reduce(getattr, name.split("."), definition)
-            result = method(*live(args), **live(kwargs))
+            result = method(*attached(args, values), **attached(kwargs, values))
             values.update(zip(names, _values_in(result), strict=True))
         self.builder.line = None
+        return values
+
+
+def detached(arg: Any) -> Any:
+    """`arg` with a `Reference` for each handle."""
+    return _mapped(arg, lambda v: Reference(v._name) if isinstance(v, Val) else v)
+
+
+def attached(arg: Any, values: dict[str, Val]) -> Any:
+    return _mapped(arg, lambda v: values[v.name] if isinstance(v, Reference) else v)
 
 
 def recorded(prefix: str, **aliases: str) -> Callable[[Method], Method]:
@@ -150,8 +153,10 @@ def recorded(prefix: str, **aliases: str) -> Callable[[Method], Method]:
 
         @functools.wraps(method)
         def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            kwargs = {aliases.get(key, key): arg for key, arg in kwargs.items()}
-            return self._recording.record(name, functools.partial(method, self), args, kwargs)
+            named = {aliases.get(key, key): arg for key, arg in kwargs.items()}
+            if len(named) != len(kwargs):
+                raise ArgumentTypeError(f"{user_line()}: {name} got one argument by two names.")
+            return self._recording.record(name, functools.partial(method, self), args, named)
 
         return cast(Method, wrapper)
 
@@ -185,10 +190,10 @@ def _values_in(arg: Any) -> Iterator[Val]:
 
 
 def _mapped(arg: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(arg, dict):
+    if type(arg) is dict:
         return {key: _mapped(item, change) for key, item in arg.items()}
-    if isinstance(arg, list):
-        return [_mapped(item, change) for item in arg]
+    if type(arg) in (list, tuple, Vector):
+        return type(arg)(_mapped(item, change) for item in arg)
     if isinstance(arg, slice):
         return slice(*_mapped([arg.start, arg.stop, arg.step], change))
     return change(arg)

@@ -164,6 +164,8 @@ class ReductionOps(OpsBase):
         """The output, the mean and 1 / deviation. Training updates the running inputs in place."""
         name, b = "batch_norm", self._builder
         x, apply = self._floating(name, arg), self._builder.pointwise
+        if x.dtype.is_complex:
+            b.fail(f"{name} is not defined for {x.dtype!r}.")
         if x.ndim < 2:
             b.fail(f"{name} needs a tensor of rank 2 or more, not {x.ndim}.")
         channel = x.ndim - 1 if self._flag(name, channels_last) else 1

@@ -29,6 +29,8 @@ class ShapeOps(OpsBase):
     tensor_sizes = shape
 
     def at(self, arg: Sequence[Scalar], index: int) -> Scalar:
+        if not isinstance(arg, Sequence):
+            self._expected("at", "a list", arg)
         if not -len(arg) <= self._int("at", index) < len(arg):
             self._builder.fail(f"at: index {index} is out of range for {len(arg)} scalars.")
         return arg[index]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -82,6 +82,9 @@ class Val:
         self._ops._builder.fail(
             "a value has no truth until the fusion runs. Use fd.ops.where to choose by it."
         )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A value cannot be pickled or copied apart from its FusionDefinition.")
 
     def __divmod__(self, other: Val | Number) -> tuple[Any, Any]:
         return self._ops.floor_divide(self, other), self._ops.remainder(self, other)

@@ -1,0 +1,122 @@
+"""The dtype of each op's result."""
+
+import itertools
+
+import numpy as np
+import pytest
+from dsl_programs import assert_equal, define, interpret, run
+
+from fuser import DataType, FusionDefinition
+from fuser.ir.sizes import constant
+
+D = DataType
+REAL_DTYPES = [dtype for dtype in D if dtype not in (D.Index, D.Null) and not dtype.is_complex]
+
+# Operands: a dtype is a tensor with axes, [dtype] a 0-d tensor, and (dtype,) a scalar input.
+CASES = [
+    ("add", [D.Half, D.Half], D.Float),
+    ("exp", [D.Half], D.Float),
+    ("neg", [D.BFloat16], D.Float),
+    ("relu", [D.Half], D.Half),
+    ("abs", [D.Half], D.Half),
+    ("abs", [D.ComplexDouble], D.Double),
+    ("real", [D.Int32], D.Int32),
+    ("clamp", [D.Half, 0.0, 1.0], D.Half),
+    ("where", [D.Bool, D.Half, D.Half], D.Half),
+    ("where", [D.Bool, D.Half, D.BFloat16], D.Float),
+    ("where", [D.Bool, D.Half, 0.0], D.Half),
+    ("where", [D.Bool, 3.0, 5.0], D.Double),
+    ("where", [D.Bool, (D.Float,), (D.Float,)], D.Float),
+    ("where", [D.Bool, D.Int, (D.Half,)], D.Float),
+    ("mul", [D.Float, (D.Double,)], D.Float),
+    ("mul", [D.Float, [D.Double]], D.Float),
+    ("mul", [[D.Float], 2.0], D.Float),
+    ("mul", [D.Int, [D.Double]], D.Double),
+    ("add", [D.Int32, (D.Int,)], D.Int32),
+    ("add", [D.Int32, (D.Index,)], D.Int32),
+    ("add", [D.Int32, 1.0], D.Double),
+    ("add", [D.Bool, 1.0], D.Double),
+    ("add", [D.Bool, 1], D.Int),
+    ("add", [D.Int, D.Half], D.Float),
+    ("add", [D.Int8, D.UInt8], D.Int16),
+    ("add", [D.UInt32, D.Int8], D.Int),
+    ("add", [D.UInt8, D.UInt32], D.UInt32),
+    ("add", [D.UInt64, D.Int], D.UInt64),
+    ("add", [D.Double, D.ComplexFloat], D.ComplexDouble),
+    ("add", [D.Float, 1j], D.ComplexFloat),
+    ("add", [D.Half, 1j], D.ComplexFloat),
+    ("add", [D.Double, [D.ComplexFloat]], D.ComplexDouble),
+    ("add", [D.Int, 1j], D.ComplexDouble),
+    ("truediv", [D.Int, D.Int], D.Float),
+    ("div", [D.Int, D.Int], D.Int),
+    ("sqrt", [D.Int], D.Float),
+    ("reciprocal", [(D.Int,)], D.Float),
+    ("lt", [D.Int, 0.5], D.Bool),
+    ("isnan", [D.Half], D.Bool),
+    ("logical_and", [D.Float, D.Int], D.Bool),
+    ("bitwise_not", [D.Bool], D.Bool),
+    ("complex", [D.Float, D.Float], D.ComplexFloat),
+    ("nextafter", [D.Float, D.Half], D.Float),
+    ("sum", [D.Bool], D.Int),
+    ("prod", [D.Int32], D.Int),
+    ("sum", [D.Half], D.Half),
+    ("max", [D.Int8], D.Int8),
+    ("mean", [D.Int], D.Float),
+    ("mean", [D.Half], D.Half),
+    ("var", [D.ComplexFloat], D.Float),
+    ("argmax", [D.Half], D.Int),
+    ("cumsum", [D.Int32, 0], D.Int32),
+    ("rand_like", [D.BFloat16], D.BFloat16),
+]
+
+
+def operand(fd, spec):
+    if isinstance(spec, DataType):
+        return fd.define_tensor([-1], dtype=spec)
+    if isinstance(spec, list):
+        return fd.define_tensor([], dtype=spec[0])
+    return fd.define_scalar(spec[0]) if isinstance(spec, tuple) else spec
+
+
+@pytest.mark.parametrize(("name", "specs", "want"), CASES, ids=str)
+def test_result_dtype(name, specs, want):
+    with FusionDefinition() as fd:
+        assert getattr(fd.ops, name)(*(operand(fd, spec) for spec in specs)).dtype() is want
+
+
+def test_a_full_reduction_still_ranks_as_a_tensor_with_axes():
+    with FusionDefinition() as fd:
+        x, total = fd.define_tensor([-1]), fd.ops.sum(fd.define_tensor([-1], dtype=D.Double))
+        assert (x + total).dtype() is D.Double
+        assert (x + fd.ops.set(total)).dtype() is D.Float
+
+
+def test_tensors_of_the_types_that_pytorch_promotes_agree_with_it():
+    torch = pytest.importorskip("torch")
+    dtypes = [d for d in D if d not in (D.Index, D.Null, D.UInt16, D.UInt32, D.UInt64)]
+    with FusionDefinition() as fd:
+        for a, b in itertools.product(dtypes, dtypes):
+            chosen = fd.ops.where(True, operand(fd, a), operand(fd, b))
+            want = torch.promote_types(getattr(torch, a.value), getattr(torch, b.value))
+            assert getattr(torch, chosen.dtype().value) is want
+
+
+def test_every_dtype_goes_in_and_comes_out():
+    inputs = [np.array([0, 1, 100]).astype(dtype.numpy) for dtype in REAL_DTYPES]
+    got = run(lambda ops, *xs: [ops.where(x > 0, x, True) for x in xs], *inputs)
+    assert [array.dtype for array in got] == [x.dtype for x in inputs]
+    assert_equal(got, [[1, 1, 1], *[[1, 1, 100]] * (len(inputs) - 1)])
+
+
+def test_constants_are_rounded_to_their_dtype():
+    values = [0.1, -1 / 3, 257.0, 259.0, 1e-39, 3e-41, 3.39e38, 3.4e38, 1e308, -0.0, np.inf]
+    for dtype in (D.BFloat16, D.Half, D.Float):
+        with np.errstate(over="ignore"):
+            want = np.array(values).astype(dtype.numpy).astype(np.float64)
+        got = np.array([constant(value, dtype).value for value in values])
+        assert got.tobytes() == want.tobytes()
+
+
+def test_the_largest_unsigned_constant():
+    x = np.uint64([5])
+    assert_equal(interpret(define(lambda ops, x: x ^ (2**64 - 1), x), [x]), [~x])
