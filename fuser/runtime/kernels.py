@@ -28,7 +28,7 @@ class Library:
         # reused, so each path spells out a serial number in steps that lead nowhere.
         steps = "".join("./" if bit == "1" else "/" for bit in f"{next(_serial_numbers):b}")
         try:
-            with open(os.memfd_create("fuser-kernel"), "wb") as file:
+            with open(_native.memory_file(), "wb") as file:
                 file.write(binary)
                 file.flush()
                 folder = os.path.realpath("/proc/self/fd")

@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -52,6 +53,13 @@ static PyObject *describe(PyObject *module, PyObject *inputs) {
     }
     release_arguments(&arguments);
     return list;
+}
+
+// Builds of Python for older systems, such as conda's, have no os.memfd_create.
+static PyObject *memory_file(PyObject *module, PyObject *unused) {
+    const unsigned close_on_exec = 1;
+    long descriptor = syscall(SYS_memfd_create, "fuser-kernel", close_on_exec);
+    return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
 // ctypes would do, but it never unloads a library, and takes time to import.
@@ -108,6 +116,7 @@ static PyMethodDef functions[] = {
     {"bind_torch", (PyCFunction)(void (*)(void))bind_torch, METH_VARARGS | METH_KEYWORDS},
     {"forget_limits", forget_limits, METH_NOARGS},
     {"describe", describe, METH_O},
+    {"memory_file", memory_file, METH_NOARGS},
     {"open_library", open_library, METH_VARARGS},
     {"find_symbol", find_symbol, METH_VARARGS},
     {"supported_isas", supported_isas, METH_NOARGS},
