@@ -247,7 +247,7 @@ class Printer:
             if updates and value.children[0] is target and code.operator in ("+", "*"):
                 change = self.show(value.children[1])
                 self.line(f"{name} {code.operator}= {change};", statement.origin)
-            elif value is not target:
+            elif value is not variable:
                 self.line(f"{name} = {code};", statement.origin)
 
     def _loop(self, loop: Loop, continued: bool) -> None:

@@ -71,10 +71,9 @@ def _driver(compiler):
 class Machine:
     isa: str
     compiler: str
-    sanitized: bool = False
 
     def __str__(self):
-        return f"{self.isa}-{self.compiler}{'-ubsan' * self.sanitized}"
+        return f"{self.isa}-{self.compiler}"
 
     @property
     def cpu(self):
@@ -100,7 +99,7 @@ class Machine:
         if self.isa != "neon" and not (platform.machine() == "x86_64" and _has("avx2")):
             pytest.skip("needs an x86 CPU with AVX2")
 
-    def compile(self, source, *extra, isa=None):
+    def compile(self, source, *extra, isa=None, sanitized=False):
         """Gives the path of the object file, or of the assembly with -S."""
         self.require()
         command = [self.compiler]
@@ -108,7 +107,7 @@ class Machine:
             is_gcc = self.compiler == "gcc"
             command = [CROSS_GCC] if is_gcc else [*command, "--target=aarch64-linux-gnu"]
         command += [*FLAGS, *(f"-m{feature}" for feature in FEATURES[isa or self.isa])]
-        command += ["-O0", *TRAPPING_UBSAN] if self.sanitized else ["-O2"]
+        command += ["-O0", *TRAPPING_UBSAN] if sanitized else ["-O2"]
         handle, path = tempfile.mkstemp(".c", dir=_folder().name)
         os.close(handle)
         Path(path).write_text(source, "utf-8")
@@ -116,11 +115,18 @@ class Machine:
         return path + ".o"
 
     def build(self, source):
-        """A shared library. Where the CPU lacks AVX-512, it has models for those builtins."""
-        code = self.compile(source)
-        if self.isa == "avx512" and not _has("avx512"):
+        """A shared library. For SSE2 with Clang, it runs under UBSan.
+
+        A CPU that lacks AVX-512 runs that source with models in place of its builtins.
+        """
+        is_modelled = self.isa == "avx512" and not _has("avx512")
+        sanitized = self.isa == "sse2" and self.compiler == "clang"
+        if is_modelled:
+            self.compile(source, "-S", *["-O0"] * (self.compiler == "clang"))
             model = ["-O0", "-Wno-psabi", "-include", HERE / "avx512_model.h"]
             code = self.compile(source, *model, isa="avx2")
+        else:
+            code = self.compile(source, sanitized=sanitized)
         _run([self._linker, "-shared", code, "-o", code + ".so", "-lm"])
         return code + ".so"
 
@@ -157,10 +163,7 @@ class Machine:
         return codes
 
 
-MACHINES = [
-    *(Machine(isa, compiler) for isa in FEATURES for compiler in ("gcc", "clang")),
-    Machine("avx2", "clang", sanitized=True),
-]
+MACHINES = [Machine(isa, compiler) for isa in FEATURES for compiler in ("gcc", "clang")]
 every_machine = pytest.mark.parametrize("machine", MACHINES, ids=str)
 HOST = Machine("neon" if platform.machine() == "aarch64" else "avx2", "gcc")
 

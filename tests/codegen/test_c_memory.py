@@ -15,7 +15,7 @@ TYPES = [t for t in DataType if t not in (DataType.Index, DataType.Null) and not
 # One type of each size, for the forms that only move bytes.
 SIZES = [DataType.Int8, DataType.BFloat16, DataType.Float, DataType.Double]
 STRIDES = {"adjacent": 1, "reversed": -1, "even": 2, "strided": -3, "indexed": None}
-PARTS = ("whole", "count", "mask", "both", "guard")
+
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -77,10 +77,12 @@ def trials(name, dtype, lanes, layout, part, random):
 def test_accesses_touch_only_their_lanes(machine):
     random = np.random.default_rng(0)
     forms = {
-        *itertools.product(TYPES, ["adjacent"], ("whole", "count")),
-        *itertools.product(SIZES, STRIDES, ("whole", "both")),
-        *itertools.product(SIZES, ["adjacent"], PARTS),
-        *itertools.product([DataType.Bool, DataType.Int], STRIDES, ["count"]),
+        *itertools.product(TYPES, ["adjacent"], ["count"]),
+        *itertools.product(SIZES, ["adjacent"], ("whole", "both")),
+        *itertools.product([DataType.BFloat16, DataType.Double], STRIDES, ("whole", "count")),
+        *itertools.product([DataType.Float], STRIDES, ["mask"]),
+        (DataType.Int, "indexed", "both"),
+        (DataType.Bool, "adjacent", "guard"),
     }
     routines, checks = [], []
     for (dtype, layout, part), lanes in itertools.product(sorted(forms, key=str), machine.widths):

@@ -36,7 +36,7 @@ _KEYWORDS = (
     "alignas alignof asm auto bool break case char const constexpr continue default do double else "
     "enum extern false float for goto if inline int linux long nullptr register restrict return "
     "short signed sizeof static struct switch true typedef typeof union unix unsigned void "
-    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes write_bytes"
+    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes"
 )
 # Besides the keywords: the names of types, of helpers and of <stdint.h>'s macros.
 _RESERVED = re.compile(
@@ -197,7 +197,7 @@ class C:
         return Code(code.text + "ll", code.operator) if is_bare else code
 
     def _operator(self, value: Prim, show: Show) -> Code | None:
-        op, operands = value.op.removeprefix("unchecked_"), value.operands
+        op, operands = value.op, value.operands
         is_scalar = value.lanes == 1
         if op == "neg":
             return prefix("-", self._typed(operands[0], show))
@@ -214,7 +214,7 @@ class C:
                 symbol = "!=" if op == "xor" else 2 * symbol
             elif not is_scalar and op in ("lt", "le"):
                 a, b = b, a  # true is -1
-        if value.op in ("div", "mod") and not a.dtype.is_float:
+        if op in ("div", "mod") and not a.dtype.is_float:
             if not (isinstance(b, Const) and b.value > 0):
                 return None
         elif op in COMPARISONS and value.dtype is DataType.Bool:

@@ -6,7 +6,6 @@ only the C dialect knows:
     low high join    the halves of a vector, and a vector from its halves
     encode decode    a value to the bits of the memory type `detail`, and back
     pack             part number `detail` of each integer lane, as a narrower integer
-    unchecked_div    with unchecked_mod: C's operators, for a divisor that cannot trap
     mul_even         on x86, the UInt64 products of the even lanes of two UInt32 vectors
     first_lanes      a mask of the lanes below a count
     truncate         a float in range to an integer
@@ -27,7 +26,6 @@ from fuser.kernel.primitives import (
     both,
     const,
     convert,
-    either,
     eq,
     lane,
     le,
@@ -205,30 +203,6 @@ def _ldexp(value: Prim, types: Types) -> Expansion:
     return _named(mul(mul(x, first), second), comment, most=most, first=first, second=second)
 
 
-def _divide(value: Prim, types: Types) -> Expansion | None:
-    if value.lanes > 1:
-        return None
-    a, b = value.operands
-    traps = eq(b, 0) if a.dtype.is_unsigned else either(eq(b, 0), eq(b, -1))
-    divisor = select(traps, 1, b)
-    result = prim(f"unchecked_{value.op}", a, divisor)
-    if value.op == "div":
-        result = select(traps, mul(a, b), result)
-    comment = "C's own operator would trap on some divisors."
-    return _named(result, comment, traps=traps, divisor=divisor)
-
-
-def _divide_index(value: Prim, types: Types) -> Expansion:
-    a, b = value.operands
-    divisor = select(eq(b, 0), 1, b)
-    quotient, rest = prim("unchecked_div", a, divisor), prim("unchecked_mod", a, divisor)
-    if value.op == "floor_div":
-        result = sub(quotient, convert(lt(rest, 0), a.dtype))
-    else:
-        result = add(quotient, convert(lt(0, rest), a.dtype))
-    return _named(select(eq(b, 0), 0, result), by_zero=eq(b, 0), divisor=divisor, quotient=result)
-
-
 def _mulhi(value: Prim, types: Types) -> Expansion | None:
     lanes = value.lanes
     if lanes == 1:
@@ -395,8 +369,6 @@ _RULES: dict[str, Callable[[Prim, Types], Expansion | None]] = {
     **dict.fromkeys(COMPARISONS, _compare),
     **dict.fromkeys(("min", "max"), _extreme),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), _round),
-    **dict.fromkeys(("div", "mod"), _divide),
-    **dict.fromkeys(("floor_div", "ceil_div"), _divide_index),
     **dict.fromkeys(("low", "high"), _half_mask),
     "select": _select,
     "abs": _abs,

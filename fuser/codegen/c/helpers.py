@@ -25,6 +25,13 @@ _PARAMETERS = {
     "join": ("lo", "hi"),
     "check_index": ("index", "size", "active"),
 }
+# For signed and for unsigned integers. C's own operators trap on x / 0 and on MIN / -1.
+_DIVISIONS = {
+    "div": ("b == 0 ? 0 : b == -1 ? -a : a / b", "b == 0 ? 0 : a / b"),
+    "mod": ("b == 0 || b == -1 ? 0 : a % b", "b == 0 ? 0 : a % b"),
+    "floor_div": ("b == 0 ? 0 : a / b - (a % b < 0)", "b == 0 ? 0 : a / b"),
+    "ceil_div": ("b == 0 ? 0 : a / b + (a % b > 0)", "b == 0 ? 0 : a / b + (a % b > 0)"),
+}
 
 
 def verbatim(text: str | Code, dtype: DataType, lanes: int = 1) -> Expr:
@@ -133,6 +140,9 @@ class Helpers:
             return f"return {braces(result, ['x'] * lanes)};"
         if op == "bitcast":
             return f"return (union {{ {self._types.of(x)} from; {result} to; }}){{x}}.to;"
+        if op in _DIVISIONS and lanes == 1:
+            signed, unsigned = _DIVISIONS[op]
+            return f"return {unsigned if value.dtype.is_unsigned else signed};"
         if op == "gcd" and lanes == 1:
             return fill("c/gcd.j2", type=result)
         if op == "shl" and lanes == 1:

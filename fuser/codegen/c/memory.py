@@ -14,7 +14,7 @@ from fuser.codegen.c.instructions import mask_bits, width, x86
 from fuser.codegen.c.types import Types, integer, storage, suffix
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
-from fuser.codegen.syntax import Code, call, listed, plus, ternary
+from fuser.codegen.syntax import Code, call, listed, ternary
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim
 from fuser.kernel.primitives import both, const, convert, ne, prim, splat
@@ -165,7 +165,8 @@ class Accesses:
                 arguments.append(show(stride))
         form = _Form(address.memory.dtype, lanes, layout, "")
         if count is not None:
-            if mask is None and not layout and not self._types.is_pair(form.raw, lanes):
+            is_simple = layout != "reversed" and not self._types.is_pair(form.raw, lanes)
+            if mask is None and is_simple:
                 return replace(form, part="first"), [*arguments, show(count)]
             first = first_lanes(count, lanes)
             mask = first if mask is None else both(mask, first)
@@ -242,10 +243,11 @@ class Accesses:
             return f"return {text(shuffle(a, b, picks))};"
 
         raw = self._types.name(form.raw, lanes)
-        value = self._masked_instruction(form, None) if form.part and not form.layout else None
-        if value is None and form.part == "first":
-            value = f"{self._bytes('read')}(p, count, sizeof *p)"
-            value = self._resize(value, form, from_words=True)
+        value = None
+        if form.part and not form.layout:
+            value = self._masked_instruction(form, None)
+            if value is None and form.part == "first":
+                value = self._read_first(form)
         elif form.layout and not form.part:
             offsets = form.extras.get("offsets")
             places = [
@@ -288,13 +290,13 @@ class Accesses:
             return head + fill(
                 "c/stream.j2", v=v, raw=raw, vector=vector, size=form.size, builtin=name
             )
-        if form.layout or form.part:
-            instruction = None if form.layout else self._masked_instruction(form, v)
+        if form.part and not form.layout:
+            if form.part == "first" and (self._types.isa != "avx512" or form.size < 16):
+                return head.removeprefix("const ") + self._write_first(form, v)
+            instruction = self._masked_instruction(form, v)
             if instruction is not None:
                 return f"{head}{instruction};"
-            if form.part == "first":
-                words = self._resize(v, form, from_words=False)
-                return f"{head}{self._bytes('write')}(p, {words}, count, sizeof *p);"
+        if form.layout or form.part:
             return head + fill("c/store_lanes.j2", v=v, **self._lanes(form, "store"))
         return f"*({raw} *)p = {encoded};"
 
@@ -305,10 +307,11 @@ class Accesses:
             whole = (self._loader if verb == "load" else self._storer)(replace(form, part=""))
             absent = Prim(DataType.Bool, 1, "any", (prim("not", form.extras["mask"]),), None)
         return {
-            "lanes": form.lanes,
+            "lanes": "count" if form.part == "first" else form.lanes,
             "element": form.element,
             "indexed": form.layout == "indexed",
-            "masked": bool(form.part),
+            "masked": form.part == "masked",
+            "unrolled": not form.part,
             "whole": whole,
             "absent": self._text(absent) if whole else "",
         }
@@ -337,29 +340,32 @@ class Accesses:
             return None
         return f"({types.name(form.raw, lanes)}){loaded}"
 
-    def _resize(self, value: str, form: _Form, *, from_words: bool) -> str:
-        """Between a vector of at most 16 bytes and the two words that hold it."""
-        raw, words = self._types.name(form.raw, form.lanes), self._types.name(DataType.UInt64, 2)
-        if form.size == 16:
-            return f"({raw if from_words else words}){value}"
-        word = self._types.name(integer(form.size, signed=False))
-        return f"({raw})({word}){value}[0]" if from_words else f"({words}){{({word}){value}}}"
-
-    def _bytes(self, verb: str) -> str:
-        """The helper that reads or writes up to 16 bytes, in two pieces that may overlap."""
+    def _read_first(self, form: _Form) -> str:
+        """The first `count` lanes of a vector of at most 16 bytes, by way of two words."""
         words = self._types.name(DataType.UInt64, 2)
-        if verb == "read":
-            result, parameters = words, {"memory": "const void *"}
-        else:
-            result, parameters = "void", {"memory": "void *", "v": words}
-        parameters |= {"count": "int64_t", "size": "int64_t"}
-        note = f"{verb.capitalize()} 1 to 16 bytes, in pieces that may overlap."
-        return self._helpers.define(
-            f"{verb}_bytes", result, parameters, lambda: fill(f"c/{verb}_bytes.j2"), note
+        parameters = {"memory": "const void *", "count": "int64_t", "size": "int64_t"}
+        note = "Read 1 to 16 bytes, in pieces that may overlap."
+        name = self._helpers.define(
+            "read_bytes", words, parameters, lambda: fill("c/read_bytes.j2"), note
         )
+        raw, value = self._types.name(form.raw, form.lanes), f"{name}(p, count, sizeof *p)"
+        if form.size == 16:
+            return f"({raw}){value}"
+        return f"({raw})({self._types.name(integer(form.size, signed=False))}){value}[0]"
+
+    def _write_first(self, form: _Form, v: str) -> str:
+        """In pieces of half the lanes, a quarter and so on: AVX2's masked store is slow on AMD."""
+        value = verbatim(v, form.raw, form.lanes)
+        pieces = [
+            (piece, self._text(shuffle(value, value, [k ^ piece for k in range(form.lanes)])))
+            for piece in (4, 2)
+            if piece < form.lanes
+        ]
+        raw = self._types.name(form.raw, form.lanes)
+        return fill("c/store_first.j2", v=v, raw=raw, lanes=form.lanes, pieces=pieces)
 
 
 def pointer(memory: Memory, offset: Expr, show: Show) -> Code:
     if isinstance(offset, Const) and offset.value == 0:
         return show(memory)
-    return plus(show(memory), show(offset))
+    return Code(f"&{show(memory)}[{show(offset)}]", "prefix")
