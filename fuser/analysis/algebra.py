@@ -266,8 +266,15 @@ class Algebra:
 
     def divide(self, numerator: Index, extent: Index) -> Index:
         """The floor of `numerator / extent`. No element exists where the extent is 0."""
+        if extent == ZERO:
+            return ZERO
+        # Terms that cancel each other can be huge, so a part of such a sum may overflow alone.
+        may_split = not any(atom.parts for atom in numerator.atoms)
+        return self._simplify(numerator, extent, may_split) or self._quotient(numerator, extent)
+
+    def _simplify(self, numerator: Index, extent: Index, may_split: bool) -> Index | None:
         if len(extent.terms) != 1:
-            return ZERO if extent == ZERO else self._quotient(numerator, extent)
+            return None
         ((monomial, factor),) = extent.terms.items()
         whole, rest = numerator.divided(monomial, factor)
         if rest == ZERO or rest.is_within(extent):
@@ -281,8 +288,10 @@ class Algebra:
         for atoms, number in candidates:
             high, low = rest.divided(atoms, number)
             if high != ZERO and low.is_within(Index({atoms: number})):
-                return whole + self.divide(high, extent.divided(atoms, number)[0])
-        return whole + self._quotient(rest, extent)
+                inner = self._simplify(high, extent.divided(atoms, number)[0], may_split)
+                return inner and whole + inner
+        known = may_split or (rest, extent) in self._atoms
+        return whole + self._quotient(rest, extent) if known else None
 
     def _quotient(self, numerator: Index, extent: Index) -> Index:
         if (numerator, extent) not in self._atoms:

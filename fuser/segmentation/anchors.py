@@ -12,7 +12,7 @@ from fuser.analysis.indexing import Access, Position, Trace, aligned, is_unit, s
 from fuser.analysis.layout import is_view, view_chain
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
-from fuser.ir.nodes import Call, Gather, Input, Pointwise, Reduce, Scan, Scatter, TensorView
+from fuser.ir.nodes import Call, Gather, Input, Pointwise, Reduce, Scan, Scatter, TensorView, View
 from fuser.ops.table import OPS
 from fuser.segmentation.storage import Storage
 
@@ -21,6 +21,8 @@ RECOMPUTE_COST = 8
 # From here, a value is not computed again for each row that it is broadcast over.
 BROADCAST_COST = 14
 MAX_INLINED_OPS = 64
+# Each reshape of a permute nests divisions in the index. Past this many, memory is cheaper.
+MAX_SHUFFLES = 2
 
 
 def cost_of(tensor: TensorView) -> int:
@@ -141,6 +143,8 @@ def _choose(tensors: list[TensorView], chosen: set[TensorView]) -> set[TensorVie
     # The ops of the views between each tensor and its base.
     depths: Counter[TensorView] = Counter()
 
+    shuffles: Counter[TensorView] = Counter()
+
     def price(tensor: TensorView) -> _Inlined:
         base = bases[tensor]
         if base in chosen or isinstance(base.op, Input):
@@ -167,6 +171,14 @@ def _choose(tensors: list[TensorView], chosen: set[TensorView]) -> set[TensorVie
         bases[tensor] = tensor
         if isinstance(tensor.op, Input) or tensor in chosen:
             continue
+        deepest = max(
+            (shuffles[o] for o in operands if bases[o] not in chosen or is_view(o)), default=0
+        )
+        shuffles[tensor] = deepest + _is_shuffle(tensor)
+        if shuffles[tensor] > MAX_SHUFFLES:
+            chosen.add(tensor)
+            shuffles[tensor] = 0
+            continue
         shared = uses[tensor] > 1 and (own.cost > RECOMPUTE_COST or own.loads > 1)
         if own.ops > MAX_INLINED_OPS or (shared and not is_view(tensor)):
             chosen.add(tensor)
@@ -174,6 +186,10 @@ def _choose(tensors: list[TensorView], chosen: set[TensorView]) -> set[TensorVie
             bases[tensor] = bases[tensor.producers[0]]
             depths[tensor] = depths[tensor.producers[0]] + 1
     return chosen
+
+
+def _is_shuffle(tensor: TensorView) -> bool:
+    return tensor.op == View("reshape") and tensor.producers[0].op == View("permute")
 
 
 def _stretched_operands(tensor: TensorView) -> dict[TensorView, bool]:

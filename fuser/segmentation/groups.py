@@ -124,6 +124,9 @@ def _join_outer(first: Group, second: Group, theirs: Anchor, shared: list[int | 
         first.beside | reordered(second.beside),
         first.finishers + second.finishers,
     )
+    for anchor in second.outer if group.kind is Kind.ROWS else ():
+        if group.inner(anchor) and anchor.order[-1] in group.outer[anchor]:
+            raise Refusal(f"the rows of the reduction run across the memory of {anchor.tensor}")
     if group.kind in (Kind.COLUMNS, Kind.SCAN):
         shapes = {tuple(a.space[axis].extent for axis in group.inner(a)) for a in group.outer}
         if len(shapes - {()}) > 1:

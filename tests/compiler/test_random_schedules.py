@@ -1,0 +1,78 @@
+"""The loop domain is the only source of loops: transform it at random, and results hold."""
+
+import random
+
+import numpy as np
+import pytest
+from compiling import assert_close, compiled, define, numpy_softmax, randn, softmax
+
+from fuser import pipeline
+from fuser.scheduling.loop_domain import Parallel
+from fuser.scheduling.nests import plan_nests
+
+
+def shifted(ops, x, y):
+    flipped = ops.reshape(ops.permute(y, [2, 1, 0]), x.shape())
+    return ops.pad(ops.tanh(x), [2, -2, -1, 1]) + flipped
+
+
+def numpy_shifted(x, y):
+    padded = np.pad(np.tanh(x), [(0, 0), (0, 1), (2, 0)])[:, 1:, :-2]
+    return padded + y.T.reshape(x.shape)
+
+
+PROGRAMS = {
+    "views": (shifted, numpy_shifted),
+    "softmax": (lambda ops, x, y: softmax(ops, x * y), lambda x, y: numpy_softmax(x * y)),
+    "two_inner_axes": (
+        lambda ops, x, y: y - ops.sum(x * x, [1, 2], keepdim=True),
+        lambda x, y: y - (x * x).sum((1, 2), keepdims=True),
+    ),
+}
+
+
+def transform_at_random(domain, rng):
+    for _ in range(rng.randint(1, 4) if domain.leaves else 0):
+        step = rng.choice(["split", "merge", "reorder"]) if len(domain.leaves) > 1 else "split"
+        if step == "split":
+            domain.split(rng.choice(domain.leaves), rng.choice([1, 2, 3, 5, 16]))
+        elif step == "merge":
+            domain.merge(*rng.sample(domain.leaves, 2))
+        else:
+            domain.reorder(*rng.sample(domain.leaves, len(domain.leaves)))
+
+
+def random_scheduler(rng):
+    def schedule_at_random(segment, storage, cpu):
+        schedule = plan_nests("random", segment, segment.group)
+        domains = [nest.domain for nest in schedule.nests if nest.domain.leaves]
+        for domain in [schedule.outer, *domains]:
+            transform_at_random(domain, rng)
+        schedule.lanes = cpu.vector_bytes // 4
+        for domain in domains or [schedule.outer]:
+            if rng.random() < 0.5:
+                domain.vectorize(domain.leaves[-1], schedule.lanes)
+        schedule.outer.parallelize(schedule.outer.leaves[0], Parallel.TASK)
+        return [schedule]
+
+    return schedule_at_random
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_random_splits_merges_and_reorders_change_the_source_but_not_the_results(
+    name, monkeypatch, tmp_path
+):
+    program, reference = PROGRAMS[name]
+    examples = randn(3, 7, 11), randn(3, 7, 11, seed=1)
+    sources = {compiled(define(program, *examples), *examples).kernels[0].source}
+    for seed in range(12):
+        # The cache knows a plan by its program, so each schedule needs a cache of its own.
+        monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path / str(seed)))
+        monkeypatch.setattr(pipeline, "schedule_for_cpu", random_scheduler(random.Random(seed)))
+        fd = define(program, *examples)
+        for shape in [(3, 7, 11), (2, 3, 37), (5, 1, 4)]:
+            x, y = randn(*shape), randn(*shape, seed=1)
+            assert_close(fd.execute([x, y])[0], reference(x.astype("f8"), y.astype("f8")))
+        (variant,) = fd._executable.variants
+        sources.add(variant.plan.sources[0].text)
+    assert len(sources) >= 12
