@@ -69,7 +69,7 @@ def segment(
                 merged = _merge(first, second, group)
                 nodes.update(dict.fromkeys(group.anchors, merged))
             except Refusal as refusal:
-                reasons[link.first, link.second] = str(refusal)
+                reasons.setdefault((link.first, link.second), str(refusal))
 
     cuts = {
         Cut(first.tensor, second.tensor, reasons[first, second]): None
