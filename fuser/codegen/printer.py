@@ -44,6 +44,8 @@ from fuser.kernel.statements import (
 Show = Callable[[Expr | Memory], Code]
 _INDENT = "    "
 _MAX_UNROLL = 16
+# The longest array that one chain of assignments fills.
+_MAX_CHAIN = 4
 
 
 class Dialect(Protocol):
@@ -59,7 +61,6 @@ class Dialect(Protocol):
     def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str: ...
     def scratch(self, memory: Memory, name: str, offset: Code) -> str: ...
     def unroll(self, trips: int) -> str: ...
-    def repeated(self, value: Code, times: int) -> str: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,19 +219,17 @@ class Printer:
             value = self.show(splat(statement.value, variable.lanes))
             self.line(f"{self._local(variable)} = {value};")
             return
-        if length <= _MAX_UNROLL:
-            values = self.dialect.repeated(
-                self.show(splat(statement.value, variable.lanes)), length
-            )
-            self.line(f"{self._local(variable)}[{length}] = {values};")
-            return
         self.line(f"{self._local(variable)}[{length}];")
+        if length <= _MAX_CHAIN:
+            chain = "".join(f"{self.names[variable]}[{k}] = " for k in range(length))
+            self.line(f"{chain}{self.show(splat(statement.value, variable.lanes))};")
+            return
         index = Symbol(DataType.Index, 1, "k")
         fill = Assign(
             (Element(variable.dtype, variable.lanes, variable, index),), (statement.value,)
         )
         start, stop, step = (const(number, DataType.Index) for number in (0, length, 1))
-        self._loop(Loop(index, start, stop, step, (fill,)), False)
+        self._loop(Loop(index, start, stop, step, (fill,), unroll=length <= _MAX_UNROLL), False)
 
     def _assign(self, statement: Assign) -> None:
         for target, value in zip(statement.targets, statement.values, strict=True):

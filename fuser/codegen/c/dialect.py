@@ -68,9 +68,6 @@ class C:
     def unroll(self, trips: int) -> str:
         return f"#pragma GCC unroll {trips}"
 
-    def repeated(self, value: Code, times: int) -> str:
-        return f"{{[0 ... {times - 1}] = {value}}}"
-
     def scratch(self, memory: Memory, name: str, offset: Code) -> str:
         element = self.types.name(storage(memory.dtype))
         start = Code("scratch") if offset.text == "0" else infix(Code("scratch"), "+", offset)
