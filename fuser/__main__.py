@@ -10,6 +10,7 @@ from fuser.errors import FuserError
 
 # A command's module has `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
+    "inspect": ("fuser.tools.inspection.command", "report on every fusion that a script runs"),
     "cache": ("fuser.tools.cache_command", "show or clear the cache of compiled kernels"),
 }
 

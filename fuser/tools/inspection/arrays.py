@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import operator
@@ -18,7 +19,9 @@ from fuser.frontends.dsl.validation import as_numpy
 
 Array = NDArray[Any]
 
-_DTYPES = {d.value: d for d in DataType if d not in (DataType.Index, DataType.Null)}
+# As NumPy has it.
+_HUGE_PAGES_FROM = 4 << 20
+DTYPES = {d.value: d for d in DataType if d not in (DataType.Index, DataType.Null)}
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -50,9 +53,9 @@ def _dtype(given: Any) -> DataType:
     name = given.value if isinstance(given, DataType) else str(given).removeprefix("torch.")
     if isinstance(given, type):
         name = np.dtype(given).name
-    if name not in _DTYPES:
-        raise InputError(f"{given!r} is not a dtype. Choose from {', '.join(_DTYPES)}.")
-    return _DTYPES[name]
+    if name not in DTYPES:
+        raise InputError(f"{given!r} is not a dtype. Choose from {', '.join(DTYPES)}.")
+    return DTYPES[name]
 
 
 def span_bytes(info: TensorInfo) -> int:
@@ -65,7 +68,11 @@ def span_bytes(info: TensorInfo) -> int:
 
 def fresh_memory(size: int) -> Array:
     """Zero bytes in pages of their own, so that their alignment is no accident of the heap."""
-    return np.frombuffer(mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE), np.uint8, size)
+    pages = mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGES_FROM:
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8, size)
 
 
 def view_of(memory: Array, info: TensorInfo) -> Array:

@@ -14,7 +14,7 @@ from fuser.errors import FuserError, InputError
 from fuser.executable import Executable, check_arguments
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion, TensorView
-from fuser.ir.printer import axis_name, op_name
+from fuser.ir.printer import op_name
 from fuser.ir.scalars import Scalar
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.planning.planner import CompiledKernel
@@ -110,7 +110,6 @@ def _ops(made: Compilation, measure: Measure) -> tuple[Op, ...]:
             op_name(tensor),
             tensor.dtype.value,
             tuple(map(measure, tensor.shape)),
-            tuple(map(axis_name, tensor.logical)),
             tuple(map(str, tensor.producers)),
             tensor in outputs,
             *tensor.where,

@@ -71,7 +71,6 @@ class Op:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    axes: tuple[str, ...]
     operands: tuple[str, ...]
     is_output: bool
     path: str

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.tools.inspection.arrays import row_major
+from fuser.tools.inspection.report import Kernel
 
 
 def count(number: int, noun: str) -> str:
@@ -32,3 +33,24 @@ def argument(value: Argument) -> str:
     is_plain = 0 in value.shape or all(n == 1 or ours == dense for n, ours, dense in steps)
     strides = "" if is_plain else f" with strides {list(value.strides)}"
     return f"{value.dtype.value}{list(value.shape)}{strides}"
+
+
+def kernel_facts(kernel: Kernel) -> list[str]:
+    """Sentences on what a kernel moves, runs, needs and takes."""
+    facts = [
+        f"Reads {size(kernel.bytes_read)} and writes {size(kernel.bytes_written)}.",
+        f"Routines that run at these sizes: {', '.join(kernel.launches) or 'none'}.",
+    ]
+    if kernel.instructions is not None:
+        facts.append(f"Compiles to {count(kernel.instructions, 'instruction')}.")
+    facts += [
+        f"{each.function} needs {count(each.registers, 'register')} and "
+        f"{size(each.shared_bytes)} of shared memory, and spills {size(each.spill_bytes)}."
+        for each in kernel.resources
+    ]
+    if timing := kernel.timing:
+        facts.append(
+            f"Takes {duration(timing.seconds)}: {timing.bytes_per_second / 1e9:.1f} GB/s, "
+            f"{timing.share_of_limit:.0%} of this machine's streaming limit."
+        )
+    return facts

@@ -1,0 +1,108 @@
+"""`python -m fuser inspect SCRIPT`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+
+from fuser.errors import FuserError
+from fuser.tools.inspection.building import inspect
+from fuser.tools.inspection.page import render_page
+from fuser.tools.inspection.recording import Recorder, numbered, run_script
+from fuser.tools.inspection.report import JSON_FORMAT, Report
+from fuser.tools.inspection.terminal import render
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("script", metavar="SCRIPT", type=input_file, help="a Python script, which runs as it is")
+    add("--target", choices=["c", "cuda"], default="c", help="what to generate (default: c)")
+    add("--html", metavar="FILE", type=output_file, help="write a page, and print only a summary")
+    add("--json", action="store_true", help="print JSON; the script's own output goes to stderr")
+    add("--ir", action="store_true", help="print the whole IR after each pass")
+    add("--assembly", action="store_true", help="add assembly, or PTX, registers and spills")
+    add("--time", action="store_true", help="time each kernel against the streaming limit")
+    add("--args", nargs=argparse.REMAINDER, default=[], help="pass all that follows to the script")
+    parser.set_defaults(misuse=parser.error)
+
+
+def input_file(text: str) -> Path:
+    if not os.path.isfile(text) or not os.access(text, os.R_OK):
+        raise argparse.ArgumentTypeError(f"{text} is not a file that can be read")
+    return Path(text).absolute()
+
+
+def output_file(text: str) -> Path:
+    """Checked before the work begins, and absolute because a script may change folder."""
+    path = Path(text).absolute()
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text} is not a file that can be written")
+    return path
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.time and arguments.target != "c":
+        arguments.misuse("--time works only with --target c")
+    recorder = Recorder(keep_inputs=arguments.time)
+    with _output_to_stderr() if arguments.json else contextlib.nullcontext(), recorder.watching():
+        failure = run_script(str(arguments.script), arguments.args)
+    reports, errors = _inspect_all(recorder, arguments)
+    errors = [failure, *errors] if failure else errors
+
+    console = Console(stderr=arguments.json, emoji=False, highlight=False, markup=False)
+    if arguments.json:
+        fusions = [dataclasses.asdict(report) for report in reports]
+        print(json.dumps({"format": JSON_FORMAT, "fusions": fusions, "errors": errors}, indent=1))
+    else:
+        for report in reports:
+            console.print(render(report, whole_ir=arguments.ir, brief=bool(arguments.html)))
+    if not reports:
+        console.print("The script ran no fusion.")
+    if arguments.html:
+        page = render_page(arguments.script.name, reports, errors)
+        arguments.html.write_text(page, encoding="utf-8")
+        console.print(f"Wrote {arguments.html}", soft_wrap=True)
+    for error in errors:
+        print(error, file=sys.stderr)
+    return int(bool(errors))
+
+
+def _inspect_all(
+    recorder: Recorder, arguments: argparse.Namespace
+) -> tuple[list[Report], list[str]]:
+    reports, errors = [], []
+    calls = list(recorder.calls())
+    for name, (_, executable, call) in zip(numbered([c[0] for c in calls]), calls, strict=True):
+        if call.error:
+            errors.append(f"{name}: {call.error}")
+            continue
+        options = {"assembly": arguments.assembly, "timed": arguments.time}
+        # Copies do not overlap as the originals may have, so they serve only to be timed.
+        inputs = call.inputs if arguments.time else call.arguments
+        try:
+            reports.append(inspect(executable, inputs, arguments.target, name=name, **options))
+        except FuserError as error:
+            errors.append(f"{name}: {error}")
+    return reports, errors
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """By descriptor, so that it holds for extensions and child processes too."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,192 @@
+"""Watch every fusion that some code runs, whichever front end made it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import linecache
+import os
+import runpy
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from fuser import executable as executables
+from fuser.arguments import Argument, TensorInfo
+from fuser.errors import InputError
+from fuser.executable import Executable, describe
+from fuser.ir.printer import fingerprint
+from fuser.plan import Plan
+from fuser.runtime import torch_tensors
+from fuser.runtime._native import Launcher
+from fuser.tools.inspection.arrays import memory_for, span_bytes, view_of
+
+
+@dataclass
+class Call:
+    arguments: tuple[Argument, ...]
+    # Copies from before the call, as NumPy arrays, or just the arguments if none were wanted.
+    inputs: list[Any]
+    uses_torch: bool
+    error: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(span_bytes(a) for a in self.arguments if isinstance(a, TensorInfo))
+
+
+@dataclass
+class Recorded:
+    """One fusion. A definition that is made again and again, as in a loop, counts once."""
+
+    # Such as the function that defines it. It holds no line number, so edits leave it alone.
+    name: str
+    # The largest call that each variant served. None has the first that failed.
+    calls: dict[Plan | None, tuple[Executable, Call]] = field(default_factory=dict)
+
+
+class Recorder:
+    def __init__(self, keep_inputs: bool) -> None:
+        # Names the fusions that come next, in place of the code that defines them.
+        self.label: str | None = None
+        self._keep_inputs = keep_inputs
+        self._fusions: dict[str, Recorded] = {}
+        self._is_on = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        executables.observers.append(self._watch)
+        self._is_on = True
+        try:
+            yield
+        finally:
+            self._is_on = False
+            executables.observers.remove(self._watch)
+
+    def calls(self) -> Iterator[tuple[str, Executable, Call]]:
+        """A call of each variant of each fusion, in the order that the fusions first ran."""
+        for recorded in self._fusions.values():
+            for executable, call in recorded.calls.values():
+                yield recorded.name, executable, call
+
+    def _watch(self, executable: Executable) -> None:
+        run = functools.partial(self._run, executable, executable.launch, set())
+        executable.launch = cast(Launcher, _Watched(executable.launch, run))
+
+    def _run(
+        self,
+        executable: Executable,
+        launch: Launcher,
+        seen: set[object],
+        inputs: Sequence[Any],
+        device: object = None,
+    ) -> list[Any]:
+        call = self._new_call(inputs, seen, launch) if self._is_on else None
+        if call is None:
+            return launch(inputs, device)
+        try:
+            results = launch(inputs, device)
+        except InputError:
+            raise  # the caller's mistake, which it may well expect
+        except Exception as error:
+            call.error = summary(error)
+            self._add(executable, None, call)
+            raise
+        recent = launch.recent()
+        plan = next(each.plan for each in executable.variants if each.variant is recent)
+        self._add(executable, plan, call)
+        return results
+
+    def _new_call(self, inputs: Sequence[Any], seen: set[object], launch: Launcher) -> Call | None:
+        try:
+            arguments = describe(inputs)
+        except InputError:
+            return None
+        layouts = tuple((a.shape, a.strides) for a in arguments if isinstance(a, TensorInfo))
+        if layouts in seen and launch.serves(inputs):
+            return None
+        seen.add(layouts)
+        flat = [item for v in inputs for item in (v if isinstance(v, list | tuple) else [v])]
+        copies = [
+            view_of(memory_for(value, info), info)
+            if self._keep_inputs and isinstance(info, TensorInfo)
+            else info
+            for value, info in zip(flat, arguments, strict=True)
+        ]
+        return Call(arguments, copies, any(map(torch_tensors.is_tensor, flat)))
+
+    def _add(self, executable: Executable, plan: Plan | None, call: Call) -> None:
+        key = fingerprint(executable.fusion)
+        if key not in self._fusions:
+            self._fusions[key] = Recorded(self.label or _name_of(executable))
+        calls = self._fusions[key].calls
+        if plan not in calls or call.size > calls[plan][1].size:
+            calls[plan] = executable, call
+
+
+class _Watched:
+    """Stands in for a launcher."""
+
+    def __init__(self, launcher: Launcher, run: Callable[..., list[Any]]) -> None:
+        self._launcher, self._run = launcher, run
+
+    def __call__(self, inputs: Sequence[Any], /, device: object = None) -> list[Any]:
+        return self._run(inputs, device)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launcher, name)
+
+
+def _name_of(executable: Executable) -> str:
+    """The functions around its last op, or else the variable of the `with` around it."""
+    path, line = executable.fusion.tensors()[-1].where
+    around = [node for node in _blocks(path) if node.lineno <= line <= (node.end_lineno or 0)]
+    names = [node.name for node in around if not isinstance(node, ast.With)]
+    for node in around:
+        if not names and isinstance(node, ast.With):
+            names = [ast.unparse(item.optional_vars) for item in node.items if item.optional_vars]
+    return ".".join(names) or os.path.basename(path)
+
+
+@functools.cache
+def _blocks(path: str) -> list[ast.With | ast.FunctionDef | ast.ClassDef]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return []
+    return [n for n in ast.walk(tree) if isinstance(n, ast.With | ast.FunctionDef | ast.ClassDef)]
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """Tell repeated names apart: f, f #2, f #3."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return unique
+
+
+def summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def run_script(path: str, arguments: Sequence[str] = ()) -> str | None:
+    """Run a script as `python` would. If it fails, give what Python would have printed."""
+    path = os.path.abspath(path)
+    sys.argv[:] = [path, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as stop:
+        return summary(stop) if stop.code else None
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != path:
+            frames = frames.tb_next
+        return "".join(traceback.format_exception(type(error), error, frames)).strip()
+    return None
