@@ -7,22 +7,25 @@ from dataclasses import dataclass, replace
 
 from fuser.analysis.layout import input_layout
 from fuser.arguments import Argument, TensorInfo
-from fuser.codegen import c
+from fuser.codegen import c, cuda
 from fuser.ir.evaluate_scalars import evaluator, run_checks
-from fuser.ir.nodes import Fusion, TensorView
+from fuser.ir.nodes import Fusion, Guard, TensorView
+from fuser.ir.scalars import Number, Scalar
 from fuser.kernel.statements import Kernel
+from fuser.lowering.index_width import choose_index_bits
 from fuser.lowering.routines import lower
 from fuser.passes import optimize
 from fuser.plan import Plan
 from fuser.planning.planner import CompiledKernel, make_plan
 from fuser.scheduling.cpu import schedule_for_cpu
+from fuser.scheduling.gpu import schedule_for_gpu
 from fuser.segmentation.anchors import find_anchors
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.in_place import protect_readers
 from fuser.segmentation.segments import Cut, Segment, segment
 from fuser.segmentation.storage import Storage
 from fuser.settings import Options
-from fuser.targets import Cpu, Target
+from fuser.targets import Cpu, Gpu, Target
 
 
 @dataclass(frozen=True)
@@ -61,17 +64,34 @@ def compile_fusion(
     storage = Storage(fusion, layouts)
     segments, cuts = segment(find_anchors(storage), storage)
     segments, overlap_guards = protect_readers(segments, storage, evaluate)
-    fusion = replace(fusion, guards=(*guards, *overlap_guards))
+    guards += overlap_guards
 
-    steps = tuple(
-        each if each.group.kind is Kind.CALL else compile_segment(each, storage, target)
-        for each in segments
-    )
-    return Compilation(fusion, storage, tuple(cuts), steps, make_plan(fusion, storage, steps))
+    steps: list[CompiledKernel | Segment] = []
+    for each in segments:
+        if each.group.kind is Kind.CALL:
+            steps.append(each)
+        elif isinstance(target, Cpu):
+            steps.append(_compile_for_cpu(each, storage, target))
+        else:
+            kernel, guard = _compile_for_gpu(each, storage, target, evaluate)
+            steps.append(kernel)
+            guards.append(guard)
+    fusion = replace(fusion, guards=tuple(guards))
+    plan = make_plan(fusion, storage, steps)
+    return Compilation(fusion, storage, tuple(cuts), tuple(steps), plan)
 
 
-def compile_segment(segment: Segment, storage: Storage, target: Target) -> CompiledKernel:
-    assert isinstance(target, Cpu)
+def _compile_for_gpu(
+    segment: Segment, storage: Storage, target: Gpu, evaluate: Callable[[Scalar], Number]
+) -> tuple[CompiledKernel, Guard]:
+    schedules = tuple(schedule_for_gpu(segment, storage, target))
+    lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
+    bits, guard = choose_index_bits(segment, storage, schedules, lowered, evaluate)
+    kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered), bits)
+    return CompiledKernel(segment, schedules, lowered, kernel, cuda.render(kernel)), guard
+
+
+def _compile_for_cpu(segment: Segment, storage: Storage, target: Cpu) -> CompiledKernel:
     schedules = tuple(schedule_for_cpu(segment, storage, target))
     lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
     kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered))

@@ -106,11 +106,17 @@ class Prim(Expr, metaclass=Interned):
     check_index           (index, size, active) with Int index and size: the index where it is in
                           [0, size), else 0. An active lane outside makes the launch fail with
                           code `detail`.
+
+    On a GPU only:
+    builtin               no operands: the Index that CUDA calls `detail`, such as threadIdx.x
+    across_row            one part of the states of a row's threads (x), joined; see `Join`
+    before_in_row         the same, of the threads before this one
+    down_column           the same, of a column's threads (y); only the first gets the result
     """
 
     op: str
     operands: tuple[Expr, ...]
-    detail: DataType | str | int | tuple[int, ...] | None
+    detail: DataType | str | int | tuple[int, ...] | Join | None
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -129,6 +135,21 @@ class Function:
     names: tuple[tuple[Expr, str], ...] = ()
 
 
+@dataclass(frozen=True)
+class Join:
+    """How threads join their states, whose parts are the operands, and which part is wanted.
+
+    The threads must all get there together, so a `Let` binds the result. They exchange each part
+    through 8 bytes a thread (a warp, along a row) at the start of the scratch memory.
+    """
+
+    name: str
+    # For each part, a scalar function of all the parts of two states.
+    functions: tuple[Function, ...]
+    identity: tuple[Expr, ...]
+    part: int
+
+
 @dataclass(frozen=True, eq=False)
 class Apply(Expr, metaclass=Interned):
     function: Function
@@ -145,7 +166,8 @@ class Address(metaclass=Interned):
 
     A scalar `offset` with no `stride` is one element; with one, lane k is at offset + k * stride.
     A vector `offset` (of Int) gives each lane its own place. Only the first `count` lanes are
-    touched (0 < count <= lanes), and only where `guard`, a Bool scalar or vector, holds.
+    touched (0 < count <= lanes), and only where `guard`, a Bool scalar or vector, holds. On a GPU
+    `count` may be 0 or less.
     """
 
     memory: Memory
@@ -162,7 +184,7 @@ class Address(metaclass=Interned):
 
 @dataclass(frozen=True, eq=False)
 class Load(Expr, metaclass=Interned):
-    """Read and widen to the compute type. Untouched lanes are zero.
+    """Read and widen to the compute type, unless `dtype` is narrower. Untouched lanes are zero.
 
     The load is valid only inside the loops over `within`, so it is never hoisted out of them.
     """

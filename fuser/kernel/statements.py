@@ -71,7 +71,7 @@ class Prefetch:
 class Transpose:
     """target[i * pitch + j] = source[offset + i + j * stride], for i < rows and j < columns.
 
-    Both have one dtype.
+    Both have one dtype, but for a GPU's target, which has the compute type.
     """
 
     target: Memory
@@ -148,6 +148,8 @@ class Routine:
     origins: Mapping[Expr, Origin] = field(default_factory=dict)
     # Names for values that are not tensors, such as a derived extent. These always get a `Let`.
     names: Mapping[Expr, str] = field(default_factory=dict)
+    # On a GPU, the most threads that a block has. Its tasks are its grid.
+    max_threads: int = 1
 
 
 @dataclass(frozen=True)
@@ -159,3 +161,5 @@ class Kernel:
 
     description: tuple[str, ...]
     routines: tuple[Routine, ...]
+    # 32 only under a guard that every Index fits.
+    index_bits: int = 64

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 
 from fuser.dtypes import DataType
-from fuser.ir.nodes import Reduce, TensorView
-from fuser.kernel.expressions import Apply, Element, Expr, Function, Symbol, Variable
+from fuser.ir.nodes import Reduce, Scan, TensorView
+from fuser.kernel.expressions import Apply, Element, Expr, Function, Join, Prim, Symbol, Variable
 from fuser.kernel.primitives import add, const, eq, extract, prim, select, splat, sub
 from fuser.kernel.statements import Assign, Declare, Let, Statement
 from fuser.lowering.frame import INDEX
@@ -63,6 +63,16 @@ class Reduction:
     def bind(self, values: Sequence[Expr], suffix: str = "") -> tuple[list[Statement], State]:
         symbols = tuple(Symbol(v.dtype, v.lanes, f"t{self.tensor.name}{suffix}") for v in values)
         return [Let(*pair, self.origin) for pair in zip(symbols, values, strict=True)], symbols
+
+    def between_threads(self, op: str, state: State) -> State:
+        """One of the primitives that join the states of a GPU's threads."""
+        assert isinstance(self.tensor.op, Reduce | Scan)
+        name = self.tensor.op.name
+        functions = _join_functions(name, self.dtype)
+        return tuple(
+            Prim(part.dtype, part.lanes, op, state, Join(name, functions, self.identity, number))
+            for number, part in enumerate(state)
+        )
 
 
 class Accumulator:
@@ -127,8 +137,9 @@ class Accumulator:
 class Scanner:
     """A scan: what came before this turn, and the prefix within a vector."""
 
-    def __init__(self, tensor: TensorView, lanes: int) -> None:
+    def __init__(self, tensor: TensorView, lanes: int, threaded: bool) -> None:
         self._reduction = reduction = Reduction(tensor)
+        self._threaded = threaded
         self._total = reduction.variables("total", lanes)
         self._lost = reduction.variables("lost", lanes) if reduction.compensated else ()
 
@@ -147,12 +158,22 @@ class Scanner:
                 earlier = [_shuffle(*pair, picks) for pair in zip(prefix, nothing, strict=True)]
                 prefix = reduction.combine(earlier, prefix)
             last = tuple(_shuffle(part, part, (lanes - 1,) * lanes) for part in prefix)
+        statements: list[Statement] = []
+        if self._threaded:
+            own = tuple(extract(part, lanes - 1) for part in prefix)
+            statements, before = reduction.bind(
+                reduction.between_threads("before_in_row", own), "_before"
+            )
+            lets, last = reduction.bind(reduction.between_threads("across_row", own), "_step")
+            statements += lets
+            prefix = reduction.combine(before, prefix)
         if self._lost:
             prefix, last = (
                 reduction.combine(self._lost, prefix),
                 reduction.combine(self._lost, last),
             )
-        statements, result = reduction.bind(reduction.combine(self._total, prefix))
+        lets, result = reduction.bind(reduction.combine(self._total, prefix))
+        statements += lets
         total, lost = reduction.flushed(self._total, last)
         values = (*total, *(lost if self._lost else ()))
         statements.append(Assign((*self._total, *self._lost), values, reduction.origin))
@@ -176,6 +197,14 @@ def _lanes_function(name: str, dtype: DataType, lanes: int) -> Function:
     return Function(
         f"{name}_of_lanes", (vector,), body, f"The {name} of the lanes, taken in pairs."
     )
+
+
+@functools.cache
+def _join_functions(name: str, dtype: DataType) -> tuple[Function, ...]:
+    reducer = REDUCERS[name]
+    identity = reducer.identity(dtype)
+    a, b = (tuple(Symbol(part.dtype, 1, side) for part in identity) for side in "ab")
+    return tuple(Function(name, a + b, part, "") for part in reducer.combine(a, b, dtype))
 
 
 def _shuffle(a: Expr, b: Expr, picks: tuple[int, ...]) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fuser.analysis.layout import times
@@ -38,14 +39,18 @@ def recast(value: Expr, dtype: DataType) -> Expr:
 
 
 class Frame:
-    def __init__(self, written: set[Allocation], volatile: set[Allocation]) -> None:
+    def __init__(
+        self, written: set[Allocation], volatile: set[Allocation], passed: Mapping[Scalar, str]
+    ) -> None:
         # Where each parameter comes from.
         self.sources: dict[Memory | Symbol, Source] = {}
         self.scratch: list[tuple[Memory, Scalar]] = []
         self.scratch_bytes = scalars.ZERO
         self.failures: list[str] = []
         self.names: dict[Expr, str] = {}
-        self._written, self._volatile = written, volatile
+        # The scalars that the routine holds as an Index.
+        self.indices: dict[Scalar, None] = {}
+        self._written, self._volatile, self._passed = written, volatile, passed
         self._memories: dict[Allocation, Memory] = {}
         self._leaves: dict[object, Symbol] = {}
         self._values: dict[Scalar, Value] = {}
@@ -83,6 +88,7 @@ class Frame:
         return self.failures.index(message) + 1
 
     def index(self, scalar: Scalar) -> Expr:
+        self.indices[scalar] = None
         return recast(self.real(scalar), INDEX)
 
     def real(self, scalar: Scalar) -> Expr:
@@ -95,10 +101,13 @@ class Frame:
         if scalar not in self._values:
 
             def missing(node: Scalar) -> list[Scalar]:
-                return [o for o in scalars.operands_of(node) if o not in self._values]
+                operands = () if node in self._passed else scalars.operands_of(node)
+                return [operand for operand in operands if operand not in self._values]
 
             for node in postorder([scalar], missing):
-                self._values[node] = self._lower(node)
+                value = self._values[node] = self._lower(node)
+                if isinstance(value, Expr) and _is_index(value):
+                    self.indices[node] = None
         return self._values[scalar]
 
     def _lower(self, scalar: Scalar) -> Value:
@@ -115,6 +124,8 @@ class Frame:
             case ScalarInput():
                 return self._input(scalar)
         assert isinstance(scalar, ScalarOp)
+        if scalar in self._passed:
+            return recast(self._leaf(scalar, self._passed[scalar], INDEX, scalar), scalar.dtype)
         return self._size_arithmetic(scalar) or lower_op(
             scalar.op,
             [self._values[operand] for operand in scalar.operands],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 from fuser.analysis import algebra
 from fuser.analysis.algebra import Index, Var
@@ -23,8 +24,22 @@ Body = Callable[[Point], list[Statement]]
 _ELEMENT_NAMES = "ijklmn"
 
 
+class Opened(NamedTuple):
+    """A loop whose index is bound in `point`, and which is yet to be written."""
+
+    axis: LoopAxis
+    index: Symbol
+    variable: Var
+    span: tuple[Expr, Expr]
+    # The number of turns, if it is fixed.
+    length: int | None
+    runs: Runs | None
+    point: Point
+    body: Body
+
+
 class Loops:
-    def __init__(self, domains: Sequence[LoopDomain], begin: Symbol, end: Symbol) -> None:
+    def __init__(self, domains: Sequence[LoopDomain], begin: Expr, end: Expr) -> None:
         self._transforms = sorted((t for d in domains for t in d.transforms), key=_age)
         self._splits = {t.inner: t for t in self._transforms if isinstance(t, Split)}
         self._labels = {axis: label for d in domains for axis, label in d.labels.items()}
@@ -35,7 +50,7 @@ class Loops:
                 merge.outer in self._labels or merge.inner in self._labels
             ):
                 self._task_merges[merge.result] = merge
-                self._labels[merge.result] = "task"
+                self._labels.setdefault(merge.result, "task")
         self._tasks = (begin, end)
 
     def name_extents(self, frame: Frame) -> None:
@@ -53,7 +68,7 @@ class Loops:
         extent = point.algebra.extent(top.extent)
         # Variables are made from the outside in, and a run holds the loop that walks it.
         runs = Runs(Var(extent)) if loop.lanes > 1 else None
-        variable = Var(extent)
+        variable = self._variable(loop, extent)
         index = Symbol(INDEX, 1, self._name(top, point))
         span = (point.expression(start), _least(point.expression(stop) for stop in stops))
         if loop.parallel is Parallel.TASK:
@@ -74,15 +89,22 @@ class Loops:
             in_range = inside.holds(overruns)
             assert in_range.lanes == 1, "a vector loop needs the outer part of its split outside it"
             block = self.open(inner, inside, body)
-            return block if in_range is TRUE else [If(in_range, tuple(block))]
+            return [*decoding, *(block if in_range is TRUE else [If(in_range, tuple(block))])]
 
+        length = (stops[0] - start).constant if len(stops) == 1 else None
+        return self._write(Opened(loop, index, variable, span, length, runs, point, rest))
+
+    def _variable(self, loop: LoopAxis, extent: Index) -> Var:
+        return Var(extent)
+
+    def _write(self, opened: Opened) -> list[Statement]:
+        loop, index, variable, span, length, runs, point, rest = opened
         if runs:
-            length = (stops[0] - start).constant if len(stops) == 1 else None
             vector = Vector(variable, span, loop.lanes, runs)
             return _VectorLoop(index, point, vector, loop.unroll, rest).statements(length)
         if loop.parallel is Parallel.TILE:
             point = replace(point, tile=Tile(variable, span, constant(loop.axis.extent)))
-        serial = Loop(index, *span, const(1, INDEX), (*decoding, *rest(point)))
+        serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)))
         if point.tile and loop.parallel is Parallel.TILE:
             return [*point.tile.staged.values(), serial]
         return [serial]
@@ -139,6 +161,13 @@ def _least(values: Iterable[Expr]) -> Expr:
     return reduce(lambda a, b: prim("min", a, b), values)
 
 
+def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
+    stops = [stop, *(select(lt(run, at), at, stop) for at in runs.thresholds.values())]
+    # A quotient by 0 never steps, and must not stall the loop.
+    stops += [prim("max", at, add(run, 1)) for at in runs.steps.values()]
+    return _least(stops)
+
+
 class _VectorLoop:
     """Whole vectors and then a partial one, for each run of the loop."""
 
@@ -164,10 +193,7 @@ class _VectorLoop:
             return before + after
 
         run, end = self._run, Symbol(INDEX, 1, "run_end")
-        stops = [stop, *(select(lt(run, at), at, stop) for at in runs.thresholds.values())]
-        # A quotient by 0 never steps, and must not stall the loop.
-        stops += [prim("max", at, add(run, 1)) for at in runs.steps.values()]
-        body = (Let(end, _least(stops)), *self._loops(run, end, runs))
+        body = (Let(end, end_of_run(runs, run, stop)), *self._loops(run, end, runs))
         return [statements.Runs(run, start, stop, end, body)]
 
     def _loops(

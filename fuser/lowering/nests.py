@@ -22,7 +22,7 @@ from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
 from fuser.scheduling.nests import points
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
-from fuser.segmentation.storage import Storage
+from fuser.segmentation.storage import Location, Storage
 
 _IN_REGISTERS = (Role.REDUCE, Role.PARTIAL, Role.COMBINE)
 
@@ -45,11 +45,15 @@ class NestLowering:
         self._loops, self._sources = loops, sources
         self._axes = nest.domain.loops()
         self._own_lanes = max((axis.lanes for axis in self._axes), default=1)
-        self._rows = {
-            sink.tensor: self._reserve_row(sink, frame) for sink in self._sinks(Role.KEEP)
-        }
+        self._threads = next((axis.threads for axis in self._axes if axis.threads), None)
+        self._rows: dict[TensorView, KeptRow] = {}
+        self._reserve(frame)
+
+    def _reserve(self, frame: Frame) -> None:
+        for sink in self._sinks(Role.KEEP):
+            self._rows[sink.tensor] = self._reserve_row(sink, frame)
         # Padded, so that the last vector of a row of accumulators needs no mask.
-        length = apply("add", points(nest.domain), schedule.lanes)
+        length = apply("add", points(self._nest.domain), self._schedule.lanes)
         self._columns = {
             sink.tensor: [
                 frame.reserve(f"{sink.tensor}_acc", part.dtype, length, volatile=True)
@@ -67,7 +71,8 @@ class NestLowering:
             sink: Accumulator(sink.tensor, lanes, unroll, blocked=blocks > 0)
             for sink in self._sinks(*_IN_REGISTERS)
         }
-        scanners = {sink: Scanner(sink.tensor, lanes) for sink in self._sinks(Role.SCAN)}
+        threaded = self._threads is not None
+        scanners = {sink: Scanner(sink.tensor, lanes, threaded) for sink in self._sinks(Role.SCAN)}
 
         def turn(point: Point) -> list[Statement]:
             values = Values(point, self._sources)
@@ -84,7 +89,7 @@ class NestLowering:
                     body += self._prefetch(sink, point)
                 else:
                     body += self._write(sink, point, values)
-            return body
+            return self._turn(body)
 
         def block(point: Point) -> list[Statement]:
             body = self._loops.open(self._axes[blocks:], point, turn)
@@ -94,10 +99,10 @@ class NestLowering:
         statements += [s for each in scanners.values() for s in each.declare()]
         statements += self._loops.open(self._axes[:blocks], point, block)
         for sink, accumulator in accumulators.items():
-            reduction, state = accumulator.reduction, accumulator.result(across)
+            reduction = accumulator.reduction
+            state = self._joined(reduction, accumulator.result(across), point)
             if sink.role is Role.PARTIAL:
-                pairs = zip(self._partials(sink, point), state, strict=True)
-                statements += [store(point, *pair, reduction.origin) for pair in pairs]
+                statements += self._store_partial(sink, state, point)
             else:
                 lets, result = reduction.bind(
                     parts(reduction.reducer.finish(state, reduction.dtype))
@@ -106,6 +111,18 @@ class NestLowering:
                 self._sources.reduced[sink.tensor] = from_parts(result)
         self._sources.kept.update(self._rows)
         return statements
+
+    def _turn(self, body: list[Statement]) -> list[Statement]:
+        """One turn of the innermost loop, given what its sinks do."""
+        return body
+
+    def _joined(self, reduction: Reduction, state: State, point: Point) -> State:
+        """The state of the whole nest, given this thread's."""
+        return state
+
+    def _store_partial(self, sink: Sink, state: State, point: Point) -> list[Statement]:
+        pairs = zip(self._partials(sink, point), state, strict=True)
+        return [store(point, *pair, origin_of(sink.tensor)) for pair in pairs]
 
     def start_chunk(self, point: Point) -> list[Statement]:
         """Clear the accumulators of the column reductions, and the chunk's partial results."""
@@ -120,19 +137,18 @@ class NestLowering:
             body: list[Statement] = []
             for sink in self._sinks(Role.ACCUMULATE):
                 reduction = Reduction(sink.tensor)
-                partials, columns = self._partials(sink, point), self._accumulators(sink, point)
+                partials = self._partials(sink, point)
                 total = carried = reduction.identity
                 if flush:
-                    loaded = (
-                        [load(point, a) for a in addresses] for addresses in (partials, columns)
-                    )
-                    total, carried = reduction.flushed(*loaded)
-                pairs = zip(partials + columns, total + carried, strict=True)
+                    loaded = [load(point, address) for address in partials]
+                    total, carried = reduction.flushed(loaded, self._read_columns(sink, point))
+                pairs = zip(partials, total, strict=True)
                 body += [store(point, *pair, reduction.origin) for pair in pairs]
+                body += self._write_columns(sink, carried, point)
             return body
 
         plain = [axis._replace(unroll=1) for axis in self._axes]
-        return self._loops.open(plain, point, turn) if self._columns else []
+        return self._loops.open(plain, point, turn) if self._nest.has(Role.ACCUMULATE) else []
 
     def _sinks(self, *roles: Role) -> list[Sink]:
         return [sink for sink in self._nest.sinks if sink.role in roles]
@@ -163,6 +179,9 @@ class NestLowering:
         return reduction.reducer.start(values.operand(tensor, position), place, reduction.dtype)
 
     def _partials(self, sink: Sink, point: Point) -> list[Address]:
+        return self._in_chunk(self._schedule.partials[sink.tensor], sink, point)
+
+    def _in_chunk(self, arrays: tuple[Location, ...], sink: Sink, point: Point) -> list[Address]:
         assert self._schedule.chunk is not None
         indices = dict(zip(sink.tensor.root, position_of(sink, point), strict=True))
         position = (
@@ -173,7 +192,7 @@ class NestLowering:
             point.address(
                 point.frame.memory(p.allocation), p.layout.address(point.algebra, position)
             )
-            for p in self._schedule.partials[sink.tensor]
+            for p in arrays
         ]
 
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
@@ -182,15 +201,23 @@ class NestLowering:
         unmasked = replace(point, vector=point.vector and replace(point.vector, count=None))
         return [unmasked.address(memory, offset) for memory in self._columns[sink.tensor]]
 
+    def _read_columns(self, sink: Sink, point: Point) -> State:
+        return tuple(load(point, address) for address in self._accumulators(sink, point))
+
+    def _write_columns(self, sink: Sink, state: State, point: Point) -> list[Statement]:
+        pairs = zip(self._accumulators(sink, point), state, strict=True)
+        return [store(point, *pair, origin_of(sink.tensor)) for pair in pairs]
+
     def _write(self, sink: Sink, point: Point, values: Values) -> list[Statement]:
         tensor, position = sink.tensor, position_of(sink, point)
         stream = None
         if sink.role is Role.SCATTER:
             addresses, stored = self._scatter(tensor, position, point, values)
         elif sink.role is Role.ACCUMULATE:
-            reduction, addresses = Reduction(tensor), self._accumulators(sink, point)
+            reduction = Reduction(tensor)
             element = reduction.masked(point, self._element(sink, point, values))
-            stored = reduction.combine([load(point, address) for address in addresses], element)
+            state = reduction.combine(self._read_columns(sink, point), element)
+            return self._write_columns(sink, state, point)
         else:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:

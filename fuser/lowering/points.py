@@ -46,6 +46,8 @@ class Runs:
     thresholds: dict[Index, Expr] = field(default_factory=dict)
     # For each quotient, the first turn at which it is larger than at the start.
     steps: dict[Atom, Expr] = field(default_factory=dict)
+    # False where lanes must keep their places, so that each works out its own index.
+    allowed: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Vector:
     runs: Runs
     # How many lanes are in range, if not all.
     count: Expr | None = None
-    # Which of the unrolled accumulators this turn uses.
+    # Which of the unrolled accumulators, or of a row's registers, this turn uses.
     slot: Expr | None = None
 
 
@@ -70,6 +72,8 @@ class Tile:
     span: tuple[Expr, Expr]
     pitch: int
     staged: dict[tuple[Memory, Index], Transpose] = field(default_factory=dict)
+    # In a GPU's shared memory, the most copies that fit. They hold the compute type.
+    capacity: int | None = None
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,9 @@ class Point:
         if self.vector is None or self.vector.variable not in index.variables:
             return None
         variable = self.vector.variable
-        if any(other.serial > variable.serial for other in index.variables):
+        if not self.vector.runs.allowed or any(
+            other.serial > variable.serial for other in index.variables
+        ):
             return None
         linear = index.linear_in(variable)
         if linear is None or any(isinstance(atom, Datum) for atom in index.nested_atoms()):

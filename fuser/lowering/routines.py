@@ -17,6 +17,8 @@ from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source
 from fuser.lowering.loops import Loops
 from fuser.lowering.nests import NestLowering
 from fuser.lowering.points import Point
+from fuser.lowering.thread_loops import ThreadLoops
+from fuser.lowering.thread_nests import RowRegisters, ThreadNestLowering
 from fuser.lowering.values import Sources
 from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.segments import Segment
@@ -30,6 +32,8 @@ class Lowered:
     sources: tuple[Source, ...]
     scratch_bytes: Scalar
     failures: tuple[str, ...]
+    # The scalars that it holds as an Index.
+    indices: tuple[Scalar, ...]
 
 
 def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
@@ -37,9 +41,15 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     sources = Sources({tensor: storage.locations[tensor] for tensor in segment.inputs})
     begin, end = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
     domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
-    loops = Loops(domains, begin, end)
+    loops = ThreadLoops(domains, schedule) if schedule.block else Loops(domains, begin, end)
     loops.name_extents(frame)
-    nests = [NestLowering(n, schedule, storage, frame, loops, sources) for n in schedule.nests]
+    shared = (schedule, storage, frame, loops, sources)
+    nests: Sequence[NestLowering]
+    if schedule.block:
+        registers = RowRegisters(sources, schedule.slots)
+        nests = [ThreadNestLowering(nest, *shared, registers) for nest in schedule.nests]
+    else:
+        nests = [NestLowering(nest, *shared) for nest in schedule.nests]
     outer = schedule.outer.loops()
 
     def row(point: Point) -> list[Statement]:
@@ -75,9 +85,10 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
         comment="" if schedule.when is TRUE else f"Runs if {format_scalar(schedule.when)}.",
         origins=sources.origins,
         names=frame.names,
+        max_threads=schedule.max_threads,
     )
     passed = tuple(frame.sources[parameter] for parameter in parameters)
-    return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures))
+    return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures), (*frame.indices,))
 
 
 def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:
@@ -88,11 +99,12 @@ def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:
         if sink.role in (Role.STORE, Role.SCATTER):
             allocations = {storage.locations[sink.tensor].allocation}
         elif sink.role in (Role.PARTIAL, Role.ACCUMULATE):
-            allocations = {partial.allocation for partial in schedule.partials[sink.tensor]}
+            arrays = schedule.partials[sink.tensor] + schedule.spilled.get(sink.tensor, ())
+            allocations = {array.allocation for array in arrays}
         written |= allocations
         if sink.role in (Role.ACCUMULATE, Role.SCATTER):
             volatile |= allocations
-    frame = Frame(written, volatile)
+    frame = Frame(written, volatile, schedule.passed)
     for tensor in segment.inputs + segment.outputs:
         frame.memory(storage.locations[tensor].allocation)
     return frame
@@ -106,8 +118,7 @@ def _place(parameter: Memory | Symbol, frame: Frame) -> tuple[int, ...]:
     if isinstance(source, Size | Stride):
         return (2 if isinstance(source, Size) else 3, source.position, source.axis)
     scalar = source.of if isinstance(source, ImaginaryPart) else source
-    assert isinstance(scalar, ScalarInput)
-    return (4, scalar.position)
+    return (4, scalar.position) if isinstance(scalar, ScalarInput) else (5,)
 
 
 def _used(body: Sequence[Statement]) -> set[Expr | Memory | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple
 
 from fuser.analysis.algebra import ZERO, Datum, Index
@@ -57,6 +57,8 @@ class Sources:
         # The results of this turn of the outer loops.
         self.reduced: dict[TensorView, Value] = {}
         self.kept: dict[TensorView, KeptRow] = {}
+        # Finds an element among the rows that a GPU's thread holds in registers.
+        self.held: Callable[[Point, Access], Value | None] = lambda point, access: None
         self.origins: dict[Expr, Origin] = {}
 
 
@@ -179,6 +181,8 @@ class Values:
         if tensor in sources.reduced or tensor in self.scanned:
             return self.scanned.get(tensor) or sources.reduced[tensor]
         guard = point.holds(conditions)
+        if guard is TRUE and (held := sources.held(point, access)) is not None:
+            return held
         if row := sources.kept.get(tensor):
             within = point.loops_of(ZERO, position)
             addresses = row.addresses(point, tensor, position, guard)
@@ -211,7 +215,10 @@ class Values:
             return None
         (top, bottom), (left, right) = tile.span, vector.span
         if (memory, offset) not in tile.staged:
-            copy = point.frame.reserve(f"{memory.name}_tile", memory.dtype, integer(tile.pitch**2))
+            if len(tile.staged) == tile.capacity:
+                return None
+            dtype = memory.dtype if tile.capacity is None else memory.dtype.compute
+            copy = point.frame.reserve(f"{memory.name}_tile", dtype, integer(tile.pitch**2))
             step = point.expression(stride)
             first = add(top, mul(left, step))
             first = add(point.expression(corner), first) if corner.terms else first

@@ -100,6 +100,7 @@ class _Planner:
                 work=self._registers[schedule.work],
                 scratch=self._registers[lowered.scratch_bytes],
                 failures=lowered.failures,
+                block=self._each(schedule.block),
             )
             for schedule, lowered in zip(kernel.schedules, kernel.lowered, strict=True)
         ]

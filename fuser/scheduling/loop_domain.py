@@ -20,15 +20,27 @@ class Parallel(enum.Enum):
     VECTOR = "vector"
     # With the vector loop inside it, a tile into which transposed inputs are staged.
     TILE = "tile"
+    # Its turns are the threads of a GPU's block. There a TASK is a block, and a TILE is along y.
+    THREAD_X = "threadIdx.x"
+    THREAD_Y = "threadIdx.y"
+    # The steps of a thread along a row, each with registers of its own.
+    SLOT = "register slot"
 
 
 class LoopAxis(NamedTuple):
-    """One loop. A vector leaf and the leaves split off just outside it make a single one."""
+    """One loop. A vector or thread leaf and the leaves split off just outside it make one."""
 
     axis: IterDomain
     parallel: Parallel
     lanes: int = 1
     unroll: int = 1
+    # The threads that share the turns, and the kind of leaf that they step along, if any.
+    threads: Parallel | None = None
+    steps: Parallel | None = None
+    lockstep: bool = False
+
+
+_THREADS = (Parallel.THREAD_X, Parallel.THREAD_Y)
 
 
 def ceil_div(extent: Scalar, factor: Scalar) -> Scalar:
@@ -50,6 +62,8 @@ class LoopDomain:
         self.parallel: dict[IterDomain, Parallel] = {}
         # What the source calls one turn of the outer part of each split.
         self.labels: dict[IterDomain, str] = {}
+        # Whether threads past the end go on with no lanes, because a barrier lies inside.
+        self.lockstep = False
         self._names = names
 
     def split(
@@ -89,6 +103,14 @@ class LoopDomain:
         if unroll > 1:
             self.parallelize(self.split(steps, unroll)[1], Parallel.UNROLL)
 
+    def distribute(
+        self, axis: IterDomain, threads: Scalar, along: Parallel, steps: Parallel = Parallel.SERIAL
+    ) -> None:
+        """Give neighbouring turns of `axis` to neighbouring threads."""
+        outer, thread = self.split(axis, threads, "step")
+        self.parallelize(outer, steps)
+        self.parallelize(thread, along)
+
     def hand_over(self, axis: IterDomain, inner: LoopDomain) -> None:
         """Let the domain inside this one loop over `axis`, outside its own leaves."""
         self.leaves.remove(axis)
@@ -104,11 +126,21 @@ class LoopDomain:
                 loop = loop._replace(lanes=constant(leaf.extent))
             elif loop.parallel is Parallel.UNROLL:
                 loop = loop._replace(unroll=constant(leaf.extent))
-            if loop.parallel in (Parallel.VECTOR, Parallel.UNROLL) and loops:
+            elif loop.parallel in _THREADS:
+                loop = loop._replace(threads=loop.parallel, lockstep=self.lockstep)
+            if loops and (source := sources.get((loops[-1].axis, leaf))):
                 before = loops[-1]
-                if before.parallel is not Parallel.TASK and (before.axis, leaf) in sources:
-                    unroll = loops.pop().unroll * loop.unroll
-                    loop = loop._replace(axis=sources[before.axis, leaf], unroll=unroll)
+                if loop.threads:
+                    loop = loop._replace(axis=source, steps=loops.pop().parallel)
+                elif loop.parallel in (Parallel.VECTOR, Parallel.UNROLL) and (
+                    before.parallel is not Parallel.TASK
+                ):
+                    loop = loops.pop()._replace(
+                        axis=source,
+                        parallel=loop.parallel,
+                        lanes=loop.lanes,
+                        unroll=before.unroll * loop.unroll,
+                    )
             loops.append(loop)
         return loops
 

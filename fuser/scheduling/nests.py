@@ -125,16 +125,18 @@ def allocate_partials(schedule: Schedule, chunk: IterDomain, storage: Storage) -
     schedule.chunk = chunk
     for sink in (sink for nest in schedule.nests for sink in nest.sinks):
         if sink.role in (Role.PARTIAL, Role.ACCUMULATE):
-            schedule.partials[sink.tensor] = _partials(sink.tensor, chunk.extent, storage)
+            schedule.partials[sink.tensor] = per_chunk(sink.tensor, chunk.extent, storage)
 
 
-def _partials(tensor: TensorView, chunks: Scalar, storage: Storage) -> tuple[Location, ...]:
+def per_chunk(
+    tensor: TensorView, chunks: Scalar, storage: Storage, name: str = "partial"
+) -> tuple[Location, ...]:
     state = reducer_of(tensor).identity(tensor.producers[0].dtype)
     order = (0, *(axis + 1 for axis in storage.locations[tensor].layout.order))
     suffixes = [""] if len(state) == 1 else range(len(state))
     return tuple(
         allocate(
-            f"{tensor}_partial{suffix}", "temporary", part.dtype, (chunks, *tensor.shape), order
+            f"{tensor}_{name}{suffix}", "temporary", part.dtype, (chunks, *tensor.shape), order
         )
         for suffix, part in zip(suffixes, state, strict=True)
     )

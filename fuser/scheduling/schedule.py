@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.printer import format_scalar
-from fuser.ir.scalars import ONE, TRUE, Scalar
+from fuser.ir.scalars import ONE, TRUE, Scalar, apply
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.segmentation.storage import Location
@@ -72,11 +72,25 @@ class Schedule:
     chunk: IterDomain | None = None
     # For each such reduction, one array of [chunk, *shape] for each part of its state.
     partials: dict[TensorView, tuple[Location, ...]] = field(default_factory=dict)
+    # On a GPU, arrays like those, for the accumulators that do not fit in registers.
+    spilled: dict[TensorView, tuple[Location, ...]] = field(default_factory=dict)
+    # On a GPU, the threads of a block along x and y, and the most that there can be.
+    block: tuple[Scalar, ...] = ()
+    max_threads: int = 1
+    # How many vectors of a row a thread holds in registers, and how many tiles a block holds.
+    slots: int = 0
+    tiles: int = 0
+    # Past this many blocks, each takes several tasks.
+    max_blocks: int | None = None
+    # Sizes that the caller works out and passes by these names.
+    passed: dict[Scalar, str] = field(default_factory=dict)
 
     @property
     def tasks(self) -> Scalar:
-        tasks = (axis for axis, kind in self.outer.parallel.items() if kind is Parallel.TASK)
-        return next((axis.extent for axis in tasks), ONE)
+        """How many tasks to run or, on a GPU, how many blocks."""
+        axes = (axis for axis, kind in self.outer.parallel.items() if kind is Parallel.TASK)
+        tasks = next((axis.extent for axis in axes), ONE)
+        return apply("minimum", tasks, self.max_blocks) if self.max_blocks else tasks
 
 
 def reducer_of(tensor: TensorView) -> Reducer:

@@ -1,0 +1,67 @@
+"""Print a kernel as one CUDA translation unit, which includes no header."""
+
+from __future__ import annotations
+
+from fuser.codegen.c import Rendered
+from fuser.codegen.cuda.dialect import Cuda
+from fuser.codegen.definitions import fill
+from fuser.codegen.printer import Line, Printer
+from fuser.codegen.syntax import COLUMNS, comment, wrapped
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Memory
+from fuser.kernel.placement import place
+from fuser.kernel.statements import Kernel, Routine
+
+__all__ = ["Rendered", "render", "render_with_map"]
+
+
+def render(kernel: Kernel) -> str:
+    return render_with_map(kernel).text
+
+
+def render_with_map(kernel: Kernel) -> Rendered:
+    dialect = Cuda(kernel.index_bits)
+    routines = [_routine(place(routine), dialect) for routine in kernel.routines]
+    definitions = dialect.unit.definitions
+    text = fill(
+        "cuda/unit.j2",
+        comments=[comment(line) for line in kernel.description],
+        declarations=definitions.declarations,
+        helpers=definitions.helpers,
+    )
+    tensors: dict[int, tuple[int, ...]] = {}
+    for source, lines in routines:
+        text += "\n" + source + "\n"
+        first = text.count("\n") - len(lines)
+        tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
+    return Rendered(text, tensors)
+
+
+def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
+    """Every argument arrives in 8 bytes, of which a narrower integer is the low ones."""
+    dialect.checked = False
+    printer = Printer(dialect, routine.parameters, routine.origins)
+    printer.block(routine.body, routine.scratch)
+    parameters, singles = [], []
+    for parameter in routine.parameters:
+        name = printer.names[parameter]
+        if isinstance(parameter, Memory):
+            element = ("" if parameter.written else "const ") + dialect.unit.stored(parameter.dtype)
+            parameters.append(f"{element} *{'' if parameter.aliased else '__restrict__ '}{name}")
+        elif parameter.dtype is DataType.Float:
+            parameters.append(f"double {name}_f64")
+            singles.append(name)
+        else:
+            parameters.append(f"{dialect.unit.of(parameter)} {name}")
+    if dialect.checked:
+        parameters += ["int32_t *failure", "int32_t codes"]
+    source = fill(
+        "cuda/kernel.j2",
+        comments=[comment(routine.comment)] if routine.comment else [],
+        name=routine.name,
+        threads=routine.max_threads,
+        parameters=wrapped(parameters, COLUMNS - 54 - len(routine.name)),
+        singles=singles,
+        body="\n".join(line.text for line in printer.lines),
+    )
+    return source, printer.lines

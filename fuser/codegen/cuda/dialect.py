@@ -1,0 +1,240 @@
+"""How CUDA spells a kernel's values. A vector op is a helper that maps the scalar op over lanes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from fuser.codegen.c.types import suffix
+from fuser.codegen.cuda.functions import scalar_form
+from fuser.codegen.cuda.memory import Accesses
+from fuser.codegen.cuda.scalars import Scalars
+from fuser.codegen.cuda.unit import Unit
+from fuser.codegen.definitions import fill
+from fuser.codegen.printer import Printer, Show, Verbatim
+from fuser.codegen.syntax import (
+    OPERATORS,
+    Code,
+    call,
+    cast,
+    infix,
+    listed,
+    postfix,
+    prefix,
+    ternary,
+)
+from fuser.dtypes import DataType
+from fuser.kernel.expressions import Apply, Const, Expr, Function, Join, Load, Memory, Prim
+from fuser.kernel.placement import place_function
+from fuser.kernel.primitives import splat
+from fuser.kernel.statements import Prefetch, Store, Transpose
+
+_WORDS = (
+    "alignas alignof and asm auto bitand bitor bool break case catch char class compl const "
+    "constexpr continue default delete do double else enum explicit export extern false float for "
+    "friend goto if inline int linux long mutable namespace new not nullptr operator or private "
+    "protected public register requires return short signed sizeof static struct switch template "
+    "this throw true try typedef typeid typename union unix unsigned using virtual void volatile "
+    "while xor INFINITY INLINE NAN Vec blockDim blockIdx gridDim threadIdx warpSize failure codes "
+    "scratch shuffle lesser greater floor_div ceil_div row_mask check_index "
+    "(fma|fabs|sqrt|floor|ceil|trunc|rint|fmod|pow|nextafter|lgamma|cbrt|erfc?|sin|cos|tan|hypot)f?"
+)
+# Besides those words: the names of types and of helpers.
+_RESERVED = re.compile(
+    _WORDS.replace(" ", "|") + r"|\w+_(t|MIN)|\w+x\d+(_\d+)?|\w+_(b?[fiu]\d\d?|bool)(_\d+)?"
+)
+_JOIN_NOTES = {
+    "across_row": "The {} over a row's threads, for each of them.",
+    "before_in_row": "The {} over the threads before this one in its row.",
+    "down_column": "The {} over a column's threads, for the first of them.",
+}
+
+
+def _verbatim(text: str, dtype: DataType) -> Expr:
+    return Verbatim(dtype, 1, Code(text))
+
+
+def _unsplatted(value: Expr) -> Expr:
+    return value.operands[0] if isinstance(value, Prim) and value.op == "splat" else value
+
+
+class Cuda:
+    reserved = _RESERVED
+
+    def __init__(self, index_bits: int) -> None:
+        self.unit = Unit(index_bits)
+        # Whether an index check has been printed since this was last cleared.
+        self.checked = False
+        self._scalars = Scalars(self.unit)
+        self._accesses = Accesses(self.unit, self._scalars)
+        self._text = Printer(self, ()).show
+
+    def type_name(self, dtype: DataType, lanes: int) -> str:
+        return self.unit.name(dtype, lanes)
+
+    def unroll(self, trips: int) -> str:
+        return "#pragma unroll"
+
+    def repeated(self, value: Code, times: int) -> str:
+        return "{}" if value.text.endswith("{}") else f"{{{listed([value] * times)}}}"
+
+    def scratch(self, memory: Memory, name: str, offset: Code) -> str:
+        self.unit.use_scratch()
+        element = self.unit.stored(memory.dtype)
+        start = Code("scratch") if offset.text == "0" else infix(Code("scratch"), "+", offset)
+        return f"{element} *const {name} = {cast(f'{element} *', start)};"
+
+    def constant(self, value: Const) -> Code:
+        return self._scalars.constant(value)
+
+    def load(self, value: Load, show: Show) -> Code:
+        return self._accesses.load(value, show)
+
+    def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str:
+        if isinstance(statement, Store):
+            return self._accesses.store(statement, show)
+        assert isinstance(statement, Transpose)
+        return self._accesses.transpose(statement, show)
+
+    def function_name(self, function: Function) -> str:
+        typed = function.parameters[0] if function.parameters else function.body
+        name = f"{function.name}_{suffix(typed.dtype, typed.lanes)}"
+        scalar = scalar_form(function)
+        if scalar is None or typed.lanes == 1:
+            return self._print(name, scalar or function)
+        parameters = dict(zip("abcdefgh", function.parameters, strict=False))
+        lane = Apply(scalar.body.dtype, 1, scalar, _lanes_of(parameters))
+        result = self.unit.name(lane.dtype, typed.lanes)
+        return self._lift(name, result, parameters, lane, key=scalar)
+
+    def primitive(self, value: Prim, show: Show) -> Code:
+        op, operands, unit = value.op, value.operands, self.unit
+        if op == "extract":
+            return postfix(show(operands[0]), f"[{value.detail}]")
+        if op == "check_index":
+            return self._check(value, show)
+        if value.lanes == 1:
+            if isinstance(value.detail, Join):
+                return call(self._join(op, value.detail), *map(show, operands))
+            return self._scalars.primitive(value, show)
+        if op == "lane":
+            return Code(f"{unit.of(value)}{{{listed(range(value.lanes))}}}")
+        if op == "shuffle":
+            assert isinstance(value.detail, tuple)
+            a, b = (show(splat(operand, value.lanes)) for operand in operands)
+            unit.of(value)
+            unit.definitions.helper("shuffle", lambda _: fill("cuda/shuffle.j2"))
+            return call(f"shuffle<{listed(value.detail)}>", a, b)
+        first = operands[0]
+        if op == "splat" and isinstance(first, Const) and str(first.value) in ("0", "0.0", "False"):
+            return Code(f"{unit.of(value)}{{}}")
+        if op == "select" and first.lanes == 1:
+            return ternary(show(first), *(show(splat(o, value.lanes)) for o in operands[1:]))
+        if op == "convert" and first.dtype.compute is not first.dtype:
+            dtype = DataType.Bool if value.dtype is DataType.Bool else first.dtype
+            return self._accesses.widen(show(first), dtype, value.lanes)
+        return self._on_each_lane(value, show)
+
+    def _on_each_lane(self, value: Prim, show: Show) -> Code:
+        op, operands = value.op, tuple(map(_unsplatted, value.operands))
+        if all(operand.lanes == 1 for operand in operands):
+            operands = value.operands
+        parameters = dict(zip("abcdefgh", operands, strict=False))
+        lane = Prim(value.dtype, 1, op, _lanes_of(parameters), value.detail)
+        symbol = {"neg": "-", "not": "~", **OPERATORS}.get(op)
+        symbol = "!" if symbol == "~" and value.dtype is DataType.Bool else symbol
+        name = f"operator{symbol}" if symbol else _name(value)
+        name = self._lift(name, self.unit.of(value), parameters, lane, key=value.detail)
+        codes = [show(operand) for operand in operands]
+        if symbol is None:
+            return call(name, *codes)
+        return prefix(symbol, *codes) if len(codes) == 1 else infix(codes[0], symbol, codes[1])
+
+    def _lift(
+        self, name: str, result: str, parameters: Mapping[str, Expr], lane: Expr, key: object
+    ) -> str:
+        types = {name: self.unit.of(value) for name, value in parameters.items()}
+        return self.unit.define(
+            name, result, types, lambda: f"RETURN_LANES({result}, {self._text(lane)});", key=key
+        )
+
+    def _print(self, name: str, function: Function) -> str:
+        printer = Printer(self, function.parameters)
+        parameters = {printer.names[p]: self.unit.of(p) for p in function.parameters}
+
+        def body() -> str:
+            statements, result = place_function(function)
+            printer.block(statements, result=result)
+            return "\n".join(line.text.removeprefix("    ") for line in printer.lines)
+
+        result = self.unit.of(function.body)
+        return self.unit.define(name, result, parameters, body, function.comment, function)
+
+    def _check(self, value: Prim, show: Show) -> Code:
+        self.checked = True
+        report = {"failure": "int32_t *", "code": "int32_t"}
+        scalars = {"index": "int64_t", "size": "int64_t", "active": "bool"}
+        self.unit.define("check_index", "int64_t", scalars | report, fill("cuda/check_index.j2"))
+        if value.lanes > 1:
+            parameters = dict(zip(scalars, value.operands, strict=True))
+            lane = call("check_index", *map(self._text, _lanes_of(parameters)), *report)
+            types = {name: self.unit.of(operand) for name, operand in parameters.items()}
+            result = self.unit.of(value)
+            self.unit.define(
+                "check_index", result, types | report, f"RETURN_LANES({result}, {lane});"
+            )
+        return call("check_index", *map(show, value.operands), "failure", f"codes + {value.detail}")
+
+    def _join(self, op: str, join: Join) -> str:
+        unit, identity = self.unit, join.identity
+        names = ["x"] if len(identity) == 1 else [f"x{n}" for n in range(len(identity))]
+        parameters = {name: unit.of(part) for name, part in zip(names, identity, strict=True)}
+
+        def body() -> str:
+            unit.use_scratch()
+            if op != "down_column":
+                note = "The threads of this warp that share a row, and so take the same branches."
+                unit.define("row_mask", "unsigned", {}, fill("cuda/row_mask.j2"), note)
+            parts = [
+                {"x": name, "type": unit.of(part), "identity": self._text(part)}
+                for name, part in zip(names, identity, strict=True)
+            ]
+            step = self._join_step(join, names)
+            return fill("cuda/join.j2", op=op, name=step, parts=parts, result=names[join.part])
+
+        name = f"{join.name}_{op}_{suffix(identity[0].dtype, 1)}"
+        note = _JOIN_NOTES[op].format(join.name)
+        return unit.define(name, parameters[names[join.part]], parameters, body, note, join)
+
+    def _join_step(self, join: Join, names: Sequence[str]) -> str:
+        """A helper that joins the state `y` into `x`."""
+        others = [name.replace("x", "y") for name in names]
+        kinds = [self.unit.of(part) for part in join.identity]
+        parameters = {x: f"{kind} &" for x, kind in zip(names, kinds, strict=True)}
+        parameters |= dict(zip(others, kinds, strict=True))
+        operands = tuple(map(_verbatim, parameters, [part.dtype for part in join.identity * 2]))
+        *firsts, last = (self._text(Apply(f.body.dtype, 1, f, operands)) for f in join.functions)
+        lines = [f"const auto new_{x} = {v};" for x, v in zip(names, firsts, strict=False)]
+        lines += [f"{names[-1]} = {last};", *(f"{x} = new_{x};" for x in names[:-1])]
+        name = f"{join.name}_into_{suffix(join.identity[0].dtype, 1)}"
+        return self.unit.define(name, "void", parameters, "\n".join(lines), key=join.functions)
+
+
+def _lanes_of(parameters: Mapping[str, Expr]) -> tuple[Expr, ...]:
+    """Lane k of each parameter."""
+    return tuple(
+        _verbatim(f"{name}[k]" if value.lanes > 1 else name, value.dtype)
+        for name, value in parameters.items()
+    )
+
+
+def _name(value: Prim) -> str:
+    """As in sqrt_f32x4 or to_i32x4."""
+    op, detail = value.op, value.detail
+    if isinstance(detail, Join):
+        op = f"{detail.name}_{op}"
+    elif isinstance(detail, DataType):
+        op = f"round_to_{suffix(detail, 1)}"
+    elif isinstance(detail, str):
+        op = detail
+    return f"{ {'convert': 'to', 'bitcast': 'as'}.get(op, op) }_{suffix(value.dtype, value.lanes)}"
