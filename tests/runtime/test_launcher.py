@@ -121,7 +121,7 @@ def test_numbers(number):
         (DataType.Int8, [-128, 127, False], [128, 1.0]),
         (DataType.Int, [-(2**63), 2**63 - 1], [2**63, -(2**63) - 1]),
         (DataType.UInt64, [0, 2**64 - 1], [-1, 2**64]),
-        (DataType.Double, [10**400, 1.5], [1j, "1", None, np.array(1.0), np.timedelta64(1)]),
+        (DataType.Double, [10**400, 1.5], [1j, "1", None, np.array(1.0), np.timedelta64(1, "s")]),
         (DataType.ComplexFloat, [1, np.complex64(1j)], []),
     ],
 )
