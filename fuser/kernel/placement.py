@@ -247,15 +247,16 @@ class _Placer:
         stride = s.address.stride
         is_whole = isinstance(stride, Const) and stride.value == 1 and s.address.count is None
         stream = [s.stream] if s.stream is not None and is_whole else []
-        value, *rest = self.need_line([s.value, *stream, *s.address.children], beside=10)
+        parts = [*stream, *s.address.children]
+        value, *rest = self.need_line([s.value, *parts], beside=7 * len(parts))
         self.cast_roles(s.address)
         if stream:
             rest[0].role = "stream"
 
         def build() -> Statement:
-            parts = (part.placed for part in rest)
-            condition = next(parts) if stream else None
-            return Store(_address(s.address, parts), value.placed, s.origin, condition)
+            placed = (part.placed for part in rest)
+            condition = next(placed) if stream else None
+            return Store(_address(s.address, placed), value.placed, s.origin, condition)
 
         return build
 

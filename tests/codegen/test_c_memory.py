@@ -14,7 +14,7 @@ from fuser.kernel.statements import Loop, Prefetch, Store, Transpose
 TYPES = [t for t in DataType if t not in (DataType.Index, DataType.Null) and not t.is_complex]
 # One type of each size, for the forms that only move bytes.
 SIZES = [DataType.Int8, DataType.BFloat16, DataType.Float, DataType.Double]
-STRIDES = {"adjacent": 1, "reversed": -1, "even": 2, "strided": -3, "indexed": None}
+STRIDES = {"adjacent": 1, "reversed": -1, "even": 2, "strided": -3, "still": 0, "indexed": None}
 
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -37,6 +37,8 @@ def access(name, dtype, lanes, layout, part):
     flag = Symbol(DataType.Bool, 1, "flag")
     if layout == "indexed":
         where = (load(offsets, index(0), lanes), None)
+    elif layout == "still":
+        where = (start, None)
     else:
         where = (start, stride if layout == "strided" else index(STRIDES[layout]))
     guards = {"guard": flag} | dict.fromkeys(("mask", "both"), load(mask, index(0), lanes))

@@ -15,7 +15,7 @@ from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Expr, Function, Prim, Symbol
 from fuser.kernel.placement import place_function
-from fuser.kernel.primitives import both, const, extract, lt, negate, prim, select, splat
+from fuser.kernel.primitives import both, const, extract, lt, negate, select, splat
 
 _PARAMETERS = {
     "select": ("mask", "a", "b"),
@@ -166,7 +166,7 @@ class Helpers:
         if value.lanes == 1:
             raise InternalError(f"C has no primitive {value.op} on {value.dtype!r}")
         scalars = [verbatim(f"{self.text(operand)}[k]", operand.dtype) for operand in operands]
-        lane = self.text(prim(value.op, *scalars, dtype=value.dtype, detail=value.detail))
+        lane = self.text(Prim(value.dtype, 1, value.op, tuple(scalars), value.detail))
         return fill("c/each_lane.j2", type=self._types.of(value), lanes=value.lanes, value=lane)
 
     def _check(self, index: Expr, size: Expr, active: Expr) -> str:

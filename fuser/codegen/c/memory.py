@@ -78,22 +78,16 @@ class Accesses:
     def load(self, load: Load, show: Show) -> Code:
         address, guard = load.address, load.address.guard
         memory = address.memory
-        if load.lanes == 1 or (address.offset.lanes == 1 and address.stride is None):
+        if load.lanes == 1:
             element = verbatim(f"{show(memory)}[{show(address.offset)}]", storage(memory.dtype))
-            value = splat(self._decode(element, memory.dtype), load.lanes)
+            value = self._decode(element, memory.dtype)
         else:
             form, arguments = self._classify(address, load.lanes, show, loading=True)
-            code = call(self._loader(form), *arguments)
-            value = verbatim(code, memory.dtype.compute, load.lanes)
-            guard = guard if guard is not None and guard.lanes == 1 else None
-        value = convert(value, load.dtype)
-        if guard is None:
-            return show(value)
-        zero = splat(const(0, load.dtype), load.lanes)
-        if guard.lanes > 1:  # one element for all the lanes, which is read if any wants it
-            wanted = show(Prim(DataType.Bool, 1, "any", (guard,), None))
-            return ternary(wanted, show(prim("select", guard, value, zero)), show(zero))
-        return ternary(show(guard), show(value), show(zero))
+            value = verbatim(call(self._loader(form), *arguments), memory.dtype.compute, load.lanes)
+        code = show(convert(value, load.dtype))
+        if guard is None or guard.lanes > 1:
+            return code
+        return ternary(show(guard), code, show(splat(const(0, load.dtype), load.lanes)))
 
     def store(self, store: Store, show: Show) -> str:
         address, guard = store.address, store.address.guard
