@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,11 +21,14 @@ from fuser.plan import Plan
 from fuser.runtime import loader, locks, plan_json
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.hooks import OnGpu
 from fuser.runtime.inputs import describe, describe_each
 from fuser.runtime.toolchain import find_toolchain
-from fuser.targets import Target
+from fuser.targets import Gpu, Target
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
+
+T = TypeVar("T")
 
 # Each is called with every new `Executable`, and may wrap its `launch`.
 observers: list[Callable[[Executable], None]] = []
@@ -47,9 +52,10 @@ class Executable:
         self, fusion: Fusion, repro: Callable[[Sequence[Argument]], str] | None = None
     ) -> None:
         self.fusion = fusion
-        self.launcher = Launcher(self._add_variant)
+        self.launcher = Launcher(self._add_variant, OnGpu, self._launch_on_gpu)
         self.launch: Callable[..., list[Any]] = self.launcher
         self.variants: list[LoadedPlan] = []
+        self._on_gpu: Callable[[Sequence[object], object], list[Any]] | None = None
         self._repro = repro
         self._fingerprint: str | None = None
         for observer in observers:
@@ -63,59 +69,74 @@ class Executable:
         with locks.exclusive(self):
             if self.launcher.serves(inputs):
                 return  # another thread got here first
-            try:
-                plan, variant = self._prepare(inputs, arguments)
-            except InternalError as error:
-                raise self._bug(str(error), arguments) from error
-            except (FuserError, MemoryError):
-                raise
-            except Exception as error:
-                raise self._bug(f"{type(error).__name__}: {error}", arguments) from error
+
+            def load(plan: Plan) -> Variant | None:
+                variant = loader.load(plan)
+                return variant if variant.serves(inputs) else None
+
+            with self._reporting_bugs(arguments):
+                toolchain = find_toolchain()
+                plan, variant = self._find_plan(toolchain.cpu, arguments, load)
+                loader.link(variant, plan, toolchain)
             self.variants.append(LoadedPlan(plan, arguments, variant))
             self.launcher.add(variant)
 
-    def _prepare(
-        self, inputs: tuple[object, ...], arguments: tuple[Argument, ...]
-    ) -> tuple[Plan, Variant]:
-        cache, toolchain, options = Cache.current(), find_toolchain(), settings.options()
+    def _launch_on_gpu(self, inputs: Sequence[object], device: object) -> list[Any]:
+        if self._on_gpu is None:
+            with locks.no_fork:
+                from fuser.runtime.cuda.launcher import GpuLauncher
+
+            check = functools.partial(check_arguments, self.fusion)
+            self._on_gpu = GpuLauncher(check, self.find_gpu_plan)
+        return self._on_gpu(inputs, device)
+
+    def find_gpu_plan(self, gpu: Gpu, arguments: tuple[Argument, ...]) -> Plan:
+        with locks.no_fork:
+            from fuser.runtime.cuda.launcher import serves
+
+        with self._reporting_bugs(arguments):
+            return self._find_plan(gpu, arguments, lambda plan: serves(plan, arguments))[0]
+
+    def _find_plan(
+        self, target: Target, arguments: tuple[Argument, ...], load: Callable[[Plan], T | None]
+    ) -> tuple[Plan, T]:
+        """From the cache or the compiler. `load` gives None for a plan that does not serve."""
+        cache, options = Cache.current(), settings.options()
         if self._fingerprint is None:
             with locks.no_fork:
                 self._fingerprint = make_key(fingerprint(self.fusion))
         switches = dataclasses.asdict(options) | {
             "disabled_passes": sorted(options.disabled_passes)
         }
-        key = make_key(self._fingerprint, toolchain.cpu.isa, switches)
+        key = make_key(self._fingerprint, dataclasses.astuple(target), switches)
         folder = f"plans/{key}"
-        found = _find_cached(cache, folder, inputs)
-        if found is None:
-            with cache.locked(key):
-                found = _find_cached(cache, folder, inputs) or self._compile(
-                    cache, folder, inputs, arguments, toolchain.cpu, options
-                )
-        plan, variant = found
-        loader.link(variant, plan, toolchain)
-        return plan, variant
+        if found := _find_cached(cache, folder, load):
+            return found
+        with cache.locked(key):
+            if found := _find_cached(cache, folder, load):
+                return found
+            # The pipeline imports as it goes, and its interned nodes are shared by all threads.
+            with locks.no_fork:
+                from fuser.pipeline import compile_fusion
 
-    def _compile(
-        self,
-        cache: Cache,
-        folder: str,
-        inputs: tuple[object, ...],
-        arguments: tuple[Argument, ...],
-        target: Target,
-        options: settings.Options,
-    ) -> tuple[Plan, Variant]:
-        # The pipeline imports as it goes, and its interned nodes are shared by all threads.
-        with locks.no_fork:
-            from fuser.pipeline import compile_fusion
+                plan = compile_fusion(self.fusion, arguments, target, options).plan
+            loaded = load(plan)
+            if loaded is None:
+                raise InternalError("A new plan does not serve the call that it was compiled for.")
+            text = plan_json.dumps(plan)
+            cache.write(f"{folder}/{make_key(text.decode())}", text)
+        return plan, loaded
 
-            plan = compile_fusion(self.fusion, arguments, target, options).plan
-        variant = loader.load(plan)
-        if not variant.serves(inputs):
-            raise InternalError("A new plan does not serve the call that it was compiled for.")
-        text = plan_json.dumps(plan)
-        cache.write(f"{folder}/{make_key(text.decode())}", text)
-        return plan, variant
+    @contextlib.contextmanager
+    def _reporting_bugs(self, arguments: tuple[Argument, ...]) -> Iterator[None]:
+        try:
+            yield
+        except InternalError as error:
+            raise self._bug(str(error), arguments) from error
+        except (FuserError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._bug(f"{type(error).__name__}: {error}", arguments) from error
 
     def _bug(self, cause: str, arguments: tuple[Argument, ...]) -> InternalError:
         message = f"{cause}\nThis is a bug in fuser."
@@ -125,14 +146,13 @@ class Executable:
 
 
 def _find_cached(
-    cache: Cache, folder: str, inputs: tuple[object, ...]
-) -> tuple[Plan, Variant] | None:
+    cache: Cache, folder: str, load: Callable[[Plan], T | None]
+) -> tuple[Plan, T] | None:
     for name in cache.names(folder):
         if text := cache.read(name):
             plan = plan_json.loads(text)
-            variant = loader.load(plan)
-            if variant.serves(inputs):
-                return plan, variant
+            if (loaded := load(plan)) is not None:
+                return plan, loaded
     return None
 
 

@@ -13,6 +13,26 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        choices=["c", "cuda"],
+        default="c",
+        help="with cuda, fusions run as CUDA kernels under the emulator",
+    )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _target(request):
+    if request.config.getoption("target") == "c":
+        yield
+        return
+    from tests.cuda.emulation import emulated
+
+    with emulated():
+        yield
+
+
 def pytest_configure(config):
     # xdist's workers inherit the controller's folder, so each kernel is compiled once a run.
     if not hasattr(config, "workerinput"):

@@ -45,9 +45,16 @@ class Launcher:
     """Runs the variant that serves a call.
 
     If there is none, it calls `miss` with the flattened inputs. That must add one, or raise.
+    A call that raises `signal` goes to `elsewhere(inputs, device)` instead.
     """
 
-    def __new__(cls, miss: Callable[[tuple[object, ...]], None], /) -> Launcher: ...
+    def __new__(
+        cls,
+        miss: Callable[[tuple[object, ...]], None],
+        signal: type[Exception] = ...,
+        elsewhere: Callable[[Sequence[object], object], list[Any]] = ...,
+        /,
+    ) -> Launcher: ...
     def __call__(self, inputs: Sequence[object], /, device: object = None) -> list[Any]: ...
     def add(self, variant: Variant, /) -> None: ...
     def serves(self, inputs: Sequence[object], /) -> bool: ...

@@ -12,6 +12,10 @@ from fuser.errors import InputError
 from fuser.runtime import _native, torch_tensors
 
 
+class OnGpu(InputError):
+    """The extension runs only on the CPU. This hands a call over to `fuser.runtime.cuda`."""
+
+
 def bind() -> None:
     _native.bind_hooks(_adapt, _numpy_dtype, _select_device, _limits)
     settings.observers.append(_native.forget_limits)
@@ -36,7 +40,11 @@ def _adapt(value: object, position: int) -> tuple[object, bool]:
             return array, False
         return array.astype(array.dtype.newbyteorder("="), order="K"), True
     if torch_tensors.is_tensor(value):
+        if getattr(value, "is_cuda", False):
+            raise OnGpu
         return torch_tensors.adapt(value, position)
+    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        raise OnGpu
     return None, False
 
 
@@ -45,7 +53,10 @@ def _numpy_dtype(name: str) -> object:
 
 
 def _select_device(device: object, has_tensors: bool) -> None:
-    if str(device).partition(":")[0] != "cpu":
+    kind = str(device).partition(":")[0]
+    if not has_tensors and (kind == "cuda" or kind.isdigit()):
+        raise OnGpu
+    if kind != "cpu":
         raise InputError(f"The device is {device!r}, but this call can run only on 'cpu'.")
     if not has_tensors:
         torch_tensors.bind()

@@ -8,12 +8,20 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.runtime import _native
+from fuser.runtime.hooks import OnGpu
 
 
 def describe_each(inputs: Sequence[object]) -> list[Argument | str]:
     """Flatten the inputs one level. One that no fusion takes becomes words that say what it is."""
     described: list[Argument | str] = []
-    for value, description in _native.describe(inputs):
+    try:
+        pairs = _native.describe(inputs)
+    except OnGpu:
+        from fuser.runtime.cuda.frameworks import describe_if_on_gpu
+
+        flat = (v for each in inputs for v in (each if isinstance(each, list | tuple) else [each]))
+        pairs = _native.describe([[describe_if_on_gpu(v, n)] for n, v in enumerate(flat)])
+    for value, description in pairs:
         if isinstance(description, tuple):
             name, shape, strides, address = description
             described.append(TensorInfo(DataType(name), shape, strides, address))

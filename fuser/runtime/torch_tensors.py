@@ -40,7 +40,7 @@ def _bind() -> Any:
         from_dlpack=torch._C._from_dlpack,
         # Inductor's allocator skips the dispatcher.
         empty=getattr(torch._C._dynamo.guards, "_empty_strided_cpu", empty),
-        view=_view,
+        view=view,
         written=torch.autograd.graph.increment_version,
         thread_count=torch.get_num_threads,
         exchange_api=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
@@ -56,9 +56,16 @@ def _is_forked_child() -> bool:
 
 
 def adapt(tensor: Any, position: int) -> tuple[object, bool]:
-    torch = bind()
     if tensor.device.type != "cpu":
-        raise InputError(f"Argument {position} is on {tensor.device}, but must be on the CPU.")
+        raise InputError(
+            f"Argument {position} is on {tensor.device}, but must be on the CPU or a CUDA device."
+        )
+    return readable(tensor, position)
+
+
+def readable(tensor: Any, position: int) -> tuple[object, bool]:
+    """A plain tensor with the same values, or None for its dtype, and whether it is a copy."""
+    torch = bind()
     if str(tensor.dtype).removeprefix("torch.") not in _native.DTYPES:
         return None, False
     if (
@@ -79,7 +86,7 @@ def adapt(tensor: Any, position: int) -> tuple[object, bool]:
     return plain, False
 
 
-def _view(
+def view(
     base: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
 ) -> object:
     if 0 in shape:
@@ -90,5 +97,5 @@ def _view(
     # torch has no negative strides, so a reversed view is a copy.
     backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
     offset += base.storage_offset() + sum((shape[axis] - 1) * strides[axis] for axis in backwards)
-    view = base.as_strided(shape, [abs(stride) for stride in strides], offset)
-    return view.flip(backwards) if backwards else view
+    forwards = base.as_strided(shape, [abs(stride) for stride in strides], offset)
+    return forwards.flip(backwards) if backwards else forwards

@@ -5,6 +5,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *miss;
+    PyObject *signal, *elsewhere;  // an exception, and what runs the calls that raise it
     PyObject *variants;  // a list that only grows, with the last one used in front
 } Launcher;
 
@@ -54,6 +55,10 @@ static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, bool
         else PyErr_SetString(InternalError, "No variant serves this call, even after compiling.");
     }
     release_arguments(&arguments);
+    if (!results && !retry && self->elsewhere && PyErr_ExceptionMatches(self->signal)) {
+        PyErr_Clear();
+        return PyObject_CallFunctionObjArgs(self->elsewhere, inputs, device, NULL);
+    }
     // Python code has run for a long time, so the arguments are read afresh.
     return retry ? launch(self, inputs, device, false) : results;
 }
@@ -71,30 +76,37 @@ static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t fla
 }
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *miss;
-    if (!PyArg_ParseTuple(args, "O", &miss)) return NULL;
+    PyObject *miss, *signal = NULL, *elsewhere = NULL;
+    if (!PyArg_ParseTuple(args, "O|OO", &miss, &signal, &elsewhere)) return NULL;
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = launcher_call;
     self->miss = Py_NewRef(miss);
+    self->signal = Py_XNewRef(signal);
+    self->elsewhere = Py_XNewRef(elsewhere);
     if (!(self->variants = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
 static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
     Py_VISIT(self->miss);
+    Py_VISIT(self->signal);
+    Py_VISIT(self->elsewhere);
     Py_VISIT(self->variants);
     return 0;
 }
 
 static int launcher_clear(Launcher *self) {
     Py_XSETREF(self->miss, Py_NewRef(Py_None));
+    Py_CLEAR(self->elsewhere);
     return 0;
 }
 
 static void launcher_dealloc(Launcher *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->miss);
+    Py_XDECREF(self->signal);
+    Py_XDECREF(self->elsewhere);
     Py_XDECREF(self->variants);
     Py_TYPE(self)->tp_free(self);
 }

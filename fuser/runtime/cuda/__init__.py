@@ -1,0 +1,1 @@
+"""Runs plans on NVIDIA GPUs, for torch tensors and CuPy arrays."""
