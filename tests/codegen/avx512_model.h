@@ -42,6 +42,12 @@ typedef short model_shorts __attribute__((vector_size(16)));
 typedef long long model_words __attribute__((vector_size(64)));
 typedef float model_floats __attribute__((vector_size(16)));
 
+static inline float model_from_half(short bits) {
+    model_floats result;
+    __asm__("vcvtph2ps %1, %0" : "=x"(result) : "x"((model_shorts){bits}));
+    return result[0];
+}
+
 #define __builtin_ia32_minps512_mask MIN
 #define __builtin_ia32_minpd512_mask MIN
 #define __builtin_ia32_maxps512_mask MAX
@@ -66,7 +72,7 @@ typedef float model_floats __attribute__((vector_size(16)));
 #define __builtin_ia32_cvttps2dq512_mask(a, rest, k, mode) \
     ROUNDED(rest, k, mode, __builtin_fabsf(a[j]) < 0x1p31f ? (int32_t)a[j] : INT32_MIN)
 #define __builtin_ia32_vcvtph2ps512_mask(a, rest, k, mode) \
-    ROUNDED(rest, k, mode, __builtin_ia32_vcvtph2ps((model_shorts){(a)[j]})[0])
+    ROUNDED(rest, k, mode, model_from_half((a)[j]))
 #define __builtin_ia32_vcvtps2ph512_mask(a, imm, rest, k) \
     MASKED(rest, k, __builtin_ia32_vcvtps2ph((model_floats){a[j]}, imm)[0])
 #define __builtin_ia32_pmovdb512_mask(a, rest, k) MASKED(rest, k, (char)(a)[j])

@@ -141,8 +141,8 @@ def _neon(value: Prim, types: Types, names: list[str]) -> str | None:
     return None
 
 
-def _assembly(text: str, result: str, operand: str) -> str:
-    return fill("c/assembly.j2", text=text, result=result, operand=operand)
+def _assembly(text: str, result: str, operand: str, registers: str = "w") -> str:
+    return fill("c/assembly.j2", text=text, result=result, operand=operand, registers=registers)
 
 
 def _half(value: Prim, types: Types, x: str) -> str | None:
@@ -157,8 +157,10 @@ def _half(value: Prim, types: Types, x: str) -> str | None:
     masked = "_mask" if lanes == 16 else ""
     if decoding:
         source = f"({shorts}){x}" if lanes > 4 else f"({shorts}){{{x}[0], {x}[1], {x}[2], {x}[3]}}"
-        rest = [f"({types.of(value)}){{0}}", -1, _USUAL] if masked else []
-        return f"return {x86(f'vcvtph2ps{width(4 * lanes)}{masked}', source, *rest)};"
+        if not masked:  # newer versions of Clang have no builtin for this
+            return _assembly("vcvtph2ps %1, %0", types.of(value), source, "x")
+        zeros = f"({types.of(value)}){{0}}"
+        return f"return {x86('vcvtph2ps512_mask', source, zeros, -1, _USUAL)};"
     rest = [f"({shorts}){{0}}", -1] if masked else []
     result = x86(f"vcvtps2ph{width(4 * lanes)}{masked}", x, 0, *rest)
     if lanes == 4:
