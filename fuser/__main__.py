@@ -11,6 +11,10 @@ from fuser.errors import FuserError
 # A command's module has `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
     "inspect": ("fuser.tools.inspection.command", "report on every fusion that a script runs"),
+    "diff-bench": (
+        "fuser.tools.diffbench.command",
+        "compare the code, results and times of two sides",
+    ),
     "cache": ("fuser.tools.cache_command", "show or clear the cache of compiled kernels"),
 }
 

@@ -85,7 +85,7 @@ class ExecutorCache:
 
 def example_source(executable: Executable) -> str:
     """The CUDA source for the last call or, before any, for row-major inputs."""
-    arguments = _last_arguments(executable) or [
+    arguments: Sequence[Any] = _last_arguments(executable) or [
         (tuple(e.value if isinstance(e, Constant) else _EXAMPLE_SIZE for e in v.shape), v.dtype)
         if isinstance(v, TensorView)
         else v.dtype.numpy.type(_EXAMPLE_SIZE).item()
@@ -101,7 +101,7 @@ def example_source(executable: Executable) -> str:
 
 
 def _last_arguments(executable: Executable) -> Sequence[Argument] | None:
-    recent = executable.launch.recent()
+    recent = executable.launcher.recent()
     return next((each.arguments for each in executable.variants if each.variant is recent), None)
 
 

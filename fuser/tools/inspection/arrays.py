@@ -91,7 +91,15 @@ def memory_for(value: Any, info: TensorInfo) -> Array:
     """
     memory = fresh_memory(span_bytes(info))
     if not isinstance(value, TensorInfo):
-        view_of(memory, info)[...] = as_numpy(value.cpu() if hasattr(value, "cpu") else value)
+        # Torch has `cpu` and CuPy has `get`.
+        on_host = (
+            value.cpu()
+            if hasattr(value, "cpu")
+            else value.get()
+            if hasattr(value, "get")
+            else value
+        )
+        view_of(memory, info)[...] = as_numpy(on_host)
     elif info.dtype.real.is_float:
         numbers = memory.view(info.dtype.real.numpy)
         numbers[:] = np.random.default_rng(0).random(numbers.size, np.float32) + 0.5

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fuser import settings
-from fuser.codegen import c
+from fuser.codegen import c, cuda
 from fuser.errors import FuserError, InputError
 from fuser.executable import Executable, check_arguments
 from fuser.ir.evaluate_scalars import evaluator
@@ -25,7 +25,7 @@ from fuser.segmentation import segments
 from fuser.targets import Cpu, Gpu, Target
 from fuser.tools.inspection import words
 from fuser.tools.inspection.arrays import described
-from fuser.tools.inspection.machine_code import machine_code
+from fuser.tools.inspection.machine_code import compile_to_ptx, disassemble
 from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Segment
 from fuser.tools.inspection.stages import describe_exact_map, describe_stages
 from fuser.tools.inspection.timing import time_kernels
@@ -61,7 +61,8 @@ def inspect(
         variants = describe_variants(traces or [executable], executable, arguments)
     kernels = [_kernel(kernel, made, machine, measure) for kernel in made.kernels]
     if assembly:
-        kernels = [_with_machine_code(kernel, machine) for kernel in kernels]
+        pairs = zip(kernels, made.kernels, strict=True)
+        kernels = [_with_machine_code(*pair, machine, measure) for pair in pairs]
     if timed:
         timings = time_kernels(made, kernels, flat, arguments)
         kernels = [dataclasses.replace(k, timing=t) for k, t in zip(kernels, timings, strict=True)]
@@ -139,9 +140,13 @@ def _segments(made: Compilation) -> tuple[Segment, ...]:
 
 
 def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure: Measure) -> Kernel:
-    assert isinstance(machine, Cpu)
+    rendered = (
+        c.render_with_map(kernel.kernel, machine)
+        if isinstance(machine, Cpu)
+        else cuda.render_with_map(kernel.kernel)
+    )
     lines: dict[str, list[int]] = {}
-    for line, tensors in c.render_with_map(kernel.kernel, machine).tensors.items():
+    for line, tensors in rendered.tensors.items():
         for tensor in tensors:
             lines.setdefault(f"T{tensor}", []).append(line)
     segment = kernel.segment
@@ -172,8 +177,16 @@ def _bytes_read(
     return min(held, points) * tensor.dtype.itemsize
 
 
-def _with_machine_code(kernel: Kernel, machine: Target) -> Kernel:
-    code = machine_code(kernel.source, machine)
+def _with_machine_code(
+    kernel: Kernel, compiled: CompiledKernel, machine: Target, measure: Measure
+) -> Kernel:
+    if isinstance(machine, Cpu):
+        code = disassemble(kernel.source)
+    else:
+        shared = {each.routine.name: measure(each.scratch_bytes) for each in compiled.lowered}
+        code = compile_to_ptx(
+            kernel.source, machine, {name: shared[name] for name in kernel.launches}
+        )
     return dataclasses.replace(
         kernel, assembly=code.text, instructions=code.instructions, resources=code.resources
     )

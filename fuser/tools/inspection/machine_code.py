@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fuser.errors import ToolchainError
 from fuser.plan import Source
 from fuser.planning.planner import source_key
-from fuser.runtime import kernels
+from fuser.runtime import kernels, nvrtc
 from fuser.runtime.toolchain import find_toolchain
-from fuser.targets import Target
+from fuser.targets import Gpu
 from fuser.tools.inspection.report import Resources
 
 _INSTRUCTION = re.compile(r"^ +[0-9a-f]+:\t(.*)", re.MULTILINE)
+_PTX_INSTRUCTION = re.compile(r"^\s+[@a-z].*;", re.MULTILINE)
 # The assembler pads loops and functions with these.
 _PADDING = re.compile(r"\bnop|xchg +%ax,%ax")
 
@@ -26,11 +28,19 @@ class MachineCode(NamedTuple):
     resources: tuple[Resources, ...] = ()
 
 
-def machine_code(source: str, target: Target) -> MachineCode:
-    return _disassemble(source)
+def compile_to_ptx(source: str, gpu: Gpu, launches: Mapping[str, int]) -> MachineCode:
+    """`launches` has the shared memory that each function that runs is launched with."""
+    compiled = nvrtc.compile(source, gpu.architecture)
+    resources = tuple(
+        Resources(
+            name, needs.registers, needs.shared_bytes + launches.get(name, 0), needs.spill_stores
+        )
+        for name, needs in sorted(compiled.functions.items())
+    )
+    return MachineCode(compiled.ptx, len(_PTX_INSTRUCTION.findall(compiled.ptx)), resources)
 
 
-def _disassemble(source: str) -> MachineCode:
+def disassemble(source: str) -> MachineCode:
     """Read the very library that a call loads."""
     with tempfile.NamedTemporaryFile(prefix="fuser-") as library:
         library.write(kernels.contents(Source(source_key(source), source), find_toolchain()))

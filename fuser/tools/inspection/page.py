@@ -126,6 +126,7 @@ def _group_picture(group: Group) -> GroupPicture:
     graph.add_node(chosen)
     graph.add_edges_from((node_of[e.first], node_of[e.second], {"op": e.op}) for e in group.edges)
     tree = list(nx.bfs_edges(graph, chosen))
-    parents = {chosen: []} | {child: [parent] for parent, child in tree}
+    parents: dict[str, list[str]] = {chosen: []}
+    parents |= {child: [parent] for parent, child in tree}
     drawing = draw(parents, {name: nodes[name].width for name in parents}, _AXIS_HEIGHT, spacing=28)
     return GroupPicture(nodes, chosen, {edge: graph.edges[edge]["op"] for edge in tree}, drawing)

@@ -13,16 +13,15 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from fuser import executable as executables
 from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InputError
 from fuser.executable import Executable, describe
 from fuser.ir.printer import fingerprint
-from fuser.plan import Plan
 from fuser.runtime import torch_tensors
-from fuser.runtime._native import Launcher
+from fuser.runtime.hooks import OnGpu
 from fuser.tools.inspection.arrays import memory_for, span_bytes, view_of
 
 
@@ -45,8 +44,8 @@ class Recorded:
 
     # Such as the function that defines it. It holds no line number, so edits leave it alone.
     name: str
-    # The largest call that each variant served. None has the first that failed.
-    calls: dict[Plan | None, tuple[Executable, Call]] = field(default_factory=dict)
+    # The largest call that each variant served, and the largest that failed.
+    calls: dict[object, tuple[Executable, Call]] = field(default_factory=dict)
 
 
 class Recorder:
@@ -74,18 +73,17 @@ class Recorder:
                 yield recorded.name, executable, call
 
     def _watch(self, executable: Executable) -> None:
-        run = functools.partial(self._run, executable, executable.launch, set())
-        executable.launch = cast(Launcher, _Watched(executable.launch, run))
+        executable.launch = functools.partial(self._run, executable, executable.launch, set())
 
     def _run(
         self,
         executable: Executable,
-        launch: Launcher,
+        launch: Callable[..., list[Any]],
         seen: set[object],
         inputs: Sequence[Any],
         device: object = None,
     ) -> list[Any]:
-        call = self._new_call(inputs, seen, launch) if self._is_on else None
+        call = self._new_call(executable, inputs, seen) if self._is_on else None
         if call is None:
             return launch(inputs, device)
         try:
@@ -94,20 +92,20 @@ class Recorder:
             raise  # the caller's mistake, which it may well expect
         except Exception as error:
             call.error = summary(error)
-            self._add(executable, None, call)
+            self._add(executable, "failed", call)
             raise
-        recent = launch.recent()
-        plan = next(each.plan for each in executable.variants if each.variant is recent)
-        self._add(executable, plan, call)
+        self._add(executable, _variant(executable, inputs), call)
         return results
 
-    def _new_call(self, inputs: Sequence[Any], seen: set[object], launch: Launcher) -> Call | None:
+    def _new_call(
+        self, executable: Executable, inputs: Sequence[Any], seen: set[object]
+    ) -> Call | None:
         try:
             arguments = describe(inputs)
         except InputError:
             return None
         layouts = tuple((a.shape, a.strides) for a in arguments if isinstance(a, TensorInfo))
-        if layouts in seen and launch.serves(inputs):
+        if layouts in seen and _variant(executable, inputs):
             return None
         seen.add(layouts)
         flat = [item for v in inputs for item in (v if isinstance(v, list | tuple) else [v])]
@@ -119,26 +117,21 @@ class Recorder:
         ]
         return Call(arguments, copies, any(map(torch_tensors.is_tensor, flat)))
 
-    def _add(self, executable: Executable, plan: Plan | None, call: Call) -> None:
+    def _add(self, executable: Executable, variant: object, call: Call) -> None:
         key = fingerprint(executable.fusion)
         if key not in self._fusions:
             self._fusions[key] = Recorded(self.label or _name_of(executable))
         calls = self._fusions[key].calls
-        if plan not in calls or call.size > calls[plan][1].size:
-            calls[plan] = executable, call
+        if variant not in calls or call.size > calls[variant][1].size:
+            calls[variant] = executable, call
 
 
-class _Watched:
-    """Stands in for a launcher."""
-
-    def __init__(self, launcher: Launcher, run: Callable[..., list[Any]]) -> None:
-        self._launcher, self._run = launcher, run
-
-    def __call__(self, inputs: Sequence[Any], /, device: object = None) -> list[Any]:
-        return self._run(inputs, device)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._launcher, name)
+def _variant(executable: Executable, inputs: Sequence[Any]) -> object:
+    """What tells apart the variants of a fusion, or None if none serves these inputs yet."""
+    try:
+        return next((v.plan for v in executable.variants if v.variant.serves(inputs)), None)
+    except OnGpu:
+        return "gpu"
 
 
 def _name_of(executable: Executable) -> str:

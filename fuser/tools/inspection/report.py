@@ -103,6 +103,7 @@ class Resources:
 
     function: str
     registers: int
+    # For the arguments of the report. A function that they do not run has none.
     shared_bytes: int
     spill_bytes: int
 

@@ -17,7 +17,7 @@ _DEFINES = re.compile(r"\w+ (T\d+)\[")
 
 
 def describe_stages(fusions: Mapping[str, Fusion]) -> tuple[Stage, ...]:
-    stages = []
+    stages: list[Stage] = []
     before: dict[str, str] = {}
     for name, fusion in fusions.items():
         text = format_fusion(fusion)
@@ -68,8 +68,8 @@ def describe_exact_map(concretized: Fusion, representative: str) -> ExactMap:
         return Member(str(of.tensor), axis_name(of.axis), extent(of.axis.extent))
 
     def edges(group: analysis.Group) -> tuple[Edge, ...]:
-        found = mapped.graph.edges([axis for _, axis in group.members], data="op")
-        return tuple(Edge(axis_name(a), axis_name(b), op) for a, b, op in found)
+        found = mapped.graph.edges([axis for _, axis in group.members], data=True)
+        return tuple(Edge(axis_name(a), axis_name(b), data["op"]) for a, b, data in found)
 
     return ExactMap(
         tuple(

@@ -1,0 +1,1 @@
+"""Compare the code, the results and the times of two sides."""

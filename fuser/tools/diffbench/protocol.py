@@ -1,0 +1,20 @@
+"""How diff-bench talks to a side. Each side runs the worker of its own version of fuser:
+
+    python -m fuser.tools.diffbench.worker SOCKET_DESCRIPTOR STORE_FOLDER
+
+Each message is one line of JSON. The worker first says {"protocol", "version", "machine"}, and
+then answers each {"request": NAME, ...} with the fields below, or else with {"error"}.
+
+    collect  kind, items, size      fusions: [{name, inputs, error}], failure
+    compile  fusion, inputs         seconds of CPU time to compile it with an empty cache
+    code     fusion, target         kernels: [KernelCode], library_calls
+    run      fusion, inputs         outputs
+    place    fusion, inputs         (copies the inputs to fresh memory)
+    time     fusion, cpu            seconds for one call on the inputs last placed
+
+`fusion` counts those that were collected. Inputs and outputs are as in `values`. A later version
+may add requests and fields under the same number, and must go on speaking this one.
+"""
+
+VERSION = 1
+WORKER_MODULE = "fuser.tools.diffbench.worker"

@@ -1,0 +1,90 @@
+"""What one side gives for one fusion. Workers send these as JSON, and snapshots store them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fuser.errors import FuserError
+from fuser.tools.diffbench.values import Value, check_value
+
+WORKLOADS = "workloads"
+
+
+class MisuseError(FuserError):
+    """The command cannot be carried out as it was given."""
+
+
+class Entry(NamedTuple):
+    """A part of the suite, which gets processes of its own. `kind` is workloads, script or pytest.
+
+    `items` are the names of workloads and of their sets, or one path from the repository's root.
+    """
+
+    kind: str
+    items: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return WORKLOADS if self.kind == WORKLOADS else self.items[0]
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    source: str
+    # None where there is no tool to count them.
+    instructions: int | None
+    # The rest is for CUDA. The figures are the largest of any of its functions.
+    ptx: str | None
+    registers: int | None
+    shared_bytes: int | None
+    spill_bytes: int | None
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> KernelCode:
+        counts = ("instructions", "registers", "shared_bytes", "spill_bytes")
+        return KernelCode(
+            source=expect(data["source"], str),
+            ptx=expect(data["ptx"], str | None),
+            **{name: expect(data[name], int | None) for name in counts},
+        )
+
+
+@dataclass
+class Record:
+    name: str
+    inputs: list[Value]
+    error: str | None = None
+    kernels: list[KernelCode] = field(default_factory=list)
+    library_calls: list[str] = field(default_factory=list)
+    # The results, and then the inputs that it writes. None if it was not run.
+    outputs: list[Value] | None = None
+    # One figure for each round.
+    call_seconds: list[float] = field(default_factory=list)
+    compile_seconds: list[float] = field(default_factory=list)
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Record:
+        outputs = expect(data["outputs"], list | None)
+        return Record(
+            expect(data["name"], str),
+            [check_value(value) for value in data["inputs"]],
+            expect(data["error"], str | None),
+            [KernelCode.from_json(kernel) for kernel in data["kernels"]],
+            [expect(name, str) for name in data["library_calls"]],
+            None if outputs is None else [check_value(value) for value in outputs],
+            [_duration(seconds) for seconds in data["call_seconds"]],
+            [_duration(seconds) for seconds in data["compile_seconds"]],
+        )
+
+
+def expect(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(f"found {value!r:.40} where a {getattr(kind, '__name__', kind)} belongs")
+    return value
+
+
+def _duration(seconds: float) -> float:
+    if not 0 < seconds < float("inf"):
+        raise ValueError(f"found a time of {seconds} seconds")
+    return seconds

@@ -1,0 +1,101 @@
+"""One side's worker for one entry of the suite. A worker that dies is replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fuser.tools.diffbench import protocol
+from fuser.tools.diffbench.processes import Connection, ProcessError
+from fuser.tools.diffbench.records import Record
+
+Reply = dict[str, Any]
+
+
+class Session:
+    def __init__(self, connect: Callable[[], Connection], **collect: object) -> None:
+        self._connect, self._collect = connect, collect
+        self._connection: Connection | None = None
+        self._names: list[str] = []
+        # What the worker says of itself.
+        self.greeting: Reply = {}
+
+    @property
+    def has_started(self) -> bool:
+        return self.greeting.get("protocol") == protocol.VERSION
+
+    def begin(self) -> None:
+        self._connection = self._connect()
+        self._connection.send("collect", **self._collect)
+
+    def collected(self) -> tuple[list[Record], str | None]:
+        """The fusions that the entry ran, and why it stopped early if it did."""
+        self.greeting = self.receive()
+        if not self.has_started:
+            self.close()
+            raise ProcessError(
+                f"fuser {self.greeting['version']} speaks protocol {self.greeting['protocol']}, "
+                f"and this version speaks {protocol.VERSION}. Run diff-bench from the newer one."
+            )
+        reply = self.receive()
+        records = [Record(f["name"], f["inputs"], f["error"]) for f in reply["fusions"]]
+        self._names = self._names or [record.name for record in records]
+        return records, reply["failure"]
+
+    def send(self, request: str, **fields: object) -> None:
+        if self._connection is None:
+            self.begin()
+            if [record.name for record in self.collected()[0]] != self._names:
+                self.close()
+                raise ProcessError("Run again after a crash, the code made other fusions.")
+        assert self._connection is not None
+        self._connection.send(request, **fields)
+
+    def receive(self) -> Reply:
+        assert self._connection is not None
+        try:
+            reply = self._connection.receive()
+        except ProcessError:
+            self.close()
+            raise
+        if "error" in reply:
+            raise ProcessError(reply["error"])
+        return reply
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+
+@dataclass
+class Subject:
+    """A fusion on one side. One from a snapshot has no session."""
+
+    record: Record
+    session: Session | None = None
+    number: int = 0
+
+    @property
+    def is_live(self) -> bool:
+        return self.session is not None and self.record.error is None
+
+
+def ask(subjects: Sequence[Subject], request: str, **fields: object) -> list[tuple[Record, Reply]]:
+    """Ask the live ones all at once. One that fails has its error recorded, and is left out."""
+    asked, replies = [], []
+    for subject in subjects:
+        if subject.session and subject.is_live:
+            try:
+                inputs = subject.record.inputs
+                subject.session.send(request, fusion=subject.number, inputs=inputs, **fields)
+                asked.append((subject.record, subject.session))
+            except ProcessError as error:
+                subject.record.error = str(error)
+    for record, session in asked:
+        try:
+            replies.append((record, session.receive()))
+        except ProcessError as error:
+            record.error = str(error)
+    return replies

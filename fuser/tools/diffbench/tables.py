@@ -1,0 +1,97 @@
+"""The table of outcomes, as cells that the terminal, Markdown and HTML all lay out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fuser.tools.diffbench import code_diff, intervals, results
+from fuser.tools.diffbench.comparison import BASE_ONLY, FAILED, HEAD_ONLY, Comparison, Outcome
+from fuser.tools.diffbench.records import Record
+from fuser.tools.diffbench.timing import TimeChange
+from fuser.tools.inspection import words
+
+_TONES = {
+    **dict.fromkeys([FAILED, results.DIFFERENT, intervals.SLOWER], "bad"),
+    **dict.fromkeys([code_diff.CHANGED, BASE_ONLY, HEAD_ONLY, results.CLOSE], "warn"),
+    intervals.FASTER: "good",
+}
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    # good, bad, warn or nothing.
+    tone: str = ""
+    # A second, fainter line.
+    detail: str = ""
+
+
+def _verdict(verdict: str, detail: str = "") -> Cell:
+    return Cell(verdict, _TONES.get(verdict, ""), detail)
+
+
+def figures(record: Record) -> dict[str, int | None]:
+    def over(combine: Callable[[list[int]], int], name: str) -> int | None:
+        values = [getattr(kernel, name) for kernel in record.kernels]
+        return None if None in values or not values else combine(values)
+
+    return {
+        "kernels": len(record.kernels),
+        "lines": sum(len(kernel.source.splitlines()) for kernel in record.kernels),
+        "instructions": over(sum, "instructions"),
+        **{name: over(max, name) for name in ("registers", "shared_bytes", "spill_bytes")},
+    }
+
+
+def _figure(outcome: Outcome, name: str) -> str:
+    values = [figures(r)[name] for r in (outcome.base, outcome.head) if r and not r.error]
+    return " → ".join(dict.fromkeys(str(value) for value in values if value is not None))
+
+
+def _time(change: TimeChange | None) -> Cell:
+    if change is None:
+        return Cell()
+    times = " → ".join(map(words.duration, (change.base_seconds, change.head_seconds)))
+    ratio = f"{change.ratio:.2f}× [{change.low:.2f}, {change.high:.2f}]"
+    return _verdict(change.verdict, f"{ratio}\n{times}")
+
+
+_COLUMNS: dict[str, Callable[[Outcome], Cell]] = {
+    "Fusion": lambda outcome: Cell(outcome.name),
+    "Code": lambda outcome: _verdict(outcome.code),
+    "Kernels": lambda outcome: Cell(_figure(outcome, "kernels")),
+    "Lines": lambda outcome: Cell(_figure(outcome, "lines")),
+    "Instructions": lambda outcome: Cell(_figure(outcome, "instructions")),
+    "Registers": lambda outcome: Cell(_figure(outcome, "registers")),
+    "Shared bytes": lambda outcome: Cell(_figure(outcome, "shared_bytes")),
+    "Spilled bytes": lambda outcome: Cell(_figure(outcome, "spill_bytes")),
+    "Results": lambda outcome: _verdict(outcome.results.verdict) if outcome.results else Cell(),
+    "Kernel time": lambda outcome: _time(outcome.call),
+    "Compile time": lambda outcome: _time(outcome.compile),
+}
+
+
+def columns(comparison: Comparison) -> dict[str, list[Cell]]:
+    """Those that have anything in them."""
+    filled = {title: list(map(cell, comparison.outcomes)) for title, cell in _COLUMNS.items()}
+    return {title: cells for title, cells in filled.items() if any(cell.text for cell in cells)}
+
+
+def conditions(comparison: Comparison) -> str:
+    if not any(outcome.call or outcome.compile for outcome in comparison.outcomes):
+        return f"Target {comparison.target}. No times are compared."
+    return (
+        f"Target {comparison.target}, {words.count(comparison.threads, 'thread')}. "
+        "A ratio is head over base, with its 95% interval."
+    )
+
+
+def conclusion(comparison: Comparison) -> str:
+    if regressions := comparison.regressions:
+        return f"{words.count(len(regressions), 'regression')}: {'; '.join(regressions)}."
+    return f"No regression in {words.count(len(comparison.outcomes), 'fusion')}."
+
+
+def remarks(comparison: Comparison) -> list[str]:
+    details = [(o.name, o.results.detail) for o in comparison.outcomes if o.results]
+    return [*(f"{name}: {detail}" for name, detail in details if detail), *comparison.notes]

@@ -1,0 +1,169 @@
+"""Time pairs of fusions in interleaved rounds: screen them all, then confirm the suspects.
+
+A suspect is judged on new rounds alone, so the bad luck that singled it out counts for nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fuser.tools.diffbench.intervals import UNCLEAR, Interval, median_interval, pooled_intervals
+from fuser.tools.diffbench.records import Record
+from fuser.tools.diffbench.sessions import Subject, ask
+
+SCREENING_ROUNDS = 16
+CONFIRMING_ROUNDS = 24
+MOST_CONFIRMATIONS = 4
+# Compiling is slow, so the fusions of an entry share about this many rounds.
+SHARED_COMPILE_ROUNDS = 12
+CONFIRMING_COMPILE_ROUNDS = 6
+COMPILE_FLOOR = 0.2
+# Times from a snapshot were not interleaved with ours.
+SNAPSHOT_FLOOR = 0.5
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class TimeChange:
+    base_seconds: float
+    head_seconds: float
+    ratio: float
+    low: float
+    high: float
+    rounds: int
+    verdict: str
+
+
+@dataclass
+class Pair:
+    base: Subject | None
+    head: Subject | None
+
+    @property
+    def subjects(self) -> list[Subject]:
+        return [subject for subject in (self.base, self.head) if subject]
+
+    @property
+    def live(self) -> list[Subject]:
+        return [subject for subject in self.subjects if subject.is_live]
+
+
+class _Series:
+    """The times of one kind that a pair has gathered."""
+
+    def __init__(self, pair: Pair, field: str, floor: float) -> None:
+        self.pair, self._field = pair, field
+        self.floor = floor if len(pair.live) == 2 else max(floor, SNAPSHOT_FLOOR)
+
+    def _times(self, record: Record) -> list[float]:
+        times: list[float] = getattr(record, self._field)
+        return times
+
+    def ratios(self) -> list[float]:
+        """Empty unless both sides have times, and one of them is live."""
+        subjects, live = self.pair.subjects, self.pair.live
+        if (
+            not live
+            or sum(bool(self._times(s.record)) and not s.record.error for s in subjects) < 2
+        ):
+            return []
+        rounds = len(self._times(live[0].record))
+        base, head = (
+            self._times(s.record)
+            if s.is_live
+            else [statistics.median(self._times(s.record))] * rounds
+            for s in subjects
+        )
+        return [after / before for before, after in zip(base, head, strict=True)]
+
+    def forget(self) -> None:
+        for subject in self.pair.live:
+            self._times(subject.record).clear()
+
+    def change(self, interval: Interval) -> TimeChange:
+        base, head = (statistics.median(self._times(s.record)) for s in self.pair.subjects)
+        return TimeChange(base, head, *interval, len(self.ratios()), interval.verdict(self.floor))
+
+
+def time_calls(
+    pairs: Sequence[Pair], floor: float, threads: int, progress: Progress
+) -> list[TimeChange | None]:
+    cpus = sorted(os.sched_getaffinity(0))
+
+    def rounds(title: str, chosen: Sequence[_Series], count: int) -> None:
+        # Each round visits every fusion, so that a noisy spell costs each only a few rounds.
+        for number in range(count):
+            progress(title, number, count)
+            # Both sides take the same core, and so the same neighbours.
+            cpu = cpus[number // 2 % len(cpus)] if threads == 1 else None
+            for series in chosen:
+                _call_round(series.pair.live[:: -1 if number % 2 else 1], cpu)
+
+    def is_settled(series: _Series, is_confirmed: bool) -> bool:
+        if not (ratios := series.ratios()):
+            return True
+        interval = median_interval(ratios)
+        is_clear = is_confirmed and interval.verdict(series.floor) != UNCLEAR
+        return is_clear or interval.is_within(series.floor)
+
+    everything = [_Series(pair, "call_seconds", floor) for pair in pairs]
+    rounds("Timing calls", everything, SCREENING_ROUNDS)
+    suspects = [series for series in everything if not is_settled(series, is_confirmed=False)]
+    for series in suspects:
+        series.forget()
+    for _ in range(MOST_CONFIRMATIONS):
+        rounds("Confirming", suspects, CONFIRMING_ROUNDS * bool(suspects))
+        suspects = [series for series in suspects if not is_settled(series, is_confirmed=True)]
+    return [s.change(median_interval(s.ratios())) if s.ratios() else None for s in everything]
+
+
+def _call_round(subjects: list[Subject], cpu: int | None) -> None:
+    """New memory for both, and then A, B, B, A, which cancels a steady drift."""
+    ask(subjects, "place")
+    best = [math.inf] * len(subjects)
+    order = list(range(len(subjects)))
+    for side in order + order[::-1]:
+        for _, reply in ask([subjects[side]], "time", cpu=cpu):
+            best[side] = min(best[side], reply["seconds"])
+    for subject, seconds in zip(subjects, best, strict=True):
+        if subject.is_live:
+            subject.record.call_seconds.append(seconds)
+
+
+def compile_once(subjects: Sequence[Subject]) -> None:
+    for record, reply in ask(subjects, "compile"):
+        record.compile_seconds.append(reply["seconds"])
+
+
+def time_compiles(pairs: Sequence[Pair], progress: Progress) -> list[TimeChange | None]:
+    """Each live fusion has been compiled once already."""
+    everything = [_Series(pair, "compile_seconds", COMPILE_FLOOR) for pair in pairs]
+
+    def rounds(title: str, chosen: Sequence[_Series], count: int) -> None:
+        for number, series in enumerate(list(chosen) * count):
+            progress(title, number, len(chosen) * count)
+            compile_once(series.pair.live)
+
+    compared = [series for series in everything if series.ratios()]
+    wanted = min(max(SHARED_COMPILE_ROUNDS // max(len(compared), 1), 2), CONFIRMING_COMPILE_ROUNDS)
+    rounds("Timing compiles", everything, wanted - 1)
+    compared = [series for series in compared if series.ratios()]
+    intervals = dict(zip(compared, pooled_intervals([s.ratios() for s in compared]), strict=True))
+
+    suspects = [
+        series
+        for series, (ratio, _, _) in intervals.items()
+        if max(ratio, 1 / ratio) > 1 + series.floor
+    ]
+    for series in suspects:
+        series.forget()
+    rounds("Confirming", suspects, CONFIRMING_COMPILE_ROUNDS)
+    intervals |= {
+        series: median_interval(series.ratios()) for series in suspects if series.ratios()
+    }
+    return [s.change(intervals[s]) if s in intervals and s.ratios() else None for s in everything]

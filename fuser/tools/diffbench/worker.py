@@ -1,0 +1,260 @@
+"""The process that compiles, runs and times one side's fusions. See `protocol`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import faulthandler
+import gc
+import importlib.util
+import json
+import os
+import platform
+import random
+import resource
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fuser
+from fuser.arguments import TensorInfo
+from fuser.errors import ToolchainError
+from fuser.executable import Executable, describe
+from fuser.frontends.dsl.definition import executable_of
+from fuser.ir.nodes import Call as LibraryCall
+from fuser.tools.diffbench import protocol
+from fuser.tools.diffbench.records import WORKLOADS, KernelCode
+from fuser.tools.diffbench.suites import workloads_named
+from fuser.tools.diffbench.values import Store, Value
+from fuser.tools.inspection import inspect
+from fuser.tools.inspection.arrays import row_major
+from fuser.tools.inspection.recording import Call, Recorder, run_script, summary
+from fuser.tools.inspection.report import Kernel
+from fuser.tools.workloads import CORE, Workload
+
+# A sample is the quickest of several batches of calls, as noise only ever adds time.
+_BATCH_SECONDS = 50e-6
+_SAMPLE_SECONDS = 1e-3
+_LEAST_BATCHES = 2
+
+Reply = dict[str, Any]
+
+
+@dataclasses.dataclass
+class _Fusion:
+    executable: Executable
+    call: Call
+    # Where its kernels were last compiled to.
+    cache: str
+
+
+class Worker:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._fusions: dict[int, _Fusion] = {}
+        self._placed: list[Any] = []
+        self._cpus = os.sched_getaffinity(0)
+        self._is_warm = False
+
+    def answer(self, request: str, **fields: Any) -> Reply:
+        handlers: dict[str, Callable[..., Reply]] = {
+            "collect": self._collect,
+            "compile": self._compile,
+            "code": self._code,
+            "run": self._run,
+            "place": self._place,
+            "time": self._time,
+        }
+        try:
+            if "fusion" in fields:
+                fields["fusion"] = self._fusions[fields["fusion"]]
+            return handlers[request](**fields)
+        except Exception as error:
+            return {"error": summary(error)}
+
+    def _collect(self, kind: str, items: list[str], size: str, **_: object) -> Reply:
+        fusions: list[Reply] = []
+
+        def add(name: str, executable: Executable, call: Call) -> None:
+            self._fusions[len(fusions)] = _Fusion(executable, call, os.environ["FUSER_CACHE_DIR"])
+            inputs = list(map(self._store.save, call.inputs, call.arguments))
+            call.inputs.clear()
+            fusions.append({"name": name, "inputs": inputs, "error": call.error})
+
+        if kind == WORKLOADS:
+            for name, workload in workloads_named(items).items():
+                try:
+                    add(name, *_call_of(workload, size))
+                except Exception as error:
+                    fusions.append({"name": name, "inputs": [], "error": summary(error)})
+            return {"fusions": fusions, "failure": None}
+
+        # So that the two sides draw the same sizes, if the code draws any.
+        random.seed(0)
+        np.random.seed(0)
+        recorder = Recorder(keep_inputs=True)
+        with recorder.watching():
+            failure = run_script(items[0]) if kind == "script" else _run_tests(items[0], recorder)
+        for found in recorder.calls():
+            add(*found)
+        return {"fusions": fusions, "failure": failure}
+
+    def _compile(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
+        if not self._is_warm:
+            # The first compilation of a process also imports and loads templates.
+            fuser.configure(cache_dir=tempfile.mkdtemp())
+            CORE["row_sum"].define().execute([np.ones((2, 2), np.float32)])
+            self._is_warm = True
+        fusion.cache, fusion.executable = tempfile.mkdtemp(), Executable(fusion.executable.fusion)
+        arrays = self._prepare(fusion, inputs)
+        with _no_collections():
+            start = _cpu_seconds()
+            fusion.executable.launch(arrays)
+            return {"seconds": _cpu_seconds() - start}
+
+    def _code(self, fusion: _Fusion, target: str, **_: object) -> Reply:
+        fuser.configure(cache_dir=fusion.cache)
+        # A new executable has no variants for the report to work through.
+        executable, arguments = Executable(fusion.executable.fusion), fusion.call.arguments
+        try:
+            report = inspect(executable, arguments, target, assembly=True)
+        except ToolchainError:  # without objdump or NVRTC there is still the source
+            report = inspect(executable, arguments, target)
+        ops = (tensor.op for tensor in executable.fusion.tensors())
+        return {
+            "kernels": [dataclasses.asdict(_kernel_code(kernel)) for kernel in report.kernels],
+            "library_calls": [op.name for op in ops if isinstance(op, LibraryCall)],
+        }
+
+    def _run(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
+        arrays = self._prepare(fusion, inputs)
+        outputs = fusion.executable.launch(arrays)
+        parameters = fusion.executable.variants[0].plan.parameters
+        outputs += [array for array, p in zip(arrays, parameters, strict=True) if p.written]
+        saved = []
+        for output, info in zip(outputs, describe(outputs), strict=True):
+            assert isinstance(info, TensorInfo)
+            dense = dataclasses.replace(info, strides=row_major(info.shape))
+            saved.append(self._store.save(output, dense))
+        return {"outputs": saved}
+
+    def _place(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
+        # Where pages lie decides how they collide in the caches. New ones for each round turn
+        # that from a bias into noise.
+        self._placed = self._prepare(fusion, inputs)
+        fuser.empty_pool()
+        fusion.executable.launch(self._placed)
+        return {}
+
+    def _time(self, fusion: _Fusion, cpu: int | None, **_: object) -> Reply:
+        launch, inputs = fusion.executable.launch, self._placed
+
+        def batch(calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                launch(inputs)
+            return (time.perf_counter() - start) / calls
+
+        os.sched_setaffinity(0, self._cpus if cpu is None else {cpu})
+        with _no_collections():
+            batch(1)
+            times = [batch(1)]
+            calls = max(1, round(_BATCH_SECONDS / times[0]))
+            deadline = time.perf_counter() + _SAMPLE_SECONDS
+            while len(times) < _LEAST_BATCHES or time.perf_counter() < deadline:
+                times.append(batch(calls))
+        os.sched_setaffinity(0, self._cpus)
+        return {"seconds": min(times)}
+
+    def _prepare(self, fusion: _Fusion, inputs: list[Value]) -> list[Any]:
+        fuser.configure(cache_dir=fusion.cache)
+        arrays = [self._store.load(value) for value in inputs]
+        return [_as_torch(array) for array in arrays] if fusion.call.uses_torch else arrays
+
+
+def _call_of(workload: Workload, size: str) -> tuple[Executable, Call]:
+    small = tuple(min(n, 64) for n in workload.medium)
+    inputs = workload.make_inputs({"S": small, "M": workload.medium, "L": workload.large}[size])
+    return executable_of(workload.define()), Call(describe(inputs), inputs, uses_torch=False)
+
+
+def _run_tests(path: str, recorder: Recorder) -> str | None:
+    import pytest
+
+    failures = []
+
+    class Plugin:
+        def pytest_runtest_logstart(self, nodeid: str) -> None:
+            recorder.label = nodeid.partition("::")[2]
+
+        def pytest_runtest_logreport(
+            self, report: pytest.TestReport | pytest.CollectReport
+        ) -> None:
+            if report.failed:
+                failures.append(f"{report.nodeid} failed:\n{report.longreprtext}")
+
+        pytest_collectreport = pytest_runtest_logreport
+
+    # xdist would run the tests in processes that nobody watches.
+    serial = ["-n0"] * bool(importlib.util.find_spec("xdist"))
+    status = pytest.main([path, "--tb=short", "-p", "no:cacheprovider", *serial], [Plugin()])
+    return "\n".join(failures) or (f"pytest ended with {status!r}" if status else None)
+
+
+def _kernel_code(kernel: Kernel) -> KernelCode:
+    def most(figure: str) -> int | None:
+        return max((getattr(each, figure) for each in kernel.resources), default=None)
+
+    ptx = kernel.assembly if kernel.resources else None
+    figures = map(most, ("registers", "shared_bytes", "spill_bytes"))
+    return KernelCode(kernel.source, kernel.instructions, ptx, *figures)
+
+
+def _as_torch(array: Any) -> Any:
+    import torch
+
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _cpu_seconds() -> float:
+    """With the C compiler's. Unlike the clock, this does not count waiting for a core."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def main(descriptor: int, store: Path) -> None:
+    faulthandler.enable()
+    os.set_inheritable(descriptor, False)
+    worker = Worker(Store(store))
+    machine = f"{platform.node()}, {platform.machine()}, {os.cpu_count()} cores"
+    with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as requests:
+
+        def send(message: Reply) -> None:
+            connection.sendall(json.dumps(message).encode() + b"\n")
+
+        send({"protocol": protocol.VERSION, "version": fuser.__version__, "machine": machine})
+        for line in requests:
+            send(worker.answer(**json.loads(line)))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
