@@ -1,0 +1,16 @@
+"""Programs that the fuzzer once failed, shrunk."""
+
+import pytest
+
+from fuser import FusionDefinition
+from tests.fuzz.arrays import array
+from tests.fuzz.compare import check
+
+
+@pytest.mark.parametrize("columns", [3, 8, 11])
+def test_sums_beside_a_row_loop_keep_their_rows_of_scratch_apart(columns):
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1, -1], True), fd.define_tensor([-1, -1, -1], True)
+        peaks = fd.ops.max(x, [1], keepdim=True)
+        fd.add_output(fd.ops.sum(peaks * y, [1]))
+    check(fd, [array("float32", (70, 5)), array("float32", (4, 70, columns), seed=1)])
