@@ -86,7 +86,7 @@ def _compile_for_gpu(
 ) -> tuple[CompiledKernel, Guard]:
     schedules = tuple(schedule_for_gpu(segment, storage, target))
     lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
-    bits, guard = choose_index_bits(segment, storage, schedules, lowered, evaluate)
+    bits, guard = choose_index_bits([each.frame for each in lowered], evaluate)
     kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered), bits)
     return CompiledKernel(segment, schedules, lowered, kernel, cuda.render(kernel)), guard
 

@@ -28,6 +28,7 @@ from fuser.kernel.expressions import (
 from fuser.kernel.primitives import const, splat
 from fuser.kernel.statements import (
     Assign,
+    Break,
     Comment,
     Declare,
     If,
@@ -177,6 +178,8 @@ class Printer:
                     self._runs(statement)
                 case If():
                     self._if(statement)
+                case Break():
+                    self.line("break;")
                 case Comment():
                     self.line(comment(statement.text))
                 case _:

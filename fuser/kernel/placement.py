@@ -35,6 +35,7 @@ from fuser.kernel.expressions import (
 from fuser.kernel.primitives import prim
 from fuser.kernel.statements import (
     Assign,
+    Break,
     Comment,
     Declare,
     If,
@@ -204,7 +205,7 @@ class _Placer:
                 (value,) = self.need_line([s.condition])
                 then, otherwise = self.nest(s.then), self.nest(s.otherwise)
                 return lambda: If(value.placed, then.statements(), otherwise.statements())
-        assert isinstance(s, Comment)
+        assert isinstance(s, Break | Comment)
         return lambda: s
 
     def assign(self, s: Assign) -> Callable[[], Statement]:

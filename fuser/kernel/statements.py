@@ -121,13 +121,20 @@ class If:
 
 
 @dataclass(frozen=True)
+class Break:
+    """Leave the innermost loop."""
+
+
+@dataclass(frozen=True)
 class Comment:
     """Plain text, which may hold anything that a user typed."""
 
     text: str
 
 
-Statement = Let | Declare | Assign | Store | Prefetch | Transpose | Loop | Runs | If | Comment
+Statement = (
+    Let | Declare | Assign | Store | Prefetch | Transpose | Loop | Runs | If | Break | Comment
+)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from fuser.analysis.algebra import Atom, Index
 from fuser.analysis.layout import times
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
@@ -48,8 +49,11 @@ class Frame:
         self.scratch_bytes = scalars.ZERO
         self.failures: list[str] = []
         self.names: dict[Expr, str] = {}
-        # The scalars that the routine holds as an Index.
+        # The scalars and sums that the routine holds as an Index, and the size of the axis that
+        # each index from a tensor is checked against.
         self.indices: dict[Scalar, None] = {}
+        self.sums: dict[Index, None] = {}
+        self.limits: dict[Atom | None, Scalar] = {}
         self._written, self._volatile, self._passed = written, volatile, passed
         self._memories: dict[Allocation, Memory] = {}
         self._leaves: dict[object, Symbol] = {}

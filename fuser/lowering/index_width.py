@@ -1,83 +1,84 @@
 """Whether a kernel's indices fit in 32 bits, which a GPU computes with much faster than with 64.
 
-Sums and products are exact modulo 2^32, so only what is compared, divided, widened or used as an
-address has to fit. Each of those is a size that the kernel holds, a position in a tensor or a loop
-domain, or an offset into an array, perhaps plus one more of these or a loop's step.
+Every Index is a scalar of the call, a sum of terms over loop variables, or one of those plus
+another or a loop's step. Terms may cancel, so the guard bounds their magnitudes and not the sum.
+It does so in doubles, which cannot wrap.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
 
-from fuser.analysis.layout import times
-from fuser.ir.domains import Merge, Resize
-from fuser.ir.nodes import Cat, Guard, Pad
-from fuser.ir.scalars import ONE, TRUE, Constant, Number, Scalar, Size, apply, fold, integer
-from fuser.lowering.routines import Lowered
-from fuser.scheduling.choices import at_least_one
-from fuser.scheduling.schedule import Schedule
-from fuser.segmentation.segments import Segment
-from fuser.segmentation.storage import Location, Storage
+from fuser.analysis.algebra import Atom, Index, Leaf, Quotient, Sealed, Var
+from fuser.dtypes import DataType
+from fuser.ir.nodes import Guard
+from fuser.ir.scalars import TRUE, Constant, Number, Scalar, ScalarOp, apply, fold
+from fuser.lowering.frame import Frame
 
 LIMIT = 2**30
 
 
+def _number(value: float) -> Scalar:
+    return Constant(DataType.Double, float(value))
+
+
+_ONE = _number(1)
+
+
 def choose_index_bits(
-    segment: Segment,
-    storage: Storage,
-    schedules: Sequence[Schedule],
-    lowered: Sequence[Lowered],
-    evaluate: Callable[[Scalar], Number],
+    frames: Sequence[Frame], evaluate: Callable[[Scalar], Number]
 ) -> tuple[int, Guard]:
     """The width for this call, and the guard that admits the calls that it is right for."""
-    held = dict.fromkeys(scalar for each in lowered for scalar in each.indices)
-    sizes = dict.fromkeys([*held, *_sizes(segment, storage, schedules)])
-    tests = [apply("lt", size, LIMIT) for size in sizes if not _is_small(size)]
-    signed = (s for s in held if not _is_small(s) and not isinstance(s, Size))
-    fits = fold("logical_and", [*tests, *(apply("lt", -LIMIT, s) for s in signed)], TRUE)
-    outputs = ", ".join(map(str, segment.outputs))
+    bounds: list[Scalar] = []
+    for frame in frames:
+        bounds += [*map(_magnitude, frame.indices), *map(_Bounds(frame).of, frame.sums)]
+    tests = (
+        apply("lt", bound, _number(LIMIT))
+        for bound in dict.fromkeys(bounds)
+        if not (isinstance(bound, Constant) and abs(bound.value) < LIMIT)
+    )
+    fits = fold("logical_and", tests, TRUE)
     if evaluate(fits):
-        return 32, Guard(fits, f"the indices of {outputs} fit in 32 bits")
-    return 64, Guard(apply("logical_not", fits), f"the indices of {outputs} need 64 bits")
+        return 32, Guard(fits, "a kernel's indices fit in 32 bits")
+    return 64, Guard(apply("logical_not", fits), "a kernel's indices need 64 bits")
 
 
-def _is_small(scalar: Scalar) -> bool:
-    return isinstance(scalar, Constant) and abs(scalar.value) < LIMIT
+def _magnitude(scalar: Scalar) -> Scalar:
+    if isinstance(scalar, Constant):
+        return _number(abs(scalar.value))
+    return apply("abs", ScalarOp(DataType.Double, "cast", (scalar,)))
 
 
-def _products(factors: Iterable[Scalar]) -> Iterator[Scalar]:
-    """Each factor and each partial product, so that none can wrap unseen."""
-    positive = [at_least_one(factor) for factor in factors]
-    yield from positive
-    yield from accumulate(positive, times)
+class _Bounds:
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._atoms: dict[Atom, Scalar] = {}
 
+    def of(self, index: Index) -> Scalar:
+        for atom in index.nested_atoms():
+            if atom not in self._atoms:
+                self._atoms[atom] = self._atom(atom)
+        return self._sum(index)
 
-def _sizes(segment: Segment, storage: Storage, schedules: Sequence[Schedule]) -> Iterator[Scalar]:
-    ops = [op for anchor in segment.anchors for op in anchor.ops]
-    # In padding, a position lies outside its tensor, and strided slices stretch it further.
-    steps = []
-    if any(isinstance(tensor.op, Pad | Cat) for tensor in ops):
-        resizes = (t for op in ops for t in op.domain.transforms if isinstance(t, Resize))
-        steps = [apply("abs", resize.step) for resize in resizes if resize.step is not ONE]
-    for tensor in (*segment.inputs, *ops):
-        yield from _products([*tensor.shape, *steps])
-    arrays = [storage.locations[tensor] for tensor in segment.inputs + segment.outputs]
-    for schedule in schedules:
-        arrays += [array for parts in schedule.partials.values() for array in parts]
-        for domain in (schedule.outer, *(nest.domain for nest in schedule.nests)):
-            yield from (t.result.extent for t in domain.transforms if isinstance(t, Merge))
-    for array in arrays:
-        yield from _reach(array)
+    def _sum(self, index: Index) -> Scalar:
+        terms = []
+        for monomial, factor in index.terms.items():
+            factors = [_number(abs(factor)), *(self._atoms[atom] for atom in monomial)]
+            terms.append(fold("mul", (each for each in factors if each is not _ONE), _ONE))
+        return fold("add", terms, _number(0))
 
-
-def _reach(array: Location) -> Iterator[Scalar]:
-    """A bound on the array's offsets, after the terms that make it."""
-    total = apply("abs", array.layout.offset)
-    for extent, stride in zip(array.shape, array.layout.strides, strict=True):
-        distance = apply("abs", stride)
-        yield distance
-        term = times(apply("sub", extent, 1), distance)
-        yield term
-        total = apply("add", total, term)
-    yield times(total, integer(2 if array.allocation.dtype.is_complex else 1))
+    def _atom(self, atom: Atom) -> Scalar:
+        if isinstance(atom, Leaf):
+            return _magnitude(atom.scalar)
+        if isinstance(atom, Var):
+            return self.of(atom.extent)
+        if isinstance(atom, Sealed):
+            return self._sum(atom.index)
+        if not isinstance(atom, Quotient):
+            return _magnitude(self._frame.limits[atom])
+        numerator, denominator = atom.parts
+        if len(denominator.terms) > 1 or not all(isinstance(a, Leaf) for a in denominator.atoms):
+            return self._sum(numerator)
+        # The bound of one term of scalars is its exact magnitude.
+        divisor = apply("maximum", self._sum(denominator), _ONE)
+        return apply("add", apply("truediv", self._sum(numerator), divisor), _ONE)

@@ -28,9 +28,11 @@ class Opened(NamedTuple):
     """A loop whose index is bound in `point`, and which is yet to be written."""
 
     axis: LoopAxis
-    index: Symbol
+    symbol: Symbol
     variable: Var
     span: tuple[Expr, Expr]
+    # The end of the whole axis, of which the span may be a piece.
+    limit: Expr
     # The number of turns, if it is fixed.
     length: int | None
     runs: Runs | None
@@ -73,8 +75,6 @@ class Loops:
         span = (point.expression(start), _least(point.expression(stop) for stop in stops))
         if loop.parallel is Parallel.TASK:
             span = self._tasks
-        point.frame.name(span[0], f"{index.name}_start")
-        point.frame.name(span[1], f"{index.name}_stop")
         known = point.known | {axis: Index.of(variable) - by for axis, by in offsets.items()}
         point = replace(point, known=known).binding(variable, index, index)
         decoding: list[Statement] = []
@@ -92,13 +92,16 @@ class Loops:
             return [*decoding, *(block if in_range is TRUE else [If(in_range, tuple(block))])]
 
         length = (stops[0] - start).constant if len(stops) == 1 else None
-        return self._write(Opened(loop, index, variable, span, length, runs, point, rest))
+        limit = point.expression(stops[-1])
+        return self._write(Opened(loop, index, variable, span, limit, length, runs, point, rest))
 
     def _variable(self, loop: LoopAxis, extent: Index) -> Var:
         return Var(extent)
 
     def _write(self, opened: Opened) -> list[Statement]:
-        loop, index, variable, span, length, runs, point, rest = opened
+        loop, index, variable, span, _, length, runs, point, rest = opened
+        point.frame.name(span[0], f"{index.name}_start")
+        point.frame.name(span[1], f"{index.name}_stop")
         if runs:
             vector = Vector(variable, span, loop.lanes, runs)
             return _VectorLoop(index, point, vector, loop.unroll, rest).statements(length)

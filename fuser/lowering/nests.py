@@ -144,7 +144,7 @@ class NestLowering:
                     total, carried = reduction.flushed(loaded, self._read_columns(sink, point))
                 pairs = zip(partials, total, strict=True)
                 body += [store(point, *pair, reduction.origin) for pair in pairs]
-                body += self._write_columns(sink, carried, point)
+                body += self._write_columns(sink, carried, point if flush else self._padded(point))
             return body
 
         plain = [axis._replace(unroll=1) for axis in self._axes]
@@ -198,8 +198,11 @@ class NestLowering:
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
         root = self._nest.domain.root
         offset = row_major(point.algebra, root, (point.known[axis] for axis in root))
-        unmasked = replace(point, vector=point.vector and replace(point.vector, count=None))
-        return [unmasked.address(memory, offset) for memory in self._columns[sink.tensor]]
+        return [point.address(memory, offset) for memory in self._columns[sink.tensor]]
+
+    def _padded(self, point: Point) -> Point:
+        """For whole vectors of accumulators. The spare lanes may be those of the next row."""
+        return replace(point, vector=point.vector and replace(point.vector, count=None))
 
     def _read_columns(self, sink: Sink, point: Point) -> State:
         return tuple(load(point, address) for address in self._accumulators(sink, point))
@@ -216,8 +219,9 @@ class NestLowering:
         elif sink.role is Role.ACCUMULATE:
             reduction = Reduction(tensor)
             element = reduction.masked(point, self._element(sink, point, values))
-            state = reduction.combine(self._read_columns(sink, point), element)
-            return self._write_columns(sink, state, point)
+            padded = self._padded(point)
+            state = reduction.combine(self._read_columns(sink, padded), element)
+            return self._write_columns(sink, state, padded)
         else:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:

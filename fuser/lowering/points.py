@@ -211,6 +211,7 @@ class Point:
             monomial, factor = term
             return not monomial, depth(monomial), factor < 0, [atom.serial for atom in monomial]
 
+        self.frame.sums[index] = None
         terms = sorted(index.terms.items(), key=place)
         if leader := next((term for term in terms if term[1] > 0), None):
             terms.remove(leader)

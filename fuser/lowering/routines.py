@@ -32,8 +32,7 @@ class Lowered:
     sources: tuple[Source, ...]
     scratch_bytes: Scalar
     failures: tuple[str, ...]
-    # The scalars that it holds as an Index.
-    indices: tuple[Scalar, ...]
+    frame: Frame
 
 
 def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
@@ -88,7 +87,7 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
         max_threads=schedule.max_threads,
     )
     passed = tuple(frame.sources[parameter] for parameter in parameters)
-    return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures), (*frame.indices,))
+    return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures), frame)
 
 
 def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:

@@ -12,8 +12,8 @@ from dataclasses import replace
 from fuser.analysis.algebra import Index, Var
 from fuser.kernel import statements
 from fuser.kernel.expressions import Const, Expr, Prim, Symbol
-from fuser.kernel.primitives import add, const, lt, mul, prim, sub
-from fuser.kernel.statements import If, Let, Loop, Statement
+from fuser.kernel.primitives import add, const, le, lt, mul, prim, sub
+from fuser.kernel.statements import Break, If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX
 from fuser.lowering.loops import Loops, Opened, end_of_run
 from fuser.lowering.points import Runs, Tile, Vector
@@ -52,7 +52,7 @@ class ThreadLoops(Loops):
         return self._along_row
 
     def _write(self, opened: Opened) -> list[Statement]:
-        loop, index, (start, stop) = opened.axis, opened.index, opened.span
+        loop, index, (start, stop) = opened.axis, opened.symbol, opened.span
         if loop.parallel is Parallel.TASK:
             tasks = opened.point.expression(opened.variable.extent)
             return [Loop(index, start, tasks, stop, tuple(opened.body(opened.point)))]
@@ -65,7 +65,7 @@ class ThreadLoops(Loops):
         return super()._write(opened)
 
     def _tile(self, opened: Opened) -> list[Statement]:
-        index, (top, bottom) = opened.index, opened.span
+        index, (top, bottom) = opened.symbol, opened.span
         # With an odd pitch, neither a tile's rows nor its columns share banks.
         pitch = constant(opened.axis.axis.extent) + 1
         tile = Tile(opened.variable, opened.span, pitch, capacity=self._schedule.tiles)
@@ -74,7 +74,7 @@ class ThreadLoops(Loops):
         return [*tile.staged.values(), row, If(lt(index, bottom), body)]
 
     def _shared(self, opened: Opened, along: Parallel) -> list[Statement]:
-        loop, index, (start, stop) = opened.axis, opened.index, opened.span
+        loop, index, (start, stop) = opened.axis, opened.symbol, opened.span
         thread, threads = _threads(along)
         if loop.steps is Parallel.TASK:
             thread = add(mul(builtin("blockIdx.x"), threads), thread)
@@ -84,13 +84,13 @@ class ThreadLoops(Loops):
         if loop.steps is Parallel.SLOT:
             slot = Symbol(INDEX, 1, "slot")
             first = Let(index, _scaled(add(mul(slot, threads), thread), loop.lanes))
-            body = (first, If(lt(index, stop), tuple(self._turn(opened, slot))))
+            body = (first, If(le(stop, index), (Break(),)), *self._turn(opened, slot))
             zero, slots, one = (const(number, INDEX) for number in (0, self._schedule.slots, 1))
             return [Loop(slot, zero, slots, one, body, unroll=True)]
         turn = tuple(self._turn(opened))
         if loop.steps is None:
             first = Let(index, _from(start, own))
-            return [first, *turn] if loop.lockstep else [first, If(lt(index, stop), turn)]
+            return [first, *turn] if loop.lockstep else [first, If(lt(index, opened.limit), turn)]
         if loop.lockstep:
             base = Symbol(INDEX, 1, "base")
             return [Loop(base, start, stop, step, (Let(index, add(base, own)), *turn))]
@@ -98,7 +98,7 @@ class ThreadLoops(Loops):
 
     def _turn(self, opened: Opened, slot: Expr | None = None) -> list[Statement]:
         """One turn, at the loop's index."""
-        loop, index, stop, runs = opened.axis, opened.index, opened.span[1], opened.runs
+        loop, index, runs = opened.axis, opened.symbol, opened.runs
         if runs is None:
             return opened.body(opened.point)
 
@@ -108,8 +108,7 @@ class ThreadLoops(Loops):
             point.frame.name(count, "count")
             return opened.body(replace(point, vector=vector))
 
-        # With no threads of its own, the loop spans just this vector.
-        count = prim("min", sub(stop, index), loop.lanes) if loop.threads else sub(stop, index)
+        count = prim("min", sub(opened.limit, index), loop.lanes)
         whole = opened.length is not None and opened.length % loop.lanes == 0 and not loop.lockstep
         runs.allowed = slot is None and not loop.lockstep
         plain = lower(index, None if whole else count, runs)
@@ -117,7 +116,7 @@ class ThreadLoops(Loops):
             return plain
         run, end, cuts = Symbol(INDEX, 1, "run"), Symbol(INDEX, 1, "run_end"), Runs(runs.start)
         body = lower(run, sub(end, run), cuts)
-        last = add(index, count) if loop.threads else stop
+        last = add(index, loop.lanes if whole else count)
         return [
             statements.Runs(run, index, last, end, (Let(end, end_of_run(cuts, run, last)), *body))
         ]

@@ -131,7 +131,9 @@ class Values:
             index, active = splat(index, point.lanes), both(active, point.active)
         limit = point.frame.real(size)
         safe = prim("check_index", index, limit, active, dtype=DataType.Int, detail=code)
-        return point.algebra.datum(safe, at.position)
+        datum = point.algebra.datum(safe, at.position)
+        point.frame.limits[datum.atom] = size
+        return datum
 
     def _pull(self, access: Access) -> Generator[Access, Value, Value]:
         tensor, position, conditions = access
@@ -219,6 +221,7 @@ class Values:
                 return None
             dtype = memory.dtype if tile.capacity is None else memory.dtype.compute
             copy = point.frame.reserve(f"{memory.name}_tile", dtype, integer(tile.pitch**2))
+            point.frame.sums[offset] = None
             step = point.expression(stride)
             first = add(top, mul(left, step))
             first = add(point.expression(corner), first) if corner.terms else first

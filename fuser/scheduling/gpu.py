@@ -14,6 +14,7 @@ from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import adds_floats, at_least_one, at_most, make_tasks, transposed_axis
 from fuser.scheduling.gpu_shapes import (
     BLOCK,
+    LINE_THREADS,
     WARP,
     folded,
     lanes_for,
@@ -208,7 +209,7 @@ class _Scheduler:
         rows = points(nest.domain)
         self._prepare(schedule)
         outer, domain = schedule.outer, nest.domain
-        tiles = self._tile_columns(schedule, WARP)
+        tiles = self._tile_columns(schedule, integer(WARP))
         wanted = self._chunks_for(product([axis.extent for axis in tiles]))
         size = _chunk_size(rows, wanted, times(schedule.block[1], integer(STEPS)))
         chunk, in_chunk = domain.split(domain.merge(*domain.leaves), size, "chunk")
@@ -226,19 +227,21 @@ class _Scheduler:
         schedule = second_stage(name, self.segment, group, first)
         schedule.when = TRUE
         self._prepare(schedule)
-        # Narrow tiles, as there are few rows to share out.
-        make_tasks(schedule.outer, *self._tile_columns(schedule, WARP // 4))
+        assert first.chunk
+        # Many chunks make narrow tiles, since only the tiles give blocks here.
+        tallest = power_of_two(ceil_div(first.chunk.extent, integer(STEPS)), BLOCK // LINE_THREADS)
+        make_tasks(schedule.outer, *self._tile_columns(schedule, ceil_div(integer(BLOCK), tallest)))
         for nest in _passes(schedule):
             self._down_columns(schedule, nest, nest.domain.leaves[0])
-        assert first.chunk
         schedule.passed[first.chunk.extent] = "chunks"
         return schedule
 
-    def _tile_columns(self, schedule: Schedule, widest: int) -> list[IterDomain]:
+    def _tile_columns(self, schedule: Schedule, widest: Scalar) -> list[IterDomain]:
         """Threads along x take neighbouring vectors of columns. Gives the axes of the tiles."""
         outer = schedule.outer
         *batch, last = outer.leaves
-        threads = power_of_two(ceil_div(last.extent, integer(self.lanes)), widest)
+        needed = power_of_two(ceil_div(last.extent, integer(self.lanes)), BLOCK)
+        threads = folded(apply("minimum", needed, widest))
         tiles, columns = outer.split(last, times(threads, integer(self.lanes)), "tile")
         outer.parallelize(_vectors(outer, columns, self.lanes), Parallel.THREAD_X)
         outer.lockstep = True

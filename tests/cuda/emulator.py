@@ -76,7 +76,7 @@ class Module:
         statistics.count_compilation()
 
     def launch(self, name, blocks, block, shared_bytes, arguments, regions, gpu=Gpu()):  # noqa: B008
-        """`regions` are the ranges of addresses that it may touch. Gives the worst bank conflict."""
+        """It may touch the addresses in `regions`. Gives the worst bank conflict."""
         x, y = block
         if not (0 < blocks <= gpu.max_grid and 0 < x * y <= min(self.bounds[name], gpu.max_block)):
             raise Fault(f"{name} cannot be launched as {blocks} blocks of {block}")

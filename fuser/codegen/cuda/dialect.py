@@ -75,9 +75,6 @@ class Cuda:
     def unroll(self, trips: int) -> str:
         return "#pragma unroll"
 
-    def repeated(self, value: Code, times: int) -> str:
-        return "{}" if value.text.endswith("{}") else f"{{{listed([value] * times)}}}"
-
     def scratch(self, memory: Memory, name: str, offset: Code) -> str:
         self.unit.use_scratch()
         element = self.unit.stored(memory.dtype)

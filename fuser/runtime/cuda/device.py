@@ -55,7 +55,7 @@ class Device:
             self._device = self._core.Device(index)
         except Exception as error:  # its CUDAError is private, and derives from Exception
             raise ToolchainError(
-                f"Cannot use cuda:{index}. Is there an NVIDIA GPU, with a driver for CUDA 13? {error}"
+                f"Cannot use cuda:{index}. Is there a GPU with a driver for CUDA 13? {error}"
             ) from error
         major, minor = self._device.compute_capability
         limits = self._device.properties

@@ -81,7 +81,7 @@ class Torch(Framework):
     def signature(self, array: Any) -> Hashable:
         try:
             lazy = array.is_neg() or array.is_conj()
-            return type(array), array.dtype, array.shape, array.stride(), array.device, lazy
+            return array.__class__, array.dtype, array.shape, array.stride(), array.device, lazy
         except RuntimeError:
             return None  # it has no strides, and `plain` refuses it
 

@@ -66,7 +66,7 @@ class GpuLauncher:
 
     def _key(self, inputs: list[Any], device: object) -> Hashable:
         """None for a call that cannot be remembered."""
-        key: list[Hashable] = [device]
+        key: list[object] = [device]
         for position, value in enumerate(inputs):
             if isinstance(value, np.generic) and value.dtype.kind in "biufc":
                 value = inputs[position] = value.item()

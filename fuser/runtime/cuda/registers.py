@@ -64,9 +64,9 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "to_int": _saturate,
 }
 _ON_DOUBLES: dict[str, Callable[..., Any]] = {
-    "fadd": np.add,
-    "fsub": np.subtract,
-    "fmul": np.multiply,
+    "fadd": operator.add,
+    "fsub": operator.sub,
+    "fmul": operator.mul,
     "fdiv": np.divide,
     "fpow": np.float_power,
     "fsqrt": np.sqrt,
