@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from fuser.ir.domains import Domain, IterDomain, Merge, Resize, Split, Transform
-from fuser.ir.nodes import Call, Fusion, Result, TensorView, View, Write
+from fuser.ir.nodes import Call, Expand, Fusion, Input, Result, TensorView, View, Write
 from fuser.ir.scalars import Scalar
 
 ScalarRule = Callable[[Scalar], Scalar]
@@ -122,11 +122,8 @@ def _distinct_outputs(
 
 
 def _result(old: Result, tensor: TensorView) -> Result:
-    may_view = old.may_view and _viewed(tensor).name == _viewed(old.tensor).name
-    return replace(old, tensor=tensor, may_view=may_view)
-
-
-def _viewed(tensor: TensorView) -> TensorView:
-    while isinstance(tensor.op, View):
-        (tensor,) = tensor.producers
-    return tensor
+    """Only what was a view of an input may be one now."""
+    source = old.tensor
+    while isinstance(source.op, View | Expand) and source.producers:
+        (source,) = source.producers
+    return replace(old, tensor=tensor, may_view=old.may_view and isinstance(source.op, Input))

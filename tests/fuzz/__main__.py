@@ -5,6 +5,7 @@ python -m tests.fuzz --seconds 600 --sanitize
 """
 
 import argparse
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from pathlib import Path
 from unittest import mock
 
 from fuser import FusionDefinition, pipeline, settings
+from tests.cuda.emulation import emulated
 from tests.fuzz.arrays import array
 from tests.fuzz.compare import check
 from tests.fuzz.generate import generate
@@ -164,6 +166,7 @@ def main():
         allow_abbrev=False,
     )
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
+    parser.add_argument("--target", choices=["c", "cuda"], default="c", help="cuda is emulated")
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
@@ -176,7 +179,8 @@ def main():
         restart_with_sanitizers()
     if options.plant:
         BUGS[options.plant].start()
-    with tempfile.TemporaryDirectory() as cache:
+    target = emulated() if options.target == "cuda" else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as cache, target:
         settings.configure(cache_dir=cache)
         warm_up()
         return fuzz(options)

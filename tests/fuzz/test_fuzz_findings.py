@@ -14,3 +14,9 @@ def test_sums_beside_a_row_loop_keep_their_rows_of_scratch_apart(columns):
         peaks = fd.ops.max(x, [1], keepdim=True)
         fd.add_output(fd.ops.sum(peaks * y, [1]))
     check(fd, [array("float32", (70, 5)), array("float32", (4, 70, columns), seed=1)])
+
+
+def test_an_expanded_copy_does_not_become_a_view_of_the_input():
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.expand(fd.ops.set(fd.define_tensor([1])), [9]))
+    check(fd, [array("float32", (1,))])
