@@ -56,6 +56,7 @@ def test_within_four_ulp(dtype, cpu):
         name: ulps(found, exact_values(name, dtype), dtype)
         for name, found in compiled(dtype, cpu)(x).items()
     }
+    print(dtype.name, cpu.isa, *(f"{name} {e.max():.2f}" for name, e in errors.items()))
     assert {name: (e.max(), x[e.argmax()]) for name, e in errors.items() if e.max() > 4} == {}
 
 
