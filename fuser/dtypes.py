@@ -84,7 +84,8 @@ class DataType(enum.Enum):
         if self is DataType.BFloat16:
             import ml_dtypes  # slow to import, and only bfloat16 needs it
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype("int64" if self is DataType.Index else self.value)
 
 

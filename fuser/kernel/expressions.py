@@ -95,8 +95,9 @@ class Prim(Expr, metaclass=Interned):
                           value when out of range. To Bool is `!= 0`; from Bool, 0 or 1.
     bitcast               to `dtype`, of the same width
     narrow                round or wrap to the memory type `detail`, and widen again
-    ldexp                 (x, n): x * 2^n, rounded once, for a float n that is a whole number of
-                          at most twice the type's largest exponent in size
+    ldexp                 (x, n): x * 2^n, rounded once, for a float n that is a whole number in
+                          [-252, 254] for Float, or [-2044, 2046] for Double
+    gcd                   UInt32 and UInt64; gcd(x, 0) = x
     libm                  the C function `detail` (its double name) on each lane
     splat                 a scalar in every lane
     lane                  no operands: 0, 1, 2, ... in an integer vector
