@@ -20,10 +20,17 @@ def pytest_addoption(parser):
         default="c",
         help="with cuda, fusions run as CUDA kernels under the emulator",
     )
+    parser.addoption(
+        "--nvrtc", action="store_true", help="compile each emulated kernel for sm_80 and sm_90 too"
+    )
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _target(request):
+    if request.config.getoption("nvrtc"):
+        from tests.cuda.emulation import EmulatedDevice
+
+        EmulatedDevice.architectures = (80, 90)
     if request.config.getoption("target") == "c":
         yield
         return

@@ -163,7 +163,7 @@ def dropout_layer_norm(x, keep, residual, weight, bias):
 
 
 def causal_softmax(x):
-    mask = torch.full(x.shape[-2:], -math.inf).triu_(1)
+    mask = torch.full(x.shape[-2:], -math.inf, device=x.device).triu_(1)
     return torch.softmax(torch.add(mask, x, alpha=SCORE_SCALE), -1)
 
 

@@ -204,7 +204,7 @@ def _join_functions(name: str, dtype: DataType) -> tuple[Function, ...]:
     reducer = REDUCERS[name]
     identity = reducer.identity(dtype)
     a, b = (tuple(Symbol(part.dtype, 1, side) for part in identity) for side in "ab")
-    return tuple(Function(name, a + b, part, "") for part in reducer.combine(a, b, dtype))
+    return tuple(Function(f"join_{name}", a + b, part, "") for part in reducer.combine(a, b, dtype))
 
 
 def _shuffle(a: Expr, b: Expr, picks: tuple[int, ...]) -> Expr:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from fuser.analysis.algebra import Atom, Index, Leaf, Quotient, Sealed, Var
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Guard
-from fuser.ir.scalars import TRUE, Constant, Number, Scalar, ScalarOp, apply, fold
+from fuser.ir.scalars import TRUE, Constant, Number, Scalar, ScalarOp, Size, apply, fold
 from fuser.lowering.frame import Frame
 
 LIMIT = 2**30
@@ -46,7 +46,8 @@ def choose_index_bits(
 def _magnitude(scalar: Scalar) -> Scalar:
     if isinstance(scalar, Constant):
         return _number(abs(scalar.value))
-    return apply("abs", ScalarOp(DataType.Double, "cast", (scalar,)))
+    value = ScalarOp(DataType.Double, "cast", (scalar,))
+    return value if isinstance(scalar, Size) else apply("abs", value)
 
 
 class _Bounds:

@@ -37,8 +37,11 @@ def variants(condition: Scalar, then: list[Schedule], otherwise: list[Schedule])
         return then if condition is TRUE else otherwise
     for schedule in then:
         schedule.when = condition
+    assert isinstance(condition, ScalarOp)
+    is_le = condition.op == "le"
+    opposite = apply("lt", *condition.operands[::-1]) if is_le else apply("logical_not", condition)
     for schedule in otherwise:
-        schedule.when = apply("logical_not", condition)
+        schedule.when = opposite
     return then + otherwise
 
 

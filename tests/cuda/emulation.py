@@ -11,7 +11,7 @@ import numpy as np
 
 from fuser import executable
 from fuser.errors import InputError
-from fuser.runtime import hooks
+from fuser.runtime import hooks, nvrtc
 from fuser.runtime.cuda import frameworks
 from fuser.runtime.cuda.device import Failures
 from fuser.runtime.cuda.launcher import GpuLauncher
@@ -23,6 +23,9 @@ _modules = {}
 
 
 class EmulatedDevice:
+    # Those that NVRTC must also compile each source for.
+    architectures = ()
+
     def __init__(self, target):
         self.target = target
         # Each source that was used, and each launch's function, shape and worst bank conflict.
@@ -38,6 +41,8 @@ class EmulatedDevice:
     def kernel(self, source, function):
         self.sources[source.key] = source.text
         if source.key not in _modules:
+            for architecture in self.architectures:
+                nvrtc.compile(source.text, architecture)
             _modules[source.key] = Module(source.text)
         return _modules[source.key], function
 

@@ -111,7 +111,7 @@ static void wait_as(State state, int line) {
 
 static void fiber() {
     if (!_setjmp(threads[current].start)) _longjmp(scheduler, 1);
-    int64_t arguments[512];
+    int64_t arguments[4096];
     std::copy_n(launch->arguments, launch->argument_count, arguments);
     launch->kernel(arguments);
     wait_as(DONE, 0);

@@ -134,7 +134,8 @@ class Cuda:
 
     def _on_each_lane(self, value: Prim, show: Show) -> Code:
         op, operands = value.op, tuple(map(_unsplatted, value.operands))
-        if all(operand.lanes == 1 for operand in operands):
+        # The printer may turn `a = a * b` into `a *= b`, which needs the overload for `b` as it is.
+        if op in OPERATORS or all(operand.lanes == 1 for operand in operands):
             operands = value.operands
         parameters = dict(zip("abcdefgh", operands, strict=False))
         lane = Prim(value.dtype, 1, op, _lanes_of(parameters), value.detail)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -145,8 +144,7 @@ class Call:
                 offset = self._registers[buffer.offset] if buffer.kind == "view" else 0
                 step.arrays.append((place, self._memory(number), offset * buffer.dtype.itemsize))
         if isinstance(planned, LibraryCall):
-            function = self.framework.function(planned.name)
-            step.function = functools.partial(function, **dict(planned.attributes))
+            step.function = self.framework.function(planned, device.target)
             step.results = planned.results
             return step
         if planned.failures:

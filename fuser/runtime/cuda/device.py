@@ -122,7 +122,7 @@ def _cubin(source: Source, architecture: int) -> bytes:
     with cache.locked(key):
         cubin = cache.read(f"kernels/{key}")
         if cubin is None:
-            cubin = nvrtc.compile(source.text, architecture).cubin
+            cubin = nvrtc.compile(source.text, architecture, source.custom_op).cubin
             statistics.count_compilation()
             cache.write(f"kernels/{key}", cubin)
     return cubin

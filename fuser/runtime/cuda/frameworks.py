@@ -13,8 +13,10 @@ from typing import Any
 from fuser.arguments import TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
+from fuser.plan import LibraryCall
 from fuser.runtime import _native, library, torch_tensors
 from fuser.runtime.cuda import device
+from fuser.targets import Gpu
 
 Sizes = tuple[int, ...]
 
@@ -68,8 +70,8 @@ class Framework(abc.ABC):
     @abc.abstractmethod
     def mark_written(self, array: Any) -> None: ...
 
-    def function(self, name: str) -> Callable[..., None]:
-        return library.lookup(name)
+    def function(self, step: LibraryCall, target: Gpu) -> library.Function:
+        return library.function_of(step, target)
 
 
 class Torch(Framework):
@@ -80,10 +82,10 @@ class Torch(Framework):
 
     def signature(self, array: Any) -> Hashable:
         try:
-            lazy = array.is_neg() or array.is_conj()
+            lazy = array.is_neg() or array.is_conj() or not array.data_ptr()
             return array.__class__, array.dtype, array.shape, array.stride(), array.device, lazy
         except RuntimeError:
-            return None  # it has no strides, and `plain` refuses it
+            return None  # it has no strides or no data, and `plain` refuses it
 
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()
@@ -178,13 +180,15 @@ class CuPy(Framework):
     def mark_written(self, array: Any) -> None:
         """CuPy keeps no versions."""
 
-    def function(self, name: str) -> Callable[..., None]:
+    def function(self, step: LibraryCall, target: Gpu) -> library.Function:
         functions: dict[str, Callable[..., None]] = {
             "matmul": self._matmul,
             "linear": self._linear,
             "argsort": self._argsort,
         }
-        return functions[name]
+        if step.name not in functions:
+            return super().function(step, target)
+        return functools.partial(functions[step.name], **dict(step.attributes))
 
     def _matmul(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
         results[0][...] = self._cupy.matmul(*operands)

@@ -15,16 +15,18 @@ from fuser.runtime import locks
 from fuser.runtime.cuda import frameworks
 from fuser.runtime.cuda.calls import Call
 from fuser.runtime.cuda.frameworks import Framework
-from fuser.runtime.cuda.registers import NUMBER_LEAVES, evaluate, is_leaf
+from fuser.runtime.cuda.registers import NUMBER_LEAVES, Program, is_leaf
 from fuser.targets import Gpu
 
 _REMEMBERED_CALLS = 1024
 _NUMBERS = (bool, int, float, complex)
 
 
-def serves(plan: Plan, arguments: Sequence[Argument]) -> list[Any] | None:
+def serves(
+    plan: Plan, arguments: Sequence[Argument], program: Program | None = None
+) -> list[Any] | None:
     """The registers, if the guards hold for arguments that fit the fusion."""
-    registers = evaluate(plan.program, arguments)
+    registers = (program or Program(plan.program))(arguments)
     return registers if all(registers[guard] for guard in plan.guards) else None
 
 
@@ -41,7 +43,7 @@ class GpuLauncher:
         self._check, self._find_plan = check, find_plan
         self._framework_of, self._without_arrays = framework_of, without_arrays
         self._frameworks: dict[type, Framework | None] = {}
-        self._plans: list[tuple[Gpu, Plan]] = []
+        self._plans: list[tuple[Gpu, Plan, Program]] = []
         self._calls: dict[Hashable, Call] = {}
         # The numbers that every plan only passes on, with the range that each must lie in.
         self._passed_on: dict[int, tuple[float, float]] = {}
@@ -143,8 +145,8 @@ class GpuLauncher:
         return first
 
     def _plan(self, target: Gpu, arguments: tuple[Argument, ...]) -> tuple[Plan, list[Any]]:
-        for known, plan in self._plans:
-            if known == target and (registers := serves(plan, arguments)) is not None:
+        for known, plan, program in self._plans:
+            if known == target and (registers := serves(plan, arguments, program)) is not None:
                 return plan, registers
         plan = self._find_plan(target, arguments)
         ranges = _passed_on(plan)
@@ -152,8 +154,9 @@ class GpuLauncher:
         self._calls.clear()
         self._passed_on = {position: ranges[position] for position in kept}
         self._compares_addresses |= any(op == "overlap" for op, _ in plan.program)
-        self._plans.append((target, plan))
-        return plan, evaluate(plan.program, arguments)
+        program = Program(plan.program)
+        self._plans.append((target, plan, program))
+        return plan, program(arguments)
 
 
 def _passed_on(plan: Plan) -> dict[int, tuple[float, float]]:

@@ -63,44 +63,67 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "pow": _power,
     "to_int": _saturate,
 }
-_ON_DOUBLES: dict[str, Callable[..., Any]] = {
+
+
+def _quietly(function: Callable[..., Any]) -> Callable[..., float]:
+    """NumPy gives IEEE's results where Python raises."""
+    return np.errstate(all="ignore")(lambda *operands: float(function(*operands)))
+
+
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "where": lambda condition, a, b: a if condition else b,
+    "to_float": float,
     "fadd": operator.add,
     "fsub": operator.sub,
     "fmul": operator.mul,
-    "fdiv": np.divide,
-    "fpow": np.float_power,
-    "fsqrt": np.sqrt,
-    "ffloor": np.floor,
-    "fceil": np.ceil,
-    "fround32": np.float32,
-    "to_float": float,
+    "fdiv": _quietly(np.divide),
+    "fpow": _quietly(np.float_power),
+    "fsqrt": _quietly(np.sqrt),
+    "ffloor": _quietly(np.floor),
+    "fceil": _quietly(np.ceil),
+    "fround32": _quietly(np.float32),
 }
 
 
 def is_leaf(op: str) -> bool:
-    return op != "where" and op not in _ON_INTEGERS and op not in _ON_DOUBLES
+    return op not in _ON_INTEGERS and op not in _OTHERS
 
 
-def evaluate(program: Sequence[Instruction], arguments: Sequence[Argument]) -> list[Any]:
-    registers: list[Any] = []
-    with np.errstate(all="ignore"):
-        for op, operands in program:
-            if is_leaf(op):
-                registers.append(_leaf(op, operands, arguments))
-                continue
-            values = [registers[int(operand)] for operand in operands]
-            if op == "where":
-                registers.append(values[1] if values[0] else values[2])
-            elif op in _ON_INTEGERS:
-                registers.append(_wrap(_ON_INTEGERS[op](*values)))
+class Program:
+    """Decoded once, since each call with new sizes runs it."""
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self._start: list[Any] = [0] * len(instructions)
+        self._leaves: list[tuple[int, Instruction]] = []
+        self._steps: list[tuple[int, Callable[..., Any], Callable[..., Any], bool]] = []
+        for number, (op, operands) in enumerate(instructions):
+            if op in ("int", "float"):
+                self._start[number] = _wrap(int(operands[0])) if op == "int" else float(operands[0])
+            elif is_leaf(op):
+                self._leaves.append((number, instructions[number]))
             else:
-                registers.append(float(_ON_DOUBLES[op](*values)))
-    return registers
+                first = int(operands[0])
+                places = map(int, operands) if len(operands) > 1 else [slice(first, first + 1)]
+                function = _ON_INTEGERS.get(op) or _OTHERS[op]
+                self._steps.append(
+                    (number, function, operator.itemgetter(*places), op in _ON_INTEGERS)
+                )
+
+    def __call__(self, arguments: Sequence[Argument]) -> list[Any]:
+        registers = self._start.copy()
+        for number, (op, operands) in self._leaves:
+            registers[number] = _leaf(op, operands, arguments)
+        for number, function, operands_of, wraps in self._steps:
+            value = function(*operands_of(registers))
+            registers[number] = _wrap(value) if wraps else value
+        return registers
+
+
+def evaluate(instructions: Sequence[Instruction], arguments: Sequence[Argument]) -> list[Any]:
+    return Program(instructions)(arguments)
 
 
 def _leaf(op: str, operands: Sequence[Any], arguments: Sequence[Any]) -> Any:
-    if op in ("int", "float"):
-        return _wrap(operands[0]) if op == "int" else float(operands[0])
     argument = arguments[operands[0]]
     if op == "overlap":
         return int(argument.overlaps(arguments[operands[1]]))
