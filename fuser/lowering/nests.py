@@ -148,6 +148,9 @@ class NestLowering:
             return body
 
         plain = [axis._replace(unroll=1) for axis in self._axes]
+        # A loop inside the vector loop walks rows, which have no accumulators of their own.
+        while self._own_lanes > 1 and plain[-1].lanes == 1:
+            plain.pop()
         return self._loops.open(plain, point, turn) if self._nest.has(Role.ACCUMULATE) else []
 
     def _sinks(self, *roles: Role) -> list[Sink]:

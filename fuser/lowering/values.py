@@ -16,8 +16,19 @@ from fuser.analysis.indexing import (
     row_major,
 )
 from fuser.dtypes import DataType
-from fuser.ir.nodes import Cat, Gather, Iota, Pad, Pointwise, Reduce, Scatter, TensorView
-from fuser.ir.scalars import Scalar, integer
+from fuser.ir.nodes import (
+    Cat,
+    Expand,
+    Gather,
+    Iota,
+    Pad,
+    Pointwise,
+    Reduce,
+    Scatter,
+    TensorView,
+    View,
+)
+from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, integer, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
 from fuser.kernel.primitives import FALSE, TRUE, add, both, const, mul, prim, select, splat, sub
 from fuser.kernel.statements import Origin, Store, Transpose
@@ -94,6 +105,8 @@ class Values:
     def __init__(self, point: Point, sources: Sources) -> None:
         self._point, self._sources = point, sources
         self._known: dict[Access, Value] = {}
+        # The integer values that are sums of loop indices and sizes.
+        self._indices: dict[Access, Index] = {}
         self.scanned: dict[TensorView, Value] = {}
 
     def operand(self, tensor: TensorView, position: Position, number: int = 0) -> Value:
@@ -143,6 +156,7 @@ class Values:
         if (at_hand := self._at_hand(access)) is not None:
             return at_hand
         if isinstance(op, Iota):
+            self._indices[access] = position[0]
             return recast(point.expression(position[0]), DataType.Int)
         if isinstance(op, Scatter):
             base = tensor.producers[0]
@@ -163,6 +177,8 @@ class Values:
                 values.append(point.frame.value(operand))
             else:
                 values.append((yield next(pending)))
+        if (condition := self._on_indices(access, accesses)) is not None:
+            return point.holds((condition,))
         if isinstance(op, Pointwise):
             return lower_op(op.name, values, [o.dtype for o in tensor.operands], tensor.dtype)
         if isinstance(op, Pad):
@@ -176,6 +192,36 @@ class Values:
             return const(0, DataType.Int)
         # A view, or a reduction or scan of one element.
         return values[0]
+
+    def _on_indices(self, access: Access, operands: list[Access]) -> Index | None:
+        """Follow iotas through views and sums. A comparison of them gives its condition.
+
+        The vector loop is cut where that changes, so a causal mask costs nothing in each lane.
+        """
+        tensor, pending = access.tensor, iter(operands)
+        if not any(operand in self._indices for operand in operands):
+            return None
+        terms = [
+            self._size(operand) if isinstance(operand, Scalar) else self._indices.get(next(pending))
+            for operand in tensor.operands
+        ]
+        match tensor.op, terms:
+            case View() | Expand(), [Index() as a]:
+                self._indices[access] = a
+            case Pointwise("add" | "sub" as name), [Index() as a, Index() as b]:
+                self._indices[access] = a + b if name == "add" else a - b
+            case Pointwise("lt" | "le" | "gt" | "ge" as name), [Index() as a, Index() as b]:
+                return (b - a if name in ("lt", "le") else a - b) - int(name in ("lt", "gt"))
+        return None
+
+    def _size(self, scalar: Scalar) -> Index | None:
+        """A sum of sizes and small constants, which cannot wrap as data may."""
+        for node in walk([scalar]):
+            small = isinstance(node, Constant) and abs(node.value) < 2**31
+            plain = isinstance(node, ScalarOp) and node.op in ("add", "sub")
+            if node.dtype is not DataType.Int or not (small or plain or isinstance(node, Size)):
+                return None
+        return self._point.algebra.scalar(scalar)
 
     def _at_hand(self, access: Access) -> Value | None:
         tensor, position, conditions = access

@@ -47,6 +47,8 @@ BLOCK_STEPS = 32
 FEW_ROWS = 16
 # Columns that accumulate at once, so that their accumulators stay in the first cache.
 COLUMN_TILE = 2048
+# Rows that are added to a vector of those before it goes back to memory.
+ROWS_AT_ONCE = 8
 TRANSPOSE_TILE = 64
 # Rows of up to this many vectors are reduced side by side, one in each lane.
 SHORT_ROW_VECTORS = 3
@@ -265,7 +267,10 @@ class _Scheduler:
         chunk, in_chunk = outer.split(
             blocks, share(blocks.extent, wanted, apply("maximum", fewest, 2)), "chunk"
         )
-        outer.reorder(in_chunk, in_block)
+        bands, in_band = outer.split(in_block, ROWS_AT_ONCE, "band")
+        outer.reorder(in_chunk, bands)
+        outer.leaves.remove(in_band)
+        inner.leaves.append(in_band)
         make_tasks(outer, *batch, chunk, tiles)
         inner.vectorize(columns, self.lanes)
         allocate_partials(schedule, chunk, self.storage)
