@@ -266,7 +266,7 @@ def fingerprint(fusion: Fusion) -> str:
         description = (
             tensor.name,
             tensor.dtype.value,
-            (op.name, op.attributes, shapes(op.results), op.index)
+            (op.name, op.attributes, shapes(op.results), op.index, op.names, op.aliases)
             if isinstance(op, nodes.Call)
             else op,
             [*map(number, tensor.operands)],

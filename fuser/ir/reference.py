@@ -19,6 +19,9 @@ from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.printer import op_name
 from fuser.ir.scalars import Number, Scalar
 from fuser.ops.table import OPS
+from fuser.runtime import registry
+from fuser.runtime.custom.context import Attributes, Context, describe_device
+from fuser.runtime.toolchain import host_cpu
 
 Array = np.ndarray[Any, np.dtype[Any]]
 _COMBINE: dict[str, np.ufunc] = {
@@ -159,8 +162,28 @@ class Interpreter:
                 return _COMBINE[op.name].accumulate(values, op.dim, values.dtype)
             case nodes.Call():
                 if op.name not in _CALLS:
-                    raise DefinitionError(f"{tensor.where}: {op.name} has no NumPy reference.")
+                    return self._custom_call(tensor, op, operands)
                 return _CALLS[op.name](*operands, **dict(op.attributes))[op.index]
+
+    def _custom_call(self, tensor: TensorView, op: nodes.Call, operands: Sequence[Array]) -> Array:
+        """The op's Python function is its reference. It gets row-major copies."""
+        key = tuple(registry.Dense(t.dtype, tuple(range(t.ndim))) for t in tensor.producers)
+        entry = registry.find(op.name, ["python"], key.__eq__)
+        if entry is None:
+            raise DefinitionError(
+                f"{tensor.where}: {op.name} has no NumPy reference. Register a Python function "
+                "for it, or give the outputs to expect."
+            )
+        given = [
+            np.array(value, order="C") if isinstance(operand, TensorView) else value.item()
+            for operand, value in zip(tensor.operands, operands, strict=True)
+        ]
+        results = [np.empty(tuple(map(self._integer, shape)), t.numpy) for t, shape in op.results]
+        for index, number in op.aliases:
+            results[index] = given[number]
+        attrs = Attributes(op.attributes, f"{tensor.where}: {op.name}")
+        entry.handler(Context(describe_device(host_cpu()), given, results, attrs))
+        return results[op.index]
 
     def _view(self, tensor: TensorView, source: Array, fill: Array | None = None) -> Array:
         shape = self.shape(tensor)

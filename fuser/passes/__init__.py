@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from fuser.arguments import Argument
 from fuser.errors import FuserError
@@ -15,9 +14,7 @@ from fuser.passes.concretization import concretize
 from fuser.passes.dead_code import remove_dead_code
 from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
-
-if TYPE_CHECKING:
-    from fuser.settings import Options
+from fuser.settings import Options
 
 
 def optimize(

@@ -268,6 +268,9 @@ def product(d):
 
 def update(d):
     """Combine an input with a view of itself, and write that into it."""
+    if d.chance(0.6):
+        # A write goes straight into its input only if no later kernel reads that.
+        d.input(d.ranked()[0].dims)
     x = d.tensor(lambda line: line.arguments and line.dims and _may_write(d, line))
     views = [x.name, f"{x.name}[::-1]", f"{x.name}[..., ::-1]", f"{x.name}[:1]"]
     if d.chance(0.4):
@@ -275,7 +278,9 @@ def update(d):
     if len(x.dims) == 2 and x.dims[0] == x.dims[1]:
         views.append(f"fd.ops.permute({x.name}, [1, 0])")
     view = d.rng.choice(views if all(x.dims[0].sizes) else views[:3])
-    d.writes[x.name] = d.converted(d.op("add", view, d.partner(x.dims, exact=True)), x.dtype).name
+    needs_tensor = d.chance(0.5) or view.endswith("[:1]")
+    other = d.partner(x.dims, exact=True) if needs_tensor else d.number(x.dtype)
+    d.writes[x.name] = d.converted(d.op("add", view, other), x.dtype).name
 
 
 def _overlapping(d, x):
@@ -317,7 +322,7 @@ MOVES = {
     sort: 1,
     factory: 3,
     product: 2,
-    update: 2,
+    update: 4,
 }
 
 

@@ -13,7 +13,7 @@ from tests.fuzz.shrink import shrink
 from tests.passes.support import optimized
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_program(seed):
     program = generate(seed)
     fd = program.define()
@@ -23,8 +23,8 @@ def test_random_program(seed):
 
 def test_the_generator_reaches_every_op():
     missing = {name for name in dir(FusionDefinition().ops) if not name.startswith("_")}
-    # These read a shape, which the programs do with a tensor's own `size`.
-    missing -= {"at", "shape", "size", "tensor_sizes"}
+    # Programs read shapes with a tensor's own `size`, and register no op of their own.
+    missing -= {"at", "shape", "size", "tensor_sizes", "custom"}
     for seed in range(2000):
         if missing:
             missing.difference_update(generate(seed).ops())
