@@ -238,15 +238,16 @@ class NestLowering:
     def _prefetch(self, sink: Sink, point: Point) -> list[Statement]:
         if point.vector is None or point.vector.count is not None:
             return []
-        rows = self._schedule.outer.root[-1]
+        assert self._schedule.ahead is not None
+        rows, distance = self._schedule.ahead
         pairs = zip(sink.axes, position_of(sink, point), strict=True)
-        next_row = tuple(index + int(axis is rows) for axis, index in pairs)
+        next_row = tuple(index + distance * (axis is rows) for axis, index in pairs)
         address = self._addresses(sink.tensor, next_row, point)[0]
         return [Prefetch(address.memory, address.offset)] if address.offset.lanes == 1 else []
 
     def _streaming(self, point: Point) -> Expr | None:
         condition = self._schedule.streaming
-        whole = point.vector is not None and point.vector.count is None and not point.tile
+        whole = point.vector is not None and point.vector.count is None
         return point.frame.real(condition) if condition and whole else None
 
     def _addresses(self, tensor: TensorView, position: Position, point: Point) -> list[Address]:

@@ -78,11 +78,14 @@ class Accesses:
 
     def stride(self, address: Index, leaf: IterDomain) -> Index | None:
         """How far `address` moves for a step of a root axis or a merge of them, if evenly."""
+        linear = address.linear_in(self._variables[self.innermost_root(leaf)])
+        return linear and linear[0]
+
+    def innermost_root(self, leaf: IterDomain) -> IterDomain:
         merges = {t.result: t for d in self._domains for t in d.transforms if isinstance(t, Merge)}
         while leaf in merges:
             leaf = merges[leaf].inner
-        linear = address.linear_in(self._variables[leaf])
-        return linear and linear[0]
+        return leaf
 
     def _act_as_one(self, outer: IterDomain, inner: IterDomain) -> bool:
         a, b = self._variables[outer], self._variables[inner]
@@ -101,10 +104,10 @@ class Accesses:
             position = self._position(sink)
             tensor = sink.tensor
             if sink.role is Role.STORE:
-                stores.append((tensor, self._address(Access(tensor, position))))
+                stores.append((tensor, self.address(Access(tensor, position))))
             if sink.role in (Role.PARTIAL, Role.ACCUMULATE, Role.COMBINE):
                 kept = tuple(position[tensor.root.index(axis)] for axis in tensor.logical)
-                self._indices.append(self._address(Access(tensor, kept)))
+                self._indices.append(self.address(Access(tensor, kept)))
             if sink.role is Role.COMBINE or (sink.role is Role.STORE and tensor in self._ready):
                 continue
             if isinstance(tensor.op, Reduce) and sink.role is Role.STORE:
@@ -120,7 +123,7 @@ class Accesses:
         stops = self._inputs | self._ready | scans
         found = trace(self._algebra, starts, stops.__contains__)
         reads = [read for read in found.reads if read.tensor in self._inputs]
-        loads = [(read.tensor, self._address(read)) for read in reads]
+        loads = [(read.tensor, self.address(read)) for read in reads]
         self._indices += [*own.indices, *found.indices, *(a for _, a in loads + stores)]
         self._ready.update(
             s.tensor for s in nest.sinks if s.role in (Role.REDUCE, Role.COMBINE, Role.KEEP)
@@ -132,5 +135,5 @@ class Accesses:
     def _position(self, sink: Sink) -> tuple[Index, ...]:
         return tuple(Index.of(self._variables[axis]) if axis else ZERO for axis in sink.axes)
 
-    def _address(self, access: Access) -> Index:
+    def address(self, access: Access) -> Index:
         return self._storage.locations[access.tensor].layout.address(self._algebra, access.position)

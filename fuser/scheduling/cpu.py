@@ -28,7 +28,7 @@ from fuser.scheduling.nests import (
     reducing_nests,
     second_stage,
 )
-from fuser.scheduling.reuse import keep_inputs, prefetch_next_row
+from fuser.scheduling.reuse import keep_inputs, prefetch_in_tile, prefetch_next_row
 from fuser.scheduling.schedule import Nest, Role, Schedule
 from fuser.segmentation.anchors import cost_of
 from fuser.segmentation.groups import Group, Kind
@@ -49,7 +49,7 @@ FEW_ROWS = 16
 COLUMN_TILE = 2048
 # Rows that are added to a vector of those before it goes back to memory.
 ROWS_AT_ONCE = 8
-TRANSPOSE_TILE = 64
+TRANSPOSE_TILE = 128
 # Rows of up to this many vectors are reduced side by side, one in each lane.
 SHORT_ROW_VECTORS = 3
 # Results larger than this would only push the inputs out of the caches.
@@ -193,6 +193,7 @@ class _Scheduler:
         transposed = transposed_axis(others, last, accesses) if len(schedule.nests) == 1 else None
         if transposed and not schedule.nests[0].domain.leaves:
             others.remove(transposed)
+            prefetch_in_tile(schedule, accesses, transposed, last)
             row_tiles, rows = outer.split(transposed, TRANSPOSE_TILE, "band")
             tiles, columns = outer.split(last, TRANSPOSE_TILE, "tile")
             make_tasks(outer, *others, row_tiles, tiles)

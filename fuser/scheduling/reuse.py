@@ -6,6 +6,8 @@ from fuser.ir.domains import IterDomain
 from fuser.scheduling.accesses import Accesses, NestAccesses
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
 
+TILE_ROWS_AHEAD = 4
+
 
 def _row_inputs(
     nest: Nest, accessed: NestAccesses, accesses: Accesses, rows: IterDomain
@@ -34,6 +36,20 @@ def prefetch_next_row(schedule: Schedule, accesses: Accesses) -> None:
         for sink in _row_inputs(first, accessed, accesses, schedule.outer.root[-1]):
             axes = tuple(axis and same.get(axis, axis) for axis in sink.axes)
             host.sinks.insert(0, Sink(Role.PREFETCH, sink.tensor, axes))
+            schedule.ahead = (schedule.outer.root[-1], 1)
+
+
+def prefetch_in_tile(
+    schedule: Schedule, accesses: Accesses, rows: IterDomain, columns: IterDomain
+) -> None:
+    """A tile's rows are too short for the processor to see a stream in them."""
+    (nest,), (accessed,) = schedule.nests, accesses.nests
+    schedule.ahead = (accesses.innermost_root(rows), TILE_ROWS_AHEAD)
+    for read in accessed.reads:
+        axes = accesses.axes_of(read)
+        stride = accesses.stride(accesses.address(read), columns)
+        if axes and schedule.ahead[0] in axes and stride is not None and stride.constant == 1:
+            nest.sinks.insert(0, Sink(Role.PREFETCH, read.tensor, axes))
 
 
 def keep_inputs(schedule: Schedule, accesses: Accesses) -> None:

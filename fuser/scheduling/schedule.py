@@ -68,6 +68,8 @@ class Schedule:
     work: Scalar = ONE
     # Holds when the results are too large to stay in the caches.
     streaming: Scalar | None = None
+    # A prefetch reads this many turns ahead along this root axis.
+    ahead: tuple[IterDomain, int] | None = None
     # The axis that numbers the chunks of a two-stage reduction.
     chunk: IterDomain | None = None
     # For each such reduction, one array of [chunk, *shape] for each part of its state.
