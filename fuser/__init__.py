@@ -3,6 +3,7 @@
 from fuser._version import __version__
 from fuser.dtypes import DataType
 from fuser.errors import FuserError
+from fuser.frontends.custom import custom_op
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.frontends.dsl.layouts import compute_tensor_descriptor
 from fuser.frontends.dsl.values import Scalar, TensorView, Val, Vector
@@ -25,6 +26,7 @@ __all__ = [
     "__version__",
     "compute_tensor_descriptor",
     "configure",
+    "custom_op",
     "empty_pool",
     "manual_seed",
     "stats",

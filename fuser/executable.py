@@ -21,6 +21,7 @@ from fuser.plan import Plan
 from fuser.runtime import loader, locks, plan_json
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.custom.binding import bind
 from fuser.runtime.hooks import OnGpu
 from fuser.runtime.inputs import describe, describe_each
 from fuser.runtime.toolchain import find_toolchain
@@ -56,10 +57,16 @@ class Executable:
         self.launch: Callable[..., list[Any]] = self.launcher
         self.variants: list[LoadedPlan] = []
         self._on_gpu: Callable[[Sequence[object], object], list[Any]] | None = None
+        # Each GPU plan's device, and the arguments of the call that it was first needed for.
+        self.gpu_variants: list[tuple[Gpu, tuple[Argument, ...]]] = []
         self._repro = repro
         self._fingerprint: str | None = None
         for observer in observers:
             observer(self)
+
+    def prepare(self, inputs: Sequence[object]) -> None:
+        """Compile for CPU arguments like these, without running or reading them."""
+        self._add_variant(tuple(inputs))
 
     def _add_variant(self, inputs: tuple[object, ...]) -> None:
         # The inputs are flat already, so any list that is left is a mistake.
@@ -77,6 +84,8 @@ class Executable:
             with self._reporting_bugs(arguments):
                 toolchain = find_toolchain()
                 plan, variant = self._find_plan(toolchain.cpu, arguments, load)
+                if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
+                    plan, variant = bound, loader.load(bound)
                 loader.link(variant, plan, toolchain)
             self.variants.append(LoadedPlan(plan, arguments, variant))
             self.launcher.add(variant)
@@ -95,7 +104,9 @@ class Executable:
             from fuser.runtime.cuda.launcher import serves
 
         with self._reporting_bugs(arguments):
-            return self._find_plan(gpu, arguments, lambda plan: serves(plan, arguments))[0]
+            plan, _ = self._find_plan(gpu, arguments, lambda plan: serves(plan, arguments))
+            self.gpu_variants.append((gpu, arguments))
+            return bind(plan, gpu, arguments)
 
     def _find_plan(
         self, target: Target, arguments: tuple[Argument, ...], load: Callable[[Plan], T | None]

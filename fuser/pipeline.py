@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fuser.analysis.layout import input_layout
+from fuser.analysis.layout import general_layout, input_layout
 from fuser.arguments import Argument, TensorInfo
 from fuser.codegen import c, cuda
 from fuser.ir.evaluate_scalars import evaluator, run_checks
@@ -24,6 +24,7 @@ from fuser.segmentation.groups import Kind
 from fuser.segmentation.in_place import protect_readers
 from fuser.segmentation.segments import Cut, Segment, segment
 from fuser.segmentation.storage import Storage
+from fuser.segmentation.updates import place_updates
 from fuser.settings import Options
 from fuser.targets import Cpu, Gpu, Target
 
@@ -51,20 +52,32 @@ def compile_fusion(
     target: Target,
     options: Options,
     observe: Callable[[str, Fusion], None] | None = None,
+    *,
+    made_up: bool = False,
+    general: bool = False,
 ) -> Compilation:
+    """Arguments that are `made_up` need not pass the fusion's checks.
+
+    A `general` plan serves any strides, and arguments that overlap.
+    """
     fusion = optimize(fusion, arguments, options, observe)
-    run_checks(fusion, arguments)
+    if not made_up:
+        run_checks(fusion, arguments)
     evaluate = evaluator(arguments)
 
     layouts, guards = {}, list(fusion.guards)
     for value, argument in zip(fusion.inputs, arguments, strict=True):
         if isinstance(value, TensorView) and isinstance(argument, TensorInfo):
-            layouts[value], guard = input_layout(value, argument, evaluate)
-            guards.append(guard)
-    storage = Storage(fusion, layouts)
+            if general:
+                layouts[value] = general_layout(value, argument)
+            else:
+                layouts[value], guard = input_layout(value, argument, evaluate)
+                guards.append(guard)
+    overlaps = None if general else evaluate
+    fusion, storage, update_guards = place_updates(fusion, layouts, overlaps)
     segments, cuts = segment(find_anchors(storage), storage)
-    segments, overlap_guards = protect_readers(segments, storage, evaluate)
-    guards += overlap_guards
+    segments, overlap_guards = protect_readers(segments, storage, overlaps)
+    guards += [*update_guards, *overlap_guards]
 
     steps: list[CompiledKernel | Segment] = []
     for each in segments:

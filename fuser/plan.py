@@ -103,13 +103,35 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Array:
+    """An operand or a result of a call. A number has a dtype alone."""
+
+    dtype: DataType
+    shape: tuple[Register, ...] = ()
+    strides: tuple[Register, ...] = ()
+    # If it has no gaps or repeats, its axes from the outermost in memory to the innermost.
+    order: tuple[int, ...] | None = None
+    # The axes whose size is fixed at 1, so that their place in the order means nothing.
+    units: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class LibraryCall:
-    """Call the function registered as `name`. It fills the buffers `results`."""
+    """Call the Python function registered under `name` and `key`. It fills the buffers `results`.
+
+    Binding chooses the key, or finds source for the call and puts a `Launch` in its place.
+    """
 
     name: str
     attributes: tuple[tuple[str, object], ...]
     operands: tuple[Operand, ...]
     results: tuple[int, ...]
+    # Each operand, and then each result.
+    arrays: tuple[Array, ...] = ()
+    names: tuple[str, ...] = ()
+    # The user's line.
+    where: str = ""
+    key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +140,8 @@ class Source:
 
     key: str
     text: str
+    # The op whose handler gave the text, if fuser did not write it.
+    custom_op: str = ""
 
 
 @dataclass(frozen=True)

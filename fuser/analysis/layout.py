@@ -63,6 +63,26 @@ def same_strides(tensor: TensorView, a: Layout, b: Layout) -> bool:
     )
 
 
+def dense_order(shape: Sequence[Scalar], layout: Layout) -> tuple[int, ...] | None:
+    """The order of the axes in memory, if that leaves no gaps and repeats nothing."""
+    algebra = Algebra()
+    for order in (tuple(range(len(shape))), layout.order):
+        strides = zip(shape, layout.strides, dense(shape, order).strides, strict=True)
+        if all(size is ONE or algebra.scalar(a) == algebra.scalar(b) for size, a, b in strides):
+            return order
+    return None
+
+
+def general_layout(tensor: TensorView, info: TensorInfo) -> Layout:
+    """Serves any strides, with loops in the memory order of this argument."""
+    assert isinstance(tensor.op, Input)
+    strides = (
+        ZERO if size is ONE else Stride(size.dtype, tensor.op.position, axis)
+        for axis, size in enumerate(tensor.shape)
+    )
+    return Layout(tuple(strides), _memory_order(info))
+
+
 def input_layout(
     tensor: TensorView, info: TensorInfo, evaluate: Callable[[Scalar], Number]
 ) -> tuple[Layout, Guard]:

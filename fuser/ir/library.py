@@ -20,15 +20,17 @@ def call(
     operands: Sequence[Value],
     results: Sequence[tuple[DataType, Sequence[SizeLike]]],
     attributes: Mapping[str, Attribute] | None = None,
+    names: Sequence[str] = (),
+    aliases: Mapping[int, int] | None = None,
 ) -> list[TensorView]:
-    """Call the function registered as `name`. `results` has each result's dtype and shape."""
+    """Call the kernel registered as `name`. `results` has each result's dtype and shape."""
     specs = tuple((dtype, tuple(b.extent(name, n) for n in shape)) for dtype, shape in results)
     tensors = [operand for operand in operands if isinstance(operand, TensorView)]
     ordinary = {a.extent for t in tensors for a in t.logical if a.kind is AxisKind.ITERATION}
-    named = tuple((attributes or {}).items())
+    named, in_place = tuple((attributes or {}).items()), tuple((aliases or {}).items())
     return [
         b.tensor(
-            nodes.Call(name, named, specs, index),
+            nodes.Call(name, named, specs, index, tuple(names), in_place),
             dtype,
             operands,
             [b.axis(n, AxisKind.ITERATION if n in ordinary else None) for n in shape],

@@ -117,6 +117,11 @@ class Call:
     attributes: tuple[tuple[str, Attribute], ...]
     results: tuple[tuple[DataType, tuple[Scalar, ...]], ...]
     index: int
+    # What a custom kernel's source calls each operand, and then each result.
+    names: tuple[str, ...] = ()
+    # (result, operand) where the kernel makes the result by changing the operand in place.
+    # Every other reader still sees the operand as it was.
+    aliases: tuple[tuple[int, int], ...] = ()
 
 
 Operation = (

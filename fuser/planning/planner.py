@@ -7,13 +7,23 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuser.analysis.layout import Layout, view_chain
+from fuser.analysis.layout import Layout, dense_order, view_chain
 from fuser.ir.nodes import Call, Fusion, Input, TensorView
-from fuser.ir.scalars import TRUE, Scalar, ScalarInput
+from fuser.ir.scalars import ONE, TRUE, Scalar, ScalarInput
 from fuser.kernel.statements import Kernel
 from fuser.lowering import frame
 from fuser.lowering.routines import Lowered
-from fuser.plan import Buffer, Launch, LibraryCall, Operand, Parameter, Plan, SizeCheck, Source
+from fuser.plan import (
+    Array,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Operand,
+    Parameter,
+    Plan,
+    SizeCheck,
+    Source,
+)
 from fuser.planning.registers import Registers
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.segments import Segment
@@ -120,22 +130,43 @@ class _Planner:
         }
         first = segment.anchors[0].tensor
         assert isinstance(first.op, Call)
-        operands = []
-        for operand in first.operands:
+        operands, arrays, locations = [], [], {}
+        for number, operand in enumerate(first.operands):
             if isinstance(operand, TensorView):
                 location = self._storage.find(operand)
                 assert location is not None
+                locations[number] = location
                 operands.append(Operand("buffer", self._array(location)))
+                arrays.append(self._describe(location))
             else:
                 operands.append(self._operand(operand))
+                arrays.append(Array(operand.dtype))
+        in_place = {index: locations[number] for index, number in first.op.aliases}
         results = [
             self._storage.locations[tensors[index]]
             if index in tensors
-            else allocate("unused", "temporary", dtype, shape)
+            else in_place.get(index) or allocate("unused", "temporary", dtype, shape)
             for index, (dtype, shape) in enumerate(first.op.results)
         ]
-        numbers = tuple(map(self._array, results))
-        return LibraryCall(first.op.name, first.op.attributes, tuple(operands), numbers)
+        return LibraryCall(
+            first.op.name,
+            first.op.attributes,
+            tuple(operands),
+            tuple(map(self._array, results)),
+            (*arrays, *map(self._describe, results)),
+            first.op.names,
+            str(first.where),
+        )
+
+    def _describe(self, location: Location) -> Array:
+        shape, layout = location.shape, location.layout
+        return Array(
+            location.allocation.dtype,
+            self._each(shape),
+            self._each(layout.strides),
+            dense_order(shape, layout),
+            tuple(axis for axis, size in enumerate(shape) if size is ONE),
+        )
 
     def _memory(self, allocation: Allocation) -> int:
         if allocation not in self._numbers:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from fuser.errors import InternalError, ToolchainError
+from fuser.errors import DefinitionError, InternalError, ToolchainError
 from fuser.runtime import locks
 from fuser.runtime.toolchain import Toolchain
 
@@ -19,8 +19,8 @@ _LIBRARIES = ("-lm", "-lgcc")
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
 
 
-def compile_library(text: str, toolchain: Toolchain) -> bytes:
-    """Give the contents of a shared library."""
+def compile_library(text: str, toolchain: Toolchain, custom_op: str = "") -> bytes:
+    """Give the contents of a shared library. `custom_op` names the user's op that `text` is for."""
     outcome = _run(text, toolchain)
     if isinstance(outcome, bytes):
         return outcome
@@ -30,6 +30,8 @@ def compile_library(text: str, toolchain: Toolchain) -> bytes:
             f"`{command}` cannot build even an empty library. Check CC and FUSER_CFLAGS, and that "
             f"the C library's headers are installed (libc6-dev on Debian). It said:\n{log}"
         )
+    if custom_op:
+        raise DefinitionError(f"The C source of {custom_op} does not compile:\n{outcome}")
     raise InternalError(f"`{command}` rejected a generated kernel:\n{outcome}")
 
 

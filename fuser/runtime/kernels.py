@@ -49,16 +49,16 @@ def load(sources: Sequence[Source], toolchain: Toolchain) -> list[Library]:
     """Give a library for each source. Those that must be compiled are compiled side by side."""
     cache = Cache.current()
     keys = [_key(source, toolchain) for source in sources]
-    texts = {key: source.text for key, source in zip(keys, sources, strict=True)}
-    libraries = {key: library for key in texts if (library := _find(cache, key))}
+    distinct = dict(zip(keys, sources, strict=True))
+    libraries = {key: library for key in distinct if (library := _find(cache, key))}
 
     def build(key: str) -> None:
         with cache.locked(key):
             libraries[key] = _find(cache, key) or _open(
-                cache, key, _compile(cache, key, texts[key], toolchain)
+                cache, key, _compile(cache, key, distinct[key], toolchain)
             )
 
-    _run_in_parallel(build, [key for key in texts if key not in libraries])
+    _run_in_parallel(build, [key for key in distinct if key not in libraries])
     return [libraries[key] for key in keys]
 
 
@@ -66,7 +66,7 @@ def contents(source: Source, toolchain: Toolchain) -> bytes:
     """Give the bytes of a source's shared library, without loading it."""
     cache, key = Cache.current(), _key(source, toolchain)
     with cache.locked(key):
-        return cache.read(f"kernels/{key}") or _compile(cache, key, source.text, toolchain)
+        return cache.read(f"kernels/{key}") or _compile(cache, key, source, toolchain)
 
 
 def _key(source: Source, toolchain: Toolchain) -> str:
@@ -80,11 +80,11 @@ def _find(cache: Cache, key: str) -> Library | None:
     return None if binary is None else _open(cache, key, binary)
 
 
-def _compile(cache: Cache, key: str, text: str, toolchain: Toolchain) -> bytes:
+def _compile(cache: Cache, key: str, source: Source, toolchain: Toolchain) -> bytes:
     with locks.no_fork:
         from fuser.runtime.compiler import compile_library
 
-    binary = compile_library(text, toolchain)
+    binary = compile_library(source.text, toolchain, source.custom_op)
     statistics.count_compilation()
     cache.write(f"kernels/{key}", binary)
     return binary

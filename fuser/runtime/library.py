@@ -1,4 +1,7 @@
-"""The functions behind library calls. Each fills its results, with torch if they are tensors."""
+"""Runs the Python functions of the registry, and registers fuser's own.
+
+Those fill their results with NumPy, or with torch if they are tensors.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,60 @@ from typing import Any
 
 import numpy as np
 
-from fuser.errors import InternalError
+from fuser.plan import Array, LibraryCall
+from fuser.runtime import registry
+from fuser.runtime.custom.context import Attributes, Context, describe_device
+from fuser.targets import Target
+
+Function = Callable[[Sequence[Any], Sequence[Any]], None]
 
 
-def lookup(name: str) -> Callable[..., None]:
-    """Give `function(operands, results, **attributes)`."""
-    if name not in _FUNCTIONS:
-        raise InternalError(f"There is no library function {name!r}, only {', '.join(_FUNCTIONS)}.")
-    return _FUNCTIONS[name]
+def tensor_operands(step: LibraryCall) -> list[Array]:
+    pairs = zip(step.operands, step.arrays, strict=False)
+    return [array for operand, array in pairs if operand.kind == "buffer"]
 
 
-def _matmul(operands: Sequence[Any], results: Sequence[Any]) -> None:
-    (out,) = results
+def find(step: LibraryCall, targets: Sequence[str]) -> registry.Entry | None:
+    """The kernel for the layouts that the plan gives the operands."""
+    tensors = tensor_operands(step)
+
+    def fits(key: registry.Key) -> bool:
+        return len(key) == len(tensors) and all(map(_fits, tensors, key))
+
+    return registry.find(step.name, targets, fits)
+
+
+def _fits(array: Array, dense: registry.Dense) -> bool:
+    if array.order is None or (array.dtype, len(array.order)) != (dense.dtype, len(dense.order)):
+        return False
+    ours, theirs = (
+        [a for a in each.order or () if a not in array.units] for each in (array, dense)
+    )
+    return ours == theirs
+
+
+def no_kernel(step: LibraryCall, target: str) -> registry.NoKernelError:
+    wanted = registry.spell((array.dtype, array.order) for array in tensor_operands(step))
+    return registry.no_kernel(step.where, step.name, target, wanted)
+
+
+def function_of(step: LibraryCall, target: Target) -> Function:
+    """What runs a call that has been bound: `function(operands, results)`."""
+    chosen = None if step.key is None else registry.parse_key(step.key)
+    entry = registry.find(step.name, ["python"], lambda key: key == chosen)
+    if entry is None:
+        raise no_kernel(step, "python")
+    handler, device = entry.handler, describe_device(target)
+    attrs = Attributes(step.attributes, f"{step.where}: {step.name}")
+
+    def call(operands: Sequence[Any], results: Sequence[Any]) -> None:
+        handler(Context(device, operands, results, attrs))
+
+    return call
+
+
+def _matmul(context: Context) -> None:
+    operands, (out,) = context.operands, context.results
     if _needs_numpy(out):
         _numpy_product(_as_array(out), *map(_as_array, operands))
         return
@@ -36,8 +81,8 @@ def _matmul(operands: Sequence[Any], results: Sequence[Any]) -> None:
         out.copy_(a @ b)
 
 
-def _linear(operands: Sequence[Any], results: Sequence[Any]) -> None:
-    (out,) = results
+def _linear(context: Context) -> None:
+    operands, (out,) = context.operands, context.results
     if _needs_numpy(out):
         x, weight, *bias = map(_as_array, operands)
         _numpy_product(_as_array(out), x, weight.T, *bias)
@@ -52,10 +97,11 @@ def _linear(operands: Sequence[Any], results: Sequence[Any]) -> None:
         torch.mm(_as_rows(x), weight.T, out=_as_rows(out))
 
 
-def _argsort(operands: Sequence[Any], results: Sequence[Any], dim: int, descending: bool) -> None:
-    (x,), (out,) = operands, results
+def _argsort(context: Context) -> None:
+    (x,), (out,) = context.operands, context.results
+    dim, descending = context.attrs.get("dim", int), context.attrs.get("descending", bool)
     if not isinstance(out, np.ndarray):
-        out.copy_(x.argsort(dim=dim, descending=bool(descending), stable=True))
+        out.copy_(x.argsort(dim=dim, descending=descending, stable=True))
     elif descending:
         # Reversing twice keeps equal elements in their order.
         order = np.argsort(np.flip(_widened(x), dim), axis=dim, stable=True)
@@ -102,8 +148,6 @@ def _detached(tensor: Any) -> Any:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-_FUNCTIONS: dict[str, Callable[..., None]] = {
-    "matmul": _matmul,
-    "linear": _linear,
-    "argsort": _argsort,
-}
+for _name, _function in {"matmul": _matmul, "linear": _linear, "argsort": _argsort}.items():
+    registry.declare(_name)
+    registry.register(_name, registry.Entry("python", None, _function))

@@ -5,7 +5,6 @@ The extension trusts these tables, so every number that it uses as an index is c
 
 from __future__ import annotations
 
-import functools
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -48,13 +47,13 @@ def load(plan: Plan) -> Variant:
 
 
 def link(variant: Variant, plan: Plan, toolchain: Toolchain) -> None:
-    """Find or build the plan's kernels, and bind its library calls."""
+    """Find or build the plan's kernels, and the functions of its library calls."""
     libraries = kernels.load(plan.sources, toolchain)
     variant.link(
         tuple(
             libraries[step.source].function(step.function)
             if isinstance(step, Launch)
-            else functools.partial(library.lookup(step.name), **dict(step.attributes))
+            else library.function_of(step, toolchain.cpu)
             for step in plan.steps
         )
     )

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from fuser.errors import InternalError, ToolchainError
+from fuser.errors import DefinitionError, InternalError, ToolchainError
 
 # Contraction would change results; division and square roots are IEEE's by default.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose")
@@ -59,8 +59,11 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def compile(source: str, architecture: int) -> Compiled:
-    """`architecture` is a compute capability, such as 90 for sm_90."""
+def compile(source: str, architecture: int, custom_op: str = "") -> Compiled:
+    """`architecture` is a compute capability, such as 90 for sm_90.
+
+    `custom_op` names the user's op that `source` is for.
+    """
     nvrtc = _nvrtc()
     _, known = nvrtc.nvrtcGetSupportedArchs()
     if architecture not in known:
@@ -80,6 +83,8 @@ def compile(source: str, architecture: int) -> Compiled:
         log = fetch("ProgramLog").rstrip(b"\0").decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             kind = InternalError if status.name == "NVRTC_ERROR_COMPILATION" else ToolchainError
+            if kind is InternalError and custom_op:
+                raise DefinitionError(f"The CUDA source of {custom_op} does not compile:\n{log}")
             raise kind(f"NVRTC failed with {status.name}:\n{log}")
         return Compiled(fetch("CUBIN"), fetch("PTX").rstrip(b"\0").decode(), _resources(log), log)
     finally:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fuser.dtypes import DataType
 from fuser.plan import (
+    Array,
     Buffer,
     Instruction,
     Launch,
@@ -21,8 +22,8 @@ from fuser.plan import (
 
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (Plan, Parameter, SizeCheck, Buffer, Launch, LibraryCall, Source, DataType, complex)
-}
+    for kind in (Plan, Parameter, SizeCheck, Buffer, Launch, LibraryCall, Array, Source)
+} | {"DataType": DataType, "complex": complex}
 
 
 def dumps(plan: Plan) -> bytes:

@@ -19,9 +19,12 @@ MAX_OVERLAP_TESTS = 4096
 
 
 def protect_readers(
-    segments: list[Segment], storage: Storage, evaluate: Callable[[Scalar], Number]
+    segments: list[Segment], storage: Storage, evaluate: Callable[[Scalar], Number] | None
 ) -> tuple[list[Segment], list[Guard]]:
-    """Stage each unsafe write in a temporary, and copy it over after every other segment."""
+    """Stage each unsafe write in a temporary, and copy it over after every other segment.
+
+    Without `evaluate`, the segments are safe whichever arguments overlap.
+    """
     inputs = {
         location.allocation: tensor
         for tensor, location in storage.locations.items()
@@ -55,7 +58,9 @@ def protect_readers(
             if other is not targets[write]
         }
         overlap = fold("logical_or", (Overlap(FALSE.dtype, *pair) for pair in pairs), FALSE)
-        if evaluate(overlap):
+        if evaluate is None:
+            direct = []
+        elif evaluate(overlap):
             direct = []
             guards.append(Guard(overlap, "a written argument overlaps another"))
         else:

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from fuser import DataType
 from fuser.plan import LibraryCall
-from fuser.runtime import library, plan_json
+from fuser.runtime import plan_json, registry
 
 pytestmark = pytest.mark.filterwarnings("error")
 DTYPES = [DataType(name) for name in ("float32", "float16", "bfloat16", "int64", "uint32", "bool")]
@@ -91,11 +91,11 @@ def test_argsort_is_stable_with_nan_largest(call, dtype, descending, order):
 
 
 def test_library_call_between_kernels(monkeypatch):
-    def shift(operands, results, by):
-        assert by == (1j, "x") and operands[1:] == (7, 0.5)
-        results[0][...] = operands[0] + 1
+    def shift(ctx):
+        assert ctx.attrs.get("by", tuple) == (1j, "x") and ctx.operands[1:] == (7, 0.5)
+        ctx.results[0][...] = ctx.operands[0] + 1
 
-    monkeypatch.setitem(library._FUNCTIONS, "shift", shift)
+    monkeypatch.setitem(registry._entries, "shift", (registry.Entry("python", None, shift),))
     w = PlanWriter()
     first, second = (w.dense(DataType.Int, kind="temporary") for _ in range(2))
     out = w.dense(DataType.Int)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fuser.dtypes import DataType
+from fuser.frontends.custom import find_op
 from fuser.frontends.dsl.base import op
 from fuser.frontends.dsl.elementwise import ElementwiseOps
 from fuser.frontends.dsl.factories import FactoryOps
@@ -30,6 +33,13 @@ class Ops(ElementwiseOps, ReductionOps, ShapeOps, LookupOps, FactoryOps):
         x, weight = self._tensor("linear", arg1), self._tensor("linear", arg2)
         added = None if bias is None else self._tensor("linear", bias)
         return self._new_tensor(library.linear(self._builder, x, weight, added))
+
+    @op
+    def custom(self, name: str, /, *operands: Operand, **attributes: Any) -> tuple[TensorView, ...]:
+        """The results of the custom op of this name. Calling the op itself records this."""
+        values = [self._value(str(name), operand) for operand in operands]
+        results = find_op(self._builder, name).build(self._builder, values, attributes)
+        return tuple(map(self._new_tensor, results))
 
     @op
     def sdpfa_fwd(

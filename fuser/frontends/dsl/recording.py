@@ -100,6 +100,8 @@ class Recording:
             arg = arg.item()
         if arg is None or arg is Ellipsis or isinstance(arg, bool | DataType):
             return arg
+        if isinstance(arg, str) and name == "ops.custom":
+            return str(arg)
         for kind in (int, float, complex):
             if isinstance(arg, kind):
                 return kind(arg)  # type: ignore[arg-type]

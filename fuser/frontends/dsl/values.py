@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ from fuser.ir import nodes, printer, scalars
 from fuser.ir.scalars import Number
 
 if TYPE_CHECKING:
+    from fuser.frontends.custom import CustomOp
     from fuser.frontends.dsl.ops import Ops
     from fuser.frontends.dsl.recording import Step
 
@@ -60,6 +61,11 @@ class Val:
         self._name = name
         self._definition: Step | None = None
         self._uses: list[Step] = []
+
+    def _custom_call(
+        self, op: CustomOp, operands: Sequence[Any], attributes: dict[str, Any]
+    ) -> tuple[TensorView, ...]:
+        return self._ops.custom(op.name, *operands, **attributes)
 
     def dtype(self) -> DataType:
         return self._node.dtype

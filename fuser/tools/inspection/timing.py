@@ -16,7 +16,8 @@ from fuser.plan import Plan
 from fuser.planning.planner import CompiledKernel
 from fuser.runtime import loader
 from fuser.runtime._native import Launcher
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.custom.binding import bind
+from fuser.runtime.toolchain import find_toolchain, host_cpu
 from fuser.tools.inspection.arrays import memory_for, view_of
 from fuser.tools.inspection.report import Kernel, Timing
 from fuser.tools.streaming import streaming_limit
@@ -38,9 +39,10 @@ def time_kernels(
         for value, info in zip(inputs, arguments, strict=True)
     ]
     limit = functools.cache(streaming_limit)
+    plan = bind(made.plan, host_cpu(), arguments)
     timings = []
     for kernel, steps in zip(kernels, _steps_of_kernels(made), strict=True):
-        seconds = _time_steps(made.plan, steps, copies)
+        seconds = _time_steps(plan, steps, copies)
         moved = kernel.bytes_read + kernel.bytes_written
         share = limit(kernel.bytes_read, kernel.bytes_written) / seconds
         timings.append(Timing(seconds, moved / seconds, share))

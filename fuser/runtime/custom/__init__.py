@@ -1,0 +1,1 @@
+"""What a custom op's rule and handlers are given, and how their answers join a plan."""
