@@ -1,0 +1,73 @@
+"""What became of one graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from fuser.frontends.torch_backend import fakes
+from fuser.frontends.torch_backend.partition import Step
+from fuser.frontends.torch_backend.support import Support
+from fuser.frontends.torch_backend.translation import Region
+
+
+class Stayed(NamedTuple):
+    op: str
+    reason: str
+    calls: int
+    # The user's line of the first of them.
+    where: str
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    # inference, forward or backward.
+    kind: str
+    # Views, factories and arithmetic on sizes count as neither fused nor stayed.
+    fused: int
+    stayed: tuple[Stayed, ...]
+    fusions: int
+    distinct_fusions: int
+    # The Python that runs the graph.
+    source: str
+
+    @property
+    def ops(self) -> int:
+        return self.fused + sum(each.calls for each in self.stayed)
+
+    @property
+    def share(self) -> float:
+        return self.fused / self.ops if self.ops else 1.0
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.kind} graph: {self.fused} of {self.ops} ops fused ({self.share:.0%}); "
+            f"fusions: {self.fusions}, distinct: {self.distinct_fusions}"
+        ]
+        lines += [f"{s.calls:6} × {s.op} stayed: {s.reason} ({s.where})" for s in self.stayed]
+        return "\n".join(lines)
+
+
+def make_report(
+    kind: str, support: Support, steps: Sequence[Step], distinct: int, source: str
+) -> GraphReport:
+    regions = [step for step in steps if isinstance(step, Region)]
+    fused = sum(support.is_computed(node) and not fakes.is_getitem(node) for node in support.kinds)
+    fused += sum(len(region.writes) for region in regions)
+    counts: Counter[tuple[str, str]] = Counter()
+    places: dict[tuple[str, str], str] = {}
+    for step in steps:
+        if isinstance(step, Node) and step in support.reasons:
+            key = _name(step), support.reasons[step]
+            counts[key] += 1
+            places.setdefault(key, str(fakes.user_line(step)))
+    stayed = tuple(Stayed(*key, count, places[key]) for key, count in counts.most_common())
+    return GraphReport(kind, fused, stayed, len(regions), distinct, source)
+
+
+def _name(node: Node) -> str:
+    return str(node.target).removesuffix(".default")

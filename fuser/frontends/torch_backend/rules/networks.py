@@ -1,0 +1,139 @@
+"""Softmax, layer norm and the loss of a classifier, with their backwards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fuser.dtypes import DataType
+from fuser.frontends.torch_backend.rules.registry import Kind, Site, rule, widened
+from fuser.frontends.torch_backend.rules.terms import Term
+from fuser.ir import composites, indexing, views
+from fuser.ir.nodes import TensorView
+
+# The values of `at::Reduction`.
+_NONE, _MEAN = 0, 1
+
+
+def _shifted(x: Term, dims: Sequence[int]) -> Term:
+    return x - x.reduce("max", dims)
+
+
+@rule("_softmax")
+def softmax(site: Site, x: TensorView, dim: int, _: bool) -> Term:
+    dims = site.dims(x, dim)
+    e = _shifted(site.own(x), dims).apply("exp")
+    return e / e.sum(dims)
+
+
+@rule("_safe_softmax")
+def safe_softmax(site: Site, x: TensorView, dim: int) -> Term:
+    """Attention's softmax: a row that is all masked out gives zeros."""
+    x = site.b.cast(x, site.dtype)
+    masked = site.own(x).reduce("max", site.dims(x, dim)).apply("eq", -math.inf)
+    return masked.choose(0, softmax(site, x, dim, False))
+
+
+@rule("_log_softmax")
+def log_softmax(site: Site, x: TensorView, dim: int, _: bool) -> Term:
+    dims = site.dims(x, dim)
+    shifted = _shifted(site.own(x), dims)
+    return shifted - shifted.apply("exp").sum(dims).apply("log")
+
+
+@rule("_softmax_backward_data")
+def softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: int) -> Term:
+    g, y = site.own(grad), site.own(output)
+    return y * (g - (g * y).sum(site.dims(output, dim)))
+
+
+@rule("_log_softmax_backward_data")
+def log_softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: int) -> Term:
+    g = site.own(grad)
+    return g - site.own(output).apply("exp") * g.sum(site.dims(output, dim))
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    site: Site, x: TensorView, shape: Sequence[Any], weight: Any, bias: Any, epsilon: Any
+) -> list[Term]:
+    dims, values = range(x.ndim - len(shape), x.ndim), site.own(x)
+    mean = values.mean(dims)
+    centred = values - mean
+    scale = ((centred * centred).mean(dims) + values.like(epsilon)).apply("rsqrt")
+    y = centred * scale
+    y = y if weight is None else y * values.like(weight)
+    return [y if bias is None else y + values.like(bias), mean, scale]
+
+
+@rule("native_layer_norm_backward")
+def layer_norm_backward(
+    site: Site,
+    grad: TensorView,
+    x: TensorView,
+    shape: Sequence[Any],
+    mean: TensorView,
+    scale: TensorView,
+    weight: TensorView | None,
+    *_: Any,
+) -> list[Term]:
+    rows, dims = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
+    g = site.own(grad)
+    normalized = (g.like(x) - g.like(mean)) * g.like(scale)
+    weighted = g if weight is None else g * g.like(weight)
+    residual = weighted - weighted.mean(dims) - normalized * (weighted * normalized).mean(dims)
+    return [residual * g.like(scale), (g * normalized).sum(rows, False), g.sum(rows, False)]
+
+
+def _classes(site: Site, target: TensorView, weight: Any, ignored: Any) -> tuple[Term, Term, Term]:
+    """Which samples count, their classes, and their weights. Ignored ones get class 0."""
+    classes = site.term(target, DataType.Int)
+    counts = classes.apply("ne", classes.like(ignored))
+    classes = counts.choose(classes, 0)
+    if weight is None:
+        return counts, classes, site.term(counts.value, widened(site.dtype))
+    weights = site.own(indexing.take(site.b, weight, classes.value, 0, "nll_loss"))
+    return counts, classes, counts.choose(weights, 0)
+
+
+def _per_sample(site: Site, x: TensorView, target: TensorView) -> TensorView:
+    """A single sample's target may be a vector of one."""
+    return views.squeeze(site.b, target, range(target.ndim)) if x.ndim == 1 else target
+
+
+@rule("nll_loss_forward", Kind.LOOKUP)
+def nll_loss(
+    site: Site, x: TensorView, target: TensorView, weight: Any, reduction: int, ignored: Any
+) -> list[Term]:
+    b = site.b
+    counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
+    column = views.unsqueeze(b, classes.value, [-1])
+    picked = views.squeeze(b, indexing.take_along_axis(b, x, column, -1, "nll_loss"), [-1])
+    losses = counts.choose(-site.own(picked) * weights, 0)
+    if reduction == _NONE and x.ndim == 2:
+        return [losses, Term(b, views.full(b, [], 0, site.dtype))]
+    samples = range(x.ndim - 1)
+    total, total_weight = losses.sum(samples, False), weights.sum(samples, False)
+    return [total / total_weight if reduction == _MEAN else total, total_weight]
+
+
+@rule("nll_loss_backward", Kind.LOOKUP)
+def nll_loss_backward(
+    site: Site,
+    grad: TensorView,
+    x: TensorView,
+    target: TensorView,
+    weight: Any,
+    reduction: int,
+    ignored: Any,
+    total_weight: TensorView,
+) -> Term:
+    b = site.b
+    counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
+    g = site.own(grad) / site.own(total_weight) if reduction == _MEAN else site.own(grad)
+    each = views.unsqueeze(b, counts.choose(-g * weights, 0).value, [-1])
+    column = views.unsqueeze(b, classes.value, [-1])
+    return Term(b, b.pointwise("eq", composites.positions(b, x, -1), column)).choose(
+        Term(b, each), 0
+    )

@@ -1,0 +1,145 @@
+"""Turns the ops of one fusion into the IR."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fuser.frontends.torch_backend import fakes
+from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, expression, fake
+from fuser.frontends.torch_backend.rules import RULES, Kind, Site
+from fuser.frontends.torch_backend.rules.terms import Term
+from fuser.ir import views
+from fuser.ir.builder import Builder
+from fuser.ir.nodes import Fusion
+from fuser.ir.scalars import Scalar
+
+# Arguments that only describe the result, as its fake tensor does.
+_DESCRIPTIVE = {"dtype", "input_dtype", "layout", "device", "pin_memory", "memory_format"}
+_DESCRIPTIVE |= {"non_blocking", "requires_grad"}
+
+
+@dataclass(eq=False)
+class Region:
+    """The part of a graph that becomes one fusion."""
+
+    # Operands come before their readers.
+    nodes: list[Node]
+    outputs: list[Node] = field(default_factory=list)
+    # Each is a `copy_` of one of the nodes into an input of the graph.
+    writes: list[Node] = field(default_factory=list)
+    # The fusion's arguments: tensors, and then the numbers that are not the size of one.
+    inputs: list[Node] = field(init=False)
+    implied: list[Node] = field(init=False)
+
+    def __post_init__(self) -> None:
+        inside = set(self.nodes)
+        read = [each for node in (*self.nodes, *self.writes) for each in node.all_input_nodes]
+        outside = [node for node in dict.fromkeys(read) if node not in inside]
+        self.inputs = [node for node in outside if isinstance(fake(node), torch.Tensor)]
+        self.implied = []
+        sizes = {expression(size) for node in self.inputs for size in fake(node).shape}
+        for node in outside:
+            if not isinstance(fake(node), torch.Tensor):
+                number = expression(fake(node))
+                is_known = isinstance(number, int | float) or number in sizes
+                (self.implied if is_known else self.inputs).append(node)
+
+    @property
+    def device(self) -> torch.device:
+        return fakes.tensors_of(fake(self.nodes[-1]))[0].device
+
+
+def translate(region: Region) -> Fusion:
+    b = Builder()
+    b.line = fakes.user_line(region.nodes[-1])
+    values: dict[Node, Any] = {}
+    sizes: dict[Any, Scalar] = {}
+    for node in region.inputs:
+        value = fake(node)
+        if isinstance(value, torch.Tensor):
+            shape = [*map(expression, value.shape)]
+            fixed = [size if isinstance(size, int) else None for size in shape]
+            values[node] = b.tensor_input(DTYPES[value.dtype], fixed)
+            sizes = dict(zip(shape, values[node].shape, strict=True)) | sizes
+        else:
+            values[node] = b.scalar_input(SYMBOL_DTYPES[type(value)])
+    for node in region.implied:
+        number = expression(fake(node))
+        values[node] = number if isinstance(number, int | float) else sizes[number]
+
+    for node in region.nodes:
+        b.line = fakes.user_line(node)
+        values[node] = _build(b, node, map_arg(_arguments(node), values.__getitem__))
+    for node in region.outputs:
+        b.output(values[node], stride_ranks(fake(node)))
+    for node in region.writes:
+        target, value = node.all_input_nodes
+        views.write(b, values[value], values[target])
+    return b.finish()
+
+
+def stride_ranks(tensor: torch.Tensor) -> list[int]:
+    """For each axis, how many lie inside it in memory."""
+    order = fakes.memory_order(tensor)
+    return [order.index(axis) for axis in range(tensor.ndim)]
+
+
+def _arguments(node: Node) -> list[Any]:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return list(node.args)
+    return [
+        node.args[number] if number < len(node.args) else node.kwargs.get(a.name, a.default_value)
+        for number, a in enumerate(node.target._schema.arguments)
+        if a.name not in _DESCRIPTIVE
+    ]
+
+
+def _build(b: Builder, node: Node, arguments: Sequence[Any]) -> Any:
+    if fakes.is_getitem(node):
+        return operator.getitem(*arguments)
+    result, wanted = RULES[str(node.target)].build(Site(b, node), *arguments), fake(node)
+    if isinstance(wanted, torch.Tensor):
+        return _converted(b, result, wanted)
+    return [_converted(b, *pair) for pair in zip(result, wanted, strict=True)]
+
+
+def _converted(b: Builder, value: Any, wanted: torch.Tensor | None) -> Any:
+    if wanted is None:
+        return None
+    return b.cast(value.value if isinstance(value, Term) else value, DTYPES[wanted.dtype])
+
+
+def signature(region: Region) -> Hashable:
+    """Equal for regions that translate alike, such as those of a model's repeated layers."""
+    symbols: dict[Any, str] = {}
+
+    def number(value: Any) -> object:
+        value = expression(value)
+        if isinstance(value, int | float | None):
+            return value
+        return symbols.setdefault(value, f"s{len(symbols)}")
+
+    def describe(value: Any) -> object:
+        if isinstance(value, torch.Tensor):
+            return value.dtype, [*map(number, value.shape)]
+        if isinstance(value, list | tuple):
+            return [*map(describe, value)]
+        return type(value), number(value)
+
+    everything = (*region.inputs, *region.implied, *region.nodes)
+    names = {node: f"%{place}" for place, node in enumerate(everything)}
+    parts: list[object] = [len(region.inputs), [describe(fake(node)) for node in everything]]
+    for node in (*region.nodes, *region.writes):
+        parts.append((str(node.target), map_arg((node.args, node.kwargs), names.__getitem__)))
+        if (rule := RULES.get(str(node.target))) and rule.kind is Kind.LOOKUP:
+            parts.append(fakes.user_line(node))  # its error names the line
+    parts += [(names[node], stride_ranks(fake(node))) for node in region.outputs]
+    # As text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    return repr(parts)
