@@ -251,10 +251,12 @@ class Algebra:
         return index
 
     def datum(self, value: Hashable, depends_on: Iterable[Index]) -> Index:
-        if (Datum, value) not in self._atoms:
-            atom = self._atoms[Datum, value] = Datum(value)
-            atom.variables = frozenset().union(*(index.variables for index in depends_on))
-        return Index.of(self._atoms[Datum, value])
+        variables = frozenset().union(*(index.variables for index in depends_on))
+        key = (Datum, value, variables)
+        if key not in self._atoms:
+            self._atoms[key] = Datum(value)
+            self._atoms[key].variables = variables
+        return Index.of(self._atoms[key])
 
     def sealed(self, index: Index) -> Index:
         if len(index.terms) <= MAX_TERMS:

@@ -28,7 +28,7 @@ _IN_REGISTERS = (Role.REDUCE, Role.PARTIAL, Role.COMBINE)
 
 
 def position_of(sink: Sink, point: Point) -> Position:
-    return tuple(point.known.get(axis, ZERO) if axis else ZERO for axis in sink.axes)
+    return tuple(point.known[axis] if axis else ZERO for axis in sink.axes)
 
 
 class NestLowering:
@@ -186,11 +186,9 @@ class NestLowering:
 
     def _in_chunk(self, arrays: tuple[Location, ...], sink: Sink, point: Point) -> list[Address]:
         assert self._schedule.chunk is not None
-        indices = dict(zip(sink.tensor.root, position_of(sink, point), strict=True))
-        position = (
-            point.known[self._schedule.chunk],
-            *map(indices.__getitem__, sink.tensor.logical),
-        )
+        axes = dict(zip(sink.tensor.root, sink.axes, strict=True))
+        kept = replace(sink, axes=tuple(axes[axis] for axis in sink.tensor.logical))
+        position = (point.known[self._schedule.chunk], *position_of(kept, point))
         return [
             point.address(
                 point.frame.memory(p.allocation), p.layout.address(point.algebra, position)

@@ -131,9 +131,9 @@ class Point:
         first = self._sum(offset, first_lane=True)
         return Address(memory, first, self._sum(stride), self.vector.count, condition)
 
-    def loops_of(self, offset: Index, position: tuple[Index, ...]) -> tuple[Symbol, ...]:
-        """The loops outside which an element at this position need not exist."""
-        variables = set().union(*(index.variables for index in position))
+    def loops_of(self, offset: Index, indices: tuple[Index, ...]) -> tuple[Symbol, ...]:
+        """The loops outside which an element need not exist, given its position and conditions."""
+        variables = set().union(*(index.variables for index in indices))
         if self.vector and self.vector.runs.start in self._settle(offset).variables:
             variables.discard(self.vector.variable)
         return tuple(self.bound[v][1] for v in sorted(variables, key=lambda v: v.serial))
@@ -169,6 +169,8 @@ class Point:
         if not isinstance(atom, Quotient) or vector.variable not in atom.variables:
             return Index.of(atom)
         numerator = atom.numerator.replacing(self._settled.__getitem__)
+        if vector.variable not in numerator.variables:
+            return self.algebra.divide(numerator, atom.denominator)
         linear = self._along_lanes(numerator)
         if linear is None or linear[0] < 0:
             return Index.of(atom)

@@ -232,14 +232,14 @@ class Values:
         if guard is TRUE and (held := sources.held(point, access)) is not None:
             return held
         if row := sources.kept.get(tensor):
-            within = point.loops_of(ZERO, position)
+            within = point.loops_of(ZERO, position + conditions)
             addresses = row.addresses(point, tensor, position, guard)
             return from_parts([load(point, address, within) for address in addresses])
         if location := sources.stored.get(tensor):
             memory = point.frame.memory(location.allocation)
             offset = location.layout.address(point.algebra, position)
-            within = point.loops_of(offset, position)
-            if guard is TRUE and not tensor.dtype.is_complex:
+            within = point.loops_of(offset, position + conditions)
+            if not conditions and not tensor.dtype.is_complex:
                 return load(
                     point, self._staged(memory, offset) or point.address(memory, offset), within
                 )

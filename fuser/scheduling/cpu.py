@@ -100,7 +100,7 @@ class _Scheduler:
         schedule, accesses = self._plan("elements")
         axes = list(schedule.outer.leaves)
         tiled = self._vectorize_outer(schedule, accesses)
-        if len(axes) < 2 or tiled or schedule.nests[0].domain.leaves:
+        if len(axes) < 2 or tiled or any(nest.domain.leaves for nest in schedule.nests):
             return [schedule]
         narrow, accesses = self._plan("short_rows")
         narrow.outer.hand_over(narrow.outer.leaves[-1], narrow.nests[0].domain)

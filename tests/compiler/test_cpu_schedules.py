@@ -1,5 +1,7 @@
 """Each schedule, on both sides of every size at which a kernel changes its loops."""
 
+import operator
+
 import numpy as np
 import pytest
 from compiling import assert_close, compiled, define, numpy_softmax, randn, softmax
@@ -119,3 +121,66 @@ def test_every_broadcast_takes_the_vector_path_with_alpha_on_the_right(a, b, swa
     loop = kernel.schedules[0].outer.loops()[-1]
     assert loop.lanes == 8
     assert "load_f32x8(" in kernel.source
+
+
+def test_a_transposed_piece_is_read_only_where_it_exists():
+    a, b = randn(300, 70), randn(5, 70)
+    fd = define(lambda o, a, b: o.cat([o.permute(b, [1, 0]), o.permute(a, [1, 0])], 1), a, b)
+    assert "transpose_" not in compiled(fd, a, b).kernels[0].source
+    np.testing.assert_array_equal(fd.execute([a, b])[0], np.concatenate([b.T, a.T], 1))
+
+
+def test_a_load_stays_inside_the_part_of_a_loop_that_its_pad_allows():
+    def program(ops, x, y):
+        width = y.size(1)
+        flat = ops.reshape(ops.expand(x, [x.size(0), width]), [-1])
+        return ops.reshape(ops.pad(flat, [0, (y.size(0) - x.size(0)) * width]), y.shape()) + y
+
+    # Without its guard, the load of x would run megabytes past it.
+    x, y = randn(2, 1), randn(2_000_000, 5)
+    (result,) = define(program, x, y).execute([x, y])
+    np.testing.assert_array_equal(result, np.pad(x, [(0, len(y) - 2), (0, 0)]) + y)
+
+
+def test_each_pass_over_a_gathered_row_has_its_own_loop():
+    def program(ops, table, ids):
+        rows = ops.gather(table, ops.broadcast_in_dim(ids, [ids.size(0), table.size(1)], [0]), 0)
+        return rows - ops.sum(rows, [1], keepdim=True)
+
+    table, ids = randn(20, 50), np.array([3, 19, 0, 3])
+    (result,) = define(program, table, ids).execute([table, ids])
+    assert_close(result, table[ids] - table[ids].sum(1, "f8", keepdims=True))
+
+
+def test_flattening_three_strided_axes_divides_in_no_lane():
+    x = randn(5, 7, 40).transpose(1, 0, 2)
+    fd = define(lambda o, x, y: o.reshape(x, [-1]) + y, x, x.ravel())
+    assert "i64x8" not in compiled(fd, x, x.ravel()).kernels[0].source
+    np.testing.assert_array_equal(fd.execute([x, x.ravel()])[0], x.ravel() * 2)
+
+
+def test_a_scan_down_short_rows_beside_an_output_of_its_outer_axes():
+    def program(ops, x, y):
+        scale = ops.exp(y)
+        return scale, ops.cumsum(x * ops.broadcast(scale, [False, True, False]), 1)
+
+    x, y = randn(6, 9, 3), randn(6, 3)
+    scale, scanned = define(program, x, y).execute([x, y])
+    assert_close(scale, np.exp(y.astype("f8")))
+    assert_close(scanned, (x * np.exp(y.astype("f8"))[:, None]).cumsum(1))
+
+
+@pytest.mark.parametrize("op", ["lt", "le", "gt", "ge"])
+def test_a_comparison_of_iotas_cuts_the_loop(op):
+    def program(ops, x):
+        rows = ops.broadcast(ops.iota(x.size(0)), [False, True])
+        return ops.where(getattr(ops, op)(ops.iota(x.size(1)) - 3, rows), x, -x)
+
+    fd = define(program, randn(2, 2))
+    source = compiled(fd, randn(2, 2)).kernels[0].source
+    along_rows = source[source.index("elements_tasks(") : source.index("short_rows_tasks(")]
+    assert "middle" in along_rows and "select" not in along_rows
+    for shape in [(40, 3), (3, 40), (50, 37)]:
+        x = randn(*shape)
+        mask = getattr(operator, op)(np.arange(shape[1]) - 3, np.arange(shape[0])[:, None])
+        np.testing.assert_array_equal(fd.execute([x])[0], np.where(mask, x, -x))
