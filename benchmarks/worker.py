@@ -91,6 +91,10 @@ def main() -> None:
         from benchmarks.peers.limit import LimitWorker
 
         worker = LimitWorker()
+    elif module == "models":
+        from benchmarks.models import ModelWorker
+
+        worker = ModelWorker(**options)
     else:
         worker = Worker(module, options)
     for line in sys.stdin:

@@ -52,8 +52,9 @@ _LIMITS = {
     "its order is neither 1 nor 2",
     "its result is not dense in memory",
 }
-# Forms of these OpInfos that are other ATen ops.
+# Other ATen ops that these OpInfos bring into a forward graph.
 _OTHER_OPS = {
+    "aten.digamma",
     "aten.round.decimals",
     "aten.nll_loss2d_forward",
     "aten.embedding_renorm",
@@ -99,6 +100,7 @@ def check_sample(op, sample, dynamic=False):
         # Eager's own error can be the larger one.
         _assert_as_accurate(actual, expected, _run(function, tree_map(_to_double, tensors)))
 
+    assert reports
     forward = stayed(report for report in reports if report.kind != "backward")
     for name, reason in stayed(reports).items():
         has_rule = name in RULES or f"{name}.default" in RULES

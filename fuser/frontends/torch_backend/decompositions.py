@@ -15,7 +15,7 @@ from torch._decomp import get_decompositions
 DECOMPOSED = """
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training native_batch_norm_backward
-    native_group_norm native_group_norm_backward
+    native_group_norm_backward
     _prelu_kernel _prelu_kernel_backward elu elu_backward glu glu_backward hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh_backward leaky_relu
     leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward softplus

@@ -103,7 +103,7 @@ class _Partition:
         return groups
 
     def _join_sole_readers(self) -> None:
-        """A fusion that only one later fusion reads moves into it, unless an input changes first."""
+        """Move a fusion into its one reader, unless an input changes between the two."""
         mutations, count = {}, 0
         for node in self._nodes:
             mutations[node] = count = count + mutates(node)

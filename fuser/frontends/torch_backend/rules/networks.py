@@ -1,4 +1,4 @@
-"""Softmax, layer norm and the loss of a classifier, with their backwards."""
+"""Softmax, norms and the loss of a classifier, with their backwards."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from fuser.frontends.torch_backend.rules.registry import Kind, Site, rule, widen
 from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import composites, indexing, views
 from fuser.ir.nodes import TensorView
+from fuser.ir.reshape import reshape
+from fuser.ir.sizes import compute
 
 # The values of `at::Reduction`.
 _NONE, _MEAN = 0, 1
@@ -54,17 +56,33 @@ def log_softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: 
     return g - site.own(output).apply("exp") * g.sum(site.dims(output, dim))
 
 
-@rule("native_layer_norm")
-def layer_norm(
-    site: Site, x: TensorView, shape: Sequence[Any], weight: Any, bias: Any, epsilon: Any
+def _normalize(
+    site: Site, x: TensorView, count: int, weight: Any, bias: Any, epsilon: Any
 ) -> list[Term]:
-    dims, values = range(x.ndim - len(shape), x.ndim), site.own(x)
+    """Over the last `count` axes. Gives the result, the mean and one over the deviation."""
+    dims, values = range(x.ndim - count, x.ndim), site.own(x)
     mean = values.mean(dims)
     centred = values - mean
     scale = ((centred * centred).mean(dims) + values.like(epsilon)).apply("rsqrt")
     y = centred * scale
     y = y if weight is None else y * values.like(weight)
     return [y if bias is None else y + values.like(bias), mean, scale]
+
+
+@rule("native_layer_norm")
+def layer_norm(site: Site, x: TensorView, shape: Sequence[Any], *rest: Any) -> list[Term]:
+    return _normalize(site, x, len(shape), *rest)
+
+
+@rule("native_group_norm")
+def group_norm(site: Site, x: TensorView, weight: Any, bias: Any, *rest: Any) -> list[TensorView]:
+    b, (*_, groups, epsilon) = site.b, rest
+    channels = [groups, compute("floor_divide", x.shape[1], groups)]
+    grouped = reshape(b, x, [x.shape[0], *channels, *x.shape[2:]])
+    weight, bias = (v and reshape(b, v, channels + [1] * (x.ndim - 2)) for v in (weight, bias))
+    y, *statistics = _normalize(site, grouped, x.ndim - 1, weight, bias, epsilon)
+    reduced = range(2, grouped.ndim)
+    return [reshape(b, y.value, x.shape), *(views.squeeze(b, s.value, reduced) for s in statistics)]
 
 
 @rule("native_layer_norm_backward")
