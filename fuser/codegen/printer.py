@@ -77,6 +77,12 @@ class Line(NamedTuple):
     tensors: tuple[int, ...]
 
 
+class Rendered(NamedTuple):
+    text: str
+    # For each line that computes tensors, counted from 1, the numbers of those tensors.
+    tensors: dict[int, tuple[int, ...]]
+
+
 class Printer:
     """Prints the body of one function into `lines`."""
 

@@ -100,6 +100,17 @@ def wrapped(items: Sequence[str], room: int, indent: int = 4) -> str:
     return ",".join("\n" + " " * indent + listed(row) for row in rows)
 
 
+def suffix(dtype: DataType, lanes: int) -> str:
+    """As in f32, bf16x8 or boolx4."""
+    if dtype is DataType.Bool:
+        element = "bool"
+    elif dtype is DataType.BFloat16:
+        element = "bf16"
+    else:
+        element = f"{dtype.value[0]}{8 * dtype.itemsize}"
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
 def literal(value: bool | int | float, dtype: DataType) -> Code:
     """The shortest exact text of a finite number. A small Int has C's type `int`."""
     if dtype is DataType.Bool:

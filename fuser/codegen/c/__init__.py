@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fuser.codegen.c.dialect import C
 from fuser.codegen.c.types import storage
 from fuser.codegen.definitions import fill
-from fuser.codegen.printer import Line, Printer
+from fuser.codegen.printer import Line, Printer, Rendered
 from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Memory, Symbol
@@ -16,12 +14,6 @@ from fuser.kernel.statements import Kernel, Routine
 from fuser.targets import Cpu
 
 __all__ = ["Rendered", "render", "render_with_map"]
-
-
-class Rendered(NamedTuple):
-    text: str
-    # For each line that computes tensors, counted from 1, the numbers of those tensors.
-    tensors: dict[int, tuple[int, ...]]
 
 
 def render(kernel: Kernel, cpu: Cpu) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Mapping
 
 from fuser.codegen.c.expansions import bitcast, by_halves, expand
 from fuser.codegen.c.instructions import instruction
-from fuser.codegen.c.types import Types, suffix
+from fuser.codegen.c.types import Types
 from fuser.codegen.definitions import Definitions, fill
 from fuser.codegen.printer import Dialect, Printer, Verbatim
-from fuser.codegen.syntax import COLUMNS, Code, comment, listed, wrapped
+from fuser.codegen.syntax import COLUMNS, Code, comment, listed, suffix, wrapped
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Expr, Function, Prim, Symbol
@@ -144,7 +144,7 @@ class Helpers:
             signed, unsigned = _DIVISIONS[op]
             return f"return {unsigned if value.dtype.is_unsigned else signed};"
         if op == "gcd" and lanes == 1:
-            return fill("c/gcd.j2", type=result)
+            return fill("gcd.j2", type=result)
         if op == "shl" and lanes == 1:
             return f"return ({result})((uint64_t)a << b);"
         if op == "truncate" or (op == "convert" and expand(value, self._types) is None):

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from fuser.codegen.c.expansions import bit_and, bitcast, first_lanes, half, join, shuffle
 from fuser.codegen.c.helpers import Helpers, braces, verbatim
 from fuser.codegen.c.instructions import mask_bits, width, x86
-from fuser.codegen.c.types import Types, integer, storage, suffix
+from fuser.codegen.c.types import Types, integer, storage
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
-from fuser.codegen.syntax import Code, call, listed, ternary
+from fuser.codegen.syntax import Code, call, listed, suffix, ternary
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim
 from fuser.kernel.primitives import both, const, convert, ne, prim, splat

@@ -8,6 +8,7 @@ a register: each lane is all ones or all zeros.
 from __future__ import annotations
 
 from fuser.codegen.definitions import Definitions
+from fuser.codegen.syntax import suffix
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Expr, Prim
@@ -29,17 +30,6 @@ def storage(dtype: DataType) -> DataType:
 
 def integer(size: int, *, signed: bool) -> DataType:
     return DataType(f"{'' if signed else 'u'}int{8 * size}")
-
-
-def suffix(dtype: DataType, lanes: int) -> str:
-    """As in f32, bf16x8 or boolx4."""
-    if dtype is DataType.Bool:
-        element = "bool"
-    elif dtype is DataType.BFloat16:
-        element = "bf16"
-    else:
-        element = f"{dtype.value[0]}{8 * dtype.itemsize}"
-    return element if lanes == 1 else f"{element}x{lanes}"
 
 
 class Types:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from fuser.codegen.c import Rendered
 from fuser.codegen.cuda.dialect import Cuda
 from fuser.codegen.definitions import fill
-from fuser.codegen.printer import Line, Printer
+from fuser.codegen.printer import Line, Printer, Rendered
 from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Memory

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from fuser.codegen.c.types import suffix
 from fuser.codegen.cuda.functions import scalar_form
 from fuser.codegen.cuda.memory import Accesses
 from fuser.codegen.cuda.scalars import Scalars
@@ -21,6 +20,7 @@ from fuser.codegen.syntax import (
     listed,
     postfix,
     prefix,
+    suffix,
     ternary,
 )
 from fuser.dtypes import DataType

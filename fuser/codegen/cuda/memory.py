@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from fuser.codegen.c.types import suffix
 from fuser.codegen.cuda.scalars import Scalars
 from fuser.codegen.cuda.unit import Unit, is_narrow
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
-from fuser.codegen.syntax import Code, call, cast, plus, ternary
+from fuser.codegen.syntax import Code, call, cast, plus, suffix, ternary
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Space
 from fuser.kernel.statements import Store, Transpose

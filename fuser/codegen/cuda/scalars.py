@@ -7,11 +7,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fuser.codegen.c.types import suffix
 from fuser.codegen.cuda.unit import Unit
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
-from fuser.codegen.syntax import OPERATORS, Code, call, cast, infix, literal, prefix, ternary
+from fuser.codegen.syntax import (
+    OPERATORS,
+    Code,
+    call,
+    cast,
+    infix,
+    literal,
+    prefix,
+    suffix,
+    ternary,
+)
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Const, Prim
@@ -161,7 +170,7 @@ def _body(value: Prim, kind: str) -> str | Callable[[], str]:
     if op == "mod":
         return "return b == 0 || b == -1 ? 0 : a % b;"
     if op == "gcd":
-        return lambda: fill("c/gcd.j2", type=kind)
+        return lambda: fill("gcd.j2", type=kind)
     if op == "ldexp":
         return lambda: fill("cuda/ldexp.j2", single=dtype is DataType.Float)
     raise InternalError(f"CUDA has no primitive {op} on {dtype!r}")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Hashable, Mapping
 
-from fuser.codegen.c.types import suffix
 from fuser.codegen.definitions import Definitions, fill
-from fuser.codegen.syntax import COLUMNS, comment, listed
+from fuser.codegen.syntax import COLUMNS, comment, listed, suffix
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Expr
 
