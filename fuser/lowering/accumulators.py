@@ -35,6 +35,9 @@ class Reduction:
         self.dtype = tensor.producers[0].dtype
         self.identity = self.reducer.identity(self.dtype)
         self.compensated = is_float_sum(tensor)
+        if self.compensated and isinstance(tensor.op, Scan):
+            # A scan's first element is its operand's, and only -0 leaves a -0 as it is.
+            self.identity = tuple(const(-0.0, part.dtype) for part in self.identity)
 
     def combine(self, a: Sequence[Expr], b: Sequence[Expr]) -> State:
         return self.reducer.combine(tuple(a), tuple(b), self.dtype)

@@ -19,6 +19,7 @@ from fuser.segmentation.storage import Allocation
 
 INDEX = DataType.Index
 SCRATCH_ALIGNMENT = 64
+MAX_EXTENT_OPS = 6
 
 _INDEX_OPS = {"add": "add", "sub": "sub", "mul": "mul", "minimum": "min", "maximum": "max"}
 
@@ -90,6 +91,13 @@ class Frame:
         if message not in self.failures:
             self.failures.append(message)
         return self.failures.index(message) + 1
+
+    def extent(self, scalar: Scalar, name: str = "size") -> Expr:
+        """A size, stride or offset. The launcher works out a long one, which keeps the source
+        short, and lets kernels that differ only in how their sizes came about be one."""
+        if scalar not in self._values and _is_long(scalar):
+            self._passed.setdefault(scalar, name)
+        return self.index(scalar)
 
     def index(self, scalar: Scalar) -> Expr:
         self.indices[scalar] = None
@@ -165,6 +173,15 @@ class Frame:
             self._leaves[key] = Symbol(dtype, 1, name)
             self.sources[self._leaves[key]] = source
         return self._leaves[key]
+
+
+def _is_long(scalar: Scalar) -> bool:
+    ops, pending = 0, [scalar]
+    while pending and ops <= MAX_EXTENT_OPS:
+        operands = scalars.operands_of(pending.pop())
+        ops += bool(operands)
+        pending += operands
+    return ops > MAX_EXTENT_OPS
 
 
 def _is_index(value: Expr) -> bool:

@@ -58,8 +58,8 @@ class Loops:
     def name_extents(self, frame: Frame) -> None:
         for split in self._splits.values():
             label = self._labels[split.outer]
-            frame.name(frame.index(split.inner.extent), f"{label}_size")
-            frame.name(frame.index(split.outer.extent), f"{label}s")
+            frame.name(frame.extent(split.inner.extent, f"{label}_size"), f"{label}_size")
+            frame.name(frame.extent(split.outer.extent, f"{label}s"), f"{label}s")
 
     def open(self, loops: Sequence[LoopAxis], point: Point, body: Body) -> list[Statement]:
         """Nest `body` in these loops. It is lowered once for each form of a vector loop."""
@@ -136,7 +136,7 @@ class Loops:
         """Take a task's number apart into the indices that were merged into it."""
         lets: list[Statement] = []
         while merge := self._task_merges.get(axis):
-            extent = point.frame.index(merge.inner.extent)
+            extent = point.frame.extent(merge.inner.extent)
             parts = {merge.inner: prim("mod", index, extent), merge.outer: div(index, extent)}
             axis, index = merge.outer, parts[merge.outer]
             for part, value in parts.items():

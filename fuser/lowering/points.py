@@ -244,7 +244,7 @@ class Point:
 
     def _lower_atom(self, atom: Atom) -> Expr:
         if isinstance(atom, Leaf):
-            return self.frame.index(atom.scalar)
+            return self.frame.extent(atom.scalar)
         if isinstance(atom, Var):
             value = self.bound[atom][0]
             if self.vector and atom is self.vector.variable:

@@ -140,6 +140,10 @@ class Values:
             f"{tensor.where}: {tensor.op.name} got an index out of range for axis {tensor.op.dim}"
         )
         active = point.holds(at.conditions)
+        # A broadcast index is read outside the loops that it spans, and those may be empty.
+        for axis, own in zip(tensor.logical, at.position, strict=True):
+            if own == ZERO and isinstance(tensor.op, Gather):
+                active = both(active, point.holds((point.algebra.extent(axis.extent) - 1,)))
         if index.lanes > 1 or active.lanes > 1:
             index, active = splat(index, point.lanes), both(active, point.active)
         limit = point.frame.real(size)

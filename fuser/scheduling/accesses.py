@@ -11,7 +11,8 @@ from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.scalars import ONE
 from fuser.ops.reducers import REDUCERS
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
-from fuser.segmentation.anchors import cost_of, first_accesses
+from fuser.segmentation.anchors import first_accesses
+from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from fuser.analysis.layout import product, times
 from fuser.ir.nodes import Scatter
-from fuser.ir.scalars import ONE, ZERO, apply, fold, integer
+from fuser.ir.scalars import FALSE, ONE, ZERO, Scalar, apply, fold, integer
+from fuser.ir.sizes import all_of, compute
 from fuser.scheduling.accesses import Accesses, NestAccesses
 from fuser.scheduling.choices import (
     adds_floats,
@@ -30,8 +31,8 @@ from fuser.scheduling.nests import (
 )
 from fuser.scheduling.reuse import keep_inputs, prefetch_in_tile, prefetch_next_row
 from fuser.scheduling.schedule import Nest, Role, Schedule
-from fuser.segmentation.anchors import cost_of
 from fuser.segmentation.groups import Group, Kind
+from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Cpu
@@ -45,6 +46,8 @@ MAX_CHUNKS = 64
 BLOCK_STEPS = 32
 # Up to this many rows, a column reduction reads them all side by side, in one stage.
 FEW_ROWS = 16
+# From this length, each of that few rows is reduced in chunks.
+LONG_ROW_ELEMENTS = 4 * CHUNK_ELEMENTS
 # Columns that accumulate at once, so that their accumulators stay in the first cache.
 COLUMN_TILE = 2048
 # Rows that are added to a vector of those before it goes back to memory.
@@ -130,12 +133,26 @@ class _Scheduler:
         narrow, accesses = self._plan("short_rows")
         keep_inputs(narrow, accesses)
         self._vectorize_outer(narrow, accesses)
-        return either(width, SHORT_ROW_VECTORS * self.lanes, narrow, schedule)
+        schedules = either(width, SHORT_ROW_VECTORS * self.lanes, narrow, schedule)
+        one_pass = not any(nest.domain.root for nest in schedule.nests[1:])
+        if group.kind is Kind.ROWS and one_pass and schedule.nests[0].has(Role.REDUCE):
+            return schedules + self._long_rows(schedule, width)
+        return schedules
+
+    def _long_rows(self, whole: Schedule, width: Scalar) -> list[Schedule]:
+        """A few long rows make too few tasks, so reduce each in chunks."""
+        few = compute("lt", points(whole.outer), FEW_ROWS)
+        when = all_of(few, compute("le", LONG_ROW_ELEMENTS, width))
+        if when is FALSE:
+            return []
+        chunked = self._reduce_in_chunks()
+        chunked.when, whole.when = when, all_of(whole.when, apply("logical_not", when))
+        return [chunked, self._combine(self.segment.group, chunked)]
 
     def columns(self) -> list[Schedule]:
         group = self.segment.group
         if not group.rank:
-            chunked = self._reduce_everything()
+            chunked = self._reduce_in_chunks()
             return [chunked, self._combine(group, chunked)]
         direct, accesses = self._plan("few_rows")
         self._vectorize_outer(direct, accesses)
@@ -230,7 +247,7 @@ class _Scheduler:
             nest.block_loops = len(domain.leaves) - 1
         domain.vectorize(last, self.lanes, unroll)
 
-    def _reduce_everything(self) -> Schedule:
+    def _reduce_in_chunks(self) -> Schedule:
         schedule = plan_nests("chunks", self.segment, self.segment.group)
         nest = first_stage(schedule, Role.PARTIAL)
         accesses = self._prepare(schedule)
@@ -243,7 +260,7 @@ class _Scheduler:
             size = times(ceil_div(size, integer(TASK_ELEMENTS)), integer(TASK_ELEMENTS))
         chunk, _ = domain.split(first, size, "chunk")
         domain.hand_over(chunk, schedule.outer)
-        make_tasks(schedule.outer, chunk)
+        make_tasks(schedule.outer, *schedule.outer.leaves[1:], chunk)
         self._vectorize_nest(nest, accesses.nests[0])
         allocate_partials(schedule, chunk, self.storage)
         return schedule

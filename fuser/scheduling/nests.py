@@ -12,8 +12,9 @@ from fuser.ir.nodes import Scan, Scatter, TensorView
 from fuser.ir.scalars import Scalar
 from fuser.scheduling.loop_domain import LoopDomain
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
-from fuser.segmentation.anchors import RECOMPUTE_COST, Anchor, cost_of
-from fuser.segmentation.groups import Group, Kind
+from fuser.segmentation.anchors import Anchor
+from fuser.segmentation.groups import Group
+from fuser.segmentation.recomputation import RECOMPUTE_COST, cost_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Location, Storage, allocate
 
@@ -144,7 +145,7 @@ def per_chunk(
 
 def second_stage(name: str, segment: Segment, group: Group, first: Schedule) -> Schedule:
     """Reduce the partial results of `first` over its chunks, and run what follows them."""
-    assert group.kind is Kind.COLUMNS and first.chunk is not None
+    assert first.chunk is not None
     schedule = plan_nests(name, segment, group)
     (nest,) = reducing_nests(schedule)
     dropped = set(nest.domain.root)

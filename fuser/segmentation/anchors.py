@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fuser.analysis.algebra import ZERO, Algebra, Index, Var
 from fuser.analysis.indexing import Access, Position, Trace, aligned, is_unit, step_back, trace
-from fuser.analysis.layout import is_view, view_chain
+from fuser.analysis.layout import view_chain
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
-from fuser.ir.nodes import Call, Gather, Input, Pointwise, Reduce, Scan, Scatter, TensorView, View
-from fuser.ops.table import OPS
+from fuser.ir.nodes import Call, Input, Reduce, Scan, Scatter, TensorView
+from fuser.segmentation.recomputation import choose_stored, is_barrier, is_long_cat
 from fuser.segmentation.storage import Storage
-
-# In the op table's units: up to here, computing a value again beats storing it.
-RECOMPUTE_COST = 8
-# From here, a value is not computed again for each row that it is broadcast over.
-BROADCAST_COST = 14
-MAX_INLINED_OPS = 64
-# Each reshape of a permute nests divisions in the index. Past this many, memory is cheaper.
-MAX_SHUFFLES = 2
-
-
-def cost_of(tensor: TensorView) -> int:
-    if isinstance(tensor.op, Pointwise):
-        return OPS[tensor.op.name].cost * (4 if tensor.dtype.is_complex else 1)
-    if isinstance(tensor.op, Gather):
-        return 4
-    return 0 if is_view(tensor) else 1
 
 
 def space_of(tensor: TensorView) -> tuple[IterDomain, ...]:
@@ -80,24 +63,14 @@ class Anchor:
         return self.space.index(self.tensor.logical[logical])
 
 
-class _Inlined(NamedTuple):
-    """The price of computing a tensor from the anchors and inputs behind it."""
-
-    cost: int
-    loads: int
-    ops: int
-    # Whether it only finishes reductions, so that it can ride in their kernel for free.
-    epilogue: bool
-
-
 def find_anchors(storage: Storage) -> dict[TensorView, Anchor]:
     """The anchors, each after those that it reads. Gives each a location, in case it needs one."""
     tensors = postorder(storage.outputs, lambda tensor: tensor.producers)
-    chosen = _choose(tensors, _required(tensors, storage))
+    chosen = choose_stored(tensors, _required(tensors, storage))
     anchors = {}
     for tensor in tensors:
         if tensor in chosen:
-            anchors[tensor] = _describe(tensor, chosen, storage)
+            anchors[tensor] = describe_anchor(tensor, chosen, storage)
     return anchors
 
 
@@ -128,86 +101,11 @@ def _store_for_call(operand: TensorView, storage: Storage) -> TensorView:
     return operand
 
 
-def is_barrier(tensor: TensorView) -> bool:
-    return tensor.op == Pointwise("segment_set")
-
-
-def _choose(tensors: list[TensorView], chosen: set[TensorView]) -> set[TensorView]:
-    uses: Counter[TensorView] = Counter()
-    for tensor in reversed(tensors):
-        for operand in dict.fromkeys(tensor.producers):
-            uses[operand] += uses[tensor] if is_view(tensor) and tensor not in chosen else 1
-
-    bases: dict[TensorView, TensorView] = {}
-    prices: dict[TensorView, _Inlined] = {}
-    # The ops of the views between each tensor and its base.
-    depths: Counter[TensorView] = Counter()
-
-    shuffles: Counter[TensorView] = Counter()
-
-    def price(tensor: TensorView) -> _Inlined:
-        base = bases[tensor]
-        if base in chosen or isinstance(base.op, Input):
-            return _Inlined(0, 1, depths[tensor], isinstance(base.op, Reduce) or _finishes(base))
-        return prices[base]._replace(ops=prices[base].ops + depths[tensor])
-
-    def _finishes(tensor: TensorView) -> bool:
-        return isinstance(tensor.op, Pointwise) and prices[tensor].epilogue
-
-    for tensor in tensors:
-        stretched = _stretched_operands(tensor)
-        for operand, innermost in stretched.items():
-            cost, loads, _, epilogue = price(operand)
-            if (cost and loads and epilogue) or (cost >= BROADCAST_COST and not innermost):
-                chosen.add(bases[operand])
-        operands = {operand: price(operand) for operand in tensor.producers}
-        whole = [p for operand, p in operands.items() if operand not in stretched]
-        own = prices[tensor] = _Inlined(
-            cost_of(tensor) + sum(p.cost for p in whole),
-            sum(p.loads for p in whole),
-            1 + sum(p.ops for p in operands.values()),
-            all(p.epilogue for p in whole) and bool(whole),
-        )
-        bases[tensor] = tensor
-        if isinstance(tensor.op, Input) or tensor in chosen:
-            continue
-        deepest = max(
-            (shuffles[o] for o in operands if bases[o] not in chosen or is_view(o)), default=0
-        )
-        shuffles[tensor] = deepest + _is_shuffle(tensor)
-        if shuffles[tensor] > MAX_SHUFFLES:
-            chosen.add(tensor)
-            shuffles[tensor] = 0
-            continue
-        shared = uses[tensor] > 1 and (own.cost > RECOMPUTE_COST or own.loads > 1)
-        if own.ops > MAX_INLINED_OPS or (shared and not is_view(tensor)):
-            chosen.add(tensor)
-        elif is_view(tensor):
-            bases[tensor] = bases[tensor.producers[0]]
-            depths[tensor] = depths[tensor.producers[0]] + 1
-    return chosen
-
-
-def _is_shuffle(tensor: TensorView) -> bool:
-    return tensor.op == View("reshape") and tensor.producers[0].op == View("permute")
-
-
-def _stretched_operands(tensor: TensorView) -> dict[TensorView, bool]:
-    """The operands that are broadcast here, and whether along the innermost axis."""
-    wide = [axis for axis in tensor.root if not is_unit(axis)]
-    stretched: dict[TensorView, bool] = {}
-    for number, theirs, ours in tensor.paired_axes():
-        operand = tensor.operands[number]
-        if is_unit(theirs) and not is_unit(ours) and isinstance(operand, TensorView):
-            stretched[operand] = ours is wide[-1]
-    return stretched
-
-
-def _describe(tensor: TensorView, chosen: Container[TensorView], storage: Storage) -> Anchor:
+def describe_anchor(tensor: TensorView, chosen: Container[TensorView], storage: Storage) -> Anchor:
     def stop(other: TensorView) -> bool:
         return other in chosen or isinstance(other.op, Input)
 
-    if isinstance(tensor.op, Call | Scatter):
+    if isinstance(tensor.op, Call | Scatter) or is_long_cat(tensor):
         behind = postorder(tensor.producers, lambda t: () if stop(t) else t.producers)
         if tensor not in storage.locations:
             storage.temporary(tensor)

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fuser.ir.nodes import Call, Scan, Scatter, TensorView
-from fuser.segmentation.anchors import Anchor, Read, is_barrier
+from fuser.segmentation.anchors import Anchor, Read
+from fuser.segmentation.recomputation import is_barrier, is_long_cat
 
 MAX_KERNEL_OPS = 256
 
@@ -24,6 +25,8 @@ class Kind(enum.Enum):
     COLUMNS = "two-stage reduction"
     SCAN = "scan"
     SCATTER = "scatter"
+    # Stands for one pointwise kernel for each piece, until the segments are in order.
+    CAT = "cat of many pieces"
     CALL = "library call"
 
 
@@ -58,6 +61,8 @@ def alone(anchor: Anchor) -> Group:
     op, order = anchor.tensor.op, anchor.order
     if isinstance(op, Call | Scatter):
         return Group(Kind.CALL if isinstance(op, Call) else Kind.SCATTER, {anchor: order})
+    if is_long_cat(anchor.tensor):
+        return Group(Kind.CAT, {anchor: order})
     if isinstance(op, Scan) and op.dim in order:
         return Group(Kind.SCAN, {anchor: tuple(axis for axis in order if axis != op.dim)})
     if not anchor.reduced:
@@ -77,7 +82,7 @@ def join(
 ) -> Group:
     """One group for both, given which axes of `ours` (in `first`) are which of `theirs`."""
     for group in (first, second):
-        if group.kind in (Kind.CALL, Kind.SCATTER):
+        if group.kind in (Kind.CALL, Kind.SCATTER, Kind.CAT):
             raise Refusal(f"a {group.kind.value} runs on its own")
     if sum(len(anchor.ops) for anchor in first.anchors + second.anchors) > MAX_KERNEL_OPS:
         raise Refusal(f"one kernel holds at most {MAX_KERNEL_OPS} ops")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fuser.analysis.indexing import is_unit
-from fuser.ir.nodes import Call, TensorView
-from fuser.segmentation.anchors import Anchor, Read
+from fuser.analysis.layout import times
+from fuser.ir.nodes import Call, Cat, TensorView
+from fuser.ir.scalars import ZERO, apply
+from fuser.segmentation.anchors import Anchor, Read, describe_anchor
 from fuser.segmentation.groups import Group, Kind, Refusal, alone, join, paired_by
-from fuser.segmentation.storage import Storage
+from fuser.segmentation.storage import Location, Storage
 
 # These two keep segmentation linear in the size of the program.
 MAX_SEGMENTS_BETWEEN = 128
@@ -81,7 +83,29 @@ def segment(
     for anchor in anchors.values():
         members.setdefault(nodes[anchor], []).append(anchor)
     ordered = sorted(members, key=lambda node: node.position)
-    return [make_segment(node.group, members[node], stored) for node in ordered], list(cuts)
+    segments = []
+    for node in ordered:
+        if node.group.kind is Kind.CAT:
+            segments += _pieces(members[node][0].tensor, anchors, storage)
+        else:
+            segments.append(make_segment(node.group, members[node], stored))
+    return segments, list(cuts)
+
+
+def _pieces(
+    cat: TensorView, anchors: Mapping[TensorView, Anchor], storage: Storage
+) -> Iterator[Segment]:
+    """Compute each piece of a cat straight into its slice of the result."""
+    assert isinstance(cat.op, Cat)
+    whole, start = storage.locations[cat], ZERO
+    for piece in cat.producers:
+        copy = storage.copy(piece)
+        offset = apply("add", whole.layout.offset, times(start, whole.layout.strides[cat.op.dim]))
+        layout = replace(whole.layout, offset=offset)
+        storage.locations[copy] = Location(whole.allocation, piece.shape, layout)
+        anchor = describe_anchor(copy, anchors, storage)
+        yield make_segment(alone(anchor), [anchor], {copy})
+        start = apply("add", start, piece.shape[cat.op.dim])
 
 
 def make_segment(group: Group, anchors: list[Anchor], stored: set[TensorView]) -> Segment:

@@ -184,3 +184,28 @@ def test_a_comparison_of_iotas_cuts_the_loop(op):
         x = randn(*shape)
         mask = getattr(operator, op)(np.arange(shape[1]) - 3, np.arange(shape[0])[:, None])
         np.testing.assert_array_equal(fd.execute([x])[0], np.where(mask, x, -x))
+
+
+def test_a_few_long_rows_are_reduced_in_chunks():
+    fd = define(lambda o, x: (o.sqrt(o.sum(x * x, [1])), o.argmax(x, [1]), x * 2.0), randn(2, 2))
+    for shape in [(1, 70_001), (3, 300_000), (16, 66_000), (3, 65_535)]:
+        x = randn(*shape)
+        norm, position, doubled = fd.execute([x])
+        assert_close(norm, np.linalg.norm(x.astype("f8"), axis=1))
+        np.testing.assert_array_equal(position, x.argmax(1))
+        np.testing.assert_array_equal(doubled, x * 2)
+    assert "chunks" in [schedule.name for schedule in compiled(fd, x).kernels[0].schedules]
+
+
+def test_a_scan_keeps_negative_zeros():
+    x = np.full((2, 70), -0.0, np.float32)
+    assert np.signbit(define(lambda ops, x: ops.cumsum(x, 1), x).execute([x])[0]).all()
+
+
+def test_an_empty_gather_has_no_index_out_of_range():
+    def program(ops, table, ids):
+        return ops.index_select(table, ids, 0), ops.sum(ops.index_select(table, ids, 0), [1])
+
+    ids = np.array([7, 9])
+    rows, sums = define(program, randn(2, 2), ids).execute([randn(3, 0), ids])
+    assert rows.shape == (2, 0) and sums.tolist() == [0, 0]

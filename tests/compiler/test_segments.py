@@ -190,3 +190,22 @@ def test_an_update_that_reads_its_input_elsewhere_sees_old_contents():
     x = X.copy()
     in_place_update(lambda ops, x, y: ops.permute(x, [1, 0]) + softmax(ops, x)).execute([x, Y])
     assert_close(x, X.T + numpy_softmax(X.astype("f8")))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_long_cat_is_stored_piece_by_piece_by_kernels_that_compile_once(dim):
+    pieces = [randn(*[(n % 7, 9), (9, n % 7)][dim], seed=n) for n in range(40)]
+    fd = define(lambda o, *xs: o.cat([x * 2.0 for x in xs], dim) + 1.0, *[X] * len(pieces))
+    assert len(compiled(fd, *pieces).plan.sources) <= 8
+    np.testing.assert_array_equal(fd.execute(pieces)[0], np.concatenate(pieces, dim) * 2 + 1)
+
+
+def test_chained_appends_nest_no_deeper_than_a_few_tests():
+    def append(ops, x, y):
+        for _ in range(40):
+            x = ops.cat([x, y], 0)
+        return x
+
+    fd = define(append, X, Y)
+    assert sum(source.text.count("\n") for source in compiled(fd, X, Y).plan.sources) < 1500
+    np.testing.assert_array_equal(fd.execute([X, Y])[0], np.concatenate([X] + [Y] * 40))
