@@ -1,5 +1,8 @@
 """A symbolic fusion compiler: one compiled kernel serves every input size."""
 
+import importlib as _importlib
+import typing as _typing
+
 from fuser._version import __version__
 from fuser.dtypes import DataType
 from fuser.errors import FuserError
@@ -13,6 +16,19 @@ from fuser.frontends.random_state import manual_seed
 from fuser.runtime._native import empty_pool
 from fuser.runtime.statistics import stats
 from fuser.settings import configure
+
+if _typing.TYPE_CHECKING:
+    from fuser.tools.export.loading import load
+    from fuser.tools.export.writing import export
+else:
+    # Most programs need neither, and `export` brings the whole compiler with it.
+    _LATER = {"export": "fuser.tools.export.writing", "load": "fuser.tools.export.loading"}
+
+    def __getattr__(name):
+        if name not in _LATER:
+            raise AttributeError(f"module 'fuser' has no attribute {name!r}")
+        return getattr(_importlib.import_module(_LATER[name]), name)
+
 
 __all__ = [
     "DataType",
@@ -28,6 +44,8 @@ __all__ = [
     "configure",
     "custom_op",
     "empty_pool",
+    "export",
+    "load",
     "manual_seed",
     "stats",
     "version",

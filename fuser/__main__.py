@@ -15,6 +15,7 @@ COMMANDS = {
         "fuser.tools.diffbench.command",
         "compare the code, results and times of two sides",
     ),
+    "export": ("fuser.tools.export.command", "write the fusions of a script as a C library"),
     "cache": ("fuser.tools.cache_command", "show or clear the cache of compiled kernels"),
 }
 

@@ -97,6 +97,7 @@ class CustomOp:
             function = _guarded(self.name, handler) if target == "python" else handler
             with blaming(where):
                 registry.register(self.name, registry.Entry(target, parsed, function))
+            self._alone.cache_clear()
             return handler
 
         return decorate
@@ -114,7 +115,7 @@ class CustomOp:
         if symbolic is not None:
             results = symbolic._custom_call(self, operands, attributes)
         else:
-            kinds = tuple(
+            kinds: tuple[Any, ...] = tuple(
                 (each.dtype, len(each.shape)) if isinstance(each, TensorInfo) else type(each)
                 for each in describe([[operand] for operand in operands])
             )
@@ -156,6 +157,8 @@ class CustomOp:
     def _operand(self, b: Builder, operand: Value | Number) -> Value:
         if isinstance(operand, TensorView):
             return operand
+        if isinstance(operand, int) and not -(2**63) <= operand < 2**63:
+            b.fail(f"{self.name}: {operand} does not fit in 64 bits.")
         if not isinstance(operand, Scalar):
             kind = (
                 DataType.Int if isinstance(operand, int) else DataType(np.dtype(type(operand)).name)
@@ -237,7 +240,8 @@ def _results(
         raise DefinitionError(
             f"the rule must return a dict such as {{'y': (x.dtype, x.shape)}}, not {declared!r}."
         )
-    results, aliases = [], {}
+    results: list[tuple[DataType, list[Scalar]]] = []
+    aliases: dict[int, int] = {}
     for index, (name, value) in enumerate(declared.items()):
         if isinstance(value, Tensor):
             operand = next(number for number, each in enumerate(seen) if each is value)

@@ -21,6 +21,7 @@ from fuser.plan import (
     Operand,
     Parameter,
     Plan,
+    Register,
     SizeCheck,
     Source,
 )
@@ -57,6 +58,15 @@ def make_plan(fusion: Fusion, storage: Storage, steps: Sequence[CompiledKernel |
     return _Planner(fusion, storage).plan(steps)
 
 
+def guard_reasons(fusion: Fusion) -> dict[Register, str]:
+    """What each guard of the fusion's plan stands for. Guards are the first to get registers."""
+    return _guards(fusion, Registers())
+
+
+def _guards(fusion: Fusion, registers: Registers) -> dict[Register, str]:
+    return {registers[g.condition]: g.reason for g in fusion.guards if g.condition is not TRUE}
+
+
 class _Planner:
     def __init__(self, fusion: Fusion, storage: Storage) -> None:
         self._fusion, self._storage = fusion, storage
@@ -67,7 +77,7 @@ class _Planner:
 
     def plan(self, steps: Sequence[CompiledKernel | Segment]) -> Plan:
         fusion, registers = self._fusion, self._registers
-        guards = [registers[g.condition] for g in fusion.guards if g.condition is not TRUE]
+        guards = _guards(fusion, registers)
         checks = [
             SizeCheck(registers[check.condition], check.message, self._each(check.values))
             for check in fusion.checks
@@ -86,7 +96,7 @@ class _Planner:
         return Plan(
             tuple(parameters),
             tuple(registers.program),
-            tuple(dict.fromkeys(guards)),
+            tuple(guards),
             tuple(checks),
             tuple(self._buffers),
             tuple(planned),

@@ -61,6 +61,28 @@ class Launcher:
     def recent(self) -> Variant | None:
         """The variant that last served a call."""
 
+@final
+class Script:
+    """One trace of a jitted function. Only `jit.script.Writer.finish` makes one."""
+
+    def __new__(
+        cls,
+        arguments: int,
+        names: tuple[str, ...],
+        rows: tuple[Row, ...],
+        guarding: int,
+        result: int,
+        /,
+    ) -> Script: ...
+    def run(self, *values: object) -> tuple[Any, ...]:
+        """The result in a tuple, which is empty if a guard fails."""
+
+class Dispatcher:
+    """Runs the first script that serves a call, or else passes the call to its `_miss` method."""
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
+    def _add(self, script: Script, /) -> None: ...
+
 Description = tuple[str, tuple[int, ...], tuple[int, ...], int] | Argument | None
 
 def describe(inputs: Sequence[object], /) -> list[tuple[object, Description]]:
@@ -80,6 +102,12 @@ def open_library(path: str, /) -> object: ...
 def find_symbol(library: object, name: str, /) -> int: ...
 def supported_isas() -> tuple[str, ...]:
     """The instruction sets that this CPU runs, best first."""
+
+def parallel_for() -> tuple[int, int]:
+    """The address of a bundle's `fuser_parallel_for` on our workers, and the most threads."""
+
+def new_bytes(count: int, /) -> tuple[Any, int]:
+    """An array of bytes, from the pool if it is large, and its address."""
 
 def pooled_bytes() -> int: ...
 def empty_pool() -> None: ...

@@ -17,11 +17,11 @@ class OnGpu(InputError):
 
 
 def bind() -> None:
-    _native.bind_hooks(_adapt, _numpy_dtype, _select_device, _limits)
+    _native.bind_hooks(adapt, _numpy_dtype, _select_device, _limits)
     settings.observers.append(_native.forget_limits)
 
 
-def _adapt(value: object, position: int) -> tuple[object, bool]:
+def adapt(value: object, position: int) -> tuple[object, bool]:
     """Give a stand-in that the extension can read, or None, and whether it is a copy."""
     if isinstance(value, np.generic):
         return (value.item() if value.dtype.name in _native.DTYPES else None), False

@@ -11,7 +11,10 @@ from fuser.errors import ToolchainError
 from fuser.runtime import _native
 from fuser.targets import Cpu
 
-_ALWAYS = "-O2 -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing"
+COMMON_FLAGS = (
+    *("-O2", "-fwrapv", "-ffp-contract=off"),
+    *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
+)
 _AVX2 = "-mavx2 -mfma -mf16c -mbmi -mbmi2"
 _ISA_FLAGS = {
     "avx512": f"{_AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq",
@@ -36,7 +39,11 @@ def host_cpu() -> Cpu:
 
 def flags(cpu: Cpu) -> list[str]:
     """What generated C needs, with gcc or clang, to keep the numerical contract."""
-    return f"{_ALWAYS} {_ISA_FLAGS[cpu.isa]}".split()
+    return [*COMMON_FLAGS, *isa_flags(cpu)]
+
+
+def isa_flags(cpu: Cpu) -> list[str]:
+    return _ISA_FLAGS[cpu.isa].split()
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,8 @@ def _count_readers(fusion: Fusion) -> Counter[int]:
     steps = _calls(fusion)
     once = {steps[tensor.name]: tensor for tensor in fusion.tensors()}
     read = [operand for tensor in once.values() for operand in tensor.producers]
-    read += [output.tensor for output in (*fusion.results, *fusion.writes)]
+    read += [result.tensor for result in fusion.results]
+    read += [write.tensor for write in fusion.writes]
     return Counter(tensor.name for tensor in read)
 
 

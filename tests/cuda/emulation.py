@@ -8,6 +8,7 @@ import sys
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from fuser import executable
 from fuser.errors import InputError
@@ -53,6 +54,8 @@ class EmulatedDevice:
         module, function = kernel
         start = self._failures.address
         regions, self.regions = [*self.regions, range(start, start + len(self._pinned))], []
+        if max(map(len, regions)) > 2**28:
+            pytest.skip("too large to emulate")
         conflicts = module.launch(function, *shape, arguments, regions, self.target)
         self.launches.append((function, shape, conflicts))
 
@@ -98,7 +101,7 @@ class NumPy(OnHost, frameworks.Framework):
         return type(array), array.dtype, array.shape, array.strides, array.flags.num
 
     def plain(self, array, position):
-        stand_in, is_copy = hooks._adapt(array, position)
+        stand_in, is_copy = hooks.adapt(array, position)
         return stand_in if is_copy else array
 
     def describe(self, array):
@@ -175,5 +178,7 @@ def emulated(target=Gpu()):  # noqa: B008
 
         owner.launch = launch
 
-    with mock.patch.object(executable, "observers", [route, *executable.observers]):
+    # An enclosing emulation gives way.
+    others = [each for each in executable.observers if each.__module__ != __name__]
+    with mock.patch.object(executable, "observers", [route, *others]):
         yield device

@@ -27,6 +27,8 @@ class Boundary:
         self._recording = Recording()
         self.ops = Ops(self._recording)
         self._results: list[nodes.TensorView] = []
+        # For the tensor at each position: each axis and its contiguity, outermost in memory first.
+        self._promises: dict[int, list[tuple[int, bool | None]]] = {}
         # For a tensor that goes into an input unchanged, the node that the IR writes.
         self._stored: dict[nodes.TensorView, nodes.TensorView] = {}
 
@@ -78,6 +80,7 @@ class Boundary:
         order = ops._order(name, [] if stride_order is None else stride_order, x.ndim)
         layout = list(zip(sorted(range(x.ndim), key=lambda d: -order[d]), promises, strict=True))
         b.promise_strides(x, layout)
+        self._promises[len(b.inputs) - 1] = layout
         ops._expanded_inputs.update(x.logical[dim] for dim, promise in layout if promise is None)
         return ops._new_tensor(x)
 

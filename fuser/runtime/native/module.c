@@ -111,6 +111,20 @@ static PyObject *release_pool(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *get_parallel_for(PyObject *module, PyObject *unused) {
+    if (limits_are_stale && refresh_limits() < 0) return NULL;
+    return Py_BuildValue("Ki", (unsigned long long)(uintptr_t)parallel_for, most_threads());
+}
+
+static PyObject *new_bytes(PyObject *module, PyObject *args) {
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "n", &bytes)) return NULL;
+    Layout layout = {.dtype = UINT8, .rank = 1, .bytes = bytes, .shape = {bytes}, .strides = {1}};
+    char *data = NULL;
+    PyObject *array = new_array(&layout, &data);
+    return array ? Py_BuildValue("NN", array, PyLong_FromVoidPtr(data)) : NULL;
+}
+
 static PyMethodDef functions[] = {
     {"bind_hooks", bind_hooks, METH_VARARGS},
     {"bind_torch", (PyCFunction)(void (*)(void))bind_torch, METH_VARARGS | METH_KEYWORDS},
@@ -120,6 +134,8 @@ static PyMethodDef functions[] = {
     {"open_library", open_library, METH_VARARGS},
     {"find_symbol", find_symbol, METH_VARARGS},
     {"supported_isas", supported_isas, METH_NOARGS},
+    {"parallel_for", get_parallel_for, METH_NOARGS},
+    {"new_bytes", new_bytes, METH_VARARGS},
     {"pooled_bytes", get_pooled_bytes, METH_NOARGS},
     {"empty_pool", release_pool, METH_NOARGS},
     {NULL},
@@ -166,6 +182,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     pthread_atfork(NULL, NULL, mark_limits_stale);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &VariantType) ||
+                   PyModule_AddType(module, &ScriptType) ||
+                   PyModule_AddType(module, &DispatcherType) ||
                    PyModule_AddType(module, &LauncherType) || add_tables(module)))
         Py_CLEAR(module);
     return module;

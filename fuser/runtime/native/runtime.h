@@ -166,6 +166,10 @@ extern PyTypeObject VariantType, LauncherType;
 
 bool variant_serves(Variant *variant, const Arguments *arguments);
 
+// dispatch.c
+
+extern PyTypeObject ScriptType, DispatcherType;
+
 // program.c
 
 extern const char *const opcode_names[];

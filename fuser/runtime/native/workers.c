@@ -260,6 +260,25 @@ int32_t run_launch(const Launch *launch) {
     return threads > 1 ? run_together(launch, threads) : run_alone(launch);
 }
 
+int most_threads(void) { return thread_limit(&(Launch){0}); }
+
+typedef struct {
+    void (*work)(void *job, int32_t i);
+    void *job;
+} Loop;
+
+static int32_t run_loop(const Value *arguments, int64_t begin, int64_t end, void *scratch) {
+    const Loop *loop = arguments->pointer;
+    for (int64_t i = begin; i < end; i++) loop->work(loop->job, (int32_t)i);
+    return 0;
+}
+
+void parallel_for(void *pool, int32_t count, void (*work)(void *job, int32_t i), void *job) {
+    Value loop = {.pointer = &(Loop){work, job}};
+    int64_t enough = (int64_t)count * WORK_PER_THREAD;
+    run_launch(&(Launch){.kernel = run_loop, .arguments = &loop, .tasks = count, .work = enough});
+}
+
 // A child has none of its parent's threads. GNU OpenMP would wait for them for ever.
 static void forget_threads(void) {
     forked = true;

@@ -29,3 +29,7 @@ void set_thread_limits(int preferred, int fallback);
 void share_openmp_threads(void);
 // Gives 0, a failure code of the kernel, or OUT_OF_MEMORY.
 int32_t run_launch(const Launch *launch);
+
+// What a loaded bundle is given for its threads. See `fuser_parallel_for` in its header.
+int most_threads(void);
+void parallel_for(void *pool, int32_t count, void (*work)(void *job, int32_t i), void *job);

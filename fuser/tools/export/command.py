@@ -1,0 +1,49 @@
+"""`python -m fuser export SCRIPT DIRECTORY`."""
+
+from __future__ import annotations
+
+import argparse
+import runpy
+import sys
+
+from fuser.errors import FuserError
+from fuser.frontends.dsl.definition import FusionDefinition
+from fuser.tools.export.writing import MACHINES, export
+from fuser.tools.inspection.command import input_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "script",
+        metavar="SCRIPT",
+        type=input_file,
+        help="a Python file that leaves definitions in variables, or in dicts by name",
+    )
+    add("directory", metavar="DIRECTORY", help="a new or empty folder, or an earlier bundle")
+    add("--only", metavar="NAME", action="append", help="export this fusion; may be repeated")
+    add("--isa", choices=MACHINES, action="append", help="may be repeated (default: this CPU's)")
+    add("--prefix", default="fused", help="the name of the library (default: fused)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # It is imported rather than run, so code under `if __name__ == "__main__"` is left out.
+    sys.argv[:] = [str(arguments.script)]
+    sys.path.insert(0, str(arguments.script.parent))
+    variables = runpy.run_path(str(arguments.script))
+    fusions: dict[str, FusionDefinition] = {}
+    for scope in (value for value in variables.values() if isinstance(value, dict)):
+        fusions |= {name: fd for name, fd in scope.items() if isinstance(fd, FusionDefinition)}
+    named = list(map(id, fusions.values()))
+    for name, fd in variables.items():
+        if isinstance(fd, FusionDefinition) and id(fd) not in named:
+            fusions.setdefault(name, fd)
+    if not fusions:
+        raise FuserError(f"{arguments.script} leaves no FusionDefinition in a variable or a dict.")
+    for name in arguments.only or ():
+        if name not in fusions:
+            raise FuserError(f"There is no fusion {name!r}, only {', '.join(map(repr, fusions))}.")
+    chosen = {name: fusions[name] for name in arguments.only or fusions}
+    export(chosen, arguments.directory, isa=arguments.isa, prefix=arguments.prefix)
+    print(f"Wrote {', '.join(chosen)} to {arguments.directory}")
+    return 0

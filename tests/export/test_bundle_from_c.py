@@ -1,0 +1,140 @@
+import random
+import runpy
+import shutil
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from bundles import STRICT, build, needs, run
+
+from fuser.codegen.definitions import fill
+from fuser.plan import Instruction
+from fuser.runtime import _native, toolchain
+from fuser.runtime.cuda.registers import Program, is_leaf
+from fuser.tools.export.expressions import Expressions
+
+HERE = Path(__file__).parent
+EXAMPLE = HERE.parents[1] / "examples" / "export"
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("with space")
+    for name in ("fusions.py", "main.c", "CMakeLists.txt"):
+        shutil.copy(EXAMPLE / name, folder)
+    isas = ["--isa", toolchain.host_cpu().isa, "--isa", "neon"]
+    said = run(sys.executable, "-m", "fuser", "export", "fusions.py", "bundle", *isas, cwd=folder)
+    assert said == "Wrote softmax, center to bundle\n"
+    return folder
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_c_program_gets_the_same_bits_as_python(project, compiler):
+    needs(compiler)
+    folder = build(project, project / compiler, f"-DCMAKE_C_COMPILER={compiler}")
+    assert run(folder / "main") == run(sys.executable, EXAMPLE / "fusions.py")
+    wanted = run("nm", "--undefined-only", folder / "bundle" / "libfused.so")
+    assert "alloc" not in wanted and "mmap" not in wanted and "pthread" not in wanted
+
+
+def test_same_bundle_on_aarch64(project):
+    needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    folder = build(
+        project,
+        project / "aarch64",
+        *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"),
+        "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
+    )
+    run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "main", folder / "results")
+    x = runpy.run_path(EXAMPLE / "fusions.py")["make_input"]().astype(float)
+    softmax, centered = np.fromfile(folder / "results", np.float32).reshape(2, *x.shape)
+    np.testing.assert_allclose(softmax, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=2e-6)
+    np.testing.assert_allclose(centered, (x - x.mean(0)) * 0.1, atol=2e-7)
+
+
+@pytest.fixture(scope="module")
+def contract(project):
+    """contract.c, with the bundle's checks and launches under the sanitizers."""
+    needs("gcc")
+    cpu, program = toolchain.host_cpu(), project / "contract"
+    flags = [*STRICT.split(), *toolchain.flags(cpu), "-O0", "-fsanitize=address,undefined"]
+    flags += ["-fno-sanitize-recover=all", "-DFUSED_CAPACITY=5", f"-I{project / 'bundle'}"]
+    sources = (project / "bundle" / cpu.isa).glob("*.c")
+    run("gcc", *flags, HERE / "contract.c", *sources, "-lm", "-o", program)
+    return program
+
+
+@pytest.mark.parametrize("part", ["registry", "refusals", "workspace"])
+def test_contract_of_the_c_interface(contract, part):
+    assert run(contract, part) == "passed\n"
+
+
+def test_table_too_small_for_the_bundle_does_not_compile(project):
+    needs("gcc")
+    source = project / "bundle" / toolchain.host_cpu().isa / "fusions.c"
+    with pytest.raises(AssertionError, match="must hold the bundle's own kernels"):
+        run("gcc", "-fsyntax-only", "-DFUSED_CAPACITY=2", source)
+
+
+def test_older_cpu_gets_an_error_code(project):
+    needs("gcc", "qemu-x86_64")
+    if toolchain.host_cpu().isa not in ("avx2", "avx512"):
+        pytest.skip("needs a bundle for AVX2")
+    folder = build(project, project / "gcc", "-DCMAKE_C_COMPILER=gcc")
+    with pytest.raises(AssertionError, match=r"softmax: The bundle needs avx\d+, and this CPU"):
+        run("qemu-x86_64", "-cpu", "Nehalem", folder / "main")
+
+
+def random_program(rng):
+    integers = [0, 1, -1, 2, -7, 63, 64, 100_000, 2**31, 2**62, -(2**63), 2**63 - 1]
+    doubles = [0.0, -0.0, 0.1, -2.5, 3.0, 1e300, float("inf"), float("-inf")]
+    program = [Instruction("int", (n,)) for n in integers]
+    program += [Instruction("float", (x,)) for x in doubles]
+    pools = [list(range(len(integers))), list(range(len(integers), len(program)))]
+    for op in 12 * [op for op in _native.OPCODES if not is_leaf(op)]:
+        on_doubles = op == "to_int" or (op[0] == "f" and op != "floor_divide")
+        gives_double = op == "to_float" or (
+            on_doubles and op not in ("feq", "flt", "fle", "to_int")
+        )
+        count = 1 if op in ("fsqrt", "ffloor", "fceil", "fround32", "to_float", "to_int") else 2
+        operands = rng.choices(pools[on_doubles], k=count + (op == "where"))
+        pools[gives_double].append(len(program))
+        program.append(Instruction(op, tuple(operands)))
+    return program
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_size_arithmetic_agrees_with_the_launcher(tmp_path, compiler):
+    needs(compiler)
+    rng, lines, expected = random.Random(compiler), [], []
+    for _ in range(4):
+        program = random_program(rng)
+        roots = rng.sample(range(len(program)), 200)
+        expressions, values = Expressions(program, roots), Program(program)([])
+        lines.append("{")
+        for root in roots:
+            code, kind = expressions.term(root)
+            lines += [*expressions.pending, f"show_{kind == 'double'}({code});"]
+            expressions.pending.clear()
+            value = values[root]
+            bits = struct.unpack("q", struct.pack("d", value))[0] if kind == "double" else value
+            expected.append("nan" if value != value else str(bits))
+        lines.append("}")
+    (tmp_path / "a.c").write_text(
+        "#include <math.h>\n#include <stdbool.h>\n#include <stdint.h>\n#include <stdio.h>\n"
+        "#define HELPER static\n"
+        "static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }\n"
+        "static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }\n"
+        'static void show_False(int64_t n) { printf("%lld\\n", (long long)n); }\n'
+        'static void show_True(double x) { if (x != x) puts("nan");\n'
+        "    else show_False((union { double x; int64_t n; }){x}.n); }\n"
+        + fill("bundle/arithmetic.j2")
+        + "\nint main(void) {\n"
+        + "\n".join(lines)
+        + "\n}\n"
+    )
+    flags = [*toolchain.COMMON_FLAGS, "-O0", "-w"]
+    run(compiler, *flags, "a.c", "-lm", cwd=tmp_path)
+    assert run(tmp_path / "a.out").split() == expected
