@@ -149,13 +149,14 @@ def view_chain(tensor: TensorView) -> tuple[TensorView, list[TensorView]]:
 class _Strides:
     """The stride of each axis of a domain, with a rank that orders axes in memory."""
 
-    def __init__(self, axes: Sequence[IterDomain], layout: Layout) -> None:
+    def __init__(self, axes: Sequence[IterDomain], layout: Layout, missing: Scalar = ZERO) -> None:
+        self._missing = missing
         self.stride = dict(zip(axes, layout.strides, strict=True))
         self.rank = {axes[axis]: rank for rank, axis in enumerate(layout.order)}
         self._algebra = Algebra()
 
     def split(self, whole: IterDomain, outer: IterDomain, inner: IterDomain) -> None:
-        stride, rank = self.stride.get(whole, ZERO), self.rank.get(whole, -1)
+        stride, rank = self.stride.get(whole, self._missing), self.rank.get(whole, -1)
         self.stride[outer], self.stride[inner] = times(inner.extent, stride), stride
         self.rank[outer] = self.rank[inner] = rank
 
@@ -169,7 +170,9 @@ class _Strides:
 
     def layout(self, axes: Sequence[IterDomain], offset: Scalar) -> Layout:
         order = sorted(range(len(axes)), key=lambda axis: self.rank.get(axes[axis], -1))
-        return Layout(tuple(self.stride.get(axis, ZERO) for axis in axes), tuple(order), offset)
+        return Layout(
+            tuple(self.stride.get(axis, self._missing) for axis in axes), tuple(order), offset
+        )
 
 
 def layout_of_view(views: Sequence[TensorView], layout: Layout) -> Layout | None:
@@ -200,7 +203,8 @@ def layout_behind_view(views: Sequence[TensorView], layout: Layout) -> Layout | 
     for view in reversed(views):
         if isinstance(view.op, Expand):
             return None
-        strides = _Strides(view.logical, layout)
+        # A squeezed axis has one element, but its loop's lanes still need places of their own.
+        strides = _Strides(view.logical, layout, missing=ONE)
         for transform in reversed(view.domain.transforms):
             match transform:
                 case Split(source, outer, inner):

@@ -55,7 +55,7 @@ class Frame:
         self.indices: dict[Scalar, None] = {}
         self.sums: dict[Index, None] = {}
         self.limits: dict[Atom | None, Scalar] = {}
-        self._written, self._volatile, self._passed = written, volatile, passed
+        self._written, self._volatile, self._passed = written, volatile, dict(passed)
         self._memories: dict[Allocation, Memory] = {}
         self._leaves: dict[object, Symbol] = {}
         self._values: dict[Scalar, Value] = {}

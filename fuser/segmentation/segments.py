@@ -83,7 +83,7 @@ def segment(
     for anchor in anchors.values():
         members.setdefault(nodes[anchor], []).append(anchor)
     ordered = sorted(members, key=lambda node: node.position)
-    segments = []
+    segments: list[Segment] = []
     for node in ordered:
         if node.group.kind is Kind.CAT:
             segments += _pieces(members[node][0].tensor, anchors, storage)

@@ -209,3 +209,9 @@ def test_chained_appends_nest_no_deeper_than_a_few_tests():
     fd = define(append, X, Y)
     assert sum(source.text.count("\n") for source in compiled(fd, X, Y).plan.sources) < 1500
     np.testing.assert_array_equal(fd.execute([X, Y])[0], np.concatenate([X] + [Y] * 40))
+
+
+def test_a_result_is_stored_through_a_squeeze_of_run_time_axes():
+    fd = define(lambda ops, x: ops.reshape(ops.sum(x, [0]), []), randn(2, 2, 2))
+    x = randn(5, 1, 1)
+    assert_close(fd.execute([x])[0], x.sum(dtype="f8"))
