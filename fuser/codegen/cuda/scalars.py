@@ -41,6 +41,11 @@ def wraps(value: Prim) -> bool:
     return signed and value.op in ("add", "sub", "mul", "neg", "shl")
 
 
+def _within_width(amount: Code, dtype: DataType) -> Code:
+    """A lane whose result is not selected may shift by any amount."""
+    return infix(amount, "&", Code(str(8 * dtype.itemsize - 1)))
+
+
 class Scalars:
     def __init__(self, unit: Unit) -> None:
         self._unit = unit
@@ -140,6 +145,8 @@ class Scalars:
         if op in ("div", "mod") and first.dtype.is_integer and not is_safe:
             return None
         left, right = codes
+        if op in ("shl", "shr") and not isinstance(last, Const):
+            right = _within_width(right, first.dtype)
         if op == "shr" and first.dtype is DataType.Int and isinstance(first, Const | Prim):
             left = cast("int64_t", left)  # a small constant, or a choice of two, is an int
         symbol = _LOGICAL.get(op) if first.dtype is DataType.Bool else None
@@ -162,7 +169,8 @@ def _body(value: Prim, kind: str) -> str | Callable[[], str]:
     if wraps(value):
         if op == "neg":
             return f"return -({unsigned})a;"
-        return f"return ({unsigned})a {OPERATORS[op]} b;"
+        right = f"({_within_width(Code('b'), dtype)})" if op == "shl" else "b"
+        return f"return ({unsigned})a {OPERATORS[op]} {right};"
     if op in ("div", "mod") and dtype.is_unsigned:
         return f"return b == 0 ? 0 : a {OPERATORS[op]} b;"
     if op == "div":
