@@ -14,7 +14,7 @@ def needs(*programs):
 
 def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:4000]
     return done.stdout
 
 

@@ -72,10 +72,8 @@ def test_contract_of_the_c_interface(contract, part):
 
 
 def test_table_too_small_for_the_bundle_does_not_compile(project):
-    needs("gcc")
-    source = project / "bundle" / toolchain.host_cpu().isa / "fusions.c"
     with pytest.raises(AssertionError, match="must hold the bundle's own kernels"):
-        run("gcc", "-fsyntax-only", "-DFUSED_CAPACITY=2", source)
+        build(project / "bundle", project / "small", "-DFUSED_CAPACITY=2")
 
 
 def test_older_cpu_gets_an_error_code(project):

@@ -260,6 +260,14 @@ def test_damaged_bundle(copy, name):
         fuser.load(copy)
 
 
+@pytest.mark.parametrize("word", [b'"fusions"', b'"inputs"', b"My_lib_chain"])
+def test_manifest_damaged_before_the_build(copy, word):
+    text = (copy / "manifest.json").read_bytes()
+    rewrite(copy, "manifest.json", text.replace(word, word.upper()), sign=True)
+    with pytest.raises(FuserError, match="is damaged"):
+        fuser.load(copy)
+
+
 def test_newer_bundle(copy):
     rewrite(copy, "manifest.json", json.dumps({"kind": abi.KIND, "format": 2}).encode())
     with pytest.raises(FuserError, match=r"has format 2.*Upgrade"):

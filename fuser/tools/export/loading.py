@@ -15,7 +15,7 @@ import numpy as np
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
-from fuser.errors import FuserError, InputError, ToolchainError
+from fuser.errors import FuserError, InputError, InternalError, ToolchainError
 from fuser.executable import describe
 from fuser.frontends.random_state import take_random_state
 from fuser.runtime import _native, hooks, torch_tensors
@@ -47,7 +47,11 @@ def load(directory: str | os.PathLike[str]) -> Bundle:
             "Export and build it for one of those."
         )
     library = Library(files[name])
-    return Bundle({n: Fusion(library, facts) for n, facts in manifest["fusions"].items()})
+    try:
+        return Bundle({n: Fusion(library, facts) for n, facts in manifest["fusions"].items()})
+    except (AttributeError, KeyError, TypeError, InternalError) as error:
+        # The manifest was damaged before the build took its checksum.
+        raise _damaged(folder, f"{abi.MANIFEST} does not describe {name}") from error
 
 
 def _read(folder: Path, name: str) -> bytes:

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(first LANGUAGES C)
 
-set(FIRST_CAPACITY 18 CACHE STRING "How many kernels the registry can hold")
+set(FIRST_CAPACITY "" CACHE STRING "How many kernels the registry can hold. By default, 18.")
 set(FIRST_ISA "" CACHE STRING "One of: sse2, neon. By default, the first that suits the target.")
 
 set(isa "${FIRST_ISA}")
@@ -33,7 +33,9 @@ endif()
 add_library(first_objects OBJECT ${isa}/fusions.c ${kernels})
 set_target_properties(first_objects PROPERTIES
   C_STANDARD 11 C_EXTENSIONS ON C_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
-target_compile_definitions(first_objects PRIVATE FIRST_CAPACITY=${FIRST_CAPACITY})
+if(NOT FIRST_CAPACITY STREQUAL "")
+  target_compile_definitions(first_objects PRIVATE FIRST_CAPACITY=${FIRST_CAPACITY})
+endif()
 # The results depend on these flags.
 target_compile_options(first_objects PRIVATE
   -O2 -fwrapv -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing)
