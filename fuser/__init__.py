@@ -12,6 +12,7 @@ from fuser.frontends.dsl.layouts import compute_tensor_descriptor
 from fuser.frontends.dsl.values import Scalar, TensorView, Val, Vector
 from fuser.frontends.dsl.values import TensorView as Tensor
 from fuser.frontends.dsl.versions import version
+from fuser.frontends.jit.function import jit
 from fuser.frontends.random_state import manual_seed
 from fuser.runtime._native import empty_pool
 from fuser.runtime.statistics import stats
@@ -45,6 +46,7 @@ __all__ = [
     "custom_op",
     "empty_pool",
     "export",
+    "jit",
     "load",
     "manual_seed",
     "stats",

@@ -1,0 +1,167 @@
+"""The memory that an array and its views share. A write gives it a new tensor as its contents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuser.frontends.jit import windows
+from fuser.frontends.jit.script import Slot
+from fuser.frontends.jit.trace import NumPyArray, current, refuse
+from fuser.frontends.jit.windows import WHOLE, Position, Subscript, Window
+from fuser.ir import library, nodes, sizes, views
+from fuser.ir.builder import Builder
+from fuser.ir.nodes import TensorView
+from fuser.ir.scalars import integer
+from fuser.ir.views import Range
+
+# A kernel has code for each piece that it joins. More pieces than this are copied by a library.
+MAX_FUSED_PIECES = 16
+
+_AMBIGUOUS = (
+    "this array shares memory with a reshape only for some strides, and one of the two is "
+    "written to. Call .copy() on the reshape, or np.ascontiguousarray on its operand."
+)
+
+
+class Origin(NamedTuple):
+    """An array that the function did not make."""
+
+    slot: Slot
+    value: NumPyArray
+    tensor: TensorView
+
+
+class Memory:
+    """Writes to parts wait in `_patches`, so that filling rows does not copy the whole for each."""
+
+    def __init__(
+        self, tensor: TensorView, order: tuple[int, ...] | None = None, origin: Origin | None = None
+    ) -> None:
+        self.order = order
+        self._trace = current()
+        self._base, self.origin = tensor, origin
+        self._patches: dict[Window, TensorView] = {}
+        self._reads: dict[Window, TensorView] = {}
+        # Every write that is still visible, oldest first.
+        self.written: dict[Window, TensorView] = {}
+        self.first_write: int | None = None
+        self.last_use = 0
+        # Memories that NumPy may or may not share with this one.
+        self._twins: list[Memory] = []
+        self._is_unknown = False
+        self._trace.changed[self] = None
+
+    def read(self, window: Window) -> TensorView:
+        self._use()
+        if window not in self._reads:
+            self._reads[window] = self._find(window)
+        return self._reads[window]
+
+    def _use(self) -> None:
+        if self._is_unknown:
+            refuse(_AMBIGUOUS)
+        self.last_use = self._trace.tick()
+
+    def _find(self, window: Window) -> TensorView:
+        b = self._trace.b
+        for patch, value in reversed(self._patches.items()):
+            if window[: len(patch)] == patch:
+                return windows.read(b, value, window[len(patch) :])
+            if not windows.are_apart(window, patch):
+                self._apply_patches()
+                break
+        return windows.read(b, self._base, window)
+
+    def _apply_patches(self) -> None:
+        b = self._trace.b
+        for run in _runs(self._patches):
+            window, value = _joined(b, run)
+            self._base = windows.put(b, self._base, window, value)
+        self._patches.clear()
+
+    def write(self, window: Window, value: TensorView) -> None:
+        """`value` has the window's shape and dtype."""
+        self._use()
+        for twin in self._twins:
+            if twin is not self:
+                twin._is_unknown = True
+                if twin.origin:
+                    refuse(_AMBIGUOUS)
+        self.first_write = self.first_write or self.last_use
+        self._trace.changed[self] = None
+        self._reads.clear()
+        if not window:
+            self._base, self._patches, self.written = value, {}, {(): value}
+            return
+        for log in (self._patches, self.written):
+            log.pop(window, None)
+            log[window] = value
+
+    def twin(self, tensor: TensorView) -> Memory:
+        """The memory of what may be a view of this one, or a copy."""
+        other = Memory(tensor)
+        self._twins = other._twins = self._twins or [self]
+        self._twins.append(other)
+        return other
+
+    def cut(self, since: int) -> None:
+        """Have the tensors numbered from `since` stored, so that no kernel reaches past them."""
+
+        def stored(tensor: TensorView) -> TensorView:
+            is_free = isinstance(tensor.op, nodes.Input | nodes.Call) or not tensor.producers
+            if is_free or tensor.name < since:
+                return tensor
+            return self._trace.b.pointwise("segment_set", tensor)
+
+        self._reads.clear()
+        self._base = stored(self._base)
+        for window, value in reversed(self._patches.items()):
+            if value.name < since:
+                break
+            self._patches[window] = self.written[window] = stored(value)
+
+
+def concatenated(b: Builder, pieces: Sequence[TensorView], dim: int) -> TensorView:
+    if len(pieces) <= MAX_FUSED_PIECES:
+        return views.cat(b, pieces, dim)
+    shape = views.cat(b, pieces, dim).shape
+    return library.call(b, "concatenate", pieces, [(pieces[0].dtype, shape)], {"dim": dim})[0]
+
+
+Patch = tuple[Window, TensorView]
+
+
+def _row_of(window: Window) -> tuple[int, int] | None:
+    """(axis, index), if the window is one constant position and all of the other axes."""
+    if len(window) != 1 or not isinstance(step := window[0], Subscript) or step.ranges:
+        return None
+    (dim, position), *others = step.positions.items()
+    if others or position.constant is None or position.constant < 0:
+        return None
+    return dim, position.constant
+
+
+def _runs(patches: dict[Window, TensorView]) -> list[list[Patch]]:
+    """Group the patches that fill neighbouring rows, one after another."""
+    runs: list[list[Patch]] = []
+    last = None
+    for window, value in patches.items():
+        row = _row_of(window)
+        if row and last and row[0] == last[0] and abs(row[1] - last[1]) == 1:
+            runs[-1].append((window, value))
+        else:
+            runs.append([(window, value)])
+        last = row
+    return runs
+
+
+def _joined(b: Builder, run: list[Patch]) -> Patch:
+    if len(run) == 1:
+        return run[0]
+    rows = {row: value for window, value in run if (row := _row_of(window))}
+    (dim, first), (_, last) = min(rows), max(rows)
+    value = concatenated(b, [views.unsqueeze(b, rows[row], [dim]) for row in sorted(rows)], dim)
+    entries: list[Range | Position] = [WHOLE] * value.ndim
+    entries[dim] = Range(integer(first), integer(last + 1), sizes.as_scalar(1))
+    return (Subscript(tuple(entries)),), value

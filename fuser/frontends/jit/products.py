@@ -1,0 +1,113 @@
+"""Matrix products, which are library calls, and products of vectors, which fuse."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from fuser.frontends.jit import arrays, numbers
+from fuser.frontends.jit.arrays import Array, as_array
+from fuser.frontends.jit.registry import implements
+from fuser.frontends.jit.trace import current, refuse
+from fuser.frontends.jit.ufuncs import convert, store
+from fuser.ir import library, sizes
+
+
+def _require_equal(ours: Any, theirs: Any) -> None:
+    message = "the axes to sum over have sizes {0} and {1}."
+    current().b.check(sizes.equal(ours, theirs), message, ours, theirs)
+
+
+@implements(np.matmul)
+def _matmul(x1: Any, x2: Any, out: Any = None) -> Array:
+    x, y = as_array(x1), as_array(x2)
+    dtype = np.result_type(x.dtype, y.dtype)
+    if x.ndim == y.ndim == 1 and dtype != np.float16:
+        _require_equal(x.extents[0], y.extents[0])
+        return store(as_array(np.sum(x * y, dtype=dtype)), out)
+    product = library.matmul(current().b, convert(x, dtype), convert(y, dtype))
+    return store(arrays.result(product), out)
+
+
+@implements(np.dot)
+def _dot(a: Any, b: Any, out: Any = None) -> Array:
+    x, y = as_array(a), as_array(b)
+    if not x.ndim or not y.ndim:
+        return store(as_array(np.multiply(x, y)), out)
+    return store(_matmul(x, y) if y.ndim <= 2 else _tensordot(x, y, (-1, -2)), out)
+
+
+@implements(np.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+    x, y, axes = as_array(a), as_array(b), numbers.fixed(axes)
+    if numbers.is_number(axes):
+        axes = range(-axes, 0), range(axes)
+    ours, theirs = (np.atleast_1d(side).tolist() for side in axes)
+    count = len(ours)
+    x = as_array(np.moveaxis(x, ours, range(x.ndim - count, x.ndim)))
+    y = as_array(np.moveaxis(y, theirs, range(count)))
+    rows, columns = x.shape[: x.ndim - count], y.shape[count:]
+    for pair in zip(x.extents[len(rows) :], y.extents, strict=False):
+        _require_equal(*pair)
+    inner = numbers.product(y.shape[:count])
+    x, y = x.reshape(numbers.product(rows), inner), y.reshape(inner, numbers.product(columns))
+    return as_array(_matmul(x, y).reshape((*rows, *columns)))
+
+
+@implements(np.inner)
+def _inner(a: Any, b: Any) -> Array:
+    x, y = as_array(a), as_array(b)
+    return _dot(x, y if y.ndim < 2 or not x.ndim else y.mT)
+
+
+@implements(np.vdot)
+def _vdot(a: Any, b: Any) -> Array:
+    x = as_array(a).ravel()
+    return _matmul(np.conj(x) if x.dtype.kind == "c" else x, as_array(b).ravel())
+
+
+@implements(np.outer)
+def _outer(a: Any, b: Any, out: Any = None) -> Any:
+    return np.multiply(as_array(a).ravel()[:, None], as_array(b).ravel(), out=out)
+
+
+@implements(np.cross)
+def _cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
+    x, y = (np.moveaxis(as_array(each), axis, -1) for each in (a, b))
+    if x.shape[-1] != 3 or y.shape[-1] != 3:
+        refuse("fuser.jit takes cross products of vectors of 3 elements only.")
+    pairs = (1, 2), (2, 0), (0, 1)
+    parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in pairs]
+    return np.stack(parts, operator.index(axis))
+
+
+@implements(np.einsum)
+def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
+    """A product and a sum, which fuse. A contraction of two matrices is quicker written with @."""
+    if type(subscripts) is not str:
+        refuse("fuser.jit takes einsum's subscripts as a string.")
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    terms = [as_array(each) for each in operands]
+    names = given.split(",")
+    widths = [x.ndim - len(name.replace("...", "")) for x, name in zip(terms, names, strict=True)]
+    # Digits name the axes of an ellipsis.
+    batch = "0123456789"[: max(widths)]
+    names = [n.replace("...", batch[len(batch) - w :]) for n, w in zip(names, widths, strict=True)]
+    every = "".join(names)
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in every if c.isalpha() and every.count(c) == 1))
+    wanted = wanted.replace("...", batch)
+    if [len(name) for name in names] != [x.ndim for x in terms] or set(wanted) - set(every):
+        raise ValueError(f"einsum: the subscripts {subscripts!r} do not fit the operands")
+    letters = "".join(dict.fromkeys(wanted + every))
+    dtype = np.result_type(*(x.dtype for x in terms))
+    product: Any = None
+    for x, name in zip(terms, names, strict=True):
+        if len(set(name)) < len(name):
+            refuse("fuser.jit has no einsum with a repeated subscript. Use np.diagonal first.")
+        term = x.transpose([name.index(c) for c in letters if c in name]).astype(dtype)
+        term = term[tuple(slice(None) if c in name else None for c in letters)]
+        product = term if product is None else product * term
+    return np.sum(product, tuple(range(len(wanted), len(letters))), dtype)

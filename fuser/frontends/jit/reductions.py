@@ -1,0 +1,282 @@
+"""Reductions, scans and sorting."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fuser.frontends.jit import arrays, numbers
+from fuser.frontends.jit.arrays import Array, as_array
+from fuser.frontends.jit.registry import implements
+from fuser.frontends.jit.trace import current, data_type, refuse
+from fuser.frontends.jit.ufuncs import convert, store
+from fuser.ir import composites, library, sizes
+from fuser.ir.nodes import TensorView
+
+
+def axes_of(x: Array, axis: Any) -> list[int]:
+    if axis is None:
+        return list(range(x.ndim))
+    return sorted(normalize_axis_tuple(numbers.fixed(axis), x.ndim))
+
+
+def _reduced(x: Array, tensor: TensorView, dims: list[int]) -> Array:
+    kept = [dim for dim in range(x.ndim) if dim not in dims or tensor.ndim == x.ndim]
+    return arrays.result(tensor, tuple(kept.index(dim) for dim in x.order if dim in kept))
+
+
+def _reduce(name: str, x: Array, dtype: Any, axis: Any, keepdims: Any) -> Array:
+    b, dims = current().b, axes_of(x, axis)
+    if np.dtype(dtype) == np.bool_:
+        name = {"sum": "max", "prod": "min"}.get(name, name)
+    total = b.reduce(name, composites.widened(b, convert(x, dtype)), dims, bool(keepdims))
+    return _reduced(x, total if name.startswith("arg") else b.cast(total, data_type(dtype)), dims)
+
+
+def _sum_dtype(x: Array, dtype: Any, out: Any) -> Any:
+    if dtype is not None or out is not None:
+        return out.dtype if dtype is None else dtype
+    return {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+
+
+def _total(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
+    def total(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Array:
+        x = as_array(a)
+        dtype = _sum_dtype(x, dtype, out)
+        if where is not True:
+            x = as_array(np.where(where, x, x.dtype.type(ufunc.identity)))
+        value = _reduce(name, x, dtype, axis, keepdims)
+        if initial is not None:
+            value = ufunc(value, as_array(initial).astype(dtype))
+        return store(value, out, "unsafe")
+
+    return total
+
+
+def _extreme(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
+    def extreme(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Array:
+        x = as_array(a)
+        if initial is None:
+            if where is not True:
+                raise ValueError(f"To use a where mask, {name} needs `initial`")
+            empty = sizes.is_empty(x.extents[dim] for dim in axes_of(x, axis))
+            filled = current().b.pointwise("logical_not", empty)
+            message = f"{name}: a zero-size axis has no {name}imum. Pass `initial`."
+            if empty is not sizes.any_of():
+                current().b.check(filled, message)  # type: ignore[arg-type]
+            return store(_reduce(name, x, x.dtype, axis, keepdims), out, "unsafe")
+        initial = as_array(initial).astype(x.dtype)
+        x = x if where is True else as_array(np.where(where, x, initial))
+        return store(ufunc(_reduce(name, x, x.dtype, axis, keepdims), initial), out, "unsafe")
+
+    return extreme
+
+
+def _logical(name: str) -> Callable[..., Array]:
+    def logical(
+        a: Any, axis: Any = None, out: Any = None, keepdims: Any = False, *, where: Any = True
+    ) -> Array:
+        return _TOTALS[name](a, axis, bool, out, keepdims, where=where)
+
+    return logical
+
+
+def _position(name: str) -> Callable[..., Array]:
+    def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Array:
+        x = as_array(a)
+        axis = None if axis is None else operator.index(axis)
+        return store(arrays.result(_reduce(name, x, x.dtype, axis, keepdims).read()), out)
+
+    return position
+
+
+def _scan(name: str) -> Callable[..., Array]:
+    def scan(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
+        b, x = current().b, as_array(a)
+        if axis is None:
+            x, axis = as_array(np.ravel(x)), 0
+        if name in ("sum", "prod"):
+            dtype = _sum_dtype(x, dtype, out)
+        dtype = x.dtype if dtype is None else dtype
+        dim = normalize_axis_index(operator.index(axis), x.ndim)
+        running = b.scan(name, composites.widened(b, convert(x, dtype)), dim)
+        return store(arrays.result(b.cast(running, data_type(dtype)), x.order), out, "unsafe")
+
+    return scan
+
+
+def _along_first(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A ufunc's methods default to axis 0."""
+    return lambda a, axis=0, **options: function(a, axis, **options)
+
+
+_TOTALS = {"sum": _total("sum", np.add), "prod": _total("prod", np.multiply)}
+for _name, _ufunc, _reduction, _functions in (
+    ("sum", np.add, _TOTALS["sum"], [np.sum]),
+    ("prod", np.multiply, _TOTALS["prod"], [np.prod]),
+    ("max", np.maximum, _extreme("max", np.maximum), [np.max, np.amax]),
+    ("min", np.minimum, _extreme("min", np.minimum), [np.min, np.amin]),
+):
+    implements(*_functions)(_reduction)
+    implements((_ufunc, "reduce"))(_along_first(_reduction))
+    implements((_ufunc, "accumulate"))(_along_first(_scan(_name)))
+implements(np.any)(_logical("sum"))
+implements(np.all)(_logical("prod"))
+implements((np.logical_or, "reduce"))(_along_first(_logical("sum")))
+implements((np.logical_and, "reduce"))(_along_first(_logical("prod")))
+implements(np.argmax)(_position("argmax"))
+implements(np.argmin)(_position("argmin"))
+implements(np.cumsum)(_scan("sum"))
+implements(np.cumprod)(_scan("prod"))
+
+
+def _inexact(x: Array, dtype: Any = None) -> Array:
+    if dtype is None:
+        dtype = np.float64 if x.dtype.kind in "biu" else x.dtype
+    elif np.dtype(dtype).kind in "biu":
+        refuse("fuser.jit takes means in a float dtype only. Use astype on the result.")
+    return as_array(x.astype(dtype, copy=False))
+
+
+@implements(np.mean)
+def _mean(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Array:
+    x = _inexact(as_array(a), dtype)
+    dims = axes_of(x, axis)
+    if where is True:
+        value = _reduced(x, composites.mean(current().b, x.read(), dims, bool(keepdims)), dims)
+    else:
+        wide = np.promote_types(x.dtype, np.float32)
+        total = np.sum(x, axis, wide, keepdims=keepdims, where=where)
+        count = np.sum(np.broadcast_to(as_array(where), x.shape), axis, keepdims=keepdims)
+        value = (total / count).astype(x.dtype)
+    return store(value, out, "unsafe")
+
+
+@implements(np.var)
+def _var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    correction: Any = None,
+) -> Array:
+    x = _inexact(as_array(a), dtype)
+    dims, fewer = axes_of(x, axis), numbers.fixed(ddof if correction is None else correction)
+    fewer = int(fewer) if fewer == int(fewer) else float(fewer)
+    variance, _ = composites.var_mean(current().b, x.read(), dims, fewer, bool(keepdims))
+    return store(_reduced(x, variance, dims), out, "unsafe")
+
+
+@implements(np.std)
+def _std(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
+) -> Array:
+    return store(as_array(np.sqrt(_var(a, axis, dtype, None, *args, **options))), out, "unsafe")
+
+
+@implements(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    x, ord = _inexact(as_array(x)), numbers.fixed(ord)
+    given = range(x.ndim) if axis is None else normalize_axis_tuple(numbers.fixed(axis), x.ndim)
+    dims = tuple(given)
+    if len(dims) not in (1, 2) and (ord is not None or axis is not None):
+        raise ValueError("Improper number of dimensions to norm.")
+    total = functools.partial(np.sum, axis=dims, keepdims=keepdims)
+    if ord is None or ord == (2 if len(dims) == 1 else "fro"):
+        return np.sqrt(total(x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x))
+    size = np.abs(x)
+    if len(dims) == 2:
+        if ord not in (1, -1, math.inf, -math.inf):
+            refuse(f"fuser.jit has no matrix norm of order {ord!r}. Take it outside the function.")
+        size = np.sum(size, dims[abs(ord) != 1], keepdims=True)
+    elif ord == 0:
+        return total((x != 0).astype(size.dtype))
+    elif ord == 1:
+        return total(size)
+    elif abs(ord) != math.inf:
+        return total(size**ord) ** (1 / ord)
+    if ord > 0:
+        return np.max(size, dims, keepdims=keepdims, initial=0)
+    return np.min(size, dims, keepdims=keepdims)
+
+
+@implements(np.ptp)
+def _ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.sum(as_array(a).astype(bool), axis, keepdims=keepdims)
+
+
+@implements(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Any:
+    x = as_array(a)
+    if weights is None:
+        return np.mean(x, axis, keepdims=keepdims)
+    w = as_array(weights)
+    if w.ndim != x.ndim:
+        w = w[(..., *[None] * (x.ndim - 1 - normalize_axis_index(operator.index(axis), x.ndim)))]
+    dtype = np.result_type(_inexact(x).dtype, w.dtype)
+    scale = np.sum(np.broadcast_to(w, x.shape), axis, dtype, keepdims=keepdims)
+    return np.sum(x.astype(dtype) * w, axis, keepdims=keepdims) / scale
+
+
+@implements(np.nansum)
+def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
+    return np.sum(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
+
+
+@implements(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
+    return _mean(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
+
+
+@implements(np.allclose)
+def _allclose(*args: Any, **options: Any) -> Any:
+    return np.all(np.isclose(*args, **options))
+
+
+@implements(np.argsort)
+def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    x = as_array(np.ravel(a) if axis is None else a)
+    return Array(library.argsort(current().b, x.read(), -1 if axis is None else int(axis)))
+
+
+@implements(np.sort)
+def _sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    x, axis = (np.ravel(a), -1) if axis is None else (a, axis)
+    return np.take_along_axis(x, np.argsort(x, axis), axis)

@@ -1,0 +1,392 @@
+"""Functions that rearrange, join, divide or surround arrays."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fuser.frontends.jit import arrays, numbers
+from fuser.frontends.jit.arrays import Array, as_array
+from fuser.frontends.jit.memory import concatenated
+from fuser.frontends.jit.numbers import as_size, fixed, is_number
+from fuser.frontends.jit.registry import implements
+from fuser.frontends.jit.subscripts import with_new_axes
+from fuser.frontends.jit.trace import current, refuse
+from fuser.frontends.jit.ufuncs import convert, store
+from fuser.frontends.jit.windows import Permute, Reshape, Stretch
+from fuser.ir import composites, views
+from fuser.ir.reshape import reshape
+from fuser.ir.scalars import ONE
+
+
+def as_shape(shape: Any) -> tuple[Any, ...]:
+    return (shape,) if is_number(shape) or getattr(shape, "ndim", 1) == 0 else tuple(shape)
+
+
+def _axes(axis: Any, rank: int) -> list[int]:
+    return list(normalize_axis_tuple(fixed(axis), rank))
+
+
+def _axis(axis: Any, rank: int) -> int:
+    return _axes(operator.index(axis), rank)[0]
+
+
+def _along(x: Any, dim: int, entry: Any) -> Any:
+    return x[(*[slice(None)] * dim, entry)]
+
+
+implements(np.shape)(lambda a: as_array(a).shape)
+implements(np.ndim)(lambda a: as_array(a).ndim)
+implements(np.size)(lambda a, axis=None: as_array(a).size if axis is None else a.shape[axis])
+
+
+@implements(np.transpose)
+def _transpose(a: Any, axes: Any = None) -> Array:
+    x = as_array(a)
+    dims = list(reversed(range(x.ndim))) if axes is None else _axes(axes, x.ndim)
+    if len(dims) != x.ndim:
+        raise ValueError("axes don't match array")
+    if dims == sorted(dims):
+        return x
+    return x.through(Permute(tuple(dims)), tuple(map(dims.index, x.order)), x.is_dense)
+
+
+@implements(np.swapaxes)
+def _swapaxes(a: Any, axis1: Any, axis2: Any) -> Array:
+    dims, i, j = list(range(a.ndim)), _axis(axis1, a.ndim), _axis(axis2, a.ndim)
+    dims[i], dims[j] = j, i
+    return _transpose(a, dims)
+
+
+@implements(np.moveaxis)
+def _moveaxis(a: Any, source: Any, destination: Any) -> Array:
+    moved = dict(zip(_axes(destination, a.ndim), _axes(source, a.ndim), strict=True))
+    others = (dim for dim in range(a.ndim) if dim not in moved.values())
+    return _transpose(a, [moved[dim] if dim in moved else next(others) for dim in range(a.ndim)])
+
+
+@implements(np.reshape)
+def _reshape(a: Any, shape: Any, order: str = "C") -> Array:
+    b, x, shape = current().b, as_array(a), as_shape(shape)
+    if order == "F":
+        return _transpose(_reshape(x.T, shape[::-1]))
+    if order != "C":
+        refuse(f"fuser.jit does not reshape in order {order!r}. Use 'C' or 'F'.")
+    if x.is_scalar:
+        x = Array(x.read())
+    wanted = [-1 if numbers.example(size) < 0 and size < 0 else as_size(size) for size in shape]
+    tensor = reshape(b, x.read(), wanted)
+    old, new = ([n for n in each if n is not ONE] for each in (x.extents, tensor.shape))
+    if x.is_row_major or len(old) <= 1 or old == new:
+        return x.through(Reshape(tensor.shape), None, x.is_row_major)
+    array = Array(tensor, None, x.memory.twin(tensor))
+    array.is_dense, array.is_writable = False, x.is_writable
+    return array
+
+
+@implements(np.ravel)
+def _ravel(a: Any, order: str = "C") -> Array:
+    x = as_array(a.T if order == "F" else a)
+    flat = _reshape(x, -1, "C" if order == "F" else order)
+    if x.is_row_major or x.ndim != 1:
+        return flat
+    return Array(flat.read(), None, x.memory.twin(flat.read()))
+
+
+@implements(np.expand_dims)
+def _expand_dims(a: Any, axis: Any) -> Array:
+    x = as_array(a)
+    return with_new_axes(x[...], sorted(_axes(axis, x.ndim + len(as_shape(axis)))))
+
+
+@implements(np.squeeze)
+def _squeeze(a: Any, axis: Any = None) -> Any:
+    x = as_array(a)
+    dims = [d for d, n in enumerate(x.shape) if n == 1] if axis is None else _axes(axis, x.ndim)
+    views.squeeze(current().b, x.read(), dims)
+    return x[(*(0 if dim in dims else slice(None) for dim in range(x.ndim)), ...)]
+
+
+def _at_least(rank: int) -> Callable[..., Any]:
+    def at_least(*given: Any) -> Any:
+        each = [x[(*[None] * (rank - x.ndim), ...)] for x in map(as_array, given)]
+        return each[0] if len(each) == 1 else tuple(each)
+
+    return at_least
+
+
+implements(np.atleast_1d)(_at_least(1))
+implements(np.atleast_2d)(_at_least(2))
+
+
+@implements(np.broadcast_to)
+def _broadcast_to(array: Any, shape: Any) -> Array:
+    view = as_array(array).through(Stretch(tuple(map(as_size, as_shape(shape)))), None, False)
+    view.is_writable = False
+    return view
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*given: Any) -> tuple[Array, ...]:
+    common: Any = False
+    for each in given:
+        common = np.logical_or(common, as_array(each))
+    return tuple(_broadcast_to(each, common.shape) for each in given)
+
+
+@implements(np.meshgrid)
+def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Any, ...]:
+    dims = list(range(len(xi)))
+    if indexing == "xy":
+        dims[:2] = dims[:2][::-1]
+    lines = [
+        with_new_axes(_ravel(x), [other for other in range(len(xi)) if other != dim])
+        for dim, x in zip(dims, xi, strict=True)
+    ]
+    return tuple(grid.copy() for grid in (lines if sparse else _broadcast_arrays(*lines)))
+
+
+@implements(np.flip)
+def _flip(m: Any, axis: Any = None) -> Any:
+    dims = range(m.ndim) if axis is None else _axes(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if dim in dims else 1) for dim in range(m.ndim))]
+
+
+implements(np.flipud)(lambda m: m[::-1])
+implements(np.fliplr)(lambda m: m[:, ::-1])
+
+
+@implements(np.concatenate)
+def _concatenate(given: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Array:
+    pieces = [as_array(piece) for piece in given]
+    if axis is None:
+        pieces, axis = [_ravel(piece) for piece in pieces], 0
+    if dtype is None:
+        dtype = np.result_type(*dict.fromkeys(piece.dtype for piece in pieces))
+    dim = _axis(axis, pieces[0].ndim)
+    joined = concatenated(current().b, [convert(piece, dtype) for piece in pieces], dim)
+    return store(Array(joined, arrays.common_order(pieces, joined.ndim)), out)
+
+
+@implements(np.stack)
+def _stack(given: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Array:
+    return _concatenate([_expand_dims(piece, axis) for piece in given], axis, out, dtype=dtype)
+
+
+@implements(np.hstack)
+def _hstack(tup: Any, *, dtype: Any = None) -> Array:
+    pieces = [_at_least(1)(piece) for piece in tup]
+    return _concatenate(pieces, int(pieces[0].ndim > 1), dtype=dtype)
+
+
+@implements(np.vstack)
+def _vstack(tup: Any, *, dtype: Any = None) -> Array:
+    return _concatenate([_at_least(2)(piece) for piece in tup], dtype=dtype)
+
+
+@implements(np.dstack)
+def _dstack(tup: Any) -> Array:
+    pieces = [_at_least(2)(piece) for piece in tup]
+    return _concatenate([x[..., None] if x.ndim == 2 else x for x in pieces], 2)
+
+
+@implements(np.column_stack)
+def _column_stack(tup: Any) -> Array:
+    return _concatenate([x if x.ndim > 1 else _at_least(2)(x).T for x in map(as_array, tup)], 1)
+
+
+@implements(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Array:
+    return _concatenate([arr, values], axis)
+
+
+@implements(np.array_split)
+def _array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
+    dim = _axis(axis, ary.ndim)
+    if is_number(indices_or_sections):
+        count = operator.index(indices_or_sections)
+        each, extra = divmod(ary.shape[dim], count)
+        cuts = [each * n + numbers.on_host(min, extra, n) for n in range(1, count)]
+    else:
+        cuts = list(indices_or_sections)
+    return [_along(ary, dim, slice(*pair)) for pair in itertools.pairwise([0, *cuts, None])]
+
+
+@implements(np.split)
+def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
+    if is_number(indices_or_sections):
+        count, size = operator.index(indices_or_sections), ary.shape[_axis(axis, ary.ndim)]
+        if size % count:
+            raise ValueError("array split does not result in an equal division")
+        indices_or_sections = [size // count * n for n in range(1, count)]
+    return _array_split(ary, indices_or_sections, axis)
+
+
+implements(np.hsplit)(lambda ary, sections: _split(ary, sections, int(ary.ndim > 1)))
+implements(np.vsplit)(lambda ary, sections: _split(ary, sections))
+
+
+def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
+    """A (before, after) for each axis, from any of the forms that `np.pad` takes."""
+    rows = as_shape(given)
+    if all(is_number(row) or getattr(row, "ndim", 1) == 0 for row in rows):
+        rows = (rows,)
+    pairs = [tuple(row) * (2 // len(row)) for row in rows] * (rank if len(rows) == 1 else 1)
+    if len(pairs) != rank or not all(pairs):
+        raise ValueError(f"pad: these widths or values do not fit an array of rank {rank}")
+    return pairs
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+    b, x = current().b, as_array(array)
+    order = x.order if x.order == tuple(reversed(range(x.ndim))) and x.is_dense else None
+    fillers = _pairs(constant_values, x.ndim)
+    for dim, (before, after) in enumerate(_pairs(pad_width, x.ndim)):
+        widths = [b.extent("pad", as_size(width)) for width in (before, after)]
+        first, last = fillers[dim]
+        if mode == "constant" and first is last and is_number(first):
+            x = Array(
+                views.pad(b, x.read(), {dim: (widths[0], widths[1])}, convert(first, x.dtype))
+            )
+            continue
+        size = x.shape[dim]
+        if mode in ("constant", "edge"):
+            ends = fillers[dim] if mode == "constant" else _ends(x, dim, 1, 1)
+            left, right = (
+                _broadcast_to(end, (*x.shape[:dim], width, *x.shape[dim + 1 :])).astype(x.dtype)
+                for end, width in zip(ends, (before, after), strict=True)
+            )
+        elif mode not in ("wrap", "reflect", "symmetric"):
+            refuse(f"fuser.jit does not pad in mode {mode!r}. Pad outside the function.")
+        elif before < size and after < size:
+            left, right = _borders(x, dim, before, after, mode)
+        else:
+            x = _along(x, dim, np.pad(np.arange(fixed(size)), fixed((before, after)), mode))
+            continue
+        x = _concatenate([left, x, right], dim)
+    return Array(x.read(), order)
+
+
+def _ends(x: Array, dim: int, first: Any, last: Any) -> tuple[Any, Any]:
+    return _along(x, dim, slice(first)), _along(x, dim, slice(x.shape[dim] - last, None))
+
+
+def _borders(x: Array, dim: int, before: Any, after: Any, mode: str) -> tuple[Any, Any]:
+    if mode == "wrap":
+        return _ends(x, dim, after, before)[::-1]
+    skip = int(mode == "reflect")
+    mirrored = _along(_flip(x, dim), dim, slice(skip, skip + after))
+    return _flip(_along(x, dim, slice(skip, skip + before)), dim), mirrored
+
+
+@implements(np.roll)
+def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    x = as_array(a)
+    if axis is None:
+        return _reshape(_roll(_ravel(x), shift, 0), x.shape)
+    shifts, axes = as_shape(shift), as_shape(axis)
+    count, b, tensor = max(len(shifts), len(axes)), current().b, x.read()
+    for by, each in zip(shifts * (count // len(shifts)), axes * (count // len(axes)), strict=True):
+        dim = _axis(each, x.ndim)
+        # The remainder by a size of 0 is 0.
+        cut: Any = b.pointwise("remainder", as_size(-by), x.extents[dim])
+        parts = [views.Range(b.extent("roll", cut)), views.Range(0, cut)]
+        joined = views.cat(b, [views.slice_axes(b, tensor, {dim: part}) for part in parts], dim)
+        tensor = views.expand(b, joined, x.extents)
+    return Array(tensor, x.order)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
+    x = as_array(a)
+    dim = _axis(axis, x.ndim)
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    if n and (prepend is not None or append is not None):
+        edge = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
+        pieces = [as_array(piece) for piece in (prepend, x, append) if piece is not None]
+        x = _concatenate([p if p.ndim else _broadcast_to(p, edge) for p in pieces], dim)
+    differ = np.not_equal if x.dtype == np.bool_ else np.subtract
+    for _ in range(n):
+        x = differ(_along(x, dim, slice(1, None)), _along(x, dim, slice(-1)))
+    return x
+
+
+@implements(np.repeat)
+def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    x, dim = (_ravel(a), 0) if axis is None else (as_array(a), _axis(axis, np.ndim(a)))
+    if not is_number(repeats):
+        counts = as_array(repeats).concrete(
+            "the size of this repeat depends on the contents of an array. Pass one count."
+        )
+        return _along(x, dim, np.repeat(np.arange(fixed(x.shape[dim])), counts))
+    before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
+    spread = _broadcast_to(_expand_dims(x, dim + 1), (*before, size, repeats, *after))
+    return _reshape(spread.copy(), (*before, size * repeats, *after))
+
+
+@implements(np.tile)
+def _tile(A: Any, reps: Any) -> Array:
+    x = _at_least(len(as_shape(reps)))(A)
+    counts = (1,) * (x.ndim - len(as_shape(reps))) + as_shape(reps)
+    pairs = list(zip(counts, x.shape, strict=True))
+    spread = with_new_axes(x, list(range(0, 2 * x.ndim, 2)))
+    spread = _broadcast_to(spread, [size for pair in pairs for size in pair])
+    return _reshape(spread.copy(), [count * size for count, size in pairs])
+
+
+def _triangle(keep: Callable[..., Any]) -> Callable[..., Array]:
+    def triangle(m: Any, k: Any = 0) -> Array:
+        x = as_array(m)
+        x = _broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
+        return Array(keep(current().b, x.read(), as_size(k)))
+
+    return triangle
+
+
+implements(np.triu)(_triangle(composites.triu))
+implements(np.tril)(_triangle(composites.tril))
+
+
+@implements(np.diagonal)
+def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
+    x = _moveaxis(a, (axis1, axis2), (-2, -1))
+    x = x[..., offset:] if offset >= 0 else x[..., -offset:, :]
+    steps = Array(current().b.iota(as_size(numbers.on_host(min, *x.shape[-2:]))))
+    tensor = x[..., steps, steps].read()
+    array = Array(tensor, None, x.memory.twin(tensor))
+    array.is_writable = False
+    return array
+
+
+@implements(np.trace)
+def _trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Any:
+    x = Array(as_array(a).read())  # a copy, so that the array may still be written to
+    return np.sum(_diagonal(x, offset, axis1, axis2), -1, dtype)
+
+
+def _on_diagonal(rows: Any, columns: Any) -> Any:
+    down, across = (Array(current().b.iota(as_size(size))) for size in (rows, columns))
+    return down[:, None] == across
+
+
+@implements(np.diag)
+def _diag(v: Any, k: Any = 0) -> Any:
+    if v.ndim != 1:
+        return _diagonal(v, k)
+    square = np.where(_on_diagonal(v.size, v.size), v, v.dtype.type(0))
+    above, below = (k, 0) if k >= 0 else (0, -k)
+    return _pad(square, ((below, above), (above, below)))
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        refuse("fuser.jit fills the diagonal of a matrix only. Use np.where for other ranks.")
+    store(as_array(val), a, "unsafe", where=_on_diagonal(*a.shape))

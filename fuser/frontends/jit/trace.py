@@ -1,0 +1,231 @@
+"""The state of one trace: the fusion so far, and the script that will feed and guard it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+import fuser
+from fuser.arguments import Argument, TensorInfo
+from fuser.dtypes import DataType
+from fuser.errors import DefinitionError, SourceLine
+from fuser.frontends.jit.script import Action, Slot, Test, Writer
+from fuser.graphs import postorder
+from fuser.ir import evaluate_scalars, nodes, reference, scalars
+from fuser.ir.builder import Builder
+from fuser.ir.nodes import Fusion, Result, TensorView
+from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size
+
+if TYPE_CHECKING:
+    from fuser.frontends.jit.memory import Memory
+
+# Loops are unrolled, so these bound the time to trace and to compile.
+MAX_OPS = 30_000
+MAX_SCRIPT_LINES = 100_000
+
+NumPyArray = np.ndarray[Any, np.dtype[Any]]
+
+_SITE = os.path.dirname(os.path.dirname(np.__file__))
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(fuser.__file__), f"{_SITE}/numpy", f"{_SITE}/scipy")
+)
+_DTYPES = {dtype.value: dtype for dtype in DataType}
+_HOST_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "minimum": min,
+    "maximum": max,
+}
+
+
+def user_line() -> SourceLine:
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
+        frame = frame.f_back
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def refuse(message: str) -> NoReturn:
+    error = DefinitionError(f"{user_line()}: {message}")
+    if is_tracing():
+        current().refusal = current().refusal or error
+    raise error
+
+
+@functools.cache
+def _lookup_dtype(dtype: np.dtype[Any]) -> DataType | None:
+    return _DTYPES.get(dtype.name)
+
+
+def data_type(dtype: Any) -> DataType:
+    dtype = np.dtype(dtype)
+    return _lookup_dtype(dtype) or refuse(
+        f"fuser.jit has no arrays of dtype {dtype}. Convert to a boolean, integer, float or "
+        "complex dtype outside the function."
+    )
+
+
+class _Builder(Builder):
+    @property
+    def tensor_count(self) -> int:
+        return len(self._tensors)
+
+    def where(self) -> SourceLine:
+        return user_line()
+
+    def fail(self, message: str) -> NoReturn:
+        refuse(message)
+
+    def _count_op(self) -> None:
+        self._ops += 1
+        if self._ops > MAX_OPS:
+            _refuse_length()
+
+
+def _refuse_length() -> NoReturn:
+    refuse(
+        f"the function unrolls to more than {MAX_OPS:,} ops. Decorate the loop's body with "
+        "fuser.jit, and call that from a plain Python loop."
+    )
+
+
+class Trace:
+    def __init__(self, script: Writer) -> None:
+        self.b = _Builder()
+        self.script = script
+        # For each input of the fusion: its slot, and what it is in the call being traced.
+        self.slots: list[Slot] = []
+        self.values: list[Any] = []
+        self._arguments: list[Argument] = []
+        self.evaluate = evaluate_scalars.evaluator(self._arguments)
+        # The arrays that came from outside, and so may be written to or overlap.
+        self.outer: list[Memory] = []
+        # What was made or written since a long loop last began its body.
+        self.changed: weakref.WeakKeyDictionary[Memory, None] = weakref.WeakKeyDictionary()
+        # Kept so that an `except` in the traced code cannot turn it into another answer.
+        self.refusal: DefinitionError | None = None
+        self.clock = self._last_cut = 0
+        self._fixed: set[int] = set()
+        self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
+        self._host: dict[Scalar, Slot] = {}
+
+    def tick(self) -> int:
+        """The next moment. It orders reads and writes."""
+        self.clock += 1
+        if len(self.script) > MAX_SCRIPT_LINES:
+            _refuse_length()
+        return self.clock
+
+    def cut(self) -> None:
+        """Keep the kernels of what follows apart from those of what came before."""
+        self.tick()
+        changed, since = list(self.changed), self._last_cut
+        self.changed.clear()
+        for memory in changed:
+            memory.cut(since)
+        self._last_cut = self.b.tensor_count
+
+    def tensor_input(self, slot: Slot, value: NumPyArray, fixed: bool = False) -> TensorView:
+        """A `fixed` array is a constant of the trace."""
+        dtype = data_type(value.dtype)
+        if fixed:
+            self._fixed.add(len(self.slots))
+        self._add(slot, value, TensorInfo(dtype, value.shape, (0,) * value.ndim))
+        shape = value.shape if fixed else [None] * value.ndim
+        return self.b.tensor_input(dtype, shape, symbolic=True)
+
+    def scalar_input(self, slot: Slot, value: Any, dtype: DataType) -> Scalar:
+        if (slot, dtype) not in self._inputs:
+            self._add(slot, value, value.item() if isinstance(value, np.generic) else value)
+            self._inputs[slot, dtype] = self.b.scalar_input(dtype)
+        return self._inputs[slot, dtype]
+
+    def _add(self, slot: Slot, value: Any, argument: Argument) -> None:
+        self.slots.append(slot)
+        self.values.append(value)
+        self._arguments.append(argument)
+
+    def host_slot(self, size: Scalar) -> Slot:
+        """Have the script work out a size."""
+        done = self._host
+        for node in postorder([size], lambda s: () if s in done else scalars.operands_of(s)):
+            if node not in done:
+                done[node] = self._host_line(node)
+        return done[size]
+
+    def _host_line(self, node: Scalar) -> Slot:
+        script = self.script
+        if isinstance(node, Constant):
+            return script.constant(node.value)
+        if isinstance(node, ScalarInput):
+            slot, is_python = self.slots[node.position], type(self.values[node.position]) is int
+            return slot if is_python else script.call(int, slot)
+        if isinstance(node, Size):
+            shape = script.fetch(Action.ATTRIBUTE, "shape", self.slots[node.position])
+            return script.fetch(Action.ITEM, node.axis, shape)
+        assert isinstance(node, ScalarOp)
+        operands = [self._host[operand] for operand in node.operands]
+        if node.op in _HOST_ARITHMETIC:
+            return script.call(_HOST_ARITHMETIC[node.op], *operands)
+        compute = functools.partial(evaluate_scalars.compute, node)
+        return script.call(compute, script.fetch(Action.TUPLE, None, *operands))
+
+    def concrete(self, tensor: TensorView) -> NumPyArray | None:
+        """The contents, if they come from no outer array. Guards the numbers that they need."""
+        tensors = postorder([tensor], lambda t: t.producers)
+        if any(isinstance(t.op, nodes.Input) and t.op.position not in self._fixed for t in tensors):
+            return None
+        needed = [v for t in tensors for v in (*t.operands, *t.shape) if isinstance(v, Scalar)]
+        for step in (step for t in tensors for step in t.domain.transforms):
+            needed += [field for field in vars(step).values() if isinstance(field, Scalar)]
+        for leaf in scalars.walk(needed):
+            if isinstance(leaf, Size):
+                self.script.require(self.host_slot(leaf), Test.EQUALS, self.evaluate(leaf))
+            elif isinstance(leaf, ScalarInput):
+                slot, value = self.slots[leaf.position], self.values[leaf.position]
+                self.script.require(slot, Test.EQUALS, value)
+
+        fusion = Fusion(tuple(self.b.inputs), (Result(tensor),), checks=self.b.finish().checks)
+        return reference.evaluate(fusion, self.values)[0]
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+
+
+_thread = _Thread()
+
+
+def is_tracing() -> bool:
+    return _thread.trace is not None
+
+
+def current() -> Trace:
+    return _thread.trace or refuse_leak()
+
+
+def refuse_leak() -> NoReturn:
+    refuse(
+        "this value belongs to a jitted function that has returned, or to another thread. "
+        "Return it from that function instead of keeping it."
+    )
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    outer, _thread.trace = _thread.trace, trace
+    try:
+        yield
+    finally:
+        _thread.trace = outer

@@ -1,0 +1,400 @@
+"""Elementwise functions. NumPy itself picks each one's dtypes."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fuser.dtypes import DataType
+from fuser.frontends.jit import arrays, numbers
+from fuser.frontends.jit.arrays import Array, as_array
+from fuser.frontends.jit.numbers import Number, example, is_number
+from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements
+from fuser.frontends.jit.trace import current, data_type, refuse
+from fuser.ir import views
+from fuser.ir.nodes import TensorView, Value
+from fuser.ir.scalars import Constant
+from fuser.ops.table import OPS, Rule
+
+
+def op(name: str, *operands: Any) -> Any:
+    return current().b.pointwise(name, *operands)
+
+
+def _row(name: str) -> Callable[..., Any]:
+    def build(*operands: Value) -> Any:
+        if OPS[name].rule is Rule.LOGICAL:
+            operands = tuple(map(truth, operands))
+        return op(name, *operands)
+
+    return build
+
+
+def truth(x: Any) -> Any:
+    return x if x.dtype is DataType.Bool else op("ne", x, 0)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    fixed = exponent.value if isinstance(exponent, Constant) else None
+    if base.dtype.is_integer and fixed is not None and fixed.real < 0:
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    if fixed == 2:
+        return op("mul", base, base)
+    if base.dtype.is_float and fixed in (0.5, -1):
+        return op("sqrt" if fixed == 0.5 else "reciprocal", base)
+    if fixed in (3, 4) and base.dtype.itemsize > 2:
+        square = op("mul", base, base)
+        return op("mul", square, base if fixed == 3 else square)
+    return op("pow", base, exponent)
+
+
+def _sign(x: Any) -> Any:
+    return op("where", op("isnan", x), x, op("sign", x)) if x.dtype.is_float else op("sign", x)
+
+
+def _heaviside(x: Any, at_zero: Any) -> Any:
+    return op("where", op("eq", x, 0), at_zero, op("maximum", _sign(x), 0))
+
+
+def _lcm(x: Any, y: Any) -> Any:
+    return op("mul", op("floor_divide", op("abs", x), op("gcd", x, y)), op("abs", y))
+
+
+_SAME_NAME = (
+    "add floor_divide remainder fmod sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan "
+    "sinh cosh tanh hypot logaddexp maximum minimum fmax fmin floor ceil trunc copysign nextafter "
+    "signbit isnan isinf isfinite logical_and logical_or logical_xor logical_not bitwise_and "
+    "bitwise_or bitwise_xor gcd"
+)
+_OTHER_NAME = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "truediv",
+    "negative": "neg",
+    "positive": "set",
+    "absolute": "abs",
+    "fabs": "abs",
+    "rint": "round",
+    "conjugate": "conj",
+    "invert": "bitwise_not",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    "arctan2": "atan2",
+} | {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+_COMPARISONS = {
+    np.equal: "eq",
+    np.not_equal: "ne",
+    np.less: "lt",
+    np.less_equal: "le",
+    np.greater: "gt",
+    np.greater_equal: "ge",
+}
+_FORMULAS: dict[object, Callable[..., Any]] = {
+    **{getattr(np, name): _row(name) for name in _SAME_NAME.split()},
+    **{getattr(np, name): _row(row) for name, row in _OTHER_NAME.items()},
+    **{ufunc: _row(row) for ufunc, row in _COMPARISONS.items()},
+    **dict.fromkeys((np.power, np.float_power), _power),
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: op("mul", x, math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: op("mul", x, 180 / math.pi)),
+    np.square: lambda x: op("mul", x, x),
+    np.reciprocal: lambda x: op("div", 1, x) if x.dtype.is_integer else op("reciprocal", x),
+    np.sign: _sign,
+    np.heaviside: _heaviside,
+    np.lcm: _lcm,
+}
+_SCIPY: dict[str, Callable[..., Any]] = {
+    **{name: _row(name) for name in ("erf", "erfc", "erfinv", "erfcinv")},
+    "expit": _row("sigmoid"),
+    "gammaln": _row("lgamma"),
+    "ndtr": lambda x: op("mul", op("erfc", op("mul", x, -math.sqrt(0.5))), 0.5),
+}
+
+
+def _formula(ufunc: np.ufunc) -> Callable[..., Any] | None:
+    if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
+        return _SCIPY.get(ufunc.__name__)
+    return _FORMULAS.get(ufunc)
+
+
+def operand(value: Any) -> Any:
+    return value if is_number(value) else as_array(value)
+
+
+def _kind(value: Any) -> Any:
+    """A dtype, or the type of a Python number, which gives way to the other operand's."""
+    held = example(value)
+    if type(held) in (int, float, complex):
+        return type(held)
+    return held.dtype if type(held) is Array else np.asarray(held).dtype
+
+
+def result_type(*values: Any) -> np.dtype[Any]:
+    return np.result_type(*(v.dtype if type(v) is Array else example(v) for v in values))
+
+
+def convert(value: Any, dtype: Any) -> Any:
+    """An array as a tensor of `dtype`, or a number as a scalar."""
+    if is_number(value):
+        return numbers.as_scalar(value, data_type(dtype))
+    tensor = as_array(value).read()
+    if np.dtype(dtype) == np.bool_:
+        return truth(tensor)
+    return current().b.cast(tensor, data_type(dtype))
+
+
+def as_tensor(value: Value) -> TensorView:
+    if isinstance(value, TensorView):
+        return value
+    return views.full(current().b, (), value, value.dtype)
+
+
+def combined(value: Value, operands: Sequence[Any]) -> Array:
+    tensor = as_tensor(value)
+    return arrays.result(tensor, arrays.common_order(operands, tensor.ndim))
+
+
+def store(value: Array, out: Any, casting: Any = "same_kind", where: Any = True) -> Array:
+    """Honour an `out=` argument."""
+    if out is None:
+        return value
+    if type(out) is not Array or out.is_scalar:
+        refuse(
+            "this writes to an array that fuser.jit did not see being made. Wrap it in np.array() "
+            "first, or write `a = a + b` for `a += b`."
+        )
+    if not np.can_cast(value.dtype, out.dtype, casting):
+        raise TypeError(f"Cannot cast a result from {value.dtype} to {out.dtype} by {casting!r}")
+    if value.ndim > out.ndim:
+        raise ValueError(f"An output of rank {out.ndim} cannot hold one of rank {value.ndim}")
+    stored = convert(value, out.dtype)
+    if where is not True:
+        stored = op("where", convert(where, bool), stored, out.read())
+    out.write(stored)
+    return out
+
+
+@implements(np.ufunc)
+def dispatch(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    if method == "__call__" and all(map(is_number, inputs)) and not options and ufunc.nout == 1:
+        return numbers.on_host(ufunc, *inputs)
+    if "out" in options and ufunc.nout == 1:
+        options = options | {"out": options["out"][0]}
+    if special := IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method)):
+        return special(*inputs, **options)
+    if method == "outer":
+        x, y = map(as_array, inputs)
+        return ufunc(x[(..., *[None] * y.ndim)], y, **options)
+    if method == "__call__" and (formula := _formula(ufunc)):
+        return _apply(ufunc, formula, inputs, **options)
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    return on_constants(getattr(ufunc, method), name, inputs, options)
+
+
+def _apply(
+    ufunc: np.ufunc,
+    formula: Callable[..., Any],
+    inputs: Sequence[Any],
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Array:
+    operands = [operand(value) for value in inputs]
+    kinds = tuple(map(_kind, operands))
+    signature: Any = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
+    *dtypes, _ = ufunc.resolve_dtypes((*kinds, None), signature=signature, casting=casting)
+    if ufunc is np.power and type(operands[1]) is Number and dtypes[1].kind in "iu":
+        if operands[1] < 0:
+            raise ValueError("Integers to negative integer powers are not allowed.")
+    if ufunc in _COMPARISONS and all(each.kind in "iu" for each in dtypes):
+        value = _compare_integers(formula, operands, dtypes)
+    else:
+        value = formula(*map(convert, operands, dtypes))
+    return store(combined(value, operands), out, casting, where)
+
+
+def _compare_integers(
+    compare: Callable[..., Any], operands: list[Any], dtypes: list[np.dtype[Any]]
+) -> Any:
+    """NumPy compares integers by value, even where no dtype holds both."""
+    for side, value in enumerate(operands):
+        limits = np.iinfo(dtypes[side])
+        if type(example(value)) is int and not limits.min <= value <= limits.max:
+            pair = [0, 0]
+            pair[side] = 1 if value > 0 else -1
+            answer = compare(*(convert(each, np.int64) for each in pair))
+            return views.full_like(current().b, operands[1 - side].read(), answer, DataType.Bool)
+    values = list(map(convert, operands, dtypes))
+    if dtypes[0] == dtypes[1]:
+        return compare(*values)
+    signed = [dtype.kind for dtype in dtypes].index("i")
+    if_negative = compare(*(convert(int(side != signed), np.int64) for side in range(2)))
+    otherwise = compare(*(current().b.cast(value, DataType.UInt64) for value in values))
+    return op("where", op("lt", values[signed], 0), if_negative, otherwise)
+
+
+def on_constants(function: Callable[..., Any], name: str, args: Any, options: Any) -> Any:
+    """Let NumPy run a function that we lack, if no argument's contents go into it."""
+
+    def concrete(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(concrete, value))
+        if type(value) is not Array:
+            return numbers.fixed(value)
+        return value.concrete(_ADVICE.get(name, _UNKNOWN).format(name))
+
+    def traced(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(traced, value))
+        if type(value) is not np.ndarray:
+            return value
+        array = arrays.constant(value)
+        array.is_writable = value.flags.writeable
+        return array
+
+    return traced(function(*concrete(args), **{k: concrete(v) for k, v in options.items()}))
+
+
+_UNKNOWN = (
+    "fuser.jit does not support `{}`. Write it with other NumPy functions, or call it outside the "
+    "function and pass in the result."
+)
+_ADVICE = dict.fromkeys(
+    ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress", "bincount"),
+    "the size of what `{}` gives depends on the contents of an array. Mask with "
+    "np.where(condition, a, b), or call it outside the function.",
+)
+
+
+@implements(np.divmod)
+def _divmod(x: Any, y: Any) -> Any:
+    return np.floor_divide(x, y), np.remainder(x, y)
+
+
+@implements(np.where)
+def _where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return on_constants(np.nonzero, "nonzero", [condition], {})
+    condition, x, y = map(operand, (condition, *choices))
+    dtype = result_type(x, y)
+    value = op("where", convert(condition, bool), convert(x, dtype), convert(y, dtype))
+    array = combined(value, [condition, x, y])
+    array.is_scalar = False
+    return array
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    dtype = result_type(*map(operand, [*choicelist, default]))
+    chosen = as_array(default).astype(dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        chosen = _where(condition, choice, chosen)
+    return chosen
+
+
+@implements(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Any:
+    low, high = named.pop("min", a_min), named.pop("max", a_max)
+    a = as_array(a)
+    if a.dtype.kind in "iu":
+        limits = np.iinfo(a.dtype)
+        low = None if type(example(low)) is int and low <= limits.min else low
+        high = None if type(example(high)) is int and high >= limits.max else high
+    value = a.astype(result_type(a, *(operand(v) for v in (low, high) if v is not None)))
+    value = value if low is None else np.maximum(value, low)
+    value = value if high is None else np.minimum(value, high)
+    return store(value[()], out, **named)
+
+
+@implements(np.round, np.around)
+def _round(a: Any, decimals: int = 0, out: Any = None) -> Any:
+    if is_number(a):
+        return numbers.on_host(np.round, a, decimals)
+    decimals = operator.index(decimals)
+    scale = 10.0 ** abs(decimals)
+    if a.dtype.kind in "iu":
+        value = +a if decimals >= 0 else (np.rint(a / scale) * scale).astype(a.dtype)
+    elif decimals:
+        value = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+    else:
+        value = np.rint(a)
+    return store(value, out)
+
+
+def _part(name: str) -> Callable[[Any], Any]:
+    def part(val: Any) -> Any:
+        if is_number(val):
+            return getattr(val, name)
+        if name == "real" and val.dtype.kind != "c":
+            return val
+        value = op(name, val.read()) if val.dtype.kind == "c" else np.zeros_like(val).read()
+        array = combined(value, [val])
+        if not array.is_scalar:
+            # NumPy's is a view, which a write to either would have to reach.
+            array.memory, array.is_writable = val.memory.twin(array.read()), False
+        return array
+
+    return part
+
+
+implements(np.real)(_part("real"))
+implements(np.imag)(_part("imag"))
+
+
+@implements(np.angle)
+def _angle(z: Any, deg: bool = False) -> Any:
+    angle = np.arctan2(np.imag(z), np.real(z))
+    return angle * (180 / math.pi) if deg else angle
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    x = as_array(x)
+    if x.dtype.kind == "c":
+        refuse("fuser.jit has no nan_to_num of complex data. Apply it to each part.")
+    if x.dtype.kind != "f":
+        return x.copy("K")
+    limits = np.finfo(x.dtype)
+    value = np.where(np.isnan(x), nan, x)
+    value = np.where(x == math.inf, limits.max if posinf is None else posinf, value)
+    return np.where(x == -math.inf, limits.min if neginf is None else neginf, value).astype(x.dtype)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = operand(a), operand(b) * 1.0
+    close = (np.abs(a - b) <= atol + rtol * np.abs(b)) & np.isfinite(b) | (a == b)
+    return close | np.isnan(a) & np.isnan(b) if equal_nan else close
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Any:
+    y = math.pi * as_array(x)
+    y = np.where(y == 0, np.finfo(y.dtype).eps, y)
+    return np.sin(y) / y
+
+
+@implements(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    total = np.zeros_like(as_array(x))
+    for coefficient in as_array(p):
+        total = total * x + coefficient
+    return total
+
+
+@implements(np.copyto)
+def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    value = as_array(src)
+    store(value.astype(result_type(dst, src)) if is_number(src) else value, dst, casting, where)
+
+
+implements(np.isposinf)(lambda x: x == math.inf)
+implements(np.isneginf)(lambda x: x == -math.inf)
+implements(np.iscomplexobj)(lambda x: as_array(x).dtype.kind == "c")
+implements(np.isrealobj)(lambda x: as_array(x).dtype.kind != "c")
+implements(np.result_type)(result_type)
