@@ -58,6 +58,9 @@ class Traced:
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         return IMPLEMENTATIONS[Traced](function, args, options)
 
+    def _custom_call(self, op: Any, operands: Any, attributes: dict[str, Any]) -> Any:
+        return IMPLEMENTATIONS[type(op)](op, operands, attributes)
+
 
 class Counter(int):
     """The variable of a long loop. Kernels take it at run time, so that iterations share them."""

@@ -1,4 +1,4 @@
-"""Matrix products, which are library calls, and products of vectors, which fuse."""
+"""Matrix products and custom ops, which are calls, and products of vectors, which fuse."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fuser.dtypes import DataType
+from fuser.frontends.custom import CustomOp
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
@@ -18,6 +20,21 @@ from fuser.ir import library, sizes
 def _require_equal(ours: Any, theirs: Any) -> None:
     message = "the axes to sum over have sizes {0} and {1}."
     current().b.check(sizes.equal(ours, theirs), message, ours, theirs)
+
+
+@implements(CustomOp)
+def _custom_call(op: CustomOp, operands: Any, attributes: dict[str, Any]) -> list[Array]:
+    def operand(value: Any) -> Any:
+        if not numbers.is_number(value):
+            return as_array(value).read()
+        kind = np.asarray(numbers.example(value)).dtype.kind
+        if kind == "i":
+            return numbers.as_size(value)
+        dtypes = {"f": DataType.Double, "c": DataType.ComplexDouble}
+        return numbers.as_scalar(value, dtypes.get(kind, DataType.Int))
+
+    results = op.build(current().b, [operand(value) for value in operands], attributes)
+    return [Array(result) for result in results]
 
 
 @implements(np.matmul)
