@@ -27,6 +27,7 @@ from fuser.tools.inspection.command import output_file
 
 _MISUSE = 2
 _LOG_WIDTH = 160
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STDOUT = Path("-")
 
 
@@ -147,10 +148,8 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, _stop)
     try:
-        with _progress_bar() as progress:
+        with _exit_on_signals(), _progress_bar() as progress:
             comparison = compare(_request(arguments), progress)
     except MisuseError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -159,11 +158,21 @@ def run(arguments: argparse.Namespace) -> int:
     return int(bool(comparison.regressions))
 
 
-def _stop(number: int, _: object) -> None:
-    """Unwind, which cleans up. Another signal must not cut that short."""
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, signal.SIG_IGN)
-    raise SystemExit(128 + number)
+@contextlib.contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Exit by unwinding, which cleans up. A second signal must not cut that short."""
+
+    def stop(number: int, _: object) -> None:
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    previous = {number: signal.signal(number, stop) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _request(arguments: argparse.Namespace) -> Request:

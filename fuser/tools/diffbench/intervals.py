@@ -25,8 +25,10 @@ class Interval(NamedTuple):
             SLOWER if self.low > 1 + floor else FASTER if self.high < 1 / (1 + floor) else UNCLEAR
         )
 
-    def is_within(self, margin: float) -> bool:
-        return 1 / (1 + margin) < self.low and self.high < 1 + margin
+    def is_quiet(self, floor: float) -> bool:
+        """Whether the estimate is within the floor, and twice the floor is ruled out."""
+        is_small = max(self.ratio, 1 / self.ratio) < 1 + floor
+        return is_small and max(self.high, 1 / self.low) < 1 + 2 * floor
 
 
 def median_interval(ratios: Sequence[float]) -> Interval:
@@ -38,17 +40,26 @@ def median_interval(ratios: Sequence[float]) -> Interval:
     return Interval(statistics.median(ordered), ordered[dropped], ordered[-1 - dropped])
 
 
-def pooled_intervals(groups: Sequence[Sequence[float]]) -> list[Interval]:
-    """Student's intervals for groups too small to tell their own spread, which they share."""
-    logs = [[math.log(ratio) for ratio in group] for group in groups]
-    means = [statistics.fmean(group) for group in logs]
-    freedom = sum(len(group) - 1 for group in logs)
-    squares = sum((x - mean) ** 2 for group, mean in zip(logs, means, strict=True) for x in group)
-    intervals = []
-    for group, mean in zip(logs, means, strict=True):
-        reach = _student_quantile(freedom) * math.sqrt(squares / freedom / len(group))
-        intervals.append(Interval(*map(math.exp, (mean, mean - reach, mean + reach))))
-    return intervals
+class Spread(NamedTuple):
+    """The standard deviation of a ratio's logarithm, for fusions with too few to tell their own."""
+
+    deviation: float
+    freedom: int
+
+    @staticmethod
+    def of(groups: Sequence[Sequence[float]]) -> Spread:
+        """With one ratio each it is taken across them, so true changes can only widen it."""
+        if all(len(group) == 1 for group in groups):
+            groups = [[ratio for (ratio,) in groups]]
+        logs = [[math.log(ratio) for ratio in group] for group in groups]
+        squares = sum(statistics.pvariance(group) * len(group) for group in logs)
+        freedom = sum(len(group) - 1 for group in logs)
+        return Spread(math.sqrt(squares / freedom), freedom)
+
+    def interval(self, ratios: Sequence[float]) -> Interval:
+        mean = statistics.geometric_mean(ratios)
+        reach = math.exp(_student_quantile(self.freedom) * self.deviation / math.sqrt(len(ratios)))
+        return Interval(mean, mean / reach, mean * reach)
 
 
 def _student_quantile(freedom: int) -> float:

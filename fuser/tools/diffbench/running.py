@@ -172,8 +172,8 @@ class _Run:
         calls: list[TimeChange | None] = [None] * len(pairs)
         compiles = calls
         if is_timed:
-            calls = time_calls(pairs, result.floor, result.threads, self._progress)
             compiles = time_compiles(pairs, self._progress)
+            calls = time_calls(pairs, result.floor, result.threads, self._progress)
         prefix = "" if entry.kind == WORKLOADS else f"{file_of(entry)}: "
         names = numbered([prefix + pair.subjects[0].record.name for pair in pairs])
         result.outcomes += map(self._outcome, names, pairs, calls, compiles)

@@ -89,7 +89,8 @@ def conditions(comparison: Comparison) -> str:
 def conclusion(comparison: Comparison) -> str:
     if regressions := comparison.regressions:
         return f"{words.count(len(regressions), 'regression')}: {'; '.join(regressions)}."
-    return f"No regression in {words.count(len(comparison.outcomes), 'fusion')}."
+    fusions = words.count(len(comparison.outcomes), "fusion")
+    return f"No regression in {fusions}." if comparison.base else f"Measured {fusions}."
 
 
 def remarks(comparison: Comparison) -> list[str]:

@@ -11,16 +11,16 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fuser.tools.diffbench.intervals import UNCLEAR, Interval, median_interval, pooled_intervals
+from fuser.tools.diffbench.intervals import UNCLEAR, Interval, Spread, median_interval
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.sessions import Subject, ask
 
 SCREENING_ROUNDS = 16
 CONFIRMING_ROUNDS = 24
 MOST_CONFIRMATIONS = 4
-# Compiling is slow, so the fusions of an entry share about this many rounds.
-SHARED_COMPILE_ROUNDS = 12
-CONFIRMING_COMPILE_ROUNDS = 6
+# Compiling is slow. With more fusions than this, each is compiled once unless it is a suspect.
+COMPILE_FREEDOM = 6
+CONFIRMING_COMPILE_ROUNDS = 4
 COMPILE_FLOOR = 0.2
 # Times from a snapshot were not interleaved with ours.
 SNAPSHOT_FLOOR = 0.5
@@ -104,22 +104,35 @@ def time_calls(
             for series in chosen:
                 _call_round(series.pair.live[:: -1 if number % 2 else 1], cpu)
 
-    def is_settled(series: _Series, is_confirmed: bool) -> bool:
-        if not (ratios := series.ratios()):
-            return True
-        interval = median_interval(ratios)
-        is_clear = is_confirmed and interval.verdict(series.floor) != UNCLEAR
-        return is_clear or interval.is_within(series.floor)
+    def confirm(suspects: list[_Series]) -> list[_Series]:
+        """Time them afresh until each is quiet or has clearly changed. Give the latter."""
+        for series in suspects:
+            series.forget()
+        undecided = suspects
+        for _ in range(MOST_CONFIRMATIONS):
+            rounds("Confirming", undecided, CONFIRMING_ROUNDS * bool(undecided))
+            undecided = [s for s in undecided if _is_suspect(s) and _verdict(s) == UNCLEAR]
+        return [series for series in suspects if _verdict(series) != UNCLEAR]
 
     everything = [_Series(pair, "call_seconds", floor) for pair in pairs]
     rounds("Timing calls", everything, SCREENING_ROUNDS)
-    suspects = [series for series in everything if not is_settled(series, is_confirmed=False)]
-    for series in suspects:
-        series.forget()
-    for _ in range(MOST_CONFIRMATIONS):
-        rounds("Confirming", suspects, CONFIRMING_ROUNDS * bool(suspects))
-        suspects = [series for series in suspects if not is_settled(series, is_confirmed=True)]
+    changed = confirm(list(filter(_is_suspect, everything)))
+    # Some luck lasts as long as a process does, such as where its code was loaded.
+    for subject in (subject for series in changed for subject in series.pair.live):
+        assert subject.session
+        subject.session.close()
+    confirm(changed)
     return [s.change(median_interval(s.ratios())) if s.ratios() else None for s in everything]
+
+
+def _is_suspect(series: _Series) -> bool:
+    ratios = series.ratios()
+    return bool(ratios) and not median_interval(ratios).is_quiet(series.floor)
+
+
+def _verdict(series: _Series) -> str:
+    ratios = series.ratios()
+    return median_interval(ratios).verdict(series.floor) if ratios else UNCLEAR
 
 
 def _call_round(subjects: list[Subject], cpu: int | None) -> None:
@@ -144,26 +157,28 @@ def time_compiles(pairs: Sequence[Pair], progress: Progress) -> list[TimeChange 
     """Each live fusion has been compiled once already."""
     everything = [_Series(pair, "compile_seconds", COMPILE_FLOOR) for pair in pairs]
 
-    def rounds(title: str, chosen: Sequence[_Series], count: int) -> None:
-        for number, series in enumerate(list(chosen) * count):
-            progress(title, number, len(chosen) * count)
+    def compile_each(title: str, chosen: Sequence[_Series]) -> list[_Series]:
+        """Give those that can still be compared."""
+        for number, series in enumerate(chosen):
+            progress(title, number, len(chosen))
             compile_once(series.pair.live)
+        return [series for series in chosen if series.ratios()]
+
+    def is_suspect(series: _Series) -> bool:
+        ratio = statistics.geometric_mean(series.ratios())
+        return max(ratio, 1 / ratio) > 1 + series.floor
 
     compared = [series for series in everything if series.ratios()]
-    wanted = min(max(SHARED_COMPILE_ROUNDS // max(len(compared), 1), 2), CONFIRMING_COMPILE_ROUNDS)
-    rounds("Timing compiles", everything, wanted - 1)
-    compared = [series for series in compared if series.ratios()]
-    intervals = dict(zip(compared, pooled_intervals([s.ratios() for s in compared]), strict=True))
+    if len(compared) <= COMPILE_FREEDOM:
+        while compared and sum(len(s.ratios()) - 1 for s in compared) < COMPILE_FREEDOM:
+            compared = compile_each("Timing compiles", compared)
+    if not compared:
+        return [None] * len(pairs)
+    spread = Spread.of([series.ratios() for series in compared])
 
-    suspects = [
-        series
-        for series, (ratio, _, _) in intervals.items()
-        if max(ratio, 1 / ratio) > 1 + series.floor
-    ]
+    suspects = list(filter(is_suspect, compared))
     for series in suspects:
         series.forget()
-    rounds("Confirming", suspects, CONFIRMING_COMPILE_ROUNDS)
-    intervals |= {
-        series: median_interval(series.ratios()) for series in suspects if series.ratios()
-    }
-    return [s.change(intervals[s]) if s in intervals and s.ratios() else None for s in everything]
+    for _ in range(CONFIRMING_COMPILE_ROUNDS):
+        suspects = list(filter(is_suspect, compile_each("Confirming", suspects)))
+    return [s.change(spread.interval(s.ratios())) if s.ratios() else None for s in everything]

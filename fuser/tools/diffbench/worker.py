@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import faulthandler
 import gc
+import hashlib
 import importlib.util
 import json
 import os
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +42,7 @@ from fuser.tools.workloads import CORE, Workload
 
 # A sample is the quickest of several batches of calls, as noise only ever adds time.
 _BATCH_SECONDS = 50e-6
-_SAMPLE_SECONDS = 1e-3
-_LEAST_BATCHES = 2
+_SAMPLE_SECONDS = 1.2e-3
 
 Reply = dict[str, Any]
 
@@ -59,7 +60,9 @@ class Worker:
         self._store = store
         self._fusions: dict[int, _Fusion] = {}
         self._placed: list[Any] = []
-        self._cpus = os.sched_getaffinity(0)
+        self._thread = ThreadPoolExecutor(1)
+        self._spacer = bytearray()
+        self._random = random.Random()
         self._is_warm = False
 
     def answer(self, request: str, **fields: Any) -> Reply:
@@ -145,37 +148,51 @@ class Worker:
         return {"outputs": saved}
 
     def _place(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
-        # Where pages lie decides how they collide in the caches. New ones for each round turn
-        # that from a bias into noise.
-        self._placed = self._prepare(fusion, inputs)
-        fuser.empty_pool()
-        fusion.executable.launch(self._placed)
+        """Move all the memory that a call touches.
+
+        Where it lies decides how it collides in the caches, by several percent. Moving it for
+        each round turns that from a bias into noise. A new thread has a new stack and scratch
+        memory, and a spacer shifts what it takes from the heap.
+        """
+
+        def place() -> None:
+            self._spacer = bytearray(self._random.randrange(1024, 9 * 1024))
+            self._placed = self._prepare(fusion, inputs)
+            fuser.empty_pool()
+            fusion.executable.launch(self._placed)
+
+        self._thread.shutdown()
+        self._thread = ThreadPoolExecutor(1)
+        self._thread.submit(place).result()
         return {}
 
     def _time(self, fusion: _Fusion, cpu: int | None, **_: object) -> Reply:
-        launch, inputs = fusion.executable.launch, self._placed
-
-        def batch(calls: int) -> float:
-            start = time.perf_counter()
-            for _ in range(calls):
-                launch(inputs)
-            return (time.perf_counter() - start) / calls
-
-        os.sched_setaffinity(0, self._cpus if cpu is None else {cpu})
-        with _no_collections():
-            batch(1)
-            times = [batch(1)]
-            calls = max(1, round(_BATCH_SECONDS / times[0]))
-            deadline = time.perf_counter() + _SAMPLE_SECONDS
-            while len(times) < _LEAST_BATCHES or time.perf_counter() < deadline:
-                times.append(batch(calls))
-        os.sched_setaffinity(0, self._cpus)
-        return {"seconds": min(times)}
+        sample = self._thread.submit(_sample, fusion.executable.launch, self._placed, cpu)
+        return {"seconds": sample.result()}
 
     def _prepare(self, fusion: _Fusion, inputs: list[Value]) -> list[Any]:
         fuser.configure(cache_dir=fusion.cache)
         arrays = [self._store.load(value) for value in inputs]
         return [_as_torch(array) for array in arrays] if fusion.call.uses_torch else arrays
+
+
+def _sample(launch: Callable[..., object], inputs: list[Any], cpu: int | None) -> float:
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            launch(inputs)
+        return (time.perf_counter() - start) / calls
+
+    if cpu is not None:
+        os.sched_setaffinity(0, {cpu})
+    with _no_collections():
+        deadline = time.perf_counter() + _SAMPLE_SECONDS
+        # The first call may only fill the caches.
+        times = [batch(1), batch(1)]
+        calls = max(1, round(_BATCH_SECONDS / min(times)))
+        while time.perf_counter() < deadline:
+            times.append(batch(calls))
+    return min(times)
 
 
 def _call_of(workload: Workload, size: str) -> tuple[Executable, Call]:
@@ -245,7 +262,9 @@ def main(descriptor: int, store: Path) -> None:
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
     worker = Worker(Store(store))
-    machine = f"{platform.node()}, {platform.machine()}, {os.cpu_count()} cores"
+    # Snapshots get passed around, so the host's name is only hashed.
+    host = hashlib.sha256(os.fsencode(platform.node())).hexdigest()[:8]
+    machine = f"{host}, {platform.machine()}, {os.cpu_count()} cores"
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as requests:
 
         def send(message: Reply) -> None:

@@ -58,7 +58,7 @@ def inspect(
     fusions = {"definition": executable.fusion}
     with locks.no_fork:
         made = compile_fusion(executable.fusion, arguments, machine, options, fusions.__setitem__)
-        variants = describe_variants(traces or [executable], executable, arguments)
+        variants = describe_variants(traces or [executable], executable, arguments, machine)
     kernels = [_kernel(kernel, made, machine, measure) for kernel in made.kernels]
     if assembly:
         pairs = zip(kernels, made.kernels, strict=True)

@@ -13,6 +13,7 @@ from fuser.ir.nodes import Guard
 from fuser.ir.scalars import TRUE
 from fuser.pipeline import compile_fusion
 from fuser.runtime.toolchain import host_cpu
+from fuser.targets import Target
 from fuser.tools.inspection import words
 from fuser.tools.inspection.report import Variant
 
@@ -29,25 +30,28 @@ class _Compiled:
 
 
 def describe_variants(
-    executables: Sequence[Executable], inspected: Executable, arguments: Sequence[Argument]
+    executables: Sequence[Executable],
+    inspected: Executable,
+    arguments: Sequence[Argument],
+    machine: Target,
 ) -> tuple[Variant, ...]:
     """`executables` are the traces of one function, in the order that they were made."""
     compiled: list[_Compiled] = []
     variants = []
     for executable in executables:
-        for loaded in executable.variants:
+        on_cpu = [(host_cpu(), loaded.arguments) for loaded in executable.variants]
+        for target, first in (*on_cpu, *executable.gpu_variants):
             # A plan keeps its guards without their reasons, and may have come from the cache.
-            made = compile_fusion(
-                executable.fusion, loaded.arguments, host_cpu(), settings.options()
-            )
+            made = compile_fusion(executable.fusion, first, target, settings.options())
             guards = tuple(guard for guard in made.fusion.guards if guard.condition is not TRUE)
-            new = _Compiled(executable, loaded.arguments, guards)
+            new = _Compiled(executable, first, guards)
+            is_ours = executable is inspected and type(target) is type(machine)
             variants.append(
                 Variant(
-                    tuple(map(words.argument, loaded.arguments)),
+                    tuple(map(words.argument, first)),
                     _cause(new, compiled),
                     tuple(dict.fromkeys(guard.reason for guard in guards)),
-                    serves=executable is inspected and not new.unmet(arguments),
+                    serves=is_ours and not new.unmet(arguments),
                 )
             )
             compiled.append(new)

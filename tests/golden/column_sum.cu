@@ -1,0 +1,173 @@
+// A two-stage reduction kernel: (T0) -> (T1)
+
+#define INLINE static __device__ __forceinline__
+typedef int int32_t;
+typedef unsigned int uint32_t;
+typedef long long int64_t;
+typedef unsigned long long uint64_t;
+typedef int32_t index_t;
+
+// The neighbouring elements that one thread works on.
+template <typename T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vec {
+    static constexpr int size = N;
+    T lanes[N];
+    __device__ T &operator[](int k) { return lanes[k]; }
+    __device__ T operator[](int k) const { return lanes[k]; }
+    template <typename U> __device__ void operator+=(U other) { *this = *this + other; }
+    template <typename U> __device__ void operator*=(U other) { *this = *this * other; }
+};
+#define FOR_LANES(n) _Pragma("unroll") for (int k = 0; k < n; k++)
+#define RETURN_LANES(V, value) V r; FOR_LANES(V::size) r[k] = value; return r
+
+typedef Vec<float, 4> f32x4;
+extern __shared__ __align__(16) char scratch[];
+
+INLINE index_t ceil_div(index_t a, index_t b) { return b == 0 ? 0 : a / b + (a % b > 0); }
+
+INLINE index_t lesser(index_t a, index_t b) { return a < b ? a : b; }
+
+INLINE f32x4 operator+(f32x4 a, f32x4 b) { RETURN_LANES(f32x4, a[k] + b[k]); }
+
+// The first `count` lanes, in one access if they are all there and aligned.
+INLINE f32x4 load_f32x4(const float *p, int count) {
+    if (count >= 4 && (uint64_t)p % alignof(f32x4) == 0) {
+        return *(const f32x4 *)p;
+    }
+    f32x4 v = {};
+    FOR_LANES(4) if (k < count) v[k] = p[k];
+    return v;
+}
+
+// What rounding takes from `part` in `total + part`; 0 if that is not finite.
+INLINE float lost_in_sum_f32(float total, float part) {
+    const float v0 = part - (total + part - total);
+    return v0 - v0 == 0.0f ? v0 : 0.0f;
+}
+
+INLINE f32x4 lost_in_sum_f32x4(f32x4 a, f32x4 b) {
+    RETURN_LANES(f32x4, lost_in_sum_f32(a[k], b[k]));
+}
+
+INLINE void store_f32x4(float *p, int count, f32x4 v) {
+    if (count >= 4 && (uint64_t)p % alignof(f32x4) == 0) {
+        *(f32x4 *)p = v;
+    } else {
+        FOR_LANES(4) if (k < count) p[k] = v[k];
+    }
+}
+
+INLINE float join_sum_f32(float a, float b) { return a + b; }
+
+INLINE void sum_into_f32(float &x, float y) { x = join_sum_f32(x, y); }
+
+// The sum over a column's threads, for the first of them.
+INLINE float sum_down_column_f32(float x) {
+    float *const x_of = (float *)scratch;
+    const int place = threadIdx.y * blockDim.x + threadIdx.x;
+    for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
+        // Each round writes places that no earlier one reads.
+        if (half <= threadIdx.y && threadIdx.y < 2 * half) {
+            x_of[place] = x;
+        }
+        __syncthreads();
+        if (threadIdx.y < half) {
+            sum_into_f32(x, x_of[place + half * blockDim.x]);
+        }
+    }
+    __syncthreads();
+    return x;
+}
+
+INLINE f32x4 sum_down_column_f32x4(f32x4 a) { RETURN_LANES(f32x4, sum_down_column_f32(a[k])); }
+
+// Runs if T0.size[0] <= 16 or 540672 <= T0.size[1].
+extern "C" __global__ void __launch_bounds__(256) columns(
+    const float *__restrict__ T0, float *__restrict__ T1, index_t i0, index_t i1) {
+    const index_t i_start = (blockIdx.x * blockDim.x + threadIdx.x) * 4;
+    const index_t i_step = gridDim.x * blockDim.x * 4;
+    const index_t blocks = ceil_div(i0, 32);
+    for (index_t i = i_start; i < i1; i += i_step) {
+        f32x4 t1_total = f32x4{};
+        f32x4 t1_acc = f32x4{};
+        const index_t count = lesser(i1 - i, 4);
+        for (index_t block = 0; block < blocks; block++) {
+            const index_t j_start = block * 32;
+            const index_t j_stop = lesser(j_start + 32, i0);
+            for (index_t j = j_start; j < j_stop; j++) {
+                const index_t row = j * i1;
+                t1_acc += load_f32x4(T0 + i + row, count);  // test_goldens.py:29
+            }
+            const f32x4 v0 = lost_in_sum_f32x4(t1_total, t1_acc);
+            t1_total += t1_acc;
+            t1_acc = v0;
+        }
+        const f32x4 t1 = t1_total;
+        store_f32x4(T1 + i, count, t1);
+    }
+}
+
+// Runs if not (T0.size[0] <= 16 or 540672 <= T0.size[1]).
+extern "C" __global__ void __launch_bounds__(256) chunks(
+    const float *__restrict__ T0, float *__restrict__ T1_partial, index_t i0, index_t i1,
+    index_t tiles, index_t chunk_size, index_t chunks, index_t blocks, index_t tile_vectors) {
+    const index_t task_stop = chunks * tiles;
+    const index_t v0 = threadIdx.x * 4;
+    const bool v1 = threadIdx.y == 0;
+    for (index_t task = blockIdx.x; task < task_stop; task += gridDim.x) {
+        const index_t chunk = task / tiles;
+        const index_t tile = task % tiles;
+        const index_t i = tile * tile_vectors * 4 + v0;
+        f32x4 t1_total = f32x4{};
+        f32x4 t1_acc = f32x4{};
+        const index_t v2 = chunk * chunk_size;
+        const index_t v3 = chunk_size + v2;
+        const index_t count = lesser(i1 - i, 4);
+        for (index_t block = 0; block < blocks; block++) {
+            const index_t v4 = v2 + block * 256;
+            const index_t j_start = v4 + threadIdx.y;
+            const index_t j_stop = lesser(lesser(v4 + 256, v3), i0);
+            for (index_t j = j_start; j < j_stop; j += blockDim.y) {
+                const index_t row = j * i1;
+                t1_acc += load_f32x4(T0 + i + row, count);  // test_goldens.py:29
+            }
+            const f32x4 v5 = lost_in_sum_f32x4(t1_total, t1_acc);
+            t1_total += t1_acc;
+            t1_acc = v5;
+        }
+        const f32x4 t1 = sum_down_column_f32x4(t1_total);
+        if (v1) {
+            const index_t row = chunk * i1;
+            store_f32x4(T1_partial + row + i, count, t1);
+        }
+    }
+}
+
+// Runs if not (T0.size[0] <= 16 or 540672 <= T0.size[1]).
+extern "C" __global__ void __launch_bounds__(256) combine(
+    const float *__restrict__ T1_partial, float *__restrict__ T1, index_t i1, index_t tiles,
+    index_t blocks, index_t tile_vectors, index_t chunks) {
+    const index_t v0 = threadIdx.x * 4;
+    const bool v1 = threadIdx.y == 0;
+    for (index_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+        const index_t i = tile * tile_vectors * 4 + v0;
+        f32x4 t1_total = f32x4{};
+        f32x4 t1_acc = f32x4{};
+        const index_t count = lesser(i1 - i, 4);
+        for (index_t block = 0; block < blocks; block++) {
+            const index_t v2 = block * 256;
+            const index_t j_start = v2 + threadIdx.y;
+            const index_t j_stop = lesser(v2 + 256, chunks);
+            for (index_t j = j_start; j < j_stop; j += blockDim.y) {
+                const index_t row = j * i1;
+                t1_acc += load_f32x4(T1_partial + i + row, count);  // test_goldens.py:29
+            }
+            const f32x4 v3 = lost_in_sum_f32x4(t1_total, t1_acc);
+            t1_total += t1_acc;
+            t1_acc = v3;
+        }
+        const f32x4 t1 = sum_down_column_f32x4(t1_total);
+        if (v1) {
+            store_f32x4(T1 + i, count, t1);
+        }
+    }
+}

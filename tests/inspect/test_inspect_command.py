@@ -1,0 +1,67 @@
+"""`python -m fuser inspect`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """\
+# Größe
+import os, sys
+import numpy as np
+from fuser import FusionDefinition
+
+def negate(x):
+    with FusionDefinition() as fd:
+        fd.add_output(-fd.define_tensor([-1]))
+    return fd.execute([x])
+
+if __name__ == "__main__":
+    print("arguments", sys.argv[1:])
+    os.chdir("/")
+    for size in (4, 16, 8):
+        negate(np.ones(size, np.float32))
+    with FusionDefinition() as rows:
+        rows.add_output(rows.ops.abs(rows.define_tensor([-1])))
+    rows.execute([np.ones(8, np.float32)])
+    rows.execute([np.ones(8, np.float32)[::2]])
+"""
+
+
+def inspect(folder, contents, *words):
+    (folder / "model.py").write_bytes(contents)
+    command = [sys.executable, "-m", "fuser", "inspect", "model.py", *words]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_every_fusion_is_reported_whatever_the_cache_and_the_line_ends(tmp_path):
+    plain = inspect(tmp_path, SCRIPT.encode(), "--json", "--args", "--size", "3")
+    assert "arguments ['--size', '3']" in plain.stderr
+    fusions = json.loads(plain.stdout)["fusions"]
+    assert [(fusion["name"], *fusion["arguments"]) for fusion in fusions] == [
+        ("negate", "float32[16]"),
+        ("rows", "float32[8]"),
+        ("rows #2", "float32[4] with strides [2]"),
+    ]
+    from_windows = SCRIPT.replace("\n", "\r\n").encode("utf-8-sig")
+    warm = inspect(tmp_path, from_windows, "--json", "--html", "page.html")
+    assert (warm.returncode, warm.stdout) == (0, plain.stdout)
+    assert "define_tensor" in (tmp_path / "page.html").read_text()
+
+
+def test_a_script_that_fails_is_reported_as_far_as_it_ran(tmp_path):
+    done = inspect(tmp_path, (SCRIPT + "    1 / 0\n").encode(), "--target", "cuda")
+    assert done.returncode == 1 and "__global__" in done.stdout
+    assert "ZeroDivisionError" in done.stderr and "runpy" not in done.stderr
+
+
+def test_a_script_with_no_fusion(tmp_path):
+    done = inspect(tmp_path, b"raise SystemExit(0)")
+    assert (done.returncode, done.stdout) == (0, "The script ran no fusion.\n")
+
+
+@pytest.mark.parametrize("words", [["--html", "no/page.html"], ["--time", "--target", "cuda"]])
+def test_misuse_is_refused_before_the_script_runs(tmp_path, words):
+    done = inspect(tmp_path, b"print('ran')", *words)
+    assert (done.returncode, done.stdout) == (2, "") and words[0] in done.stderr
