@@ -141,8 +141,8 @@ def install():
     """Gives the driver, and the module that `import cupy` now finds."""
     driver, compile_source = Driver(), nvrtc.compile
 
-    def remembering(source, architecture):
-        compiled = compile_source(source, architecture)
+    def remembering(source, *options):
+        compiled = compile_source(source, *options)
         driver._sources[compiled.cubin] = source
         return compiled
 
