@@ -102,13 +102,39 @@ class _Scheduler:
         """Lanes along the innermost axis or, where that is very short, across the next."""
         schedule, accesses = self._plan("elements")
         axes = list(schedule.outer.leaves)
-        tiled = self._vectorize_outer(schedule, accesses)
-        if len(axes) < 2 or tiled or any(nest.domain.leaves for nest in schedule.nests):
+        if len(axes) < 2 or any(nest.domain.leaves for nest in schedule.nests):
+            self._vectorize_outer(schedule)
             return [schedule]
-        narrow, accesses = self._plan("short_rows")
+        *others, last = axes
+        narrow, _ = self._plan("short_rows")
         narrow.outer.hand_over(narrow.outer.leaves[-1], narrow.nests[0].domain)
-        self._vectorize_outer(narrow, accesses)
-        return either(axes[-1].extent, self.lanes // 2, narrow, schedule)
+        self._vectorize_outer(narrow)
+        self._vectorize_outer(schedule)
+        schedules = either(last.extent, self.lanes // 2, narrow, schedule)
+        transposed = transposed_axis(others, last, accesses)
+        if transposed is None or schedule not in schedules:
+            return schedules
+        # A tile thinner than a vector has no registers to transpose.
+        roomy = all_of(schedule.when, compute("le", self.lanes, transposed.extent))
+        if roomy is FALSE:
+            return schedules
+        tiles = self._transposing_tiles(others.index(transposed))
+        tiles.when = roomy
+        schedule.when = all_of(schedule.when, compute("lt", transposed.extent, self.lanes))
+        return [tiles, *(each for each in schedules if each.when is not FALSE)]
+
+    def _transposing_tiles(self, rows_at: int) -> Schedule:
+        schedule, accesses = self._plan("tiles")
+        outer = schedule.outer
+        *others, last = outer.leaves
+        transposed = others.pop(rows_at)
+        prefetch_in_tile(schedule, accesses, transposed, last)
+        bands, rows = outer.split(transposed, TRANSPOSE_TILE, "band")
+        tiles, columns = outer.split(last, TRANSPOSE_TILE, "tile")
+        make_tasks(outer, *others, bands, tiles)
+        outer.parallelize(rows, Parallel.TILE)
+        outer.vectorize(columns, self.lanes)
+        return schedule
 
     def rows(self) -> list[Schedule]:
         """Lanes along each row or, where rows are short, across them."""
@@ -132,7 +158,7 @@ class _Scheduler:
         make_tasks(outer, *outer.leaves)
         narrow, accesses = self._plan("short_rows")
         keep_inputs(narrow, accesses)
-        self._vectorize_outer(narrow, accesses)
+        self._vectorize_outer(narrow)
         schedules = either(width, SHORT_ROW_VECTORS * self.lanes, narrow, schedule)
         one_pass = not any(nest.domain.root for nest in schedule.nests[1:])
         if group.kind is Kind.ROWS and one_pass and schedule.nests[0].has(Role.REDUCE):
@@ -154,15 +180,15 @@ class _Scheduler:
         if not group.rank:
             chunked = self._reduce_in_chunks()
             return [chunked, self._combine(group, chunked)]
-        direct, accesses = self._plan("few_rows")
-        self._vectorize_outer(direct, accesses)
+        direct, _ = self._plan("few_rows")
+        self._vectorize_outer(direct)
         rows = points(next(reducing_nests(direct)).domain)
         schedules = either(rows, FEW_ROWS, direct, self._accumulate_columns())
         return schedules + [self._combine(group, each) for each in schedules if each is not direct]
 
     def scatter(self) -> list[Schedule]:
-        base, accesses = self._plan("base")
-        self._vectorize_outer(base, accesses)
+        base, _ = self._plan("base")
+        self._vectorize_outer(base)
         (tensor,) = self.segment.outputs
         assert isinstance(tensor.op, Scatter)
         updates = plan_scatter("updates", tensor)
@@ -198,36 +224,22 @@ class _Scheduler:
         accesses.merge_contiguous()
         return accesses
 
-    def _vectorize_outer(self, schedule: Schedule, accesses: Accesses) -> bool:
-        """Lanes run along the innermost outer axis; tasks are tiles of about equal size.
-
-        Returns whether the tiles transpose an input.
-        """
+    def _vectorize_outer(self, schedule: Schedule) -> None:
+        """Lanes run along the innermost outer axis; tasks are tiles of about equal size."""
         outer = schedule.outer
         if not outer.leaves:
-            return False
-        *others, last = outer.leaves
-        transposed = transposed_axis(others, last, accesses) if len(schedule.nests) == 1 else None
-        if transposed and not schedule.nests[0].domain.leaves:
-            others.remove(transposed)
-            prefetch_in_tile(schedule, accesses, transposed, last)
-            row_tiles, rows = outer.split(transposed, TRANSPOSE_TILE, "band")
-            tiles, columns = outer.split(last, TRANSPOSE_TILE, "tile")
-            make_tasks(outer, *others, row_tiles, tiles)
-            outer.parallelize(rows, Parallel.TILE)
-        else:
-            inner = any(nest.domain.leaves for nest in schedule.nests)
-            size = TASK_ELEMENTS // 16 if inner else TASK_ELEMENTS
-            if others:
-                rows_per_task = ceil_div(integer(size), at_least_one(last.extent))
-                others[-1], _ = outer.split(others[-1], rows_per_task, "band")
-            columns = last
-            if not (others and at_most(last.extent, size)):
-                tiles, columns = outer.split(last, size, "tile")
-                others.append(tiles)
-            make_tasks(outer, *others)
+            return
+        *others, columns = outer.leaves
+        inner = any(nest.domain.leaves for nest in schedule.nests)
+        size = TASK_ELEMENTS // 16 if inner else TASK_ELEMENTS
+        if others:
+            rows_per_task = ceil_div(integer(size), at_least_one(columns.extent))
+            others[-1], _ = outer.split(others[-1], rows_per_task, "band")
+        if not (others and at_most(columns.extent, size)):
+            tiles, columns = outer.split(columns, size, "tile")
+            others.append(tiles)
+        make_tasks(outer, *others)
         outer.vectorize(columns, self.lanes)
-        return Parallel.TILE in outer.parallel.values()
 
     def _vectorize_nest(self, nest: Nest, accessed: NestAccesses) -> None:
         domain = nest.domain
@@ -296,7 +308,8 @@ class _Scheduler:
 
     def _combine(self, group: Group, first: Schedule, name: str = "combine") -> Schedule:
         schedule = second_stage(name, self.segment, group, first)
-        self._vectorize_outer(schedule, self._prepare(schedule))
+        self._prepare(schedule)
+        self._vectorize_outer(schedule)
         for nest in schedule.nests:
             if adds_floats(nest):
                 nest.domain.split(nest.domain.leaves[0], 8)

@@ -53,7 +53,7 @@ class Nest:
         return any(sink.role in roles for sink in self.sinks)
 
 
-@dataclass
+@dataclass(eq=False)
 class Schedule:
     """One launch. A segment has several when it has stages, or variants for different sizes."""
 
