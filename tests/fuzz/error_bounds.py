@@ -171,6 +171,9 @@ def _pointwise(name, dtype, operands, value):
             size = (size + 1) * (1 + sum(np.abs(v) for v in values))
     if name in ("random_normal", "lgamma"):
         size = size + 1
+    if name == "logaddexp":
+        # Its last addition cancels near 0, where its stated bound is absolute.
+        radius = radius + 4 * _epsilon(dtype)
     return radius + _rounding(dtype, value, ULPS * _epsilon(dtype) * size)
 
 
