@@ -113,7 +113,8 @@ def _is_top_product(event) -> bool:
 
 def _contender(model: str, backend: str | None) -> Contender:
     name = backend or "eager"
-    return Contender(name, f"models-{name}", "models", {"model": model, "backend": backend})
+    options, quiet_profiler = {"model": model, "backend": backend}, {"KINETO_LOG_LEVEL": "6"}
+    return Contender(name, f"models-{name}", "models", options, quiet_profiler)
 
 
 def _ratio(theirs: Sequence[float], ours: Sequence[float]) -> str:

@@ -12,13 +12,11 @@ import sys
 import warnings
 
 import torch
-from torch._functorch.aot_autograd import aot_function
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from fuser.frontends.torch_backend.backend import aot_options
 from fuser.frontends.torch_backend.rules import RULES
-from tests.torch_backend.harness import evaluating, stayed
+from tests.torch_backend.harness import compiled, evaluating, stayed
 
 _NAMES = """
     abs acos acosh add addcdiv addcmul asin asinh atan atan2 atanh bitwise_and bitwise_left_shift
@@ -58,6 +56,7 @@ _OTHER_OPS = {
     "aten.round.decimals",
     "aten.nll_loss2d_forward",
     "aten.embedding_renorm",
+    "aten.copy_",
     "aten.empty",
 }
 
@@ -65,7 +64,8 @@ _OTHER_OPS = {
 def op_infos(names):
     found = [op for op in op_db if op.name in names]
     assert {op.name for op in found} == set(names), set(names) - {op.name for op in found}
-    return found
+    # Some variants are only for complex numbers, or for CUDA.
+    return [op for op in found if op.supported_dtypes("cpu") & {torch.float32, torch.int64}]
 
 
 def samples(op, dtype, most=None):
@@ -91,8 +91,10 @@ def check_sample(op, sample, dynamic=False):
         first, arguments, keywords = tree_unflatten(flat, spec)
         return tree_leaves(op(first, *arguments, **keywords))
 
-    reports = []
-    ours = aot_function(function, dynamic=dynamic, **aot_options(reports.append))
+    # Dynamo cannot read every OpInfo's Python, so it hands the call whole to AOTAutograd.
+    torch.compiler.reset()
+    torch.compiler.allow_in_graph(function)
+    ours, reports = compiled(lambda *given: function(*given), fullgraph=True, dynamic=dynamic)
     actual, expected = _run(ours, tensors), _run(function, tensors)
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True)

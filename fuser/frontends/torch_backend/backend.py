@@ -43,19 +43,16 @@ def compile_module(
             'The fuser back end has one option, "report", which takes a function such as print. '
             f"It was given {options}."
         )
-    return aot_autograd(**aot_options(listener))(module, example_inputs)
-
-
-def aot_options(listener: Listener | None) -> dict[str, Any]:
-    return {
-        "inference_compiler": functools.partial(compile_graph, "inference", listener),
-        "fw_compiler": functools.partial(compile_graph, "forward", listener),
-        "bw_compiler": functools.partial(compile_graph, "backward", listener),
-        "decompositions": decompositions(),
+    compiler = aot_autograd(
+        inference_compiler=functools.partial(compile_graph, "inference", listener),
+        fw_compiler=functools.partial(compile_graph, "forward", listener),
+        bw_compiler=functools.partial(compile_graph, "backward", listener),
+        decompositions=decompositions(),
         # A backward pass recomputes cheap values inside its fusions, so fewer are saved.
-        "partition_fn": min_cut_rematerialization_partition,
-        "keep_inference_input_mutations": True,
-    }
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    return compiler(module, example_inputs)
 
 
 def compile_graph(

@@ -28,7 +28,7 @@ _PRODUCTS: dict[Any, Callable[..., Any]] = {
     aten.bmm.default: torch.bmm,
 }
 # (base, sizes, strides, further offset) gives a tensor on the base's memory, with no dispatch.
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _assert_layout = torch._C._dynamo.guards.assert_size_stride
 
 
