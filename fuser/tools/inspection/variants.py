@@ -39,8 +39,10 @@ def describe_variants(
     compiled: list[_Compiled] = []
     variants = []
     for executable in executables:
-        on_cpu = [(host_cpu(), loaded.arguments) for loaded in executable.variants]
-        for target, first in (*on_cpu, *executable.gpu_variants):
+        calls: list[tuple[Target, tuple[Argument, ...]]]
+        calls = [(host_cpu(), loaded.arguments) for loaded in executable.variants]
+        calls += executable.gpu_variants
+        for target, first in calls:
             # A plan keeps its guards without their reasons, and may have come from the cache.
             made = compile_fusion(executable.fusion, first, target, settings.options())
             guards = tuple(guard for guard in made.fusion.guards if guard.condition is not TRUE)
