@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
-from fuser.ir.printer import format_scalar
+from fuser.ir.printer import axis_name, format_scalar
 from fuser.ir.scalars import ONE, TRUE, Scalar, apply
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
@@ -116,19 +116,16 @@ def format_schedule(schedule: Schedule) -> str:
 
 
 def _format_domain(domain: LoopDomain, indent: str) -> list[str]:
-    def name(axis: IterDomain) -> str:
-        return f"{axis.kind.value}{axis.name}"
-
     def sized(axis: IterDomain) -> str:
-        return f"{name(axis)}{{{format_scalar(axis.extent)}}}"
+        return f"{axis_name(axis)}{{{format_scalar(axis.extent)}}}"
 
     lines = ["root " + ", ".join(map(sized, domain.root))] if domain.transforms else []
     for transform in domain.transforms:
         match transform:
             case Split(source, outer, inner):
-                lines.append(f"split {name(source)} -> {name(outer)}, {sized(inner)}")
+                lines.append(f"split {axis_name(source)} -> {axis_name(outer)}, {sized(inner)}")
             case Merge(outer, inner, result):
-                lines.append(f"merge {name(outer)}, {name(inner)} -> {name(result)}")
+                lines.append(f"merge {axis_name(outer)}, {axis_name(inner)} -> {axis_name(result)}")
     for leaf in domain.leaves:
         lines.append(f"for {sized(leaf)}: {domain.parallel.get(leaf, Parallel.SERIAL).value}")
     return [indent + line for line in lines]
