@@ -141,8 +141,8 @@ def install():
     """Gives the driver, and the module that `import cupy` now finds."""
     driver, compile_source = Driver(), nvrtc.compile
 
-    def remembering(source, *options, custom_op=""):
-        compiled = compile_source(source, *options, custom_op)
+    def remembering(source, *options):
+        compiled = compile_source(source, *options)
         driver._sources[compiled.cubin] = source
         return compiled
 
