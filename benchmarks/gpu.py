@@ -4,10 +4,12 @@ Each part has a share of ten minutes. A workload that there is no time for is li
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -24,6 +26,13 @@ TESTS = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/cuda/test_on_
 TEST_SECONDS, SANITIZER_SECONDS, TOTAL_SECONDS = 120, 60, 560
 # The sanitizers are slow, so they see one workload of each kind of schedule.
 SANITIZED = "test_workload and (layer_norm or column_sum or transpose or rope or entropy or cumsum)"
+SANITIZER_OPTIONS = (
+    *("--error-exitcode", "1"),
+    # cuda-bindings asks the driver for functions that it may lack. A failed launch still raises.
+    *("--report-api-errors", "no"),
+    # These are torch's own kernels.
+    *("--kernel-name-exclude", "kernel_substring=2at6native"),
+)
 # The goals are for these to reach 85% of a copy's bandwidth.
 STREAMING = (
     *("bias_gelu", "silu_mul", "add_alpha", "rope", "silu_mul_bf16"),
@@ -32,26 +41,22 @@ STREAMING = (
 
 
 def passes(command, seconds, **environment):
-    try:
-        done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        return "out of time"
-    return "passed" if done.returncode == 0 else "failed"
+    variables = os.environ | environment
+    with subprocess.Popen(command, cwd=ROOT, env=variables, start_new_session=True) as run:
+        try:
+            return "passed" if run.wait(seconds) == 0 else "failed"
+        except subprocess.TimeoutExpired:
+            return "out of time"
+        finally:
+            # The tests are the sanitizer's child, and would share the GPU with what is timed next.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
 
 
 def sanitize(tool):
     if not shutil.which("compute-sanitizer"):
         return "compute-sanitizer is not on the PATH"
-    command = [
-        "compute-sanitizer",
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "1",
-        *TESTS,
-        "-k",
-        SANITIZED,
-    ]
+    command = ["compute-sanitizer", "--tool", tool, *SANITIZER_OPTIONS, *TESTS, "-k", SANITIZED]
     # Inside one of torch's large blocks, a stray access would go unseen.
     return passes(command, SANITIZER_SECONDS, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
@@ -133,8 +138,9 @@ def main():
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/gpu.json")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="time these, and test nothing")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(2, "This needs an NVIDIA GPU, and a build of torch for CUDA.\n")
+    # Without nvidia-smi every test would skip, and so seem to pass.
+    if not (torch.cuda.is_available() and shutil.which("nvidia-smi")):
+        parser.exit(2, "This needs an NVIDIA GPU, nvidia-smi, and a build of torch for CUDA.\n")
     deadline = time.monotonic() + TOTAL_SECONDS
     checks, rows = {}, {}
     if not options.only:

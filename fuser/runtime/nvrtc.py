@@ -11,7 +11,8 @@ from typing import Any
 from fuser.errors import DefinitionError, InternalError, ToolchainError
 
 # Contraction would change results; division and square roots are IEEE's by default.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose")
+# NVRTC's own cache would start the driver, which a forked child could then no longer use.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose", "--no-cache")
 _REPORT = re.compile(
     r"Compiling entry function '(?P<name>\w+)'.*?"
     r"(?P<stack>\d+) bytes stack frame, (?P<stores>\d+) bytes spill stores, "

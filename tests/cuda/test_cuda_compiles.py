@@ -1,6 +1,8 @@
 """What NVRTC makes of the kernels. `pytest --target=cuda --nvrtc` compiles every one."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +13,7 @@ from fuser.pipeline import compile_fusion
 from fuser.runtime import nvrtc
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
+from tests.cuda.emulator import build
 
 pytest.importorskip("cuda.bindings")
 ARCHITECTURES = (80, 90)
@@ -39,6 +42,16 @@ def test_a_workload_has_no_spills_and_128_bit_accesses(name, architecture):
                 # The last kernel is the one that writes any large result.
                 if kernel is kernels[-1] and len(workload.outputs[0].axes) > 1:
                     assert WIDE_STORE.search(function), function.partition("(")[0]
+
+
+def test_compiling_does_not_start_the_driver():
+    source = '#include <cstdlib>\nextern "C" int cuInit(unsigned) { _Exit(7); }'
+    driver = build(source, "-Wl,-soname,libcuda.so.1")
+    script = (
+        "import ctypes, sys; ctypes.CDLL(sys.argv[1]); from fuser.runtime import nvrtc;"
+        "nvrtc.compile('__global__ void nothing() {}', 90)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, driver]).returncode == 0
 
 
 def test_spills_are_reported():

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fuser import DataType, FusionDefinition
+from fuser import DataType, FusionDefinition, executable
 from fuser.errors import InputError, ToolchainError
 from fuser.plan import Instruction
 from fuser.runtime import _native, nvrtc
@@ -114,6 +114,29 @@ def test_torch_tensors_views_and_library_calls():
             product, transposed = fd.execute([given, weight])
             torch.testing.assert_close(product, ((x + 1) @ weight.detach().T).relu())
             torch.testing.assert_close(transposed, x.T)
+
+
+@pytest.mark.parametrize("op", ["matmul", "linear"])
+@pytest.mark.parametrize("dtype", [DataType.Int, DataType.UInt8])
+def test_a_product_that_torch_lacks_on_a_gpu_is_refused(op, dtype):
+    torch = pytest.importorskip("torch")
+    with emulated():
+        with FusionDefinition() as fd:
+            x = fd.define_tensor([-1, -1], dtype=dtype)
+            fd.add_output(getattr(fd.ops, op)(x, x))
+        with pytest.raises(InputError, match=rf"runtime.py:\d+: {op}: .* {dtype.value} matrices"):
+            fd.execute([torch.ones(2, 2, dtype=getattr(torch, dtype.value))])
+
+
+@pytest.mark.parametrize("named", ["cuda", "cuda:0"])
+def test_a_call_without_arrays_needs_a_torch_that_finds_a_gpu(monkeypatch, named):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(executable, "observers", [])  # no emulation, even with --target=cuda
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.iota(4))
+    with pytest.raises(ToolchainError, match="torch finds none"):
+        fd.execute([], device=named)
 
 
 def test_without_the_extra_or_a_driver(monkeypatch):

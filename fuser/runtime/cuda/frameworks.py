@@ -12,7 +12,7 @@ from typing import Any
 
 from fuser.arguments import TensorInfo
 from fuser.dtypes import DataType
-from fuser.errors import InputError
+from fuser.errors import InputError, ToolchainError
 from fuser.plan import LibraryCall
 from fuser.runtime import _native, library, torch_tensors
 from fuser.runtime.cuda import device
@@ -127,6 +127,16 @@ class Torch(Framework):
     def mark_written(self, array: Any) -> None:
         self._torch.autograd.graph.increment_version(array)
 
+    def function(self, step: LibraryCall, target: Gpu) -> library.Function:
+        if step.name in ("matmul", "linear"):
+            dtype = step.arrays[-1].dtype
+            if not (dtype.is_float or dtype.is_complex):
+                raise InputError(
+                    f"{step.where}: {step.name}: torch has no product of {dtype.value} matrices "
+                    "on a GPU. Cast them to a floating-point type."
+                )
+        return super().function(step, target)
+
 
 class CuPy(Framework):
     name = "CuPy array"
@@ -212,6 +222,16 @@ class CuPy(Framework):
 @functools.cache
 def torch_framework() -> Framework:
     return Torch()
+
+
+def framework_without_arrays() -> Framework:
+    """Torch, of which no tensor has shown yet that it can reach a GPU."""
+    if not torch_tensors.bind().cuda.is_available():
+        raise ToolchainError(
+            "This call returns torch tensors on a GPU, but torch finds none. "
+            "It needs an NVIDIA driver, and a build of torch for CUDA."
+        )
+    return torch_framework()
 
 
 _cupy_framework = functools.cache(CuPy)

@@ -38,7 +38,7 @@ class GpuLauncher:
         check: Callable[[Sequence[object]], tuple[Argument, ...]],
         find_plan: Callable[[Gpu, tuple[Argument, ...]], Plan],
         framework_of: Callable[[type], Framework | None] = frameworks.framework_of,
-        without_arrays: Callable[[], Framework] = frameworks.torch_framework,
+        without_arrays: Callable[[], Framework] = frameworks.framework_without_arrays,
     ) -> None:
         self._check, self._find_plan = check, find_plan
         self._framework_of, self._without_arrays = framework_of, without_arrays
