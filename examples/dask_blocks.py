@@ -20,7 +20,10 @@ def z_scores(x):
 def main():
     with (
         LocalCluster(
-            n_workers=WORKERS, threads_per_worker=1, memory_limit=MEMORY_LIMIT, dashboard_address=None
+            n_workers=WORKERS,
+            threads_per_worker=1,
+            memory_limit=MEMORY_LIMIT,
+            dashboard_address=None,
         ) as cluster,
         Client(cluster) as client,
     ):

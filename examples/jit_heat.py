@@ -24,4 +24,6 @@ fused = fuser.jit(step)
 for size in (50, 120, 300):
     u = simulate(fused, size)
     np.testing.assert_allclose(u, simulate(step, size))
-    print(f"size {size}: hottest {u.max():.3f}; {fuser.stats().compilations} kernels compiled so far")
+    print(
+        f"size {size}: hottest {u.max():.3f}; {fuser.stats().compilations} kernels compiled so far"
+    )

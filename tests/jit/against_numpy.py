@@ -22,7 +22,9 @@ class _Interpreted:
         inputs = [x.item() if isinstance(x, np.generic) else x for x in inputs]
         with np.errstate(all="ignore"):
             arrays = reference.evaluate(self.fusion, inputs)
-        return [_laid_out(x, r.stride_order) for x, r in zip(arrays, self.fusion.results, strict=True)]
+        return [
+            _laid_out(x, r.stride_order) for x, r in zip(arrays, self.fusion.results, strict=True)
+        ]
 
 
 def _laid_out(x, ranks):
@@ -56,7 +58,9 @@ def assert_same(actual, expected, where="result"):
             assert_same(*pair, f"{where}[{number}]")
     elif isinstance(expected, np.ndarray | np.generic) and expected.dtype.kind in "fc":
         tolerance = 32 * float(np.finfo(expected.dtype).eps)
-        np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=where, strict=True)
+        np.testing.assert_allclose(
+            actual, expected, tolerance, tolerance, err_msg=where, strict=True
+        )
     else:
         np.testing.assert_array_equal(actual, expected, err_msg=where, strict=True)
 

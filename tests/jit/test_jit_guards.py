@@ -11,7 +11,9 @@ from math import sqrt
 
 import numpy as np
 import pytest
+import scipy.stats
 from numpy import float32, zeros
+from numpy.random import randn
 
 import fuser
 from tests.jit.against_numpy import assert_same, check, interpreted, random
@@ -60,7 +62,9 @@ def reads_everything(x):
     import math
 
     own = zeros(len(x), float32) + float32(sqrt(len(x))) + math.sqrt(len(x)) + cached(4)
-    return helper(x) + inner(x) + TABLE + OPTIONS["shift"][-1] * settings.gain + Constants.RATE + own
+    return (
+        helper(x) + inner(x) + TABLE + OPTIONS["shift"][-1] * settings.gain + Constants.RATE + own
+    )
 
 
 def test_changed_globals_are_seen(monkeypatch):
@@ -88,6 +92,35 @@ def test_methods_of_an_object_made_inside_see_changed_globals(monkeypatch):
     jitted = check(function, X)
     monkeypatch.setitem(globals(), "SCALE", 5.0)
     check(function, X, jitted=jitted)
+
+
+def test_a_class_in_a_closure_is_guarded():
+    class Settings:
+        gains = [1.0, {"last": np.ones(4)}]  # noqa: RUF012
+
+        @classmethod
+        def apply(cls, x):
+            return x * cls.gains[0] * cls.gains[1]["last"]
+
+    def function(x):
+        return Settings.apply(x)
+
+    jitted = check(function, X)
+    Settings.gains[0] = 2.0
+    check(function, X, jitted=jitted)
+    Settings.gains[1]["last"][2] = 5
+    check(function, X, jitted=jitted)
+
+
+class Noise:
+    def draw(self):
+        return RNG.normal()
+
+
+def test_a_class_that_draws_may_be_named_but_not_run():
+    check(lambda x: x + isinstance(x, Noise), X)
+    with pytest.raises(fuser.FuserError, match="pass the numbers in"):
+        fuser.jit(lambda x: x + Noise().draw())(X)
 
 
 def test_a_number_that_keeps_changing_becomes_a_run_time_value():
@@ -126,7 +159,7 @@ def test_specialised_values_are_guarded():
 def test_an_error_of_python_arithmetic_is_raised_by_a_warm_call():
     jitted = fuser.jit(lambda x, dt: x * sqrt(dt))
     jitted(X, 1.0)
-    with pytest.raises(ValueError, match="domain|nonnegative"):
+    with pytest.raises(ValueError, match=r"domain|nonnegative"):
         jitted(X, -1.0)
 
 
@@ -245,6 +278,10 @@ def ambiguous(x):
         (lambda x: x + np.random.default_rng().normal(), "pass the numbers in"),
         (lambda x: x + RNG.normal(size=4), "pass the numbers in"),
         (lambda x: x + python_random.random(), "pass the numbers in"),
+        (lambda x: x + randn(4), "pass the numbers in"),
+        (lambda x: x + scipy.stats.norm.rvs(), "only once"),
+        (lambda x: x + scipy.stats.norm(0, 1).rvs(), "only once"),
+        (lambda x: x + scipy.stats.ortho_group.rvs(4), "only once"),
         (lambda x: x + time.time(), "only once"),
         (lambda x: x + np.ma.masked_array([1, 2, 3, 4]), "masked"),
         (ambiguous, r"\.copy\(\)"),

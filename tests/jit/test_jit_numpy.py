@@ -13,56 +13,74 @@ from tests.jit.against_numpy import assert_same, check, interpreted, random
 
 EXPRESSIONS = """
 x + v; x - 1; 2 / x; x // 0.3; x % 0.7; -x; abs(x); x**2; x**3; abs(x)**0.5; x**-1; 2**x; x**n
-i // 3; i % n; i / 2; i << 2; ~i; i & 5; i**2; divmod(i, 7); i * s; f * s; f * np.float64(2)
-f + n; f * np.sqrt(s); f * math.sqrt(s); f * np.float32(s); np.float32(x); np.int8(n) * i
-i > 1000; i == 2**70; i.astype(np.uint8) > -1; i.astype(np.uint64) < i.astype(np.int64)
-(x > 0) & (v < 0); (x > 0) + (x < 1); np.add(x, 1, dtype=np.float32); s * np.ones(3); x + [1, 2, 3, 4]
-x.sum(); x.sum(0); x.sum(axis=(0, 1), keepdims=True); i.sum(-1); (x > 0).sum(); x.prod(1)
-x.sum(where=x > 0); x.sum(initial=2); x.mean(); i.mean(0); f.mean(1, keepdims=True); x.var(0, ddof=1)
-x.std(); np.std(t, (0, 2)); x.max(); x.min(1); x.max(0, initial=0); x.argmax(); t.argmin(1)
-x.argmax(1, keepdims=True); (x > 0).any(0); x.all(); x.cumsum(); i.cumsum(1); x.cumprod(0); x.sum(n - 2)
-np.linalg.norm(x); np.linalg.norm(x, axis=1, keepdims=True); np.linalg.norm(v, 1); np.linalg.norm(v, 3)
-np.linalg.norm(x, np.inf); np.linalg.norm(x, 1); np.linalg.norm(t, "fro", (0, 2)); np.ptp(x, 0)
-np.add.reduce(x); np.maximum.accumulate(x, 1); np.average(x, 1, v); np.count_nonzero(x > 0, 1)
-np.nanmean(np.log(x), 1); np.nansum(np.log(x)); np.sort(x); np.argsort(v); np.mean(x, where=v > 0)
-np.where(x > 0, x, 0); np.where(i, f, 1.5); np.where(x > 0, 1, 2.0); np.clip(x, -1, s); i.clip(0, 999)
-np.clip(x, None, v); np.round(x, 1); i.round(-1); np.select([x > 1, x > 0], [x, v], -1); np.sinc(x)
-np.nan_to_num(np.log(x)); np.isclose(x, v); np.polyval([1, 2, 3], x); x.astype(int); x.astype(bool)
-(x + 1j * v).real; np.abs(x * 1j + 1); np.angle(x + 1j); (x * 1j).conj().imag; (x * 1j).var()
-scipy.special.erf(x); scipy.special.expit(f); scipy.special.ndtr(x)
-x[0]; x[-1, 2]; x[1:, ::-1]; x[::2, 1:-1]; x[..., None]; x[None, :, None, 0]; x[n - 1]; x[:n]; x[5:]
-x[0, 0, ...]; x[...]; v[::n]; v[::-n]; x[k]; x[:, k]; x[k, k]; x[k[:, None], k]; t[k, :, k]; t[:, k, 0]
-t[0, :, k]; x[[0, 2]]; x[[]]; v[v.argmax()]; x[np.arange(x.shape[0]), k]; t[k, ..., None, k]
-v[np.array([True, False, True, False])]; np.take(x, k, 1); np.take_along_axis(x, k[:, None], 1)
-x.T; t.transpose(1, 2, 0); t.swapaxes(0, 1); np.moveaxis(t, 0, -1); t.mT; x.reshape(-1); x.ravel()
+i // 3; i % n; i / 2; i << 2; ~i; i & 5; i**2; divmod(i, 7); i * s; f * s; f * np.float64(2); f + n
+f * np.sqrt(s); f * math.sqrt(s); f * np.float32(s); np.float32(x); np.int8(n) * i; i > 1000
+i == 2**70; i.astype(np.uint8) > -1; i.astype(np.uint64) < i.astype(np.int64); (x > 0) & (v < 0)
+(x > 0) + (x < 1); np.add(x, 1, dtype=np.float32); s * np.ones(3); x + [1, 2, 3, 4]; x.sum()
+x.sum(0); x.sum(axis=(0, 1), keepdims=True); i.sum(-1); (x > 0).sum(); x.prod(1); x.sum(where=x > 0)
+x.sum(initial=2); x.mean(); i.mean(0); f.mean(1, keepdims=True); x.var(0, ddof=1); x.std()
+np.std(t, (0, 2)); x.max(); x.min(1); x.max(0, initial=0); x.argmax(); t.argmin(1)
+x.argmax(1, keepdims=True); (x > 0).any(0); x.all(); x.cumsum(); i.cumsum(1); x.cumprod(0)
+x.sum(n - 2); np.linalg.norm(x); np.linalg.norm(x, axis=1, keepdims=True); np.linalg.norm(v, 1)
+np.linalg.norm(v, 3); np.linalg.norm(x, np.inf); np.linalg.norm(x, 1)
+np.linalg.norm(t, "fro", (0, 2)); np.ptp(x, 0); np.add.reduce(x); np.maximum.accumulate(x, 1)
+np.average(x, 1, v); np.count_nonzero(x > 0, 1); np.nanmean(np.log(x), 1); np.nansum(np.log(x))
+np.sort(x); np.argsort(v); np.mean(x, where=v > 0); np.where(x > 0, x, 0); np.where(i, f, 1.5)
+np.where(x > 0, 1, 2.0); np.clip(x, -1, s); i.clip(0, 999); np.clip(x, None, v); np.round(x, 1)
+i.round(-1); np.select([x > 1, x > 0], [x, v], -1); np.sinc(x); np.nan_to_num(np.log(x))
+np.isclose(x, v); np.polyval([1, 2, 3], x); x.astype(int); x.astype(bool); (x + 1j * v).real
+np.abs(x * 1j + 1); np.angle(x + 1j); (x * 1j).conj().imag; (x * 1j).var(); scipy.special.erf(x)
+scipy.special.expit(f); scipy.special.ndtr(x); x[0]; x[-1, 2]; x[1:, ::-1]; x[::2, 1:-1]
+x[..., None]; x[None, :, None, 0]; x[n - 1]; x[:n]; x[5:]; x[0, 0, ...]; x[...]; v[::n]; v[::-n]
+x[k]; x[:, k]; x[k, k]; x[k[:, None], k]; t[k, :, k]; t[:, k, 0]; t[0, :, k]; x[[0, 2]]; x[[]]
+v[v.argmax()]; x[np.arange(x.shape[0]), k]; t[k, ..., None, k]
+v[np.array([True, False, True, False])]; np.take(x, k, 1); np.take_along_axis(x, k[:, None], 1); x.T
+t.transpose(1, 2, 0); t.swapaxes(0, 1); np.moveaxis(t, 0, -1); t.mT; x.reshape(-1); x.ravel()
 x.reshape(2, -1); x.reshape(x.shape[1], x.shape[0]); x.T.reshape(-1); x.reshape(4, 3, order="F")
 x.flatten(); x[:1].squeeze(); np.expand_dims(x, (0, 2)); np.atleast_2d(v); v.reshape(-1, 1)
 np.concatenate([x, i]); np.concatenate((x, x), None); np.stack([x, x], -1); np.hstack([v, s])
 np.vstack([x, v]); np.column_stack([v, v]); np.dstack([x, x]); np.append(v, 1); np.split(x, 2, 1)
 np.array_split(v, 3); np.split(v, [1, n]); np.stack([v * c for c in range(20)]); np.array([v[0], s])
-np.pad(x, 1); np.pad(x, ((0, n), (1, 0)), constant_values=s); np.pad(x, 2, "edge"); np.pad(x, 2, "wrap")
-np.pad(x, (1, 2), "reflect"); np.pad(v, 9, "symmetric"); np.pad(v, 1, constant_values=(1, 2))
-np.roll(x, 1); np.roll(x, -n, 1); np.roll(x, (1, 9), (0, 1)); np.flip(x); np.flip(t, 1); np.diff(x)
-np.diff(x, 2, 0); np.diff(v, prepend=0); np.triu(x); np.tril(x, -1); np.triu(v, 1); np.repeat(x, n, 0)
-np.tile(v, (2, n)); np.diag(v, 1); np.trace(x); np.diag(x, 1) + 0; np.broadcast_to(v, (n, 4))
-np.meshgrid(v, k); np.copy(x); x.copy(); np.asarray(x); np.array(x); np.ascontiguousarray(x.T); x * 1.0
-np.outer(v, k); np.subtract.outer(x, v); x @ v; x @ x.T; v @ v; np.dot(t, v); np.dot(x, t.mT)
-np.inner(x, x); np.vdot(x, x); np.cross(x[:, :3], v[1:]); np.tensordot(t, x); np.einsum("ij,kj", x, x)
+np.pad(x, 1); np.pad(x, ((0, n), (1, 0)), constant_values=s); np.pad(x, 2, "edge")
+np.pad(x, 2, "wrap"); np.pad(x, (1, 2), "reflect"); np.pad(v, 9, "symmetric")
+np.pad(v, 1, constant_values=(1, 2)); np.roll(x, 1); np.roll(x, -n, 1); np.roll(x, (1, 9), (0, 1))
+np.flip(x); np.flip(t, 1); np.diff(x); np.diff(x, 2, 0); np.diff(v, prepend=0); np.triu(x)
+np.tril(x, -1); np.triu(v, 1); np.repeat(x, n, 0); np.tile(v, (2, n)); np.diag(v, 1); np.trace(x)
+np.diag(x, 1) + 0; np.broadcast_to(v, (n, 4)); np.meshgrid(v, k); np.copy(x); x.copy()
+np.asarray(x); np.array(x); np.ascontiguousarray(x.T); x * 1.0; np.outer(v, k)
+np.subtract.outer(x, v); x @ v; x @ x.T; v @ v; np.dot(t, v); np.dot(x, t.mT); np.inner(x, x)
+np.vdot(x, x); np.cross(x[:, :3], v[1:]); np.tensordot(t, x); np.einsum("ij,kj", x, x)
 np.einsum("...j,j->...", t, v); np.zeros((n, 3)); np.ones(x.shape, int); np.full((2, n), s)
 np.zeros_like(i); np.full_like(x, s, np.float32); np.eye(n); np.eye(3, n, 1); np.identity(n)
-np.arange(n); np.arange(1, n + 5, 2); np.arange(0, s, 0.1); np.arange(n, dtype="f4"); np.arange(n, -9)
-np.linspace(0, s, n + 3); np.linspace(0, 1, 5, False); np.linspace(v, 1, 3); np.linspace(0, 1, 1)
-np.asarray(s); np.hanning(n + 3) * s; np.linalg.inv(np.eye(n) * 2); x.shape; x.size; len(x); x.ndim
-x / len(x); np.prod(x.shape); max(n, 3); min(v[1], v[0], v[2]); int(s * 10); float(n); round(s); s**n; n / 2
-math.exp(v[0]) * x; isinstance(x, np.ndarray); isinstance(s, float); np.isscalar(s); type(n) is int
-x.dtype == np.float64; x.dtype.type is np.float64; np.finfo(f.dtype).eps; sum(x); [*zip(v, v)]
+np.arange(n); np.arange(1, n + 5, 2); np.arange(0, s, 0.1); np.arange(n, dtype="f4")
+np.arange(n, -9); np.linspace(0, s, n + 3); np.linspace(0, 1, 5, False); np.linspace(v, 1, 3)
+np.linspace(0, 1, 1); np.asarray(s); np.hanning(n + 3) * s; np.linalg.inv(np.eye(n) * 2); x.shape
+x.size; len(x); x.ndim; x / len(x); np.prod(x.shape); max(n, 3); min(v[1], v[0], v[2]); int(s * 10)
+float(n); round(s); s**n; n / 2; math.exp(v[0]) * x; isinstance(x, np.ndarray); isinstance(s, float)
+np.isscalar(s); type(n) is int; x.dtype == np.float64; x.dtype.type is np.float64
+np.finfo(f.dtype).eps; sum(x); [*zip(v, v)]
 """
 NAMES = "x, v, t, i, f, k, n, s"
 
 
-def arguments():
-    arrays = random(3, 4), random(4), random(3, 3, 4), random(3, 4, dtype=np.int16)
-    return *arrays, random(3, 4, dtype=np.float32), np.array([2, -1, 0]), 2, 0.75
+def arguments(rows=3, columns=4, n=2, s=0.75):
+    x, i, f = (random(rows, columns, dtype=dtype) for dtype in ("f8", "i2", "f4"))
+    k = np.resize([2, -1, 0], rows)
+    return x, random(columns), random(rows, rows, columns), i, f, k, n, s
+
+
+def check_with_other_sizes(function):
+    """A second call finds any size or number that the first trace took for granted."""
+    jitted = check(function, *arguments(), compiled=False)
+    for others in (5, 6, 1, 1.5), (3, 4, 3, 0.25), (4, 1, 1, 0.5):
+        try:
+            with np.errstate(all="ignore"):
+                function(*arguments(*others))
+        except (ValueError, IndexError, ZeroDivisionError):
+            with pytest.raises((ValueError, IndexError, fuser.FuserError)), interpreted():
+                jitted(*arguments(*others))
+        else:
+            check(function, *arguments(*others), compiled=False, jitted=jitted)
 
 
 def function_of(text):
@@ -71,20 +89,23 @@ def function_of(text):
 
 @pytest.mark.parametrize("text", EXPRESSIONS.strip().replace("\n", "; ").split("; "))
 def test_expression(text):
-    check(function_of(text), *arguments(), compiled=False)
+    check_with_other_sizes(function_of(text))
 
 
 STATEMENTS = """
-x += v | x[0] = v | x[:, 1] = s | x[-1, n] = 7 | x[1:, 1:-1] *= 2 | x[::2, ::-1] = v | v[1:] = v[:-1]
-v[::-1] += v | v[n::-2] = 1 | v[1::n] = 5 | x[9:] = 1 | x[x > 0] = 0 | x[:, v > 0] = s | x[k > 0] = v
-x[k] = v | x[k, k] = s | t[k, :, k] = 1 | x[:, [0, 2]] += 1 | np.add.at(v, k % 2, 1.0) | x.T[1] = 3
-x.reshape(-1)[5:7] = 0 | x[None][0, 1] = v | i[:] = x | x.fill(s) | np.multiply(x, 2, out=x)
-np.exp(v, out=x[1]) | np.add(x, 1, out=x, where=x > 0) | np.sum(x, 0, out=v) | np.fill_diagonal(x, 0)
-y = x[1]; x += 1; v[:] = y | y = x[1, 1]; x += 1; v[:] = y | x[0], x[1] = x[1], x[0] | f += x
-x[0] = 1; x[1] = 2; x[2] = x[0] + x[1] | x[0] = 1; x[:, 0] = 2; x[0, 1:] += x[1, :-1] | x[:] = v[None, None]
-x[n] = 1; x[2] += 1; x[-1] *= 3 | x += 1; x[0] = 0 | y = v.sum(); z = y; y += 1; v[0] = z
-y = np.zeros((n, 4)); y[0] = v; y[1, 1:] = y[0, :-1]; x[:2] = y | y = np.array([0.0, 1]); y[0] = s; v[:2] = y
-y = x.T.reshape(-1); v[0] = y[1] | np.copyto(x, 0, where=x < 0) | a, b = np.split(v, 2); a -= b
+x += v | x[0] = v | x[:, 1] = s | x[-1, n] = 7 | x[1:, 1:-1] *= 2 | x[::2, ::-1] = v
+v[1:] = v[:-1] | v[::-1] += v | v[n::-2] = 1 | v[1::n] = 5 | x[9:] = 1 | x[x > 0] = 0
+x[:, v > 0] = s | x[k > 0] = v | x[k] = v | x[k, k] = s | t[k, :, k] = 1 | x[:, [0, 2]] += 1
+np.add.at(v, k % 2, 1.0) | x.T[1] = 3 | x.reshape(-1)[5:7] = 0 | x[None][0, 1] = v | i[:] = x
+x.fill(s) | np.multiply(x, 2, out=x) | np.exp(v, out=x[1]) | np.add(x, 1, out=x, where=x > 0)
+np.sum(x, 0, out=v) | np.fill_diagonal(x, 0) | y = x[1]; x += 1; v[:] = y
+y = x[1, 1]; x += 1; v[:] = y | x[0], x[1] = x[1], x[0] | f += x
+x[0] = 1; x[1] = 2; x[2] = x[0] + x[1] | x[0] = 1; x[:, 0] = 2; x[0, 1:] += x[1, :-1]
+x[:] = v[None, None] | x[n] = 1; x[2] += 1; x[-1] *= 3 | x += 1; x[0] = 0
+y = v.sum(); z = y; y += 1; v[0] = z
+y = np.zeros((n, 4)); y[0] = v; y[1, 1:] = y[0, :-1]; x[:2] = y
+y = np.array([0.0, 1]); y[0] = s; v[:2] = y | y = x.T.reshape(-1); v[0] = y[1]
+np.copyto(x, 0, where=x < 0) | a, b = np.split(v, 2); a -= b
 """
 
 
@@ -92,10 +113,10 @@ y = x.T.reshape(-1); v[0] = y[1] | np.copyto(x, 0, where=x < 0) | a, b = np.spli
 def test_statement(text):
     scope = {"np": np}
     exec(f"def function({NAMES}):\n    {text}\n    return x + 1, v + 1, t + 1", scope)
-    check(scope["function"], *arguments(), compiled=False)
+    check_with_other_sizes(scope["function"])
 
 
-DTYPES = "? i1 u1 i4 i8 u8 f2 f4 f8 c8".split()
+DTYPES = ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8"]
 
 
 @pytest.mark.parametrize("ufunc", list(_FORMULAS), ids=lambda ufunc: ufunc.__name__)
@@ -119,7 +140,13 @@ def test_every_ufunc_has_numpys_dtypes_and_values(ufunc):
 
 @pytest.mark.parametrize(
     "text",
-    ["x.T + 1", "x.T + x.T.copy()", "t.transpose(1, 2, 0) * v[:, None]", "t.T.sum(1)", "np.copy(x.T)"],
+    [
+        "x.T + 1",
+        "x.T + x.T.copy()",
+        "t.transpose(1, 2, 0) * v[:, None]",
+        "t.T.sum(1)",
+        "np.copy(x.T)",
+    ],
 )
 def test_results_have_numpys_layout(text):
     function = function_of(text)

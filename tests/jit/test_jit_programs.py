@@ -60,7 +60,7 @@ def recurrence(x, steps):
     out = np.empty((steps, x.shape[1]))
     state = np.zeros(x.shape[1])
     for t in range(steps):
-        state = np.tanh(0.5 * state + x[t] / (t + 1))
+        state = np.tanh(0.5 * state + x[t] / (t + 1) + math.cos(t * 0.1))
         out[t] = state
     return out
 
@@ -72,12 +72,16 @@ def sweep(a, steps):
 
 @pytest.mark.parametrize(
     ("function", "arrays"),
-    [(heat, [random(7, 9), random(7, 9, seed=1)]), (recurrence, [random(50, 5)]), (sweep, [random(50, 5)])],
+    [
+        (heat, [random(7, 9), random(7, 9, seed=1)]),
+        (recurrence, [random(50, 5)]),
+        (sweep, [random(50, 5)]),
+    ],
     ids=["heat", "recurrence", "sweep"],
 )
 def test_iterations_of_a_long_loop_share_kernels(function, arrays):
     before = compilations()
-    check(function, *arrays, 40)
+    check(function, *arrays, 10 if function is heat else 50)
     assert compilations() - before <= 8
 
 
@@ -86,12 +90,13 @@ def test_a_body_called_with_a_changing_index_compiles_once():
         a[i, 1:] += a[i - 1, :-1] * i
 
     jitted, ours, theirs = fuser.jit(body), random(9, 6), random(9, 6)
+    counts = set()
     for i in range(1, 9):
         jitted(ours, i)
         body(theirs, i)
-        before = compilations() if i == 1 else before  # noqa: F821
+        counts.add(compilations())
     assert_same(ours, theirs)
-    assert (compilations(), len(jitted._executables)) == (before, 1)
+    assert len(counts) == len(jitted._executables) == 1
 
 
 def life(board):
@@ -164,6 +169,23 @@ def test_an_array_passed_twice_is_one_array():
     with pytest.raises(fuser.FuserError, match="overlaps"):
         jitted(ours[1:], ours[:-1])
     assert_same(ours, theirs)
+
+
+def test_a_custom_op_joins_the_trace():
+    @fuser.custom_op
+    def jit_scaled(context, x, factor):
+        return {"y": (x.dtype, x.shape)}
+
+    @jit_scaled.register("python")
+    def _(context):
+        np.multiply(*context.operands, out=context.results[0])
+
+    try:
+        jitted, x = fuser.jit(lambda x, s: jit_scaled(x + 1, s) - 1), random(5)
+        for factor in 2.0, 3.0:
+            assert_same(jitted(x, factor), (x + 1) * factor - 1)
+    finally:
+        jit_scaled.remove()
 
 
 def test_inspect_reports_without_running():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -60,6 +61,14 @@ class Array(Traced):
             value = views.squeeze(b, value, range(value.ndim - self.ndim), "assignment")
         fitted = views.expand(b, b.cast(value, self._model.dtype), self.extents, "assignment")
         self.memory.write(self.window, fitted)
+
+    def is_dense_in(self, order: Order) -> bool:
+        """Axes of size 1 may stand anywhere, so the answer may need a guard on the sizes."""
+        wide = self.wide_order
+        if not self.is_dense or wide == [dim for dim in order if dim in wide]:
+            return self.is_dense
+        same = functools.partial(_are_same_order, self.order, order)
+        return bool(numbers.on_host(same, *self.shape))
 
     def concrete(self, otherwise: str) -> Any:
         """The values, if no argument's contents go into them."""
@@ -167,7 +176,9 @@ class Array(Traced):
         def value(operand: Any) -> Any:
             if type(operand) is Number:
                 return numbers.as_scalar(operand, data_type(np.asarray(operand.value).dtype))
-            return numbers.fixed(operand) if numbers.is_number(operand) else as_array(operand).read()
+            return (
+                numbers.fixed(operand) if numbers.is_number(operand) else as_array(operand).read()
+            )
 
         named = {name: numbers.fixed(each) for name, each in attributes.items()}
         return tuple(map(Array, op.build(self.owner.b, [*map(value, operands)], named)))
@@ -237,6 +248,10 @@ class Array(Traced):
 
     def __format__(self, spec: str) -> NoReturn:
         refuse(_PRINTING)
+
+
+def _are_same_order(ours: Order, theirs: Order, *shape: int) -> bool:
+    return [d for d in ours if shape[d] != 1] == [d for d in theirs if shape[d] != 1]
 
 
 def _python_number(how: str) -> str:

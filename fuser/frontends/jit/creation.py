@@ -83,9 +83,8 @@ def _array(
     x = as_array(object)
     dtype = x.dtype if dtype is None else np.dtype(dtype)
     wanted = _order(order, x)
-    wide = [dim for dim in wanted if dim in x.wide_order]
-    is_laid_out = order in ("K", "A", None) or (x.is_dense and wide == x.wide_order)
-    if copy or x.is_scalar or dtype != x.dtype or not is_laid_out:
+    is_new = copy or x.is_scalar or dtype != x.dtype
+    if is_new or not (order in ("K", "A", None) or x.is_dense_in(wanted)):
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         source = object if is_number(object) else x
@@ -111,7 +110,7 @@ def _iota(length: Any) -> Array:
 
 
 def _arange_length(start: Any, stop: Any, step: Any) -> int:
-    return max(int(math.ceil((stop - start) / step)), 0)
+    return max(math.ceil(float((stop - start) / step)), 0)
 
 
 @replaces(np.arange)

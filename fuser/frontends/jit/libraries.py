@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -21,11 +20,15 @@ RANDOM = (
     "outside the function, and pass the numbers in."
 )
 
+# Compared by value.
+VALUES = (str, bytes, bool, np.bool_, np.dtype, range, slice, frozenset)
+
 _PURE = {
     *("numpy", "scipy", "ml_dtypes", "fuser", "builtins", "math", "cmath", "operator", "_operator"),
     *("itertools", "functools", "_functools", "collections", "typing", "dataclasses", "types"),
     *("contextlib", "copy", "warnings", "_warnings", "numbers", "enum", "abc", "fractions"),
 }
+_MAY_DRAW = ("scipy.stats", "scipy.sparse", "numpy.matlib")
 _READ_THE_WORLD = {
     *("open", "input", "eval", "exec", "globals", "breakpoint", "load", "loadtxt", "genfromtxt"),
     *("fromfile", "memmap", "save", "savez", "savetxt", "loadmat"),
@@ -67,34 +70,41 @@ def checked(value: Any, module: str = "") -> Any:
     if isinstance(value, type) and issubclass(value, BaseException):
         return value
     if is_random(value) or module.startswith("numpy.random"):
-        return _refusing(RANDOM)
-    name, owner = getattr(value, "__name__", ""), getattr(value, "__self__", None)
+        return _Refusing(RANDOM)
+    name, owner = getattr(value, "__name__", type(value).__name__), getattr(value, "__self__", None)
     is_method = isinstance(value, types.BuiltinMethodType) and not isinstance(
         owner, types.ModuleType | np.ufunc | type | None
     )
-    is_pure = isinstance(value, np.ufunc) or _module_of(value).partition(".")[0] in _PURE
+    home = module or _module_of(value)
+    is_pure = isinstance(value, np.ufunc) or (
+        _module_of(value).partition(".")[0] in _PURE and not home.startswith(_MAY_DRAW)
+    )
     if is_pure and not is_method and name not in _READ_THE_WORLD:
         return value
-    return _refusing(
+    return _Refusing(
         f"fuser.jit would call `{name}` only once, while it traces. Call it outside the function "
         "and pass in the result, or set FUSER_DISABLE_JIT=1 to debug."
     )
 
 
-def _refusing(message: str) -> Callable[..., NoReturn]:
-    return lambda *args, **options: refuse(message)
+class _Refusing:
+    """Stands for a function, or for an object and its methods."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *args: Any, **options: Any) -> NoReturn:
+        refuse(self._message)
+
+    def __getattr__(self, name: str) -> _Refusing:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self
 
 
 def check_object(value: Any) -> None:
-    if hasattr(type(value), "__array__") and not hasattr(value, "__dict__"):
-        arrays.refuse_subclass(type(value))
     if any(hasattr(type(value), name) for name in ("__dlpack__", "__array_ufunc__")):
         arrays.refuse_subclass(type(value))
-
-
-def snapshot(value: Any) -> bytes:
-    """Equal only if the contents are."""
-    return pickle.dumps(value)
 
 
 def replacement(value: Any) -> Any:

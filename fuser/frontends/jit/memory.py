@@ -50,6 +50,8 @@ class Memory:
         # Memories that NumPy may or may not share with this one.
         self._twins: list[Memory] = []
         self._is_unknown = False
+        # Whether a read has needed the patches applied, as it will again in the next iteration.
+        self._is_read_whole = False
         self._trace.changed[self] = None
 
     def read(self, window: Window) -> TensorView:
@@ -79,6 +81,9 @@ class Memory:
             window, value = _joined(b, run)
             self._base = windows.put(b, self._base, window, value)
         self._patches.clear()
+        self._is_read_whole = True
+        if self._trace.loops:
+            self._base = b.pointwise("segment_set", self._base)
 
     def write(self, window: Window, value: TensorView) -> None:
         """`value` has the window's shape and dtype."""
@@ -110,11 +115,13 @@ class Memory:
 
         def stored(tensor: TensorView) -> TensorView:
             is_free = isinstance(tensor.op, nodes.Input | nodes.Call) or not tensor.producers
-            if is_free or tensor.name < since:
+            if is_free or tensor.name < since or tensor.op == nodes.Pointwise("segment_set"):
                 return tensor
             return self._trace.b.pointwise("segment_set", tensor)
 
         self._reads.clear()
+        if self._patches and self._is_read_whole:
+            self._apply_patches()
         self._base = stored(self._base)
         for window, value in reversed(self._patches.items()):
             if value.name < since:

@@ -21,15 +21,15 @@ import numpy as np
 
 from fuser.frontends.jit import arrays, bytecode, libraries
 from fuser.frontends.jit.arrays import Array
+from fuser.frontends.jit.classes import Freezer
 from fuser.frontends.jit.memory import Memory, Origin
 from fuser.frontends.jit.numbers import Number, Traced, is_number
 from fuser.frontends.jit.proxies import Namespace, Proxy, proxy_of, source_of
 from fuser.frontends.jit.registry import REPLACEMENTS
 from fuser.frontends.jit.script import ABSENT, Action, Slot, Test
-from fuser.frontends.jit.trace import Trace, refuse
+from fuser.frontends.jit.trace import Trace, refuse_leak
 from fuser.runtime._native import Dispatcher
 
-_VALUES = (str, bytes, bool, np.bool_, np.dtype, range, slice, frozenset)
 _SINGLETONS = (type(None), type(...), enum.Enum, type(NotImplemented))
 _DICTIONARIES = (dict, collections.OrderedDict)
 
@@ -67,17 +67,20 @@ class Outside:
         # For each real cell, by `id`: it, its copy and the copy's first contents.
         self.cells: dict[int, tuple[types.CellType, types.CellType, object]] = {}
         self._made: dict[Hashable, tuple[Slot, Any, Any]] = {}
-        self._frozen: set[Hashable] = set()
+        self._freezer = Freezer(self.script)
 
     def stand_in(self, value: Any, slot: Slot, path: Path) -> Any:
         """What traced code gets for `value`, which the script has in `slot`."""
         kind, require = type(value), self.script.require
         if isinstance(value, Traced):
-            return value.check_alive()
+            refuse_leak()
         if issubclass(kind, _SINGLETONS):
             require(slot, Test.IS, value)
+            self.note_class(kind)
             return value
-        if issubclass(kind, _VALUES) or (is_number(value) and self._is_constant(value, path)):
+        if issubclass(kind, libraries.VALUES) or (
+            is_number(value) and self._is_constant(value, path)
+        ):
             require(slot, Test.EQUALS, value)
             return value
         if is_number(value):
@@ -114,22 +117,23 @@ class Outside:
         kind, script = type(value), self.script
         if issubclass(kind, np.ndarray):
             return self._array(value, slot)
-        if kind in (list, tuple, *_DICTIONARIES) or (issubclass(kind, tuple) and _is_plain(kind)):
+        if kind in (list, tuple, *_DICTIONARIES) or (
+            issubclass(kind, tuple) and hasattr(kind, "_fields")
+        ):
             return self._container(value, slot, path, keep)
         if kind in (types.MethodType, functools.partial):
             return self._bound(value, slot, path)
-        if isinstance(value, Dispatcher):
+        # Whoever caches a function takes it to be pure.
+        if issubclass(kind, Dispatcher) or hasattr(kind, "cache_info"):
             script.require(slot, Test.IS, value)
             return self.part(Action.ATTRIBUTE, "__wrapped__", value.__wrapped__, slot, path)
         if isinstance(value, type) or (callable(value) and libraries.is_library(value)):
             script.require(slot, Test.IS, value)
             if isinstance(value, type) and not libraries.is_library(value):
-                self._freeze(value, slot, ())
+                self._freezer.freeze_class(value, may_run=True)
             return libraries.checked(value)
         if kind is types.FunctionType:
             return self._function(value, slot, path, keep)
-        if hasattr(kind, "cache_info"):  # of functools, whose callers take it to be pure
-            return self.part(Action.ATTRIBUTE, "__wrapped__", value.__wrapped__, slot, path)
         if kind is types.ModuleType:
             script.require(slot, Test.IS, value)
             path = (value.__name__,)
@@ -173,6 +177,7 @@ class Outside:
         copy = None if issubclass(kind, tuple) else keep(kind())
         items = [self.part(Action.ITEM, key, value[key], slot, path) for key in keys]
         if copy is None:
+            self.note_class(kind)
             return tuple.__new__(kind, items)
         copy.extend(items) if kind is list else copy.update(zip(keys, items, strict=True))
         self.containers.append(Container(slot, copy, keys, items))
@@ -197,7 +202,7 @@ class Outside:
         if path is None:
             names = script.fetch(Action.ATTRIBUTE, "__globals__", slot)
             script.require(names, Test.IS, value.__globals__)
-        elif path:
+        else:
             script.require(slot, Test.IS, value)
         cells = value.__closure__ or ()
         new = [n for n, cell in enumerate(cells) if id(cell) not in self.cells]
@@ -215,7 +220,10 @@ class Outside:
                 inner = script.call(bytecode.contents, own)
             else:
                 inner = script.fetch(Action.CELL, cell)
-            if number in new:
+            if code.co_freevars[number] == "__class__":  # for `super`
+                closure[number].cell_contents = cell.cell_contents
+                self.cells[id(cell)] = cell, closure[number], cell.cell_contents
+            elif number in new:
                 self._fill(cell, inner, path if path is None else (id(cell),))
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(value, name):
@@ -241,12 +249,17 @@ class Outside:
 
     def for_use(self, value: Any, frame: types.FrameType) -> Any:
         """What `frame` gets for a value that it has just looked up by name."""
-        if not isinstance(value, type) or type(value) is Proxy:
+        if not issubclass(type(value), type):
             return libraries.replacement(value)
+        is_calling = bytecode.is_calling(frame)
         if not libraries.is_library(value):
-            self._freeze(value, self.script.constant(value), frame.f_code.co_names)
+            self._freezer.freeze_class(value, may_run=is_calling)
         # A type stays itself as a dtype, or for `isinstance`.
-        return libraries.replacement(value) if bytecode.is_calling(frame) else value
+        return libraries.replacement(value) if is_calling else value
+
+    def note_class(self, kind: type) -> None:
+        if not libraries.is_library(kind):
+            self._freezer.freeze_class(kind, may_run=False)
 
     def import_module(self, *args: Any, **options: Any) -> Any:
         module = builtins.__import__(*args, **options)
@@ -261,50 +274,6 @@ class Outside:
         if not isinstance(instance, Proxy):
             return super(kind, instance)
         return source_of(instance).after(kind, instance)
-
-    def _freeze(self, value: Any, slot: Slot, names: tuple[str, ...]) -> None:
-        """Guard all that a class's methods may read. They run as they are, on real globals.
-
-        `names` are those in the code that reads `value`, and so the attributes that it may use.
-        """
-        script = self.script
-        if isinstance(value, Dispatcher):
-            value = value.__wrapped__
-        if libraries.is_random(value):
-            refuse(libraries.RANDOM)
-        if is_number(value) or isinstance(value, _VALUES):
-            script.require(slot, Test.EQUALS, value)
-        elif isinstance(value, np.ndarray | list | dict | set | tuple):
-            script.require(
-                script.call(libraries.snapshot, slot), Test.EQUALS, libraries.snapshot(value)
-            )
-        elif (id(value), names) not in self._frozen:
-            self._frozen.add((id(value), names))
-            script.require(slot, Test.EQUALS, value)
-            if callable(value) and libraries.is_library(value):
-                return
-            for name in names:
-                found = getattr(value, name, ABSENT) if hasattr(value, "__dict__") else ABSENT
-                if found is not ABSENT and not name.startswith("__"):
-                    self._freeze(found, script.fetch(Action.ATTRIBUTE, name, slot), names)
-            for function in bytecode.functions_of(value):
-                self._freeze_reads(function)
-
-    def _freeze_reads(self, function: types.FunctionType) -> None:
-        if id(function) in self._frozen or libraries.is_library(function):
-            return
-        self._frozen.add(id(function))
-        names, variables = bytecode.names_in(function.__code__), function.__globals__
-        for name in names:
-            if name in variables:
-                self._freeze(variables[name], self.global_slot(variables, name), names)
-        for cell in function.__closure__ or ():
-            self._freeze(bytecode.contents(cell), self.script.fetch(Action.CELL, cell), names)
-
-
-def _is_plain(kind: type) -> bool:
-    """Whether instances of this subclass of tuple are no more than their items."""
-    return hasattr(kind, "_fields")
 
 
 def _is_same_view(a: Any, b: Any) -> bool:

@@ -12,6 +12,7 @@ from fuser.frontends.custom import CustomOp
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
+from fuser.frontends.jit.shapes import moveaxis
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.ufuncs import convert, store
 from fuser.ir import library, sizes
@@ -43,7 +44,7 @@ def _matmul(x1: Any, x2: Any, out: Any = None) -> Array:
     dtype = np.result_type(x.dtype, y.dtype)
     if x.ndim == y.ndim == 1 and dtype != np.float16:
         _require_equal(x.extents[0], y.extents[0])
-        return store(as_array(np.sum(x * y, dtype=dtype)), out)
+        return store(as_array(np.sum(np.multiply(x, y), dtype=dtype)), out)
     product = library.matmul(current().b, convert(x, dtype), convert(y, dtype))
     return store(arrays.result(product), out)
 
@@ -63,8 +64,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
         axes = range(-axes, 0), range(axes)
     ours, theirs = (np.atleast_1d(side).tolist() for side in axes)
     count = len(ours)
-    x = as_array(np.moveaxis(x, ours, range(x.ndim - count, x.ndim)))
-    y = as_array(np.moveaxis(y, theirs, range(count)))
+    x, y = moveaxis(x, ours, range(x.ndim - count, x.ndim)), moveaxis(y, theirs, range(count))
     rows, columns = x.shape[: x.ndim - count], y.shape[count:]
     for pair in zip(x.extents[len(rows) :], y.extents, strict=False):
         _require_equal(*pair)
@@ -92,11 +92,11 @@ def _outer(a: Any, b: Any, out: Any = None) -> Any:
 
 @implements(np.cross)
 def _cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
-    x, y = (np.moveaxis(as_array(each), axis, -1) for each in (a, b))
+    x, y = (moveaxis(as_array(each), axis, -1) for each in (a, b))
     if x.shape[-1] != 3 or y.shape[-1] != 3:
         refuse("fuser.jit takes cross products of vectors of 3 elements only.")
     pairs = (1, 2), (2, 0), (0, 1)
-    parts = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in pairs]
+    parts: list[Any] = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in pairs]
     return np.stack(parts, operator.index(axis))
 
 

@@ -44,7 +44,11 @@ class Namespace(dict[str, Any]):
         if name not in self.read:
             slot = self._outside.global_slot(self.real, name)
             value = self.real.get(name, ABSENT)
-            self.read[name] = self._outside.stand_in(value, slot, (id(self.real), name))
+            if isinstance(value, type) and not libraries.is_library(value):
+                self._outside.script.require(slot, Test.IS, value)  # `for_use` guards the rest
+                self.read[name] = value
+            else:
+                self.read[name] = self._outside.stand_in(value, slot, (id(self.real), name))
         return self.read[name]
 
 
@@ -79,7 +83,11 @@ class Source:
 
     def _of_module(self, name: str) -> Any:
         found = getattr(self.value, name)  # may import it
-        if libraries.is_library(self.value) and (callable(found) or type(found) is float):
+        if libraries.is_library(self.value) and (
+            callable(found)
+            or type(found) is float
+            or type(found).__module__.startswith("numpy.lib")
+        ):
             return libraries.checked(found, self.value.__name__)
         if name in vars(self.value):
             return self.outside.namespace(vars(self.value)).lookup(name)
@@ -125,7 +133,7 @@ class Source:
         if isinstance(declared, _METHODS) and not libraries.is_library(declared):
             return self.method(proxy, type(self.value), name, declared)(*args, **options)
         if name == "__bool__" and declared is None:
-            return not hasattr(type(self.value), "__len__") or len(proxy) > 0  # type: ignore[arg-type]
+            return not hasattr(type(self.value), "__len__") or self.special(proxy, "__len__") > 0
         if declared is vars(object).get(name, ABSENT) and name in ("__eq__", "__hash__"):
             self.outside.script.require(self.slot, Test.IS, self.value)
             return declared(proxy, *args)
@@ -148,6 +156,7 @@ class Proxy:
     def __getattribute__(self, name: str) -> Any:
         source = source_of(self)
         if name == "__class__":
+            source.outside.note_class(type(source.value))
             return type(source.value)
         return source.outside.for_use(source.attribute(self, name), sys._getframe(1))
 

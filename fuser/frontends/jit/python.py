@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fuser.frontends.jit.arrays import Array
-from fuser.frontends.jit.numbers import Counter, Number, Traced, is_number, on_host
+from fuser.frontends.jit.numbers import Counter, Number, example, is_number, on_host
 from fuser.frontends.jit.registry import implements, replaces
 from fuser.frontends.jit.trace import current
 
@@ -47,13 +47,17 @@ class _LongRange:
         return _LongRange(found) if type(found) is range else found
 
     def __reversed__(self) -> Iterator[int]:
-        return iter(self[::-1])
+        return iter(_LongRange(self._values[::-1]))
 
     def __iter__(self) -> Iterator[int]:
         trace = current()
-        for value in self._values:
-            trace.cut()
-            yield Counter(value)
+        trace.loops += 1
+        try:
+            for value in self._values:
+                trace.cut()
+                yield Counter(value)
+        finally:
+            trace.loops -= 1
 
 
 @replaces(range)
@@ -63,6 +67,12 @@ def _range(*bounds: Any) -> Iterable[int]:
     return _LongRange(values) if values[MAX_FUSED_ITERATIONS:] else values
 
 
+@replaces(enumerate)
+def _enumerate(iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
+    for number, item in enumerate(iterable, start):
+        yield Counter(number) if current().loops else number, item
+
+
 @replaces(len)
 def _len(value: Any) -> Any:
     return value.length() if type(value) is Array else len(value)
@@ -70,14 +80,13 @@ def _len(value: Any) -> Any:
 
 @replaces(type)
 def _type(*args: Any) -> Any:
-    return args[0].__class__ if len(args) == 1 and type(args[0]) is not Counter else _real(*args)
-
-
-def _real(*args: Any) -> Any:
-    return int if len(args) == 1 else type(*args)
+    return example(args[0]).__class__ if len(args) == 1 else type(*args)
 
 
 def _extreme(builtin: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
+    def better(best: Any, other: Any) -> Any:
+        return np.where(beats(other, best), other, best)[()]
+
     def extreme(*args: Any, **options: Any) -> Any:
         if options:
             return builtin(*args, **options)
@@ -85,7 +94,7 @@ def _extreme(builtin: Callable[..., Any], beats: Callable[..., Any]) -> Callable
         if len(values) > 1 and all(map(is_number, values)):
             return on_host(builtin, *values)
         if values and all(is_number(v) or (type(v) is Array and not v.ndim) for v in values):
-            return functools.reduce(lambda a, b: np.where(beats(b, a), b, a)[()], values)
+            return functools.reduce(better, values)
         return builtin(values)
 
     return extreme
@@ -124,6 +133,4 @@ for _function in (int, float, complex):
 
 @replaces(np.isscalar)
 def _isscalar(element: Any) -> bool:
-    if isinstance(element, Traced):
-        return type(element) is Number or element.__class__ is not np.ndarray
-    return np.isscalar(element)
+    return element.is_scalar if type(element) is Array else np.isscalar(example(element))

@@ -80,11 +80,9 @@ def _extreme(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
         if initial is None:
             if where is not True:
                 raise ValueError(f"To use a where mask, {name} needs `initial`")
-            empty = sizes.is_empty(x.extents[dim] for dim in axes_of(x, axis))
-            filled = current().b.pointwise("logical_not", empty)
+            filled = [sizes.compute("ne", x.extents[dim], 0) for dim in axes_of(x, axis)]
             message = f"{name}: a zero-size axis has no {name}imum. Pass `initial`."
-            if empty is not sizes.any_of():
-                current().b.check(filled, message)  # type: ignore[arg-type]
+            current().b.check(sizes.all_of(*filled), message)
             return store(_reduce(name, x, x.dtype, axis, keepdims), out, "unsafe")
         initial = as_array(initial).astype(x.dtype)
         x = x if where is True else as_array(np.where(where, x, initial))

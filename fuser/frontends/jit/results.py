@@ -218,17 +218,17 @@ def _parts(value: Any) -> list[Any] | None:
 
 def _maker(value: Any) -> Callable[[tuple[Any, ...]], Any]:
     """A function from `_parts(value)` to a value like it."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is list:
         return list
     if issubclass(kind, tuple):
         return functools.partial(tuple.__new__, kind)
     if issubclass(kind, dict):
         return lambda parts: kind(zip(parts[::2], parts[1::2], strict=True))
-    names = list(_fields(value))
+    names, new = list(_fields(value)), kind.__new__
 
     def record(parts: tuple[Any, ...]) -> Any:
-        made = kind.__new__(kind)
+        made = new(kind)
         for name, part in zip(names, parts, strict=True):
             object.__setattr__(made, name, part)
         return made

@@ -64,7 +64,7 @@ def _swapaxes(a: Any, axis1: Any, axis2: Any) -> Array:
 
 
 @implements(np.moveaxis)
-def _moveaxis(a: Any, source: Any, destination: Any) -> Array:
+def moveaxis(a: Any, source: Any, destination: Any) -> Array:
     moved = dict(zip(_axes(destination, a.ndim), _axes(source, a.ndim), strict=True))
     others = (dim for dim in range(a.ndim) if dim not in moved.values())
     return _transpose(a, [moved[dim] if dim in moved else next(others) for dim in range(a.ndim)])
@@ -82,8 +82,9 @@ def _reshape(a: Any, shape: Any, order: str = "C") -> Array:
     wanted = [-1 if numbers.example(size) < 0 and size < 0 else as_size(size) for size in shape]
     tensor = reshape(b, x.read(), wanted)
     old, new = ([n for n in each if n is not ONE] for each in (x.extents, tensor.shape))
-    if x.is_row_major or len(old) <= 1 or old == new:
-        return x.through(Reshape(tensor.shape), None, x.is_row_major)
+    is_row_major = x.is_dense_in(tuple(range(x.ndim)))
+    if is_row_major or len(old) <= 1 or old == new:
+        return x.through(Reshape(tensor.shape), None, is_row_major)
     array = Array(tensor, None, x.memory.twin(tensor))
     array.is_dense, array.is_writable = False, x.is_writable
     return array
@@ -243,7 +244,7 @@ def _pairs(given: Any, rank: int) -> Sequence[Sequence[Any]]:
 
 
 @implements(np.pad)
-def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Array:
     b, x = current().b, as_array(array)
     order = x.order if x.order == tuple(reversed(range(x.ndim))) and x.is_dense else None
     fillers = _pairs(constant_values, x.ndim)
@@ -356,7 +357,7 @@ implements(np.tril)(_triangle(composites.tril))
 
 @implements(np.diagonal)
 def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
-    x = _moveaxis(a, (axis1, axis2), (-2, -1))
+    x = moveaxis(a, (axis1, axis2), (-2, -1))
     x = x[..., offset:] if offset >= 0 else x[..., -offset:, :]
     steps = Array(current().b.iota(as_size(numbers.on_host(min, *x.shape[-2:]))))
     tensor = x[..., steps, steps].read()

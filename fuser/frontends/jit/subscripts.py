@@ -63,8 +63,8 @@ def _entries(x: Array, key: Any) -> list[Any]:
 
 def _range(bounds: slice) -> Range:
     start, stop = (None if v is None else as_size(v) for v in (bounds.start, bounds.stop))
-    step = 1 if bounds.step is None else bounds.step
-    if type(step) is not Number or step <= 0:
+    step: Any = 1 if bounds.step is None else bounds.step
+    if step <= 0 or type(step) is not Number:
         step = int(operator.index(step))
     step = as_size(step)
     return Range(None if start is ZERO and step is ONE else start, stop, step)
@@ -127,14 +127,14 @@ def _check_mask(x: Array, first: int, mask: Array) -> None:
 class _Lookup(NamedTuple):
     """Integer-array indexing as a lookup along one axis."""
 
-    # The indexed axes are `dim` and the `count - 1` after it.
+    # The indexed axes are `dim` and the `width - 1` after it.
     source: Array
     dim: int
-    count: int
-    index: TensorView
+    width: int
+    positions: TensorView
 
     def merged(self) -> TensorView:
-        shape, end = self.source.extents, self.dim + self.count
+        shape, end = self.source.extents, self.dim + self.width
         whole = sizes.product(shape[self.dim : end])
         return reshape(current().b, self.source.read(), [*shape[: self.dim], whole, *shape[end:]])
 
@@ -168,7 +168,7 @@ def _getitem(x: Array, key: Any) -> Array:
     entries = _without_masks(x, _entries(x, key))
     if any(type(entry) is Array for entry in entries):
         found = _lookup(x, entries)
-        taken = indexing.take(current().b, found.merged(), found.index, found.dim, "indexing")
+        taken = indexing.take(current().b, found.merged(), found.positions, found.dim, "indexing")
         array = arrays.result(taken)
         array.is_dense = found.dim == 0 and found.source.is_row_major
         return array
@@ -206,7 +206,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
 def _scatter(x: Array, entries: list[Any], values: TensorView, accumulate: bool) -> None:
     b = current().b
     found = _lookup(x, _without_masks(x, entries))
-    base, index, dim = found.merged(), found.index, found.dim
+    base, index, dim = found.merged(), found.positions, found.dim
     before, after = base.shape[:dim], base.shape[dim + 1 :]
     shape = [*before, *index.shape, *after]
     flat = [*before, sizes.product(index.shape), *after]

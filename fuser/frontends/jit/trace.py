@@ -29,8 +29,10 @@ if TYPE_CHECKING:
     from fuser.frontends.jit.memory import Memory
 
 # Loops are unrolled, so these bound the time to trace and to compile.
-MAX_OPS = 30_000
+MAX_OPS = 10_000
 MAX_SCRIPT_LINES = 100_000
+# Iterations with fewer ops fuse in groups.
+MIN_OPS_BETWEEN_CUTS = 24
 
 NumPyArray = np.ndarray[Any, np.dtype[Any]]
 
@@ -116,6 +118,8 @@ class Trace:
         # Kept so that an `except` in the traced code cannot turn it into another answer.
         self.refusal: DefinitionError | None = None
         self.clock = self._last_cut = 0
+        # How many long loops are running.
+        self.loops = 0
         self._fixed: set[int] = set()
         self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
         self._host: dict[Scalar, Slot] = {}
@@ -130,6 +134,8 @@ class Trace:
     def cut(self) -> None:
         """Keep the kernels of what follows apart from those of what came before."""
         self.tick()
+        if self.b.tensor_count - self._last_cut < MIN_OPS_BETWEEN_CUTS:
+            return
         changed, since = list(self.changed), self._last_cut
         self.changed.clear()
         for memory in changed:

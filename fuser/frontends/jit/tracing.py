@@ -49,7 +49,7 @@ def _trace(
     outside = Outside(trace, history, merged)
     with tracing(trace):
         given = [outside.stand_in(value, slot, None) for slot, value in enumerate(values)]
-        copy = outside.stand_in(function, trace.script.constant(function), ())
+        copy = outside.stand_in(function, trace.script.constant(function), (id(function),))
         named = dict(zip(keywords, given[len(args) :], strict=True))
         try:
             returned = libraries.replacement(copy)(*given[: len(args)], **named)

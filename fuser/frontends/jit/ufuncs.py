@@ -13,7 +13,7 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
-from fuser.frontends.jit.numbers import Number, example, is_number
+from fuser.frontends.jit.numbers import example, is_number
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements
 from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.ir import views
@@ -41,8 +41,6 @@ def truth(x: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     fixed = exponent.value if isinstance(exponent, Constant) else None
-    if base.dtype.is_integer and fixed is not None and fixed.real < 0:
-        raise ValueError("Integers to negative integer powers are not allowed.")
     if fixed == 2:
         return op("mul", base, base)
     if base.dtype.is_float and fixed in (0.5, -1):
@@ -208,9 +206,9 @@ def _apply(
     kinds = tuple(map(_kind, operands))
     signature: Any = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
     *dtypes, _ = ufunc.resolve_dtypes((*kinds, None), signature=signature, casting=casting)
-    if ufunc is np.power and type(operands[1]) is Number and dtypes[1].kind in "iu":
-        if operands[1] < 0:
-            raise ValueError("Integers to negative integer powers are not allowed.")
+    is_integer_power = ufunc is np.power and dtypes[1].kind in "iu"
+    if is_integer_power and is_number(operands[1]) and operands[1] < 0:
+        raise ValueError("Integers to negative integer powers are not allowed.")
     if ufunc in _COMPARISONS and all(each.kind in "iu" for each in dtypes):
         value = _compare_integers(formula, operands, dtypes)
     else:
@@ -254,7 +252,9 @@ def on_constants(function: Callable[..., Any], name: str, args: Any, options: An
         if type(value) is not np.ndarray:
             return value
         array = arrays.constant(value)
-        array.is_writable = value.flags.writeable
+        given = [each for each in args if type(each) is np.ndarray]
+        is_view = any(np.may_share_memory(value, each) for each in given)
+        array.is_writable = value.flags.writeable and not is_view
         return array
 
     return traced(function(*concrete(args), **{k: concrete(v) for k, v in options.items()}))
@@ -374,7 +374,7 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
-    y = math.pi * as_array(x)
+    y: Any = np.multiply(math.pi, as_array(x))
     y = np.where(y == 0, np.finfo(y.dtype).eps, y)
     return np.sin(y) / y
 

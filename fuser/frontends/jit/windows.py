@@ -27,7 +27,7 @@ WHOLE = Range(None, None, ONE)
 
 
 class Position(NamedTuple):
-    index: Scalar
+    at: Scalar
     # The index, if it is the same in every call.
     constant: int | None
 
@@ -49,7 +49,7 @@ class Subscript:
     def read(self, b: Builder, x: TensorView) -> TensorView:
         x = views.slice_axes(b, x, self.ranges)
         for dim, position in reversed(self.positions.items()):
-            x = indexing.select(b, x, position.index, dim)
+            x = indexing.select(b, x, position.at, dim)
         return x
 
     def put(self, b: Builder, x: TensorView, value: TensorView) -> TensorView:
