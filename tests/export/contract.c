@@ -69,7 +69,7 @@ static void refusals(void) {
     BAD(call.input_count = 2, "has 1 inputs");
     BAD(call.inputs = NULL, "null");
     BAD(call.outputs = NULL, "null");
-    BAD(in[0].dtype = FUSER_INT32, "dtype float32 and rank 2");
+    BAD(in[0].dtype = FUSER_INT32, "dtype float32 and rank 2, not int32 and 2");
     BAD(in[0].dtype = (fuser_dtype)99, "dtype float32 and rank 2");
     BAD(in[0].rank = 1000, "dtype float32 and rank 2");
     BAD(in[0].shape[0] = -1, "negative");

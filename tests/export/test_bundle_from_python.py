@@ -303,6 +303,7 @@ def test_library_call_is_refused_by_name(tmp_path):
         (["a\0b"], {}, "cannot name"),
         (["a"], {"isa": "mmx"}, "Choose from avx512"),
         (["a"], {"prefix": "a b"}, "must be a name in C"),
+        (["a"], {"examples": [[1]]}, "examples in a dict"),
         (["a"], {"examples": {"b": []}}, "no such fusion"),
         (["a"], {"examples": {"a": [[1]]}}, "Argument 0 is the int 1"),
     ],

@@ -121,6 +121,8 @@ def _check_request(
             raise FuserError(f"{name!r} cannot name a fusion: a C string must be able to hold it.")
         if not isinstance(fd, FusionDefinition):
             raise FuserError(f"{name!r} is a {type(fd).__name__}, and no FusionDefinition.")
+    if not isinstance(examples, Mapping):
+        raise FuserError('Give the examples in a dict, such as {"softmax": [[x], [x.T]]}.')
     for name in examples:
         if name not in fusions:
             raise FuserError(f"There are examples for {name!r}, but no such fusion.")
