@@ -21,6 +21,7 @@ from fuser.ir.scalars import FALSE, TRUE, Number, Scalar
 from fuser.runtime import registry
 from fuser.runtime.custom.context import Attributes, Context, blaming
 from fuser.runtime.custom.sizes import Size
+from fuser.runtime.custom.source import forget_if_edited
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -120,6 +121,8 @@ class CustomOp:
                 for each in describe([[operand] for operand in operands])
             )
             plain = tuple(self._attributes(attributes, str(user_line())).items())
+            if forget_if_edited(self.name):
+                self._alone.cache_clear()
             # The text tells 1 from True, and 0.0 from -0.0.
             results = self._alone(kinds, plain, repr(plain), user_line()).launch(operands)
         return results[0] if len(results) == 1 else tuple(results)

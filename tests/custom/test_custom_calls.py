@@ -67,7 +67,7 @@ def test_example_in_c_serves_every_size_and_fuses_around_the_call():
     fd.validate(inputs)
 
     report = fd.inspect(example_case(3, 5)[0], timed=True)
-    assert [s.kind for s in report.segments] == ["pointwise", "library call", "pointwise"]
+    assert [s.kind for s in report.segments] == ["pointwise", "custom call", "pointwise"]
     assert len(report.exact_map.groups) == 3  # rows, columns and the weight's axis
     assert "rms_norm" in report.to_html()
     with pytest.raises(InputError, match=r"custom_op.py:\d+: rms_norm: a row has 5 .* has 4"):
@@ -343,3 +343,38 @@ def test_torch_tensors():
         x, weight = torch.randn(3, 7, dtype=dtype), torch.randn(7, dtype=dtype)
         expected = torch.nn.functional.rms_norm(x, [7], weight, 0.25)
         torch.testing.assert_close(op(x, weight, epsilon=0.25), expected)
+
+
+def test_an_edit_to_a_file_is_seen_in_the_same_process(tmp_path):
+    op, body = unary(), tmp_path / "body.c"
+    op.register("c")(lambda ctx: ctx.kernel(body))
+    for value in (1, 2, 2, 1):
+        body.write_text(f"y[0] = {value};")
+        assert op(floats(1)) == value
+        with FusionDefinition() as fd:
+            fd.add_output(op(fd.define_tensor([-1])))
+        assert fd.execute([floats(1)])[0] == value
+
+
+def test_numpy_numbers_serve_as_values():
+    op, values = unary(), {"a": np.float32(0.5), "n": np.int32(3)}
+    op.register("c")(lambda ctx: ctx.kernel("y[0] = a * n;", tasks=np.int64(1), values=values))
+    assert op(floats(1)) == 1.5
+
+
+def test_a_report_holds_a_custom_kernel():
+    op = unary()
+    filling(op, 1.0)
+    with FusionDefinition() as fd:
+        fd.add_output(op(fd.define_tensor([-1, -1]) + 1) * 2)
+    report = fd.inspect([((4, 8), "float32")], timed=True)
+    assert [(s.kind, s.kernel) for s in report.segments] == [
+        ("pointwise", 0),
+        ("custom call", 1),
+        ("pointwise", 2),
+    ]
+    kernel = report.kernels[1]
+    assert "y[i] = value;" in kernel.source and "y[i] = value;" in str(report)
+    assert (kernel.bytes_read, kernel.bytes_written) == (128, 128) and kernel.timing
+    assert "mark_kernel" in report.to_html()
+    assert fd.inspect([((4, 8), "float32")], "cuda").segments[1].kernel is None

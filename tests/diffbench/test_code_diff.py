@@ -75,3 +75,14 @@ def test_ptx_registers_are_names_too():
     head = base.replace("%f", "%f1").replace("BB0_2", "BB0_5")
     assert compare_text(base, head, "ptx")[0] == "renamed only"
     assert compare_text(base, head.replace("st %f13", "st %f11"), "ptx")[0] == "changed"
+
+
+def test_helpers_that_move_make_no_noise_and_hide_no_change():
+    a, b = (f"INLINE float {n}(float x) {{\n    return {n}f(x);\n}}\n" for n in ("sin", "cos"))
+    head = b + a + BASE.replace("1.5f", "2.5f")
+    changed = [f"{sign}const f32x8 v0 = splat_f32x8({n}.5f);" for sign, n in ("-1", "+2")]
+    assert changed_lines(a + b + BASE, head) == ("changed", changed)
+    assert changed_lines(a + b + BASE, a.replace("sinf", "tanf") + b + BASE) == (
+        "changed",
+        ["-return sinf(x);", "+return tanf(x);"],
+    )

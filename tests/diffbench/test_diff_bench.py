@@ -285,3 +285,31 @@ def test_an_interrupt_leaves_no_process_and_no_file(number, folder):
     for worker in workers:
         with pytest.raises(ProcessLookupError):
             os.kill(int(worker.stem), 0)
+
+
+CUSTOM = """\
+import numpy as np, fuser
+
+@fuser.custom_op
+def first(ctx, x, y):
+    return {"z": (x.dtype, [1])}
+
+first.register("c", key="float64[0] float64[0]")(lambda ctx: ctx.kernel("z[0] = x[0] * 2;"))
+first.register("c")(lambda ctx: ctx.kernel("z[0] = y[0];"))
+
+def edited():
+    first(np.ones(2), np.ones(2))
+
+def kept():
+    first(np.ones(2, np.float32), np.ones(2))
+
+edited(), kept()
+"""
+
+
+def test_the_source_of_a_custom_op_is_compared(diff_bench):
+    commit({"model.py": CUSTOM})
+    Path("model.py").write_text("\n" + CUSTOM.replace("x[0] * 2", "x[0] + x[0]"))
+    _, report = diff_bench("HEAD", "--suite", "model.py", "--code-only")
+    assert verdicts(report) == {"edited": ("changed", "same bits"), "kept": ("same", "same bits")}
+    assert "+z[0] = x[0] + x[0];" in report["by_name"]["edited"]["diffs"]["kernel 0"]

@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fuser.arguments import Argument
 from fuser.errors import DefinitionError
 from fuser.plan import Array, Instruction, Launch, LibraryCall, Operand, Plan, Register, Source
@@ -112,7 +114,7 @@ class _Program:
         size = size.node if isinstance(size, Size) else size
         if isinstance(size, _Held):
             return size.register
-        if not isinstance(size, int) or not -(2**63) <= size < 2**63:
+        if not isinstance(size, int | np.integer) or not -(2**63) <= int(size) < 2**63:
             raise DefinitionError(f"{what} must be a size or a 64-bit integer, not {size!r}.")
         return self.emit("int", int(size))
 
@@ -195,7 +197,7 @@ class SourceContext:
             else:
                 signature.add_number(argument.name, given.number, argument.value is None)
         for name, value in (values or {}).items():
-            if isinstance(value, float):
+            if isinstance(value, float | np.floating):
                 signature.add_number(name, program.emit("float", float(value)), is_real=True)
             else:
                 signature.add_number(name, program.register(value, f"the value {name}"), False)

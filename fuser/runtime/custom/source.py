@@ -52,6 +52,8 @@ typedef unsigned long long uint64_t;
 extern __shared__ __align__(16) char scratch[];
 """
 _OWN_HEADER = re.compile(r'^\s*#\s*include\s*("|<[/.])', re.MULTILINE)
+# For each op, the files that its handlers have given, and what they held then.
+_files: dict[str, dict[str, str]] = {}
 
 
 class Parameter(NamedTuple):
@@ -67,6 +69,7 @@ def located(text: Text, handler: Callable[..., Any], label: str) -> str:
         path, line = _find(text, handler) or (f"<{label}>", 1)
     else:
         path, line, text = os.path.abspath(text), 1, Path(text).read_text("utf-8")
+        _files.setdefault(label, {}).setdefault(path, text)
     if _OWN_HEADER.search(text):
         raise DefinitionError(
             "a kernel can include only system headers, since the cache would miss a change to "
@@ -74,6 +77,17 @@ def located(text: Text, handler: Callable[..., Any], label: str) -> str:
         )
     quoted = re.sub(r'["\\?]|[\0-\x1f]', lambda match: f"\\{ord(match[0]):03o}", path)
     return f'#line {line} "{quoted}"\n{text.rstrip()}\n' if text.strip() else ""
+
+
+def forget_if_edited(op: str) -> bool:
+    """Whether a file of the op's source has changed since a handler gave it. It says so once."""
+    try:
+        edited = any(Path(p).read_text("utf-8") != text for p, text in _files.get(op, {}).items())
+    except (OSError, ValueError):
+        edited = True
+    if edited:
+        _files.pop(op, None)
+    return edited
 
 
 def _find(text: str, handler: Callable[..., Any]) -> tuple[str, int] | None:

@@ -98,6 +98,7 @@ def compare_text(base: str, head: str, language: str = "c") -> tuple[str, list[l
     before, after = _parse(base, language), _parse(head, language)
     if [line.code for line in before] == [line.code for line in after]:
         return SAME, []
+    before, after = _without_shared_helpers(before, after)
     if [line.skeleton for line in before] == [line.skeleton for line in after]:
         aligned: list[tuple[int | None, int | None]] = [(n, n) for n in range(len(before))]
     else:
@@ -155,8 +156,33 @@ def _parse(text: str, language: str) -> list[_Parsed]:
             names,
         )
         for line, code, names in zip(lines, codes, declared, strict=True)
-        if code
+        if code and not code.startswith("#line ")
     ]
+
+
+def _without_shared_helpers(*sides: list[_Parsed]) -> list[list[_Parsed]]:
+    """Helpers stand in the order of their first use, so any change to a kernel may move them."""
+    pieces = [list(_pieces(side)) for side in sides]
+    base, head = ({_text(piece) for piece in side} for side in pieces)
+    shared = {text for text in base & head if text.startswith("INLINE ")}
+    return [
+        [line for piece in side if _text(piece) not in shared for line in piece] for side in pieces
+    ]
+
+
+def _pieces(lines: list[_Parsed]) -> Iterator[list[_Parsed]]:
+    """Cuts the lines before each helper and after each function."""
+    piece: list[_Parsed] = []
+    for line in lines:
+        if piece and (line.code.startswith("INLINE ") or piece[-1].line.text == "}"):
+            yield piece
+            piece = []
+        piece.append(line)
+    yield piece
+
+
+def _text(lines: list[_Parsed]) -> str:
+    return "\n".join(line.code for line in lines)
 
 
 def _unnumbered(line: _Parsed) -> tuple[str, ...]:

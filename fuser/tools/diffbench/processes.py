@@ -64,7 +64,9 @@ class Child:
     def failure(self, what: str) -> ProcessError:
         """Stop it, and describe how it ended."""
         status = self.process.poll()
-        tail = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        # A fatal error ends with Python's list of modules, which says nothing of the cause.
+        log = self._log.read_text(errors="replace").partition("\nExtension modules: ")[0]
+        tail = log.splitlines()[-_LOG_LINES:]
         self.stop()
         if status is None:
             ending = "ran out of time (see --timeout)"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fuser import settings
+from fuser.arguments import Argument
 from fuser.codegen import c, cuda
 from fuser.errors import FuserError, InputError
 from fuser.executable import Executable, check_arguments
@@ -17,8 +19,12 @@ from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.printer import op_name
 from fuser.ir.scalars import Scalar
 from fuser.pipeline import Compilation, compile_fusion
+from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.planner import CompiledKernel
 from fuser.runtime import locks
+from fuser.runtime.cuda.registers import Program
+from fuser.runtime.custom.binding import bind
+from fuser.runtime.registry import NoKernelError
 from fuser.runtime.toolchain import host_cpu
 from fuser.scheduling.schedule import format_schedule
 from fuser.segmentation import segments
@@ -32,6 +38,7 @@ from fuser.tools.inspection.timing import time_kernels
 from fuser.tools.inspection.variants import describe_variants
 
 Measure = Callable[[Scalar], int]
+Step = CompiledKernel | segments.Segment
 
 
 def inspect(
@@ -59,12 +66,30 @@ def inspect(
     with locks.no_fork:
         made = compile_fusion(executable.fusion, arguments, machine, options, fusions.__setitem__)
         variants = describe_variants(traces or [executable], executable, arguments, machine)
-    kernels = [_kernel(kernel, made, machine, measure) for kernel in made.kernels]
-    if assembly:
-        pairs = zip(kernels, made.kernels, strict=True)
-        kernels = [_with_machine_code(*pair, machine, measure) for pair in pairs]
+    plan = made.plan
+    # A custom op that has no kernel for this target stays a library call.
+    with contextlib.suppress(NoKernelError):
+        plan = bind(plan, machine, arguments)
+    kernels: list[Kernel] = []
+    spans: list[slice] = []
+    parts: list[Segment] = []
+    for step, span in _with_spans(made):
+        first = plan.steps[span.start]
+        if isinstance(first, LibraryCall):
+            parts.append(_segment(step, None))
+            continue
+        source = plan.sources[first.source]
+        if isinstance(step, CompiledKernel):
+            kernel = _kernel(step, made, machine, measure)
+        else:
+            kernel = _custom_kernel(step, first, source, measure)
+        if assembly:
+            kernel = _with_machine_code(kernel, plan, span, machine, arguments)
+        parts.append(_segment(step, len(kernels)))
+        kernels.append(kernel)
+        spans.append(span)
     if timed:
-        timings = time_kernels(made, kernels, flat, arguments)
+        timings = time_kernels(plan, kernels, spans, flat, arguments)
         kernels = [dataclasses.replace(k, timing=t) for k, t in zip(kernels, timings, strict=True)]
     return Report(
         name or _default_name(executable.fusion),
@@ -74,7 +99,7 @@ def inspect(
         describe_stages(fusions),
         describe_exact_map(fusions["concretize"], options.representative),
         _ops(made, measure),
-        _segments(made),
+        tuple(parts),
         tuple(Cut(str(cut.producer), str(cut.consumer), cut.reason) for cut in made.cuts),
         tuple(kernels),
         variants,
@@ -119,24 +144,26 @@ def _ops(made: Compilation, measure: Measure) -> tuple[Op, ...]:
     )
 
 
-def _segments(made: Compilation) -> tuple[Segment, ...]:
-    found = []
-    kernels = 0
+def _with_spans(made: Compilation) -> Iterator[tuple[Step, slice]]:
+    """Each segment with its steps in the plan. A kernel has one for each of its routines."""
+    start = 0
     for step in made.steps:
-        is_kernel = isinstance(step, CompiledKernel)
-        segment = step.segment if isinstance(step, CompiledKernel) else step
-        computed = (t for anchor in segment.anchors for t in (*anchor.ops, anchor.tensor))
-        found.append(
-            Segment(
-                segment.group.kind.value,
-                tuple(map(str, segment.inputs)),
-                tuple(map(str, segment.outputs)),
-                tuple(map(str, sorted(dict.fromkeys(computed), key=lambda tensor: tensor.name))),
-                kernels if is_kernel else None,
-            )
-        )
-        kernels += is_kernel
-    return tuple(found)
+        stop = start + (len(step.schedules) if isinstance(step, CompiledKernel) else 1)
+        yield step, slice(start, stop)
+        start = stop
+
+
+def _segment(step: Step, kernel: int | None) -> Segment:
+    segment = step.segment if isinstance(step, CompiledKernel) else step
+    computed = (t for anchor in segment.anchors for t in (*anchor.ops, anchor.tensor))
+    is_custom = kernel is not None and segment is step
+    return Segment(
+        "custom call" if is_custom else segment.group.kind.value,
+        tuple(map(str, segment.inputs)),
+        tuple(map(str, segment.outputs)),
+        tuple(map(str, sorted(dict.fromkeys(computed), key=lambda tensor: tensor.name))),
+        kernel,
+    )
 
 
 def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure: Measure) -> Kernel:
@@ -156,9 +183,28 @@ def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure:
         kernel.source,
         tuple(schedule.name for schedule in kernel.schedules if measure(schedule.when)),
         sum(_bytes_read(tensor, segment, made, measure) for tensor in segment.inputs),
-        sum(math.prod(map(measure, t.shape)) * t.dtype.itemsize for t in segment.outputs),
+        _bytes(segment.outputs, measure),
         {tensor: tuple(numbers) for tensor, numbers in lines.items()},
     )
+
+
+def _custom_kernel(
+    segment: segments.Segment, launch: Launch, source: Source, measure: Measure
+) -> Kernel:
+    lines = tuple(range(1, source.text.count("\n") + 1))
+    return Kernel(
+        "custom call",
+        f"The handler of {source.custom_op} gives the source.",
+        source.text,
+        (launch.function,),
+        _bytes(segment.inputs, measure),
+        _bytes(segment.outputs, measure),
+        dict.fromkeys(map(str, segment.outputs), lines),
+    )
+
+
+def _bytes(tensors: Sequence[TensorView], measure: Measure) -> int:
+    return sum(math.prod(map(measure, t.shape)) * t.dtype.itemsize for t in tensors)
 
 
 def _bytes_read(
@@ -178,12 +224,14 @@ def _bytes_read(
 
 
 def _with_machine_code(
-    kernel: Kernel, compiled: CompiledKernel, machine: Target, measure: Measure
+    kernel: Kernel, plan: Plan, span: slice, machine: Target, arguments: Sequence[Argument]
 ) -> Kernel:
+    launches = [step for step in plan.steps[span] if isinstance(step, Launch)]
     if isinstance(machine, Cpu):
-        code = disassemble(kernel.source)
+        code = disassemble(plan.sources[launches[0].source])
     else:
-        shared = {each.routine.name: measure(each.scratch_bytes) for each in compiled.lowered}
+        values = Program(plan.program)(arguments)
+        shared = {step.function: int(values[step.scratch]) for step in launches}
         code = compile_to_ptx(
             kernel.source, machine, {name: shared[name] for name in kernel.launches}
         )

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from fuser.errors import ToolchainError
 from fuser.plan import Source
-from fuser.planning.planner import source_key
 from fuser.runtime import kernels, nvrtc
 from fuser.runtime.toolchain import find_toolchain
 from fuser.targets import Gpu
@@ -40,10 +39,10 @@ def compile_to_ptx(source: str, gpu: Gpu, launches: Mapping[str, int]) -> Machin
     return MachineCode(compiled.ptx, len(_PTX_INSTRUCTION.findall(compiled.ptx)), resources)
 
 
-def disassemble(source: str) -> MachineCode:
+def disassemble(source: Source) -> MachineCode:
     """Read the very library that a call loads."""
     with tempfile.NamedTemporaryFile(prefix="fuser-") as library:
-        library.write(kernels.contents(Source(source_key(source), source), find_toolchain()))
+        library.write(kernels.contents(source, find_toolchain()))
         library.flush()
         command = [
             "objdump",

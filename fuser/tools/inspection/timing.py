@@ -11,13 +11,10 @@ from typing import Any
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InternalError
-from fuser.pipeline import Compilation
 from fuser.plan import Plan
-from fuser.planning.planner import CompiledKernel
 from fuser.runtime import loader
 from fuser.runtime._native import Launcher
-from fuser.runtime.custom.binding import bind
-from fuser.runtime.toolchain import find_toolchain, host_cpu
+from fuser.runtime.toolchain import find_toolchain
 from fuser.tools.inspection.arrays import memory_for, view_of
 from fuser.tools.inspection.report import Kernel, Timing
 from fuser.tools.streaming import streaming_limit
@@ -28,35 +25,25 @@ _MOST_REPEATS = 4096
 
 
 def time_kernels(
-    made: Compilation,
+    plan: Plan,
     kernels: Sequence[Kernel],
+    spans: Sequence[slice],
     inputs: Sequence[Any],
     arguments: Sequence[Argument],
 ) -> list[Timing]:
-    """The inputs are copied, as a fusion may write to them."""
+    """`spans` has each kernel's steps. The inputs are copied, as a fusion may write to them."""
     copies = [
         view_of(memory_for(value, info), info) if isinstance(info, TensorInfo) else info
         for value, info in zip(inputs, arguments, strict=True)
     ]
     limit = functools.cache(streaming_limit)
-    plan = bind(made.plan, host_cpu(), arguments)
     timings = []
-    for kernel, steps in zip(kernels, _steps_of_kernels(made), strict=True):
+    for kernel, steps in zip(kernels, spans, strict=True):
         seconds = _time_steps(plan, steps, copies)
         moved = kernel.bytes_read + kernel.bytes_written
         share = limit(kernel.bytes_read, kernel.bytes_written) / seconds
         timings.append(Timing(seconds, moved / seconds, share))
     return timings
-
-
-def _steps_of_kernels(made: Compilation) -> list[slice]:
-    found, start = [], 0
-    for step in made.steps:
-        stop = start + (len(step.schedules) if isinstance(step, CompiledKernel) else 1)
-        if isinstance(step, CompiledKernel):
-            found.append(slice(start, stop))
-        start = stop
-    return found
 
 
 def _time_steps(plan: Plan, steps: slice, inputs: list[Any]) -> float:
