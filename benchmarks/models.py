@@ -69,16 +69,16 @@ class ModelWorker:
 
     def _decode(self, model: Callable) -> Callable:
         # A few steps first make the cache's length dynamic, as it is in generate().
-        cache = self._eager(self._tokens[:, :-3]).past_key_values
+        cache = self._eager(self._tokens[:, :-3]).cache
         steps = [token.clone() for token in self._tokens[0, -3:].view(-1, 1, 1)]
         for token in steps:
-            model(token, past_key_values=cache)
+            model(token, cache=cache)
         saved = [(layer, layer.keys, layer.values) for layer in cache.layers]
 
         def step():
             for layer, keys, values in saved:
                 layer.keys, layer.values = keys, values
-            return model(steps[0], past_key_values=cache)[0]
+            return model(steps[0], cache=cache)[0]
 
         return step
 

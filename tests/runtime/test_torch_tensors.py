@@ -44,7 +44,6 @@ def test_kinds_of_tensor():
         torch._neg_view(x),
         torch.complex(x, x).conj().imag,
         torch._efficientzerotensor(3),
-        torch.frombuffer(bytearray(range(13)), dtype=torch.float32, offset=1),
     ]
     for tensor in kinds:
         (out,) = launch([tensor, 2])

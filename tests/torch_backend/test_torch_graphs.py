@@ -159,6 +159,39 @@ def test_an_update_is_written_in_place_by_its_fusion():
     assert x._version > 0
 
 
+def test_an_optimizer_step_is_all_fused():
+    def train(wrap):
+        weight = torch.nn.Parameter(torch.linspace(-1, 1, 15).view(5, 3))
+        weight.grad = weight.detach().cos()
+        step = wrap(torch.optim.AdamW([weight], lr=0.1).step)
+        for _ in range(3):
+            step()
+        return weight
+
+    reports = []
+    options = {"backend": "fuser", "options": {"report": reports.append}}
+    torch.testing.assert_close(train(torch.compile(**options)), train(lambda step: step))
+    assert reports
+    assert not stayed(reports)
+
+
+@pytest.mark.parametrize("offset", [1, 2, 29])
+def test_unaligned_weights_are_used_in_place(offset):
+    # As a safetensors file maps them. A copy would cost a whole embedding table on each call.
+    def function(table, rows):
+        y = table[rows].softmax(1) + table[:37].t().sum(1)
+        table.mul_(2)
+        return y
+
+    expected, rows = torch.randn(50, 37), torch.tensor([3, -1, 0])
+    memory = bytearray(offset) + expected.numpy().tobytes()
+    table = torch.frombuffer(memory, dtype=torch.float32, offset=offset).view(50, 37)
+    assert table.data_ptr() % 4
+    ours, reports = compiled(function)
+    assert_matches((ours(table, rows), table), (function(expected, rows), expected))
+    assert not stayed(reports)
+
+
 def test_a_changed_weight_is_noticed_by_backward():
     x, w = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4, requires_grad=True)
     y = compiled(lambda x, w: F.linear(x, w).sum())[0](x, w)

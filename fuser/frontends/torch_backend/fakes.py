@@ -109,7 +109,7 @@ def _is_size(clamp: Any, product: Any) -> bool:
 
 
 def user_line(node: Node) -> SourceLine:
-    """The innermost line that led to this op and is not PyTorch's own."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    path, line = next((f for f in reversed(frames) if not f[0].startswith(_TORCH)), ("<graph>", 0))
+    """The innermost line that led to this op, outside PyTorch if any is."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "") or [("<graph>", 0)]
+    path, line = next((f for f in reversed(frames) if not f[0].startswith(_TORCH)), frames[-1])
     return SourceLine(path, int(line))

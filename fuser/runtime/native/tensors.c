@@ -87,10 +87,10 @@ int read_tensor(Argument *argument) {
     argument->stride_shift = 0;
     argument->empty = false;
     for (int axis = 0; axis < tensor.rank; axis++) argument->empty |= tensor.shape[axis] == 0;
-    uintptr_t address = (uintptr_t)tensor.data + tensor.byte_offset;
-    argument->data = (char *)address;
-    int alignment = tensor.bits / (tensor.code == DL_COMPLEX ? 16 : 8);
-    return argument->empty || (tensor.data && !(address & (alignment - 1)));
+    // Weights mapped from a safetensors file can start at any byte. x86-64 and AArch64 load and
+    // store there, so we use them in place as torch does, and do not copy them on every call.
+    argument->data = (char *)((uintptr_t)tensor.data + tensor.byte_offset);
+    return argument->empty || tensor.data;
 }
 
 typedef struct {

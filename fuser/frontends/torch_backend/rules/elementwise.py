@@ -104,6 +104,12 @@ def addcmul(x: Term, y: Term, z: Term, factor: Term) -> Term:
     return x + _scaled(y, factor) * z
 
 
+@formula("prims::fma")
+def multiply_add(x: Term, y: Term, z: Term) -> Term:
+    """How Dynamo spells `lerp_` and `addcmul_`. The op table has no fused form."""
+    return x * y + z
+
+
 @formula("addcdiv")
 def addcdiv(x: Term, y: Term, z: Term, factor: Term) -> Term:
     return x + _scaled(y, factor) / z
