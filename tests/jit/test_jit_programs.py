@@ -171,23 +171,6 @@ def test_an_array_passed_twice_is_one_array():
     assert_same(ours, theirs)
 
 
-def test_a_custom_op_joins_the_trace():
-    @fuser.custom_op
-    def jit_scaled(context, x, factor):
-        return {"y": (x.dtype, x.shape)}
-
-    @jit_scaled.register("python")
-    def _(context):
-        np.multiply(*context.operands, out=context.results[0])
-
-    try:
-        jitted, x = fuser.jit(lambda x, s: jit_scaled(x + 1, s) - 1), random(5)
-        for factor in 2.0, 3.0:
-            assert_same(jitted(x, factor), (x + 1) * factor - 1)
-    finally:
-        jit_scaled.remove()
-
-
 def test_inspect_reports_without_running():
     def function(x, scale):
         x *= scale

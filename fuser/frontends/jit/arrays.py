@@ -172,17 +172,6 @@ class Array(Traced):
     def tolist(self) -> Any:
         return self.concrete(_python_number(".tolist()")).tolist()
 
-    def _custom_call(self, op: Any, operands: Any, attributes: dict[str, Any]) -> Any:
-        def value(operand: Any) -> Any:
-            if type(operand) is Number:
-                return numbers.as_scalar(operand, data_type(np.asarray(operand.value).dtype))
-            return (
-                numbers.fixed(operand) if numbers.is_number(operand) else as_array(operand).read()
-            )
-
-        named = {name: numbers.fixed(each) for name, each in attributes.items()}
-        return tuple(map(Array, op.build(self.owner.b, [*map(value, operands)], named)))
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
