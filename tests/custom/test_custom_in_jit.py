@@ -28,7 +28,7 @@ def test_custom_op_in_a_jitted_function():
         counts.append(fuser.stats().compilations)
     assert len(set(counts)) == 1
     kinds = [segment.kind for segment in block.inspect(x, weight, 0.5).segments]
-    assert kinds == ["pointwise", "library call", "pointwise"]
+    assert kinds == ["pointwise", "custom call", "pointwise"]
     with pytest.raises(FuserError, match="a row has 5 elements, but the weight has 4"):
         block(x, weight[:4], 0.5)
 
