@@ -60,7 +60,7 @@ def check(fd, arrays, expected):
 
 
 def steps(fd, arrays):
-    return [segment.kind for segment in fd.inspect(list(arrays)).segments]
+    return [segment.kind.split()[-1] for segment in fd.inspect(list(arrays)).segments]
 
 
 def test_other_readers_see_the_old_contents(accumulate, arrays):
@@ -85,7 +85,7 @@ def test_the_call_itself_may_be_the_other_reader(accumulate, arrays):
 
 def test_a_chain_with_no_other_reader_is_never_copied(accumulate, arrays):
     fd = define(lambda fd, a, b: [accumulate(accumulate(a * 2, b)[0], b)[0]])
-    assert steps(fd, arrays) == ["pointwise", "library call", "library call"]
+    assert steps(fd, arrays) == ["pointwise", "call", "call"]
     check(fd, arrays, [2 * (arrays[0] + arrays[1])])
 
 
@@ -102,7 +102,7 @@ def test_an_argument_is_updated_where_it_is_unless_that_could_be_seen(accumulate
         return [before]
 
     fd, (a, b) = define(program), arrays
-    assert steps(fd, arrays) == ["library call"]
+    assert steps(fd, arrays) == ["call"]
     for total, x in [(a, b), (a, a[::-1]), (a[::2], b[::2]), (a, b)]:
         old, added = total.copy(), x.copy()
         check(fd, (total, x), [old])

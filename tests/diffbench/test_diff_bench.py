@@ -313,3 +313,12 @@ def test_the_source_of_a_custom_op_is_compared(diff_bench):
     _, report = diff_bench("HEAD", "--suite", "model.py", "--code-only")
     assert verdicts(report) == {"edited": ("changed", "same bits"), "kept": ("same", "same bits")}
     assert "+z[0] = x[0] + x[0];" in report["by_name"]["edited"]["diffs"]["kernel 0"]
+
+
+def test_a_kernel_that_crashes_in_a_test_spares_the_other_tests(diff_bench):
+    tests = CUSTOM.replace("edited(), kept()", "test_edited, test_kept = edited, kept")
+    commit({"test_model.py": tests})
+    Path("test_model.py").write_text(tests.replace("z[0] = x[0] * 2", "__builtin_trap()"))
+    status, report = diff_bench("HEAD", "--suite", "test_model.py", "--code-only")
+    assert (status, [*verdicts(report).values()]) == (1, [("failed", None), ("same", "same bits")])
+    assert "was killed" in report["problems"][-1]["message"]

@@ -12,6 +12,9 @@ then answers each {"request": NAME, ...} with the fields below, or else with {"e
     place    fusion, inputs         (copies the inputs to fresh memory)
     time     fusion, cpu            seconds for one call on the inputs last placed
 
+`collect` may also have `marker`, a file in which the worker keeps a key of the fusion that is
+running, and `fatal`, which maps such keys to errors that it raises in place of those fusions.
+
 `fusion` counts those that were collected. Inputs and outputs are as in `values`. A later version
 may add requests and fields under the same number, and must go on speaking this one.
 """

@@ -189,7 +189,8 @@ class _Run:
             elif items := side.items(entry):
                 threads, timeout = self._result.threads, self._request.timeout
                 connect = functools.partial(side.connect, self._store, threads, timeout)
-                session = Session(connect, kind=entry.kind, items=items, size=self._result.size)
+                marker, size = self._store.folder / f"running-on-{name}", self._result.size
+                session = Session(connect, marker, kind=entry.kind, items=items, size=size)
                 cleanup.callback(session.close)
                 try:
                     session.begin()

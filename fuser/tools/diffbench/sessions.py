@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fuser.tools.diffbench import protocol
@@ -11,11 +12,15 @@ from fuser.tools.diffbench.processes import Connection, ProcessError
 from fuser.tools.diffbench.records import Record
 
 Reply = dict[str, Any]
+# A script that makes other fusions on each run would otherwise be run for ever.
+_MOST_CRASHES = 8
 
 
 class Session:
-    def __init__(self, connect: Callable[[], Connection], **collect: object) -> None:
-        self._connect, self._collect = connect, collect
+    def __init__(self, connect: Callable[[], Connection], marker: Path, **collect: object) -> None:
+        self._connect, self._marker, self._collect = connect, marker, collect
+        # For each fusion that took its script's process down, how that ended.
+        self._fatal: dict[str, str] = {}
         self._connection: Connection | None = None
         self._names: list[str] = []
         # What the worker says of itself.
@@ -26,11 +31,26 @@ class Session:
         return self.greeting.get("protocol") == protocol.VERSION
 
     def begin(self) -> None:
+        self._marker.write_text("")
         self._connection = self._connect()
-        self._connection.send("collect", **self._collect)
+        self._connection.send(
+            "collect", marker=str(self._marker), fatal=self._fatal, **self._collect
+        )
 
     def collected(self) -> tuple[list[Record], str | None]:
         """The fusions that the entry ran, and why it stopped early if it did."""
+        while True:
+            try:
+                return self._collected()
+            except ProcessError as error:
+                culprit = self._marker.read_text()
+                if not culprit or len(self._fatal) >= _MOST_CRASHES:
+                    raise
+                self._fatal[culprit] = str(error)
+                self.close()
+                self.begin()
+
+    def _collected(self) -> tuple[list[Record], str | None]:
         self.greeting = self.receive()
         if not self.has_started:
             self.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import faulthandler
+import functools
 import gc
 import hashlib
 import importlib.util
@@ -30,6 +31,7 @@ from fuser.errors import ToolchainError
 from fuser.executable import Executable, describe
 from fuser.frontends.dsl.definition import executable_of
 from fuser.ir.nodes import Call as LibraryCall
+from fuser.ir.printer import fingerprint
 from fuser.tools.diffbench import protocol
 from fuser.tools.diffbench.records import WORKLOADS, KernelCode
 from fuser.tools.diffbench.suites import workloads_named
@@ -81,7 +83,15 @@ class Worker:
         except Exception as error:
             return {"error": summary(error)}
 
-    def _collect(self, kind: str, items: list[str], size: str, **_: object) -> Reply:
+    def _collect(
+        self,
+        kind: str,
+        items: list[str],
+        size: str,
+        marker: str = os.devnull,
+        fatal: dict[str, str] | None = None,
+        **_: object,
+    ) -> Reply:
         fusions: list[Reply] = []
 
         def add(name: str, executable: Executable, call: Call) -> None:
@@ -101,7 +111,9 @@ class Worker:
         # So that the two sides draw the same sizes, if the code draws any.
         random.seed(0)
         np.random.seed(0)
-        recorder = Recorder(keep_inputs=True)
+        recorder = Recorder(
+            keep_inputs=True, around=functools.partial(_marked, marker, fatal or {})
+        )
         with recorder.watching():
             failure = run_script(items[0]) if kind == "script" else _run_tests(items[0], recorder)
         for found in recorder.calls():
@@ -222,6 +234,19 @@ def _run_tests(path: str, recorder: Recorder) -> str | None:
     serial = ["-n0"] * bool(importlib.util.find_spec("xdist"))
     status = pytest.main([path, "--tb=short", "-p", "no:cacheprovider", *serial], [Plugin()])
     return "\n".join(failures) or (f"pytest ended with {status!r}" if status else None)
+
+
+@contextlib.contextmanager
+def _marked(marker: str, fatal: dict[str, str], executable: Executable) -> Iterator[None]:
+    """Leave word of which fusion is running, in case the process does not survive it."""
+    key = hashlib.sha256(os.fsencode(fingerprint(executable.fusion))).hexdigest()
+    if key in fatal:
+        raise RuntimeError(fatal[key])
+    Path(marker).write_text(key)
+    try:
+        yield
+    finally:
+        Path(marker).write_text("")
 
 
 def _kernel_code(kernel: Kernel) -> KernelCode:

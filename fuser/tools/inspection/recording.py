@@ -12,6 +12,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,10 +50,15 @@ class Recorded:
 
 
 class Recorder:
-    def __init__(self, keep_inputs: bool) -> None:
+    def __init__(
+        self,
+        keep_inputs: bool,
+        around: Callable[[Executable], AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """`around` gives a context for each call that is recorded."""
         # Names the fusions that come next, in place of the code that defines them.
         self.label: str | None = None
-        self._keep_inputs = keep_inputs
+        self._keep_inputs, self._around = keep_inputs, around
         self._fusions: dict[str, Recorded] = {}
         self._is_on = False
 
@@ -87,7 +93,8 @@ class Recorder:
         if call is None:
             return launch(inputs, device)
         try:
-            results = launch(inputs, device)
+            with self._around(executable):
+                results = launch(inputs, device)
         except InputError:
             raise  # the caller's mistake, which it may well expect
         except Exception as error:
