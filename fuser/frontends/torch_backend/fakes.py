@@ -33,6 +33,8 @@ SYMBOL_DTYPES = {
     torch.SymFloat: DataType.Double,
 }
 
+NO_LINE = SourceLine("<torch.compile>", 0)
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -110,6 +112,8 @@ def _is_size(clamp: Any, product: Any) -> bool:
 
 def user_line(node: Node) -> SourceLine:
     """The innermost line that led to this op, outside PyTorch if any is."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "") or [("<graph>", 0)]
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    if not frames:
+        return NO_LINE
     path, line = next((f for f in reversed(frames) if not f[0].startswith(_TORCH)), frames[-1])
     return SourceLine(path, int(line))

@@ -19,8 +19,12 @@ class Stayed(NamedTuple):
     op: str
     reason: str
     calls: int
-    # The user's line of the first of them.
-    where: str
+    # The user's line of the first of them. None if all the code that led there is PyTorch's.
+    where: str | None
+
+    def __str__(self) -> str:
+        place = f" ({self.where})" if self.where else ""
+        return f"{self.calls:6} × {self.op} stayed: {self.reason}{place}"
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,11 @@ class GraphReport:
         return self.fused / self.ops if self.ops else 1.0
 
     def __str__(self) -> str:
-        lines = [
+        summary = (
             f"{self.kind} graph: {self.fused} of {self.ops} ops fused ({self.share:.0%}); "
             f"fusions: {self.fusions}, distinct: {self.distinct_fusions}"
-        ]
-        lines += [f"{s.calls:6} × {s.op} stayed: {s.reason} ({s.where})" for s in self.stayed]
-        return "\n".join(lines)
+        )
+        return "\n".join([summary, *map(str, self.stayed)])
 
 
 def make_report(
@@ -59,12 +62,13 @@ def make_report(
     fused = sum(support.is_computed(node) and not fakes.is_getitem(node) for node in support.kinds)
     fused += sum(len(region.writes) for region in regions)
     counts: Counter[tuple[str, str]] = Counter()
-    places: dict[tuple[str, str], str] = {}
+    places: dict[tuple[str, str], str | None] = {}
     for step in steps:
         if isinstance(step, Node) and step in support.reasons:
             key = _name(step), support.reasons[step]
             counts[key] += 1
-            places.setdefault(key, str(fakes.user_line(step)))
+            line = fakes.user_line(step)
+            places.setdefault(key, None if line is fakes.NO_LINE else str(line))
     stayed = tuple(Stayed(*key, count, places[key]) for key, count in counts.most_common())
     return GraphReport(kind, fused, stayed, len(regions), distinct, source)
 
