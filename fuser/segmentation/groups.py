@@ -11,10 +11,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fuser.ir.nodes import Call, Scan, Scatter, TensorView
+from fuser.ir.sizes import known, product
 from fuser.segmentation.anchors import Anchor, Read
 from fuser.segmentation.recomputation import is_barrier, is_long_cat
 
 MAX_KERNEL_OPS = 256
+# A reduction of everything is one row for one task, if it is known to be no longer than this.
+MAX_LONE_ROW = 32768
 
 
 class Kind(enum.Enum):
@@ -68,7 +71,9 @@ def alone(anchor: Anchor) -> Group:
     if not anchor.reduced:
         return Group(Kind.POINTWISE, {anchor: order})
     kept = tuple(axis for axis in order if axis not in anchor.reduced)
-    along_memory = kept and order[-1] in anchor.reduced
+    length = known(product(axis.extent for axis in anchor.space))
+    one_short_row = length is not None and length <= MAX_LONE_ROW
+    along_memory = (kept or one_short_row) and order[-1] in anchor.reduced
     return Group(Kind.ROWS if along_memory else Kind.COLUMNS, {anchor: kept})
 
 

@@ -215,3 +215,12 @@ def test_a_result_is_stored_through_a_squeeze_of_run_time_axes():
     fd = define(lambda ops, x: ops.reshape(ops.sum(x, [0]), []), randn(2, 2, 2))
     x = randn(5, 1, 1)
     assert_close(fd.execute([x])[0], x.sum(dtype="f8"))
+
+
+@pytest.mark.parametrize("length", [3, 777, 20_000])
+def test_one_row_of_fixed_length_is_one_launch(length):
+    with FusionDefinition() as fd:
+        fd.add_output(softmax(fd.ops, fd.define_tensor([1, length])))
+    x = randn(1, length)
+    assert len(compiled(fd, x).plan.steps) == 1
+    assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8")))
