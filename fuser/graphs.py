@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -34,7 +34,7 @@ def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]])
 class Interned(type):
     """Metaclass: equal positional arguments give the same object, so equality is identity."""
 
-    _live: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+    _live: ClassVar[weakref.WeakValueDictionary[Hashable, Any]] = weakref.WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         # repr tells 0.0 from -0.0, and makes NaN equal itself.
