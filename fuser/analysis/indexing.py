@@ -108,8 +108,8 @@ class Trace:
     """What computing some elements touches."""
 
     reads: list[Access] = field(default_factory=list)
-    # The ops on the way, once for each element that they compute.
-    computed: list[TensorView] = field(default_factory=list)
+    # The elements that are worked out on the way.
+    computed: list[Access] = field(default_factory=list)
     # Indices that are used as values or in conditions.
     indices: list[Index] = field(default_factory=list)
 
@@ -134,7 +134,7 @@ def trace(algebra: Algebra, starts: Iterable[Access], stop: Callable[[TensorView
 def step_back(algebra: Algebra, access: Access, found: Trace) -> list[Access]:
     """Note one computed element in `found`, and return the accesses that it needs."""
     tensor, position, conditions = access
-    found.computed.append(tensor)
+    found.computed.append(access)
     if isinstance(tensor.op, Iota):
         found.indices += position
     operands = operand_accesses(algebra, tensor, position)

@@ -288,8 +288,8 @@ class Printer:
                 if continued:
                     self.line(f"{_INDENT}{advance};")
             else:
-                if loop.unroll:
-                    self.line(self.dialect.unroll(_trips(loop)))
+                if loop.unroll or loop.copies > 1:
+                    self.line(self.dialect.unroll(_trips(loop) if loop.unroll else loop.copies))
                 self.line(f"for ({first}; {test}; {advance}) {{")
                 self._nested(loop.body)
             self.line("}")

@@ -89,7 +89,8 @@ class Loop:
 
     A `reach` above 1 stops short of a partial vector. With no `start`, the loop goes on from where
     the previous loop of the block, over the same index, stopped. `once` says that it runs at most
-    one time, and `unroll` that its constant trip count should be unrolled.
+    one time, and `unroll` that its constant trip count should be unrolled. `copies` asks the
+    compiler to unroll any other trip count by that factor.
     """
 
     index: Symbol
@@ -100,6 +101,7 @@ class Loop:
     reach: int = 1
     once: bool = False
     unroll: bool = False
+    copies: int = 1
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ from fuser.ir.domains import IterDomain, Merge, Split, Transform
 from fuser.kernel import statements
 from fuser.kernel.expressions import Expr, Symbol
 from fuser.kernel.primitives import TRUE, add, const, div, lt, mul, prim, select, sub
-from fuser.kernel.statements import If, Let, Loop, Statement
+from fuser.kernel.statements import If, Let, Loop, Prefetch, Statement, Store
 from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.points import Point, Runs, Tile, Vector
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel, constant
 
 Body = Callable[[Point], list[Statement]]
 
+_ONE = const(1, INDEX)
 _ELEMENT_NAMES = "ijklmn"
 
 
@@ -104,10 +105,10 @@ class Loops:
         point.frame.name(span[1], f"{index.name}_stop")
         if runs:
             vector = Vector(variable, span, loop.lanes, runs)
-            return _VectorLoop(index, point, vector, loop.unroll, rest).statements(length)
+            return _VectorLoop(index, point, vector, loop, rest).statements(length)
         if loop.parallel is Parallel.TILE:
             point = replace(point, tile=Tile(variable, span, constant(loop.axis.extent)))
-        serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)))
+        serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)), copies=loop.copies)
         if point.tile and loop.parallel is Parallel.TILE:
             return [*point.tile.staged.values(), serial]
         return [serial]
@@ -171,13 +172,35 @@ def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
     return _least(stops)
 
 
+def _streaming_condition(body: Sequence[Statement]) -> Expr | None:
+    for statement in body:
+        if isinstance(statement, Store) and statement.stream and statement.address.stride is _ONE:
+            return statement.stream
+        if isinstance(statement, Loop) and (inner := _streaming_condition(statement.body)):
+            return inner
+    return None
+
+
+def _streamed(body: Sequence[Statement], streaming: bool) -> tuple[Statement, ...]:
+    """The body for data that is far larger than the caches, or for data that is not."""
+    kept: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Store) and statement.stream:
+            statement = replace(statement, stream=TRUE if streaming else None)
+        elif isinstance(statement, Loop):
+            statement = replace(statement, body=_streamed(statement.body, streaming))
+        if streaming or not isinstance(statement, Prefetch):
+            kept.append(statement)
+    return tuple(kept)
+
+
 class _VectorLoop:
     """Whole vectors and then a partial one, for each run of the loop."""
 
     def __init__(
-        self, index: Symbol, point: Point, vector: Vector, unroll: int, body: Body
+        self, index: Symbol, point: Point, vector: Vector, loop: LoopAxis, body: Body
     ) -> None:
-        self._index, self._vector, self._unroll, self._body = index, vector, unroll, body
+        self._index, self._vector, self._loop, self._body = index, vector, loop, body
         self._run = Symbol(INDEX, 1, "run")
         self._point = point.binding(vector.runs.start, self._run, self._run)
 
@@ -199,10 +222,23 @@ class _VectorLoop:
         body = (Let(end, end_of_run(runs, run, stop)), *self._loops(run, end, runs))
         return [statements.Runs(run, start, stop, end, body)]
 
+    def _tight(self, loop: Loop, start: Expr) -> list[Loop]:
+        """A short body cannot afford to test whether to stream, so each answer gets a loop."""
+        copies = self._loop.copies if self._loop.unroll == 1 else 1
+        streaming = _streaming_condition(loop.body)
+        if streaming is None:
+            return [replace(loop, copies=copies)]
+        stop = select(streaming, start, loop.stop)
+        self._point.frame.name(stop, "cached_stop")
+        return [
+            replace(loop, stop=stop, body=_streamed(loop.body, False), copies=copies),
+            replace(loop, start=None, body=_streamed(loop.body, True)),
+        ]
+
     def _loops(
         self, start: Expr, stop: Expr, runs: Runs, length: int | None = None
     ) -> list[Statement]:
-        index, lanes, unroll = self._index, self._vector.lanes, self._unroll
+        index, lanes, unroll = self._index, self._vector.lanes, self._loop.unroll
         width = lanes * unroll
         first_slot = const(0, INDEX) if unroll > 1 else None
 
@@ -220,7 +256,8 @@ class _VectorLoop:
                 body: tuple[Statement, ...] = (Loop(slot, zero, turns, one, turn, unroll=True),)
             else:
                 body = lower(index, None, None)
-            loops.append(Loop(index, start, stop, const(width, INDEX), body, reach=width))
+            whole = Loop(index, start, stop, const(width, INDEX), body, reach=width)
+            loops += self._tight(whole, start) if self._loop.copies > 1 else [whole]
         if length is None or length % width:
             count: Expr | None = sub(stop, index)
             if length is not None and length % lanes == 0:

@@ -11,6 +11,7 @@ from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import apply, integer
 from fuser.kernel.expressions import Address, Expr
+from fuser.kernel.primitives import add, mul, sub
 from fuser.kernel.statements import Prefetch, Statement
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
 from fuser.lowering.frame import Frame, recast
@@ -89,7 +90,7 @@ class NestLowering:
                     body += self._prefetch(sink, point)
                 else:
                     body += self._write(sink, point, values)
-            return self._turn(body)
+            return self._turn([*self._prefetch_next_tile(point), *body])
 
         def block(point: Point) -> list[Statement]:
             body = self._loops.open(self._axes[blocks:], point, turn)
@@ -147,7 +148,7 @@ class NestLowering:
                 body += self._write_columns(sink, carried, point if flush else self._padded(point))
             return body
 
-        plain = [axis._replace(unroll=1) for axis in self._axes]
+        plain = [axis._replace(unroll=1, copies=1) for axis in self._axes]
         # A loop inside the vector loop walks rows, which have no accumulators of their own.
         while self._own_lanes > 1 and plain[-1].lanes == 1:
             plain.pop()
@@ -242,6 +243,18 @@ class NestLowering:
         next_row = tuple(index + distance * (axis is rows) for axis, index in pairs)
         address = self._addresses(sink.tensor, next_row, point)[0]
         return [Prefetch(address.memory, address.offset)] if address.offset.lanes == 1 else []
+
+    def _prefetch_next_tile(self, point: Point) -> list[Statement]:
+        """While row k of a tile is computed, fetch row k of the next tile's transposed inputs."""
+        tile, vector = point.tile, point.vector
+        if not self._schedule.ahead or not tile or not vector or vector.count is not None:
+            return []
+        row = add(sub(point.bound[tile.variable][0], tile.span[0]), tile.pitch)
+        column = sub(point.bound[vector.variable][0], vector.span[0])
+        return [
+            Prefetch(copy.source, add(add(copy.offset, mul(row, copy.stride)), column))
+            for copy in tile.staged.values()
+        ]
 
     def _streaming(self, point: Point) -> Expr | None:
         condition = self._schedule.streaming

@@ -129,9 +129,14 @@ class Accesses:
         self._ready.update(
             s.tensor for s in nest.sinks if s.role in (Role.REDUCE, Role.COMBINE, Role.KEEP)
         )
-        return NestAccesses(
-            reads, list(dict.fromkeys(loads)), stores, own.computed + found.computed
-        )
+        # What does not depend on the innermost loops is hoisted out of them.
+        turning = {self._variables[a] for a in nest.domain.root or self._schedule.outer.root[-1:]}
+        ops = [
+            each.tensor
+            for each in own.computed + found.computed
+            if any(index.variables & turning for index in each.position)
+        ]
+        return NestAccesses(reads, list(dict.fromkeys(loads)), stores, ops)
 
     def _position(self, sink: Sink) -> tuple[Index, ...]:
         return tuple(Index.of(self._variables[axis]) if axis else ZERO for axis in sink.axes)

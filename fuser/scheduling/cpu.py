@@ -19,7 +19,7 @@ from fuser.scheduling.choices import (
     share,
     transposed_axis,
 )
-from fuser.scheduling.loop_domain import Parallel, ceil_div
+from fuser.scheduling.loop_domain import LoopDomain, Parallel, ceil_div
 from fuser.scheduling.nests import (
     allocate_partials,
     first_stage,
@@ -42,6 +42,7 @@ TASK_ELEMENTS = 4096
 CHUNK_ELEMENTS = 16384
 # A two-stage reduction has at most this many chunks, which bounds its partial results.
 MAX_CHUNKS = 64
+MIN_CHUNK_BLOCKS = 2
 # An accumulator takes this many plain additions before they go into a compensated total.
 BLOCK_STEPS = 32
 # Up to this many rows, a column reduction reads them all side by side, in one stage.
@@ -52,7 +53,7 @@ LONG_ROW_ELEMENTS = 4 * CHUNK_ELEMENTS
 COLUMN_TILE = 2048
 # Rows that are added to a vector of those before it goes back to memory.
 ROWS_AT_ONCE = 8
-TRANSPOSE_TILE = 128
+TRANSPOSE_TILE = 64
 # Rows of up to this many vectors are reduced side by side, one in each lane.
 SHORT_ROW_VECTORS = 3
 # Results larger than this would only push the inputs out of the caches.
@@ -60,6 +61,11 @@ STREAMING_BYTES = 16 << 20
 # A loop that costs less than this waits on its accumulator, unless it has several.
 LATENCY_BOUND_COST = 12
 ACCUMULATORS = 4
+# A loop that costs less than this is unrolled, or its counting would show.
+TIGHT_COST = 14
+COPIES = 4
+# A reduction that costs less than this still gains from two turns in flight.
+PAIRED_COST = 48
 # Rough speeds of one core, in picoseconds for each element.
 PICOSECONDS_PER_OP = 25
 PICOSECONDS_PER_BYTE = 20
@@ -102,6 +108,8 @@ class _Scheduler:
         """Lanes along the innermost axis or, where that is very short, across the next."""
         schedule, accesses = self._plan("elements")
         axes = list(schedule.outer.leaves)
+        if not any(nest.domain.leaves for nest in schedule.nests):
+            _unroll_if_tight(schedule.outer, accesses.nests[0])
         if len(axes) < 2 or any(nest.domain.leaves for nest in schedule.nests):
             self._vectorize_outer(schedule)
             return [schedule]
@@ -133,6 +141,7 @@ class _Scheduler:
         tiles, columns = outer.split(last, TRANSPOSE_TILE, "tile")
         make_tasks(outer, *others, bands, tiles)
         outer.parallelize(rows, Parallel.TILE)
+        _unroll_if_tight(outer, accesses.nests[0])
         outer.vectorize(columns, self.lanes)
         return schedule
 
@@ -147,7 +156,7 @@ class _Scheduler:
         outer = schedule.outer
         if group.finishers:
             blocks, _ = outer.split(outer.merge(*outer.leaves), BLOCK_STEPS)
-            size = share(blocks.extent, integer(MAX_CHUNKS), ONE)
+            size = share(blocks.extent, integer(MAX_CHUNKS), integer(MIN_CHUNK_BLOCKS))
             chunk, _ = outer.split(blocks, size, "chunk")
             make_tasks(outer, chunk)
             allocate_partials(schedule, chunk, self.storage)
@@ -258,6 +267,10 @@ class _Scheduler:
                 _, last = domain.split(last, block)
             nest.block_loops = len(domain.leaves) - 1
         domain.vectorize(last, self.lanes, unroll)
+        if reductions and not accessed.stores and accessed.cost < PAIRED_COST:
+            domain.copies = 2
+        if not nest.has(Role.SCAN):
+            _unroll_if_tight(domain, accessed)
 
     def _reduce_in_chunks(self) -> Schedule:
         schedule = plan_nests("chunks", self.segment, self.segment.group)
@@ -281,8 +294,8 @@ class _Scheduler:
         """Walk the rows in memory order, and add each to a tile of accumulators."""
         schedule = plan_nests("chunks", self.segment, self.segment.group)
         nest = first_stage(schedule, Role.ACCUMULATE)
-        self._prepare(schedule)
         outer, inner = schedule.outer, nest.domain
+        _unroll_if_tight(inner, self._prepare(schedule).nests[0])
         *batch, last = outer.leaves
         tiles, columns = outer.split(last, COLUMN_TILE, "tile")
         rows = inner.merge(*inner.leaves)
@@ -295,7 +308,9 @@ class _Scheduler:
         fewest = ceil_div(integer(CHUNK_ELEMENTS // BLOCK_STEPS), at_least_one(last.extent))
         wanted = ceil_div(integer(MAX_CHUNKS), other_tasks)
         chunk, in_chunk = outer.split(
-            blocks, share(blocks.extent, wanted, apply("maximum", fewest, 2)), "chunk"
+            blocks,
+            share(blocks.extent, wanted, apply("maximum", fewest, MIN_CHUNK_BLOCKS)),
+            "chunk",
         )
         bands, in_band = outer.split(in_block, ROWS_AT_ONCE, "band")
         outer.reorder(in_chunk, bands)
@@ -315,6 +330,11 @@ class _Scheduler:
                 nest.domain.split(nest.domain.leaves[0], 8)
                 nest.block_loops = 1
         return schedule
+
+
+def _unroll_if_tight(domain: LoopDomain, accessed: NestAccesses) -> None:
+    if accessed.cost < TIGHT_COST:
+        domain.copies = COPIES
 
 
 def _picoseconds(accessed: NestAccesses) -> int:

@@ -38,6 +38,7 @@ class LoopAxis(NamedTuple):
     threads: Parallel | None = None
     steps: Parallel | None = None
     lockstep: bool = False
+    copies: int = 1
 
 
 _THREADS = (Parallel.THREAD_X, Parallel.THREAD_Y)
@@ -64,6 +65,8 @@ class LoopDomain:
         self.labels: dict[IterDomain, str] = {}
         # Whether threads past the end go on with no lanes, because a barrier lies inside.
         self.lockstep = False
+        # Above 1 if the innermost loop does so little that its own counting would show.
+        self.copies = 1
         self._names = names
 
     def split(
@@ -142,7 +145,7 @@ class LoopDomain:
                         unroll=before.unroll * loop.unroll,
                     )
             loops.append(loop)
-        return loops
+        return [*loops[:-1], *(last._replace(copies=self.copies) for last in loops[-1:])]
 
     def _axis(self, extent: Scalar, kind: AxisKind) -> IterDomain:
         return IterDomain(next(self._names), extent, kind)

@@ -26,7 +26,7 @@ def first_accesses(
 ) -> list[Access]:
     """What an anchor needs at one point of its space."""
     if isinstance(tensor.op, Reduce | Scan | Scatter | Call):
-        found.computed.append(tensor)
+        found.computed.append(Access(tensor, position))
         return [Access(tensor.producers[0], aligned(tensor.producers[0], position))]
     return step_back(algebra, Access(tensor, position), found)
 
@@ -125,7 +125,7 @@ def describe_anchor(tensor: TensorView, chosen: Container[TensorView], storage: 
     own = Trace()
     found = trace(algebra, first_accesses(algebra, tensor, position, own), stop)
 
-    anchor = Anchor(tensor, ops=[*reversed(found.computed), tensor])
+    anchor = Anchor(tensor, ops=[*(each.tensor for each in reversed(found.computed)), tensor])
     numbers = {index: number for number, index in indices.items()}
     for source, there, conditions in found.reads:
         axes = tuple(

@@ -132,6 +132,7 @@ static int32_t chunks_tasks(
                 const int64_t j_stop = min_i64(j_start + 8, i0);
                 for (i = i_start; i + 8 <= i_stop; i += 8) {
                     const int64_t offset = i - i_start;
+                    #pragma GCC unroll 4
                     for (int64_t j = j_start; j < j_stop; j++) {
                         const int64_t row_1 = j * i1;
                         const f32x8 v1 = load_f32x8(&T1_acc[offset]) + load_f32x8(&T0[i + row_1]);
@@ -142,6 +143,7 @@ static int32_t chunks_tasks(
                     const int64_t offset = i - i_start;
                     const int64_t count = i_stop - i;
                     const mask8 in_range = first_of_8(count);
+                    #pragma GCC unroll 4
                     for (int64_t j = j_start; j < j_stop; j++) {
                         const int64_t row_1 = j * i1;
                         const f32x8 t0 = load_first_f32x8(&T0[i + row_1], count);

@@ -14,6 +14,14 @@ INLINE int64_t min_i64(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
+INLINE void store_f32x8(float *p, f32x8 x) {
+    *(f32x8 *)p = x;
+}
+
+INLINE f32x8 load_f32x8(const float *p) {
+    return *(const f32x8 *)p;
+}
+
 INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     if (stream && (uintptr_t)p % 32 == 0) {
 #ifdef __clang__
@@ -24,10 +32,6 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     } else {
         *(f32x8 *)p = x;
     }
-}
-
-INLINE f32x8 load_f32x8(const float *p) {
-    return *(const f32x8 *)p;
 }
 
 INLINE i32x8 splat_i32x8(int32_t x) {
@@ -74,14 +78,18 @@ static int32_t elements_tasks(
     const float *restrict T0, const float *restrict T1, float *restrict T4, int64_t i3,
     int64_t i4, int64_t begin, int64_t end) {
     const int64_t v0 = i3 * i4;
-    const bool stream = 0x1000000 < v0 * 4;
+    const bool v1 = 0x1000000 < v0 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 4096;
         const int64_t i_stop = min_i64(i_start + 4096, v0);
+        const int64_t cached_stop = v1 ? i_start : i_stop;
         int64_t i = i_start;
+        #pragma GCC unroll 4
+        for (; i + 8 <= cached_stop; i += 8) {
+            store_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]));  // test_goldens.py:20
+        }
         for (; i + 8 <= i_stop; i += 8) {
-            // test_goldens.py:20
-            store_streaming_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]), stream);
+            store_streaming_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]), true);
         }
         if (i < i_stop) {
             const int64_t count = i_stop - i;

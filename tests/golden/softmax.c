@@ -187,7 +187,7 @@ static int32_t rows_tasks(
     int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
     const int64_t blocks = ceil_div(i1, 256);
-    const bool stream = 0x1000000 < i0 * (i1 * 4);
+    const int64_t cached_stop = 0x1000000 < i0 * (i1 * 4) ? 0 : i1;
     for (int64_t i = begin; i < end; i++) {
         f32x8 t1_acc[4];
         t1_acc[0] = t1_acc[1] = t1_acc[2] = t1_acc[3] = splat_f32x8(-INFINITY);
@@ -216,6 +216,7 @@ static int32_t rows_tasks(
         for (int64_t block = 0; block < blocks; block++) {
             const int64_t j_start = block * 256;
             const int64_t j_stop = min_i64(j_start + 256, i1);
+            #pragma GCC unroll 2
             for (j = j_start; j + 8 <= j_stop; j += 8) {
                 __builtin_prefetch(&T0[row_1 + j]);
                 const f32x8 t4 = exp_f32x8(load_f32x8(&T0[row + j]) - t1);
@@ -234,8 +235,12 @@ static int32_t rows_tasks(
             t5_acc = v2;
         }
         const float t5 = sum_of_lanes_f32x8(t5_total);
-        for (j = 0; j + 8 <= i1; j += 8) {
-            store_streaming_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5, stream);
+        #pragma GCC unroll 4
+        for (j = 0; j + 8 <= cached_stop; j += 8) {
+            store_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5);
+        }
+        for (; j + 8 <= i1; j += 8) {
+            store_streaming_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5, true);
         }
         if (j < i1) {
             const int64_t count = i1 - j;
