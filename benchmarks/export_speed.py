@@ -14,13 +14,15 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import fuser
 from fuser.tools.workloads import CORE
 
-_ROUNDS = 15
+_ROUNDS = 25
 _SAMPLE_SECONDS = 0.02
 
 
@@ -32,11 +34,18 @@ def _sample(call: Callable[[], object], repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _medians(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """The calls take turns, so that drift touches them alike."""
-    repeats = max(1, round(_SAMPLE_SECONDS / _sample(calls[0], 2)))
-    rounds = [[_sample(call, repeats) for call in calls] for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def _rounds(fd: Any, loaded: Any, inputs: Sequence[Any]) -> Iterator[list[float]]:
+    """The calls take turns, so that drift touches them alike.
+
+    Where an output lies moves a kernel's time by up to a tenth, so each round has new memory.
+    """
+    repeats = max(1, round(_SAMPLE_SECONDS / _sample(lambda: fd.execute(inputs), 2)))
+    held: deque[object] = deque(maxlen=5)
+    for _ in range(_ROUNDS):
+        prepared = loaded._prepare(inputs)
+        contenders = (fd.execute, inputs), (loaded._run, prepared[0]), (loaded.execute, inputs)
+        yield [_sample(functools.partial(*contender), repeats) for contender in contenders]
+        held.append((prepared, fd.execute(inputs)))
 
 
 def main() -> None:
@@ -61,11 +70,9 @@ def main() -> None:
         assert loaded._run(call) == 0
         for ours, theirs in zip(results, fd.execute(inputs), strict=True):
             assert ours.tobytes() == theirs.tobytes(), f"{name} gives other bits from a bundle"
-        contenders = (fd.execute, inputs), (loaded._run, call), (loaded.execute, inputs)
-        own, exported, whole = (
-            1e6 * seconds for seconds in _medians([functools.partial(*c) for c in contenders])
-        )
-        ratios.append(exported / own)
+        rounds = list(_rounds(fd, loaded, inputs))
+        own, exported, whole = (1e6 * statistics.median(t) for t in zip(*rounds, strict=True))
+        ratios.append(statistics.median(times[1] / times[0] for times in rounds))
         print(f"| {name} | {own:.1f} | {exported:.1f} | {ratios[-1]:.2f} | {whole:.1f} |")
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}")
 
