@@ -24,7 +24,10 @@ def draw(results: Results, path: Path) -> None:
                 bars = panel.barh(place, best.median, xerr=spread, color=color, ecolor="#999")
                 panel.bar_label(bars, [f"{best.median:.2f}"], padding=3, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.margins(x=0.15)
+        # One stalled round gives a range that would flatten every bar on a linear scale.
+        panel.set_xscale("log", base=2)
+        panel.set_xlim(left=0.25)
+        panel.xaxis.set_major_formatter("{x:g}")
         panel.set_title(title, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
     titles = [case.problem.title for case in SECTIONS["medium"].cases]

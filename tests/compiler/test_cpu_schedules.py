@@ -7,6 +7,7 @@ import pytest
 from compiling import assert_close, compiled, define, numpy_softmax, randn, softmax
 
 import fuser
+from fuser.scheduling.cpu import STREAMING_BYTES
 
 SHAPES = [
     *[(0, 5), (5, 0), (2, 2), (9, 3), (16, 4), (17, 5), (33, 24), (31, 25), (65, 49)],
@@ -209,3 +210,16 @@ def test_an_empty_gather_has_no_index_out_of_range():
     ids = np.array([7, 9])
     rows, sums = define(program, randn(2, 2), ids).execute([randn(3, 0), ids])
     assert rows.shape == (2, 0) and sums.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_results_large_enough_to_stream_are_right(name):
+    program, reference = PROGRAMS[name]
+    # An odd width leaves some rows aligned for streaming stores, and most not.
+    x, y = randn(2100, 2049), randn(2100, 2049, seed=1)
+    assert x.nbytes > STREAMING_BYTES
+    results = define(program, x, y).execute([x, y])
+    expected = reference(x.astype("f8"), y.astype("f8"))
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted)
