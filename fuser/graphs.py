@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -29,6 +29,26 @@ def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]])
                 order.append(node)
                 stack.pop()
     return order
+
+
+class UnionFind(Generic[Node]):
+    """Disjoint sets. Importing networkx for its own would cost more than most compiles do."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Node, Node] = {}
+
+    def __getitem__(self, node: Node) -> Node:
+        """The member that stands for the node's set."""
+        parents = self._parents
+        while node in parents:
+            parent = parents[node]
+            parents[node] = node = parents.get(parent, parent)
+        return node
+
+    def union(self, first: Node, second: Node) -> None:
+        first, second = self[first], self[second]
+        if first is not second:
+            self._parents[second] = first
 
 
 class Interned(type):

@@ -10,16 +10,19 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import networkx as nx
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from fuser.errors import SourceLine
+from fuser.graphs import UnionFind
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Fusion, Input, Scatter, TensorView
 from fuser.ir.printer import op_name
 from fuser.ir.rewrite import axes_of
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, operands_of, walk
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class Rule(enum.Enum):
@@ -55,11 +58,23 @@ class Group:
 
 @dataclass(frozen=True)
 class ExactMap:
-    # Nodes are axes, with the attribute `tensor`. Edges have `op` and `where`.
-    graph: nx.Graph[IterDomain]
+    edges: tuple[Pairing, ...]
     groups: tuple[Group, ...]
     # For each dynamic extent that gives way, its group's. Parts of that one may give way in turn.
     substitution: dict[Scalar, Scalar]
+
+    @cached_property
+    def graph(self) -> nx.Graph[IterDomain]:
+        """Nodes are axes, with the attribute `tensor`. Edges have `op` and `where`."""
+        # Only here, because the import takes longer than compiling a kernel.
+        import networkx as nx
+
+        graph: nx.Graph[IterDomain] = nx.Graph()
+        for group in self.groups:
+            graph.add_nodes_from((axis, {"tensor": tensor}) for tensor, axis in group.members)
+        for first, second, op, where in self.edges:
+            graph.add_edge(first.axis, second.axis, op=op, where=where)
+        return graph
 
 
 def pairings(fusion: Fusion) -> Iterator[Pairing]:
@@ -98,11 +113,10 @@ def exact_map(fusion: Fusion, representative: str = "simplest") -> ExactMap:
         if is_unknown or not dynamic.isdisjoint(operands_of(scalar)):
             dynamic.add(scalar)
 
-    graph = _connect(fusion, members, scalars, dynamic)
-    component = {axis: n for n, axes in enumerate(nx.connected_components(graph)) for axis in axes}
-    parts: dict[int, list[Member]] = defaultdict(list)
+    edges, linked = _connect(fusion, members, scalars, dynamic)
+    parts: dict[IterDomain, list[Member]] = defaultdict(list)
     for member in members:
-        parts[component[member.axis]].append(member)
+        parts[linked[member.axis]].append(member)
 
     groups = _choose(list(parts.values()), scalars, dynamic, representative == "name")
     substitution = {
@@ -111,33 +125,29 @@ def exact_map(fusion: Fusion, representative: str = "simplest") -> ExactMap:
         for _, axis in group.members
         if axis.extent in dynamic and axis.extent is not group.representative.axis.extent
     }
-    return ExactMap(graph, groups, substitution)
+    return ExactMap(tuple(edges), groups, substitution)
 
 
 def _connect(
     fusion: Fusion, members: list[Member], scalars: list[Scalar], dynamic: set[Scalar]
-) -> nx.Graph[IterDomain]:
-    graph: nx.Graph[IterDomain] = nx.Graph()
-    graph.add_nodes_from((axis, {"tensor": tensor}) for tensor, axis in members)
-    linked: nx.utils.UnionFind[IterDomain] = nx.utils.UnionFind()
-    equal: nx.utils.UnionFind[Scalar] = nx.utils.UnionFind()
+) -> tuple[list[Pairing], UnionFind[IterDomain]]:
+    edges: list[Pairing] = []
+    linked: UnionFind[IterDomain] = UnionFind()
+    equal: UnionFind[Scalar] = UnionFind()
 
-    def link(first: IterDomain, second: IterDomain, op: str, where: SourceLine) -> None:
-        graph.add_edge(first, second, op=op, where=where)
-        if linked[first] is not linked[second]:
-            linked.union(first, second)
-        if first.extent is not second.extent:
-            equal.union(first.extent, second.extent)
+    def link(edge: Pairing) -> None:
+        edges.append(edge)
+        linked.union(edge.first.axis, edge.second.axis)
+        equal.union(edge.first.axis.extent, edge.second.axis.extent)
 
     def infer(first: Member, second: Member, reason: str) -> None:
         if linked[first.axis] is not linked[second.axis]:
-            link(
-                first.axis, second.axis, f"{op_name(second.tensor)} ({reason})", second.tensor.where
-            )
+            op = f"{op_name(second.tensor)} ({reason})"
+            link(Pairing(first, second, op, second.tensor.where))
 
-    for first, second, op, where in pairings(fusion):
-        if first.axis.is_broadcast == second.axis.is_broadcast:
-            link(first.axis, second.axis, op, where)
+    for pairing in pairings(fusion):
+        if pairing.first.axis.is_broadcast == pairing.second.axis.is_broadcast:
+            link(pairing)
 
     holders: dict[Scalar, Member] = {}
     for member in members:
@@ -160,7 +170,7 @@ def _connect(
                 changed = True
             if holder := holders.get(scalar):
                 infer(held.setdefault(key, holder), holder, "equal transforms")
-    return graph
+    return edges, linked
 
 
 def _count_definitions(scalars: list[Scalar]) -> dict[Scalar, int]:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from networkx.utils import UnionFind
-
 from fuser.analysis.exact_map import Member, Pairing, pairings
 from fuser.analysis.prover import Prover, is_op
 from fuser.dtypes import DataType
-from fuser.graphs import postorder
+from fuser.graphs import UnionFind, postorder
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Check, Fusion, Input
 from fuser.ir.printer import op_name
