@@ -108,7 +108,8 @@ def _compile_for_cpu(segment: Segment, storage: Storage, target: Cpu) -> Compile
     schedules = tuple(schedule_for_cpu(segment, storage, target))
     lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
     kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered))
-    return CompiledKernel(segment, schedules, lowered, kernel, c.render(kernel, target))
+    text, _, functions = c.render_with_map(kernel, target)
+    return CompiledKernel(segment, schedules, lowered, kernel, text, functions)
 
 
 def _describe(segment: Segment) -> tuple[str, ...]:

@@ -142,6 +142,8 @@ class Source:
     text: str
     # The op whose handler gave the text, if fuser did not write it.
     custom_op: str = ""
+    # The C functions that can be compiled apart from each other, each with its number of lines.
+    functions: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,8 @@ class Rendered(NamedTuple):
     text: str
     # For each line that computes tensors, counted from 1, the numbers of those tensors.
     tensors: dict[int, tuple[int, ...]]
+    # For a C unit, the name of each routine and its number of lines.
+    functions: tuple[tuple[str, int], ...] = ()
 
 
 class Printer:

@@ -43,6 +43,8 @@ class CompiledKernel:
     lowered: tuple[Lowered, ...]
     kernel: Kernel
     source: str
+    # As in `Source`.
+    functions: tuple[tuple[str, int], ...] = ()
 
 
 def source_key(text: str) -> str:
@@ -109,7 +111,8 @@ class _Planner:
 
     def _launches(self, kernel: CompiledKernel) -> list[Launch]:
         key = source_key(kernel.source)
-        number, _ = self._sources.setdefault(key, (len(self._sources), Source(key, kernel.source)))
+        source = Source(key, kernel.source, functions=kernel.functions)
+        number, _ = self._sources.setdefault(key, (len(self._sources), source))
         return [
             Launch(
                 number,

@@ -8,44 +8,78 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
+from fuser.plan import Source
 from fuser.runtime import locks
 from fuser.runtime.toolchain import Toolchain
 
-_SHARED = ("-pipe", "-fPIC", "-shared")
 _LIBRARIES = ("-lm", "-lgcc")
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
+# A function that is declared static stays so when it is defined. Nothing calls this one, so the
+# compiler drops it before it has spent any time on it.
+_DECLARE_STATIC = (
+    "static __attribute__((unused)) int32_t {}(const union fuser_argument *, int64_t, int64_t, "
+    "void *);\n"
+)
 
 
-def compile_library(text: str, toolchain: Toolchain, custom_op: str = "") -> bytes:
-    """Give the contents of a shared library. `custom_op` names the user's op that `text` is for."""
-    outcome = _run(text, toolchain)
+def compile_library(source: Source, toolchain: Toolchain, processes: int = 1) -> bytes:
+    """Give the contents of a shared library, made by at most this many compilers side by side."""
+    # Generated code needs nothing of the C library's headers, which take a while to read.
+    compiler = [*toolchain.command, *([] if source.custom_op else ["-ffreestanding"])]
+    count = min(processes, len(source.functions))
+    # This can fail where one command would not, as with clang's -Werror and a linker's flag.
+    if count > 1 and isinstance(outcome := _run(_units(source, count), compiler), bytes):
+        return outcome
+    outcome = _run([source.text], compiler)
     if isinstance(outcome, bytes):
         return outcome
     command = shlex.join(toolchain.command)
-    if isinstance(log := _run(_PROBE, toolchain), str):
+    if isinstance(log := _run([_PROBE], toolchain.command), str):
         raise ToolchainError(
             f"`{command}` cannot build even an empty library. Check CC and FUSER_CFLAGS, and that "
             f"the C library's headers are installed (libc6-dev on Debian). It said:\n{log}"
         )
-    if custom_op:
-        raise DefinitionError(f"The C source of {custom_op} does not compile:\n{outcome}")
+    if source.custom_op:
+        raise DefinitionError(f"The C source of {source.custom_op} does not compile:\n{outcome}")
     raise InternalError(f"`{command}` rejected a generated kernel:\n{outcome}")
 
 
-def _run(text: str, toolchain: Toolchain) -> bytes | str:
+def _units(source: Source, count: int) -> list[str]:
+    """Translation units that share the source's functions out about evenly."""
+    shares: list[dict[str, int]] = [{} for _ in range(count)]
+    for name, lines in sorted(source.functions, key=lambda function: -function[1]):
+        min(shares, key=lambda share: sum(share.values()))[name] = lines
+    return [
+        "#include <stdint.h>\nunion fuser_argument;\n"
+        + "".join(_DECLARE_STATIC.format(name) for name, _ in source.functions if name not in share)
+        + source.text
+        for share in shares
+    ]
+
+
+def _run(units: Sequence[str], compiler: Sequence[str]) -> bytes | str:
     """Give the library, or the compiler's complaints."""
     folder = None
     try:
         # Not TemporaryDirectory: a forked child would remove it on exit.
         with locks.no_fork:
             folder = Path(tempfile.mkdtemp(prefix="fuser-"))
-        source, output, log = folder / "kernel.c", folder / "kernel.so", folder / "log"
-        source.write_text(text, encoding="utf-8", errors="replace")
-        command = [*toolchain.command, *_SHARED, str(source), "-o", str(output), *_LIBRARIES]
-        if _call(command, log) == 0 and output.exists():
+        output, log = folder / "kernel.so", folder / "log"
+        inputs = [folder / f"kernel{number or ''}.c" for number in range(len(units))]
+        for path, text in zip(inputs, units, strict=True):
+            path.write_text(text, encoding="utf-8", errors="replace")
+        command = [*compiler, "-pipe", "-fPIC"]
+        compiled = True
+        if len(inputs) > 1:
+            objects = {path: path.with_suffix(".o") for path in inputs}
+            compiled = _call([[*command, "-c", c, "-o", o] for c, o in objects.items()], log)
+            inputs = list(objects.values())
+        link = [*command, "-shared", *inputs, "-o", output, *_LIBRARIES]
+        if compiled and _call([link], log) and output.exists():
             return output.read_bytes()
         return log.read_text(errors="replace")[:4000]
     except OSError as error:
@@ -55,21 +89,27 @@ def _run(text: str, toolchain: Toolchain) -> bytes | str:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _call(command: list[str], log: Path) -> int:
-    # A child forked meanwhile would hold any pipe open, so we use a file, and Popen's own pipe
-    # is closed before the lock is released.
-    with log.open("wb") as file, locks.no_fork:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            env={**os.environ, "TMPDIR": str(log.parent)},
-            process_group=0,
-        )
+def _call(commands: Sequence[Sequence[str | Path]], log: Path) -> bool:
+    """Run the commands side by side, and say whether all succeeded."""
+    processes = []
     try:
-        return process.wait()
+        # A child forked meanwhile would hold any pipe open, so we use a file, and Popen's own
+        # pipe is closed before the lock is released.
+        with log.open("ab") as file, locks.no_fork:
+            for command in commands:
+                processes.append(
+                    subprocess.Popen(
+                        command,
+                        stdin=subprocess.DEVNULL,
+                        stdout=file,
+                        stderr=file,
+                        env={**os.environ, "TMPDIR": str(log.parent)},
+                        process_group=0,
+                    )
+                )
+        return all(process.wait() == 0 for process in processes)
     finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()

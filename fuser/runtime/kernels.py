@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fuser import settings
 from fuser.errors import ToolchainError
 from fuser.plan import Source
 from fuser.runtime import _native, locks, statistics
@@ -51,14 +52,17 @@ def load(sources: Sequence[Source], toolchain: Toolchain) -> list[Library]:
     keys = [_key(source, toolchain) for source in sources]
     distinct = dict(zip(keys, sources, strict=True))
     libraries = {key: library for key in distinct if (library := _find(cache, key))}
+    missing = [key for key in distinct if key not in libraries]
+    # The longest first, so that none is left to finish alone.
+    missing.sort(key=lambda key: -len(distinct[key].text))
 
     def build(key: str) -> None:
         with cache.locked(key):
             libraries[key] = _find(cache, key) or _open(
-                cache, key, _compile(cache, key, distinct[key], toolchain)
+                cache, key, _compile(cache, key, distinct[key], toolchain, len(missing))
             )
 
-    _run_in_parallel(build, [key for key in distinct if key not in libraries])
+    _run_in_parallel(build, missing)
     return [libraries[key] for key in keys]
 
 
@@ -80,11 +84,16 @@ def _find(cache: Cache, key: str) -> Library | None:
     return None if binary is None else _open(cache, key, binary)
 
 
-def _compile(cache: Cache, key: str, source: Source, toolchain: Toolchain) -> bytes:
+def _compile(
+    cache: Cache, key: str, source: Source, toolchain: Toolchain, sources: int = 1
+) -> bytes:
+    """`sources` counts all that are being compiled, which share the cores."""
     with locks.no_fork:
         from fuser.runtime.compiler import compile_library
 
-    binary = compile_library(source.text, toolchain, source.custom_op)
+    cores = len(os.sched_getaffinity(0))
+    allowed = min(cores, settings.num_threads() or settings.openmp_threads() or cores)
+    binary = compile_library(source, toolchain, processes=allowed // sources)
     statistics.count_compilation()
     cache.write(f"kernels/{key}", binary)
     return binary

@@ -20,6 +20,7 @@ from fuser.errors import InternalError, ToolchainError
 from fuser.runtime import cache, kernels
 from fuser.runtime.cache import Cache
 from fuser.runtime.toolchain import find_toolchain
+from fuser.tools.workloads import CORE
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
@@ -274,3 +275,42 @@ print("parent", fuser.stats().compilations)
 """
     output = run_python(SCRIPT + script, CC=compiler, STARTED=str(tmp_path / "started"))
     assert output.splitlines() == ["child 0", "parent 1"]
+
+
+def softmax_at_two_lengths():
+    """Each length takes a routine of its own."""
+    workload = CORE["softmax"]
+    fd, before = workload.define(), fuser.stats().compilations
+    for shape in ((9, 3), (9, 100)):
+        inputs = workload.make_inputs(shape)
+        np.testing.assert_allclose(fd.execute(inputs), workload.reference(inputs), rtol=1e-5)
+    assert fuser.stats().compilations == before + 1
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.delenv("FUSER_NUM_THREADS", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("threads", "commands"), [(None, ["-c", "-c", "-shared"]), (1, ["-shared"])]
+)
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_routines_compile_side_by_side(tmp_path, two_cores, compiler, threads, commands):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    fuser.configure(cc=f"{compiler} -Wall -Werror", num_threads=threads)
+    meet = """for word; do case $word in -c|-shared) mode=$word;; esac; done
+    echo $mode >> log
+    for i in $(seq 600); do [ $mode = -c -a $(wc -l < log) = 1 ] || break; sleep 0.05; done
+    [ $i != 600 ] || exit 1"""
+    fuser.configure(cc=wrapped_compiler(tmp_path, meet))
+    softmax_at_two_lengths()
+    assert (tmp_path / "log").read_text().split() == commands
+
+
+def test_a_compiler_that_can_only_link_gets_the_whole_source(tmp_path, two_cores):
+    fuser.configure(cc=wrapped_compiler(tmp_path, 'for w; do [ "$w" != -c ] || exit 1; done'))
+    softmax_at_two_lengths()

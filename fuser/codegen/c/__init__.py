@@ -37,7 +37,8 @@ def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:
         text += "\n" + source + "\n"
         first = text.count("\n", 0, text.rindex(_joined(lines))) + 1
         tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
-    return Rendered(text, tensors)
+    named = zip(kernel.routines, routines, strict=True)
+    return Rendered(text, tensors, tuple((each.name, len(lines)) for each, (_, lines) in named))
 
 
 def _joined(lines: list[Line]) -> str:
