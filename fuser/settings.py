@@ -110,9 +110,8 @@ def cache_bytes() -> int:
     return _count("cache_bytes", 2**29)
 
 
-def pool_bytes() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return _count("pool_bytes", min(2**30, memory // 4))
+def pool_bytes(default: int = 0) -> int:
+    return _count("pool_bytes", default)
 
 
 def num_threads() -> int:

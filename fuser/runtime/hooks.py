@@ -9,7 +9,7 @@ import numpy as np
 from fuser import settings
 from fuser.dtypes import DataType
 from fuser.errors import InputError
-from fuser.runtime import _native, torch_tensors
+from fuser.runtime import _native, container, torch_tensors
 
 
 class OnGpu(InputError):
@@ -62,7 +62,8 @@ def _select_device(device: object, has_tensors: bool) -> None:
         torch_tensors.bind()
 
 
-def _limits() -> tuple[int, int, int]:
-    most = 2**31 - 1
-    threads = min(settings.num_threads(), most), min(settings.openmp_threads(), most)
-    return *threads, settings.pool_bytes()
+def _limits() -> tuple[int, ...]:
+    """The three counts of `set_thread_limits` in threads.h, and the size of the pool."""
+    threads = settings.num_threads(), settings.openmp_threads(), container.cpu_quota()
+    pool = settings.pool_bytes(default=min(2**30, container.memory_bytes() // 4))
+    return *(min(count, 2**31 - 1) for count in threads), pool

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -182,6 +183,33 @@ def test_a_million_calls_leave_memory_flat():
     for number in range(1_000_000):
         launch([X, number])
     assert (usage() - before <= [2**20, 100, 0]).all()
+
+
+def test_a_warm_call_allocates_only_its_results(run_python, tmp_path):
+    (tmp_path / "count.c").write_text("""
+    void *__libc_malloc(unsigned long);
+    long mallocs;
+    void *malloc(unsigned long bytes) { return mallocs++, __libc_malloc(bytes); }
+    """)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "count.c", "-o", "count.so"], cwd=tmp_path, check=True
+    )
+    script = """
+    import ctypes, numpy as np, fuser
+    with fuser.FusionDefinition() as fd:
+        x = fd.define_tensor([-1])
+        fd.add_output(fd.ops.segment_set(x + 1) * x)
+    mallocs = ctypes.c_long.in_dll(ctypes.CDLL(None), "mallocs")
+    for size in (16, 1000):
+        inputs = [np.ones(size, "f4")]
+        fd.execute(inputs)
+        before = mallocs.value
+        for _ in range(1000):
+            fd.execute(inputs)
+        print(round((mallocs.value - before) / 1000))
+    """
+    # NumPy keeps the memory of the smallest arrays itself.
+    assert run_python(script, LD_PRELOAD=str(tmp_path / "count.so")).split() == ["0", "1"]
 
 
 def test_short_lived_definitions_leave_memory_flat():

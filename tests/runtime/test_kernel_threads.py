@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,8 +21,10 @@ from handmade_plans import (
 import fuser
 from fuser import DataType
 from fuser.errors import InputError
+from fuser.runtime import container
 
 TASKS = np.zeros(96, bool)
+WORK_PER_THREAD = 6 * 10**6  # as in threads.h
 
 
 def test_small_job_stays_on_the_calling_thread():
@@ -29,7 +33,7 @@ def test_small_job_stays_on_the_calling_thread():
     assert set(ids) == {threading.get_native_id()}
 
 
-@pytest.mark.parametrize("threads", [1, 3, 2])
+@pytest.mark.parametrize("threads", [1, 3, 2, 20])
 def test_thread_count_is_obeyed(threads):
     fuser.configure(num_threads=threads)
     assert len(set(launcher(thread_ids_plan())([TASKS])[0])) == threads
@@ -51,7 +55,7 @@ def test_limits_from_the_environment_and_affinity(monkeypatch, own, openmp, expe
 
 
 @pytest.mark.parametrize("scratch", [64, 5000, 2**21])
-@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("threads", [2, 7, 80])
 def test_each_task_runs_once_with_private_scratch(threads, scratch):
     fuser.configure(num_threads=threads)
     w = PlanWriter((DataType.Int, 1, True))
@@ -70,6 +74,68 @@ def test_each_task_runs_once_with_private_scratch(threads, scratch):
         counts = np.zeros(count + 1, np.int64)
         launch([counts[:-1]])
         assert (counts == [*range(1, count + 1), 0]).all()
+
+
+def test_a_quota_lowers_only_the_default(monkeypatch):
+    for name in ("FUSER_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(container, "cpu_quota", lambda: 1)
+    launch = launcher(thread_ids_plan())
+    for threads, expected in [(None, 1), (3, 3)]:
+        fuser.configure(num_threads=threads)
+        assert len(set(launch([TASKS])[0])) == expected
+
+
+def test_a_thread_meets_the_same_tasks_in_every_call():
+    fuser.configure(num_threads=3)
+    launch = launcher(thread_ids_plan())
+    middles = {tuple(launch([TASKS])[0][[16, 48, 80]]) for _ in range(4)}
+    assert len(middles) == 1 and len(set(*middles)) == 3
+
+
+def test_callers_share_the_workers():
+    fuser.configure(num_threads=5)
+    launch = launcher(thread_ids_plan(work=3 * WORK_PER_THREAD))
+    together = threading.Barrier(2)
+
+    def call(_):
+        together.wait()
+        launch([TASKS[:3]])  # so that the next call is worth waking them for
+        return set(launch([TASKS])[0])
+
+    def threads_of_two_calls():
+        with ThreadPoolExecutor(2) as pool:
+            return len(set.union(*pool.map(call, range(2))))
+
+    assert any(threads_of_two_calls() == 6 for _ in range(50))
+
+
+def test_a_short_job_wakes_no_worker():
+    fuser.configure(num_threads=2)
+    launcher(thread_ids_plan())([TASKS])
+    launch = launcher(thread_ids_plan(work=2 * WORK_PER_THREAD))
+    time.sleep(0.5)
+    assert set(launch([TASKS])[0]) == {threading.get_native_id()}
+
+
+def test_workers_round_as_the_caller_does():
+    fuser.configure(num_threads=3)
+    w = PlanWriter((DataType.Float, 1, True))
+    body = """
+    extern int usleep(unsigned);
+    for (int64_t i = begin; i < end; i++, usleep(1000)) ((float *)a[0].pointer)[i] += 1e-10f;
+    """
+    w.launch(body, [buffer(w.argument(0))], w.op("size", 0, 0), HEAVY)
+    launch, libm = launcher(w.plan()), ctypes.CDLL("libm.so.6")
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    for mode in (0, upward, 0):
+        x = np.ones(96, np.float32)
+        libm.fesetround(mode)
+        try:
+            launch([x])
+        finally:
+            libm.fesetround(0)
+        assert set(x > 1) == {mode == upward}
 
 
 def test_failure_in_any_task_is_raised():

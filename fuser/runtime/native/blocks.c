@@ -2,6 +2,7 @@
 #include "blocks.h"
 
 #include <pthread.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -81,8 +82,8 @@ static void shrink_pool(size_t bytes, int blocks) {
 }
 
 void *allocate_block(size_t bytes) {
-    if (bytes < POOLED_BYTES) return take_from_system(bytes);
     if (bytes > PTRDIFF_MAX / 2) return NULL;
+    if (bytes < ALIGNMENT) bytes = ALIGNMENT;
     // Eight capacities for each power of two, so that sizes that creep up still find a block.
     size_t capacity = round_up(bytes, (size_t)1 << (60 - __builtin_clzll(bytes)));
 
@@ -106,18 +107,16 @@ void *allocate_block(size_t bytes) {
 void free_block(void *data) {
     if (!data) return;
     size_t capacity = block_capacity(data);
-    if (capacity >= POOLED_BYTES) {
-        lock_pool();
-        if (capacity <= pool.limit) {
-            shrink_pool(pool.limit - capacity, MOST_BLOCKS - 1);
-            pool.blocks[pool.count].data = data;
-            pool.blocks[pool.count++].capacity = capacity;
-            pool.bytes += capacity;
-            data = NULL;
-        }
-        unlock_pool();
+    lock_pool();
+    bool kept = capacity <= pool.limit;
+    if (kept) {
+        shrink_pool(pool.limit - capacity, MOST_BLOCKS - 1);
+        pool.blocks[pool.count].data = data;
+        pool.blocks[pool.count++].capacity = capacity;
+        pool.bytes += capacity;
     }
-    if (data) return_to_system(data);
+    unlock_pool();
+    if (!kept) return_to_system(data);
 }
 
 void set_pool_limit(size_t bytes) {

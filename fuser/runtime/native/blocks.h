@@ -1,9 +1,10 @@
-// Blocks aligned to 64 bytes. Large ones come from a bounded pool. Safe without the GIL.
+// Blocks aligned to 64 bytes. Freed ones are kept in a bounded pool. Safe without the GIL.
 #pragma once
 
 #include <stddef.h>
 
-// malloc reuses smaller blocks well. Larger ones it may hand back to the system, to fault again.
+// Smaller results come from NumPy or torch, as malloc reuses those well. Larger ones it may hand
+// back to the system, to fault again.
 #define POOLED_BYTES (64 << 10)
 
 void init_memory(void);

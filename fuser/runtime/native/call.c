@@ -128,14 +128,14 @@ static int32_t launch_step(Call *call, const Step *step, int torch_threads) {
             if (pair[0] == BUFFER_OPERAND) call->operands[i].pointer = address_of(call, pair[1]);
             else call->operands[i] = call->registers[pair[1]];
         }
-        status = run_launch(&(Launch){
+        Launch launch = {
             .kernel = step->kernel,
             .arguments = call->operands,
             .tasks = call->registers[step->tasks].integer,
             .work = work_of(call, step),
             .scratch = call->registers[step->scratch].integer,
-            .torch_threads = torch_threads,
-        });
+        };
+        status = run_launch(&launch, torch_threads);
     }
     for (Py_ssize_t i = 0; i < step->release.count; i++)
         release_memory(call, step->release.items[i]);

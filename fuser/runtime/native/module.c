@@ -23,13 +23,13 @@ static PyObject *bind_hooks(PyObject *module, PyObject *args) {
 
 int refresh_limits(void) {
     PyObject *limits = PyObject_CallNoArgs(hooks.limits);
-    int preferred, fallback;
+    int preferred, fallback, quota;
     Py_ssize_t pool;
-    bool parsed = limits && PyArg_ParseTuple(limits, "iin", &preferred, &fallback, &pool);
+    bool parsed = limits && PyArg_ParseTuple(limits, "iiin", &preferred, &fallback, &quota, &pool);
     Py_XDECREF(limits);
     limits_are_stale = !parsed;
     if (!parsed) return -1;
-    set_thread_limits(preferred, fallback);
+    set_thread_limits(preferred, fallback, quota);
     set_pool_limit(pool);
     return 0;
 }
@@ -113,7 +113,7 @@ static PyObject *release_pool(PyObject *module, PyObject *unused) {
 
 static PyObject *get_parallel_for(PyObject *module, PyObject *unused) {
     if (limits_are_stale && refresh_limits() < 0) return NULL;
-    return Py_BuildValue("Ki", (unsigned long long)(uintptr_t)parallel_for, most_threads());
+    return Py_BuildValue("Ki", (unsigned long long)(uintptr_t)parallel_for, thread_limit(0));
 }
 
 static PyObject *new_bytes(PyObject *module, PyObject *args) {

@@ -1,4 +1,4 @@
-// What the files of the extension share. workers.c and blocks.c know nothing of Python.
+// What the files of the extension share. Those with headers of their own know nothing of Python.
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -13,7 +13,7 @@
 #include <numpy/arrayobject.h>
 
 #include "blocks.h"
-#include "workers.h"
+#include "threads.h"
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "fuser needs a 64-bit machine");
 
