@@ -5,12 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from fuser import configure
+from fuser import configure, manual_seed
 from fuser.errors import InputError
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.ir import nodes
 from tests.fuzz.arrays import clones
 from tests.fuzz.error_bounds import Ball, bounded, mismatches
+
+RANDOM_SEED = 0x1234_5678_9ABC
 
 
 class Mismatch(AssertionError):
@@ -23,9 +25,12 @@ def check(fd, inputs, execute=None):
     `execute` stands in for `fd.execute`. The inputs come from `array`, and are left as they are.
     """
     fusion, execute = fusion_of(fd), execute or fd.execute
+    # Random ops that were given no seed and offset take two more inputs.
+    state = [RANDOM_SEED, 0][: len(fusion.inputs) - len(inputs)]
+    execute = _seeded(execute) if state else execute
     given = clones(inputs)
     try:
-        balls = bounded(fusion, inputs)
+        balls = bounded(fusion, [*inputs, *state])
     except InputError as error:
         try:
             execute(given)
@@ -61,6 +66,14 @@ def check(fd, inputs, execute=None):
         if isinstance(before, np.ndarray) and before.base.tobytes() != after.base.tobytes():
             raise Mismatch(f"The call wrote where it must not, in or around argument {position}.")
     return counts
+
+
+def _seeded(execute):
+    def seeded(inputs):
+        manual_seed(RANDOM_SEED)
+        return execute(inputs)
+
+    return seeded
 
 
 def _check_values(name, actual, ball):

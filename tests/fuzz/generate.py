@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -364,3 +365,13 @@ def generate(seed):
                 rng.choices(moves, weights)[0](d)
                 remaining -= 1
     return Program((*d.lines, *_outputs(d)), tuple(range(CALLS)))
+
+
+def varied(seed):
+    """As a long run has it: a third with low limits, and half with the implicit random state."""
+    program = generate(seed)
+    lines = program.lines
+    if seed % 2:
+        state = re.compile(r", rng_seed=[^,]+, rng_offset=\d+")
+        lines = tuple(replace(line, source=state.sub("", line.source)) for line in lines)
+    return replace(program, lines=lines, has_low_limits=seed % 3 == 0, as_shipped=seed % 19 == 0)

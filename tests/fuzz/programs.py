@@ -1,5 +1,6 @@
 """A program as lines of DSL source, with the arguments of several calls."""
 
+import contextlib
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import numpy as np
 
 from fuser import DataType, FusionDefinition
 from tests.fuzz.arrays import array
+from tests.fuzz.limits import low_limits
 
 # A program is drawn for a small call, one with sizes of 0 and 1, and a large one.
 CALLS = 3
@@ -20,7 +22,7 @@ from math import inf, nan
 from fuser import DataType, FusionDefinition
 from tests.fuzz.arrays import array
 from tests.fuzz.compare import check
-
+{imports}
 with FusionDefinition() as fd:
 {body}
 {calls}
@@ -66,6 +68,12 @@ class Line:
 class Program:
     lines: tuple[Line, ...]
     calls: tuple[int, ...]
+    has_low_limits: bool = False
+    # A sanitized run also builds it whole, with the usual flags.
+    as_shipped: bool = False
+
+    def limits(self):
+        return low_limits() if self.has_low_limits else contextlib.nullcontext()
 
     def define(self):
         with FusionDefinition() as fd:
@@ -86,9 +94,12 @@ class Program:
 
     def script(self):
         """Source that runs the program and checks it, from the root of the repository."""
+        calls = [f"check(fd, {self.arguments(call)})" for call in self.calls]
+        low = self.has_low_limits
         return _SCRIPT.format(
+            imports="from tests.fuzz.limits import low_limits\n" * low,
             body="".join(f"    {line}\n" for line in self.lines),
-            calls="\n".join(f"check(fd, {self.arguments(call)})" for call in self.calls),
+            calls="\n    ".join(["with low_limits():", *calls]) if low else "\n".join(calls),
         )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.fuzz.programs import NAMES, Array, Line, Program, plain_input
+from tests.fuzz.programs import NAMES, Array, Line, plain_input
 
 
 def shrink(program, fails):
@@ -41,6 +41,7 @@ def _computed(program):
 
 
 def _fewer_calls(program):
+    yield replace(program, has_low_limits=False)
     for call in program.calls:
         yield replace(program, calls=(call,))
 
@@ -64,12 +65,8 @@ def _fewer_ops(program):
     for place, line in _computed(program):
         for name in NAMES.findall(line.source):
             if by_name[name].dims is not None and len(by_name[name].dims) == len(line.dims):
-                yield Program(
-                    tuple(
-                        _renamed(other, line.name, name) for other in _with(program, place).lines
-                    ),
-                    program.calls,
-                )
+                lines = (_renamed(other, line.name, name) for other in _with(program, place).lines)
+                yield replace(program, lines=tuple(lines))
 
 
 def _renamed(line, old, new):

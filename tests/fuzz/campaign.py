@@ -1,0 +1,129 @@
+"""A run of the fuzzer: deals out seeds, shrinks failures and adds up the results."""
+
+import contextlib
+import itertools
+import multiprocessing
+import runpy
+import time
+from collections import Counter, deque
+from concurrent.futures import ProcessPoolExecutor
+
+from fuser import FusionDefinition, settings
+from tests.cuda.emulation import emulated
+from tests.fuzz import sanitizers
+from tests.fuzz.arrays import array
+from tests.fuzz.generate import varied
+from tests.fuzz.planted import BUGS
+from tests.fuzz.shrink import shrink
+from tests.fuzz.trials import outcomes
+
+# Programs that share a child process and, under the sanitizers, one run of the compiler.
+BATCH = 32
+
+
+def run(options, folder):
+    settings.configure(cache_dir=folder)
+    with emulated() if options.target == "cuda" else contextlib.nullcontext():
+        _warm_up()
+        if options.sanitize:
+            sanitizers.fence_arguments()
+        if options.plant:
+            BUGS[options.plant].start()
+        if not options.replay:
+            return _fuzz(options)
+        settings.configure(cache_dir=f"{folder}/replay")
+        builder = sanitizers.Builder(folder)
+        with builder.building() if options.sanitize else contextlib.nullcontext():
+            runpy.run_path(options.replay)
+        return 0
+
+
+def _warm_up():
+    """Load the modules and templates here, or each child would."""
+    import sympy  # noqa: F401
+
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.sum(fd.ops.exp(fd.define_tensor([-1], True))))
+    fd.execute([array("float32", (3,))])
+
+
+def _batch(seeds, sanitize):
+    return zip(seeds, outcomes([varied(seed) for seed in seeds], sanitize), strict=True)
+
+
+def _results(options, pool, wanted):
+    """Each seed and its outcome, in order, for as long as `wanted()` is not zero."""
+    seeds, running = itertools.count(options.seed), deque()
+    size = BATCH if options.sanitize and not options.plant else BATCH // 4
+    while True:
+        # More batches than jobs, so that none idles while an earlier batch is slow.
+        while len(running) < 2 * options.jobs - 1:
+            count = min(size, wanted() - sum(count for count, _ in running))
+            if count <= 0:
+                break
+            batch = list(itertools.islice(seeds, count))
+            running.append((count, pool.submit(_batch, batch, options.sanitize)))
+        if not running:
+            return
+        yield from running.popleft()[1].result()
+
+
+def _fuzz(options):
+    totals, streak, seed = Counter(), 0, options.seed
+    deadline = time.monotonic() + options.seconds
+
+    def wanted():
+        over = time.monotonic() > deadline or (options.plant and totals["failed"])
+        return 0 if over else options.programs - totals["passed"] - totals["failed"]
+
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        for seed, found in _results(options, pool, wanted):
+            if isinstance(found, str):
+                totals["failed"] += 1
+                streak = 0
+                _report_failure(seed, found, options)
+                if options.plant:
+                    break
+            elif found["refused"]:
+                totals["refused"] += 1
+            else:
+                totals.update(found, passed=1)
+                streak += 1
+                if streak % 500 == 0:
+                    print(f"Seed {seed}: {streak} in a row", flush=True)
+
+    print(
+        f"Seeds {options.seed} to {seed}: {totals['passed']} passed ({streak} in a row), "
+        f"{totals['failed']} failed, {totals['refused']} refused. "
+        f"{totals['as_shipped']} were built as a user's are."
+    )
+    shares = [totals[kind] for kind in ("exact", "bounded", "free")]
+    exact, near, free = (f"{share / (sum(shares) or 1):.0%}" for share in shares)
+    print(f"Elements of an average output: {exact} exact, {near} within a bound, {free} unchecked.")
+    if options.coverage:
+        _print_coverage(totals)
+    return 1 if totals["failed"] else 0
+
+
+def _print_coverage(totals):
+    totals.update({f"op {name}": 0 for name in dir(FusionDefinition().ops) if name[0] != "_"})
+    rows = sorted((*key.split(), count) for key, count in totals.items() if " " in key)
+    for kind, members in itertools.groupby(rows, lambda row: row[0]):
+        print(f"Programs by {kind}:", ", ".join(f"{name} {count}" for _, name, count in members))
+
+
+def _report_failure(seed, failure, options):
+    deadline = time.monotonic() + options.shrink_seconds
+    latest = [failure]
+
+    def fails(candidate):
+        (found,) = outcomes([candidate], options.sanitize) if time.monotonic() < deadline else [0]
+        if alike := isinstance(found, str) and found.split(":")[0] == failure.split(":")[0]:
+            latest.append(found)
+        return alike
+
+    script = shrink(varied(seed), fails).script()
+    options.out.mkdir(parents=True, exist_ok=True)
+    path = options.out / f"seed_{seed}.py"
+    path.write_text(f"# {latest[-1]}\n{script}")
+    print(f"{path}: {latest[-1]}", flush=True)

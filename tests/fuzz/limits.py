@@ -1,0 +1,32 @@
+"""Lowers the sizes from which schedules change, so that small arrays reach what huge ones do."""
+
+import contextlib
+from unittest import mock
+
+from fuser.lowering import index_width
+from fuser.scheduling import cpu, gpu
+from fuser.segmentation import groups
+
+_LOW = {
+    cpu: {
+        "STREAMING_BYTES": 64,
+        "TASK_ELEMENTS": 256,
+        "CHUNK_ELEMENTS": 64,
+        "LONG_ROW_ELEMENTS": 64,
+        "COLUMN_TILE": 32,
+        "TRANSPOSE_TILE": 16,
+        # Work that seems this slow is shared among threads.
+        "PICOSECONDS_PER_OP": 25_000,
+    },
+    gpu: {"MAX_BLOCKS": 3},
+    groups: {"MAX_LONE_ROW": 8},
+    index_width: {"LIMIT": 64},
+}
+
+
+@contextlib.contextmanager
+def low_limits():
+    with contextlib.ExitStack() as stack:
+        for module, limits in _LOW.items():
+            stack.enter_context(mock.patch.multiple(module, **limits))
+        yield
