@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from benchmarks.models import MODELS, Model
 from benchmarks.numpy_set import NUMPY_SET, multiply_add
 from fuser.tools.workloads import WORKLOADS, Operand, Problem, Shape, Workload
 
@@ -17,7 +18,12 @@ MULTIPLY_ADD = Workload(
     large=(16,),
 )
 
-PROBLEMS: dict[str, Problem] = {**WORKLOADS, **NUMPY_SET, MULTIPLY_ADD.name: MULTIPLY_ADD}
+PROBLEMS: dict[str, Problem | Model] = {
+    **WORKLOADS,
+    **NUMPY_SET,
+    MULTIPLY_ADD.name: MULTIPLY_ADD,
+    **MODELS,
+}
 
 
 class Case(NamedTuple):
@@ -25,7 +31,7 @@ class Case(NamedTuple):
     shape: Shape
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> Problem | Model:
         return PROBLEMS[self.name]
 
     @property

@@ -5,16 +5,21 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.cases import MULTIPLY_ADD, Case
 from benchmarks.checking import store_reference
 from benchmarks.contenders import (
+    AOT_EAGER,
     COMPILE,
     EAGER,
+    EAGER_MODEL,
     FUSER,
     FUSER_JIT,
+    FUSER_MODEL,
+    INDUCTOR,
     JAX,
     LIMIT,
     NUMBA,
@@ -25,6 +30,7 @@ from benchmarks.contenders import (
     STATIC,
     Contender,
 )
+from benchmarks.models import DECODE, MODELS, PROMPT
 from benchmarks.numpy_set import NUMPY_SET, TINY_SHAPES
 from benchmarks.processes import ContenderError, Pool, Process
 from fuser.tools.workloads import AWKWARD_SHAPES, CORE, WIDE
@@ -41,6 +47,8 @@ _CASE_SECONDS = 1.5
 _FEWEST_ROUNDS = 3
 # Above this many bytes, a serial loop is no match for a threaded one.
 _SMALL = 1 << 17
+_MODEL_TURN_SECONDS = 0.1
+_MODEL_ROUNDS = 30
 
 
 def take_turns(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
@@ -130,6 +138,46 @@ def extra_memory(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row
     return row
 
 
+def model_turns(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
+    """Seconds a call in each round, and of them those outside products and attention."""
+    row: Row = {}
+    with ExitStack() as stack:
+        ready = []
+        # One at a time, since fuser times matrix products as it compiles.
+        for contender in contenders:
+            process = stack.enter_context(Process(contender, pool.caches))
+            try:
+                row[contender.name] = process.ask("prepare", *case)
+            except ContenderError as error:
+                row[contender.name] = {"error": str(error)}
+            else:
+                ready.append(process)
+        _model_rounds(ready, row)
+    return row
+
+
+def _model_rounds(processes: Sequence[Process], row: Row) -> None:
+    for number in range(_MODEL_ROUNDS):
+        for process in reversed(processes) if number % 2 else processes:
+            figures = row[process.contender.name]
+            figures.setdefault("rounds", []).append(process.ask("turn", _MODEL_TURN_SECONDS))
+            # Eager has so many ops that this would mostly time the profiler.
+            if process.contender is not EAGER_MODEL:
+                figures.setdefault("outside", []).append(process.ask("outside"))
+
+
+def model_first_calls(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
+    """One first call each, in a new process with empty caches."""
+    row: Row = {}
+    for contender in contenders:
+        with tempfile.TemporaryDirectory() as folder, Process(contender, Path(folder)) as process:
+            try:
+                row[contender.name] = {"rounds": [process.ask("first_call", case.name)]}
+            except ContenderError as error:
+                row[contender.name] = {"error": str(error)}
+    return row
+
+
 @dataclass(frozen=True)
 class Section:
     summary: str
@@ -200,5 +248,21 @@ SECTIONS = {
             for rows in (4096, 40960)
         ],
         (FUSER, replace(FUSER, name="fuser on one thread", threads=1)),
+    ),
+    "models": Section(
+        "three models under torch.compile: a prompt and a decode step",
+        [
+            Case(name, shape)
+            for name, model in MODELS.items()
+            for shape in ((PROMPT, DECODE) if model.generates else (PROMPT,))
+        ],
+        (FUSER_MODEL, EAGER_MODEL, INDUCTOR),
+        model_turns,
+    ),
+    "startup": Section(
+        "those models' first calls",
+        [Case(name, PROMPT) for name in MODELS],
+        (FUSER_MODEL, AOT_EAGER, INDUCTOR),
+        model_first_calls,
     ),
 }

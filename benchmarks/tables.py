@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from benchmarks.cases import Case
+from benchmarks.models import PROMPT
 from benchmarks.results import Ratio, Results, against_best, ratio, typical
 from benchmarks.sections import LENGTHS, SECTIONS
 
@@ -171,6 +172,43 @@ def _scaling(results: Results) -> str:
     )
 
 
+def _models(results: Results) -> str:
+    whole, outside = [], []
+    for case, row in results.rows("models").items():
+        label = f"{case.problem.title}, {'prompt' if case.shape == PROMPT else 'decode step'}"
+        times = (_duration(typical(row, name)) for name in ("eager", "Inductor"))
+        speeds = (_times(ratio(row, name)) for name in ("eager", "Inductor"))
+        whole.append([label, _ours(row), *times, *speeds])
+
+        rest = {
+            name: {**figures, "rounds": figures.get("outside")} for name, figures in row.items()
+        }
+        if "ops" in (ours := row.get("fuser", {})):
+            fused = f"{ours['fused']} of {ours['ops']} ({ours['fused'] / ours['ops']:.0%})"
+            fusions = f"{ours['fusions']} ({ours['distinct_fusions']})"
+            times = _ours(rest), _duration(typical(rest, "Inductor"))
+            outside.append([label, fused, fusions, *times, _times(ratio(rest, "Inductor"))])
+    speeds = ["Speed over eager", "Speed over Inductor"]
+    counts = ["Ops fused", "Fusions (distinct)"]
+    tables = [
+        _table(["Whole call", "fuser", "eager", "Inductor", *speeds], whole),
+        _table(
+            ["Outside products and attention", *counts, "fuser", "Inductor", speeds[1]], outside
+        ),
+    ]
+    return "\n\n".join(dict.fromkeys(tables))
+
+
+def _startup(results: Results) -> str:
+    names = [contender.name for contender in SECTIONS["startup"].contenders]
+    lines = []
+    for case, row in results.rows("startup").items():
+        speed = ratio(row, "Inductor")
+        share = f"{1 / speed.median:.0%}" if speed else _MISSING
+        lines.append([case.problem.title, *(_duration(typical(row, n)) for n in names), share])
+    return _table(["First call", *names, "Share of Inductor's"], lines)
+
+
 def _losses(results: Results) -> str:
     compared = [
         (title, case, row, best)
@@ -208,6 +246,8 @@ BLOCKS = {
     "latency": _latency,
     "memory": _memory,
     "scaling": _scaling,
+    "models": _models,
+    "startup": _startup,
     "losses": _losses,
     "failures": _failures,
 }
