@@ -23,7 +23,7 @@ from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.hooks import OnGpu
-from fuser.runtime.inputs import describe, describe_each
+from fuser.runtime.inputs import describe, describe_each, wrong_count
 from fuser.runtime.toolchain import find_toolchain
 from fuser.targets import Gpu, Target
 
@@ -198,7 +198,7 @@ def _holds(dtype: DataType, number: complex) -> bool:
 
 def _count_message(fusion: Fusion, given: int) -> str:
     count = len(fusion.inputs)
-    message = f"The fusion takes {count} argument{'s' * (count != 1)}, but got {given}."
+    message = wrong_count(count, given)
     if given < count and isinstance(missing := fusion.inputs[given], TensorView):
         message += f" The first one missing is defined at {missing.where}."
     return message

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from fuser.tools.inspection import Report as Report
 
 
-def flatten(inputs: Sequence[Any]) -> list[Any]:
+def describe_shapes(inputs: Sequence[Any]) -> list[Any]:
     """Spread out vectors, and turn each `(shape, dtype)` into a `TensorInfo`."""
     with locks.no_fork:
         import fuser.tools.inspection as tool
-    return tool.flatten(inputs)
+    return tool.describe_shapes(inputs)
 
 
 def inspect(executable: Executable, inputs: Sequence[Any], target: str, **options: Any) -> Report:

@@ -3,12 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.runtime import _native
 from fuser.runtime.hooks import OnGpu
+
+
+def flatten(inputs: Sequence[Any]) -> list[Any]:
+    """Spread out the lists and tuples among the inputs, as arguments.c does."""
+    if not isinstance(inputs, list | tuple):
+        raise InputError(f"The inputs must be a list or a tuple, but got {type(inputs).__name__}.")
+    flat: list[Any] = []
+    for value in inputs:
+        if isinstance(value, list | tuple):
+            flat += value
+        else:
+            flat.append(value)
+    return flat
+
+
+def wrong_count(wanted: int, given: int) -> str:
+    return f"The fusion takes {wanted} argument{'s' * (wanted != 1)}, but got {given}."
 
 
 def describe_each(inputs: Sequence[object]) -> list[Argument | str]:
@@ -19,7 +37,7 @@ def describe_each(inputs: Sequence[object]) -> list[Argument | str]:
     except OnGpu:
         from fuser.runtime.cuda.frameworks import describe_if_on_gpu
 
-        flat = (v for each in inputs for v in (each if isinstance(each, list | tuple) else [each]))
+        flat = flatten(inputs)
         pairs = _native.describe([[describe_if_on_gpu(v, n)] for n, v in enumerate(flat)])
     for value, description in pairs:
         if isinstance(description, tuple):

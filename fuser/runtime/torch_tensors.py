@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from fuser.dtypes import DataType
 from fuser.errors import InputError, ToolchainError
 from fuser.runtime import _native
 
@@ -84,6 +87,27 @@ def readable(tensor: Any, position: int) -> tuple[object, bool]:
     if lazy or plain.data_ptr() % plain.dtype.to_real().itemsize:
         return plain.clone(), True
     return plain, False
+
+
+def as_numpy(value: Any) -> Any:
+    """A tensor as an array, in the same memory if that is the CPU's. Anything else stays."""
+    if not is_tensor(value):
+        return value
+    torch = sys.modules["torch"]
+    tensor = value.detach().cpu().resolve_conj().resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DataType.BFloat16.numpy)
+    return tensor.numpy()
+
+
+def as_tensor(value: Any) -> Any:
+    """An array as a tensor in the same memory. Anything else stays as it is."""
+    if not isinstance(value, np.ndarray):
+        return value
+    torch = bind()
+    if value.dtype.name == "bfloat16":
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)
 
 
 def view(

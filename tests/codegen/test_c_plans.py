@@ -1,7 +1,6 @@
 """Kernels that the compiler makes for real programs, on every instruction set and compiler."""
 
 import functools
-import operator
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from fuser import settings
 from fuser.executable import describe
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.pipeline import compile_fusion
+from fuser.runtime.registers import Program
 from fuser.tools.workloads import CORE, WORKLOADS
 
 SIZES = {1: [(1003,)], 2: [(37, 83), (150, 3)], 4: [(2, 3, 5, 38)]}
@@ -21,40 +21,11 @@ CASES = [
     for turn, machine in enumerate(MACHINES)
     for name in (NAMES if str(machine) == "neon-gcc" else NAMES[turn % 4 :: 4])
 ]
-ON_INTEGERS = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "eq", "ne", "lt", "le", "xor")},
-    "and": operator.and_,
-    "or": operator.or_,
-    "minimum": min,
-    "maximum": max,
-    "div": lambda a, b: b and int(a / b),
-    "mod": lambda a, b: b and a - b * int(a / b),
-    "floor_divide": lambda a, b: b and a // b,
-    "remainder": lambda a, b: b and a % b,
-    "ceildiv": lambda a, b: b and -(-a // b),
-    "where": lambda condition, a, b: a if condition else b,
-}
-
-
-def registers_of(plan, inputs):
-    leaves = {
-        "int": int,
-        "float": float,
-        "size": lambda argument, axis: inputs[argument].shape[axis],
-        "stride": lambda argument, axis: describe(inputs)[argument].strides[axis],
-    }
-    values = []
-    for op, operands in plan.program:
-        if op in leaves:
-            values.append(leaves[op](*operands))
-        else:
-            values.append(int(ON_INTEGERS[op](*(values[k] for k in operands))))
-    return values
 
 
 def run(plan, inputs, machine, build):
     """What the launcher does, for a plan that has only kernels and no views."""
-    values = registers_of(plan, inputs)
+    values = Program(plan.program)(describe(inputs))
     assert all(values[guard] for guard in plan.guards)
     memory, arrays = [], []
     for buffer in plan.buffers:

@@ -12,8 +12,8 @@ import pytest
 from fuser import DataType, FusionDefinition, executable
 from fuser.errors import InputError, ToolchainError
 from fuser.plan import Instruction
-from fuser.runtime import _native, nvrtc
-from fuser.runtime.cuda import calls, device, registers
+from fuser.runtime import _native, nvrtc, registers
+from fuser.runtime.cuda import calls, device
 from tests.conftest import has_gpu
 from tests.cuda.emulation import emulated
 from tests.runtime.handmade_plans import PlanWriter, buffer, launcher, register

@@ -79,7 +79,7 @@ def test_inputs_may_follow_random_ops():
         fd.add_output(b + x)
     draws = [*fd.validate([counting(4)]), *fd.execute([counting(4)])]
     assert len({array.tobytes() for array in draws}) == 4
-    with pytest.raises(InputError, match="takes 1 argument, not 0"):
+    with pytest.raises(InputError, match="takes 1 argument, but got 0"):
         fd.execute([])
 
 

@@ -12,7 +12,7 @@ from bundles import STRICT, build, needs, run
 from fuser.codegen.definitions import fill
 from fuser.plan import Instruction
 from fuser.runtime import _native, toolchain
-from fuser.runtime.cuda.registers import Program, is_leaf
+from fuser.runtime.registers import Program, is_leaf
 from fuser.tools.export.expressions import Expressions
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ from fuser.frontends.dsl.definition import fusion_of
 from fuser.pipeline import compile_fusion
 from fuser.settings import Options
 from fuser.targets import Cpu, Gpu
-from fuser.tools.inspection.arrays import row_major
+from fuser.tools.common.arrays import row_major
 
 
 def flat_sum(ops, x, y):

@@ -56,6 +56,38 @@ def test_a_script_that_fails_is_reported_as_far_as_it_ran(tmp_path):
     assert "ZeroDivisionError" in done.stderr and "runpy" not in done.stderr
 
 
+def test_a_kernel_that_kills_the_process_is_named_and_shown(tmp_path):
+    crash = """
+    import fuser
+
+    @fuser.custom_op
+    def stray(ctx, x):
+        return {"y": (x.dtype, x.shape)}
+
+    stray.register("c")(lambda ctx: ctx.kernel("*(volatile int *)8 = 0;"))
+
+    @fuser.jit
+    def broken(x):
+        return stray(x)
+
+    print("ran", flush=True)
+    broken(np.ones(3))
+"""
+    done = inspect(tmp_path, (SCRIPT + crash).encode(), "--json")
+    printed = json.loads(done.stdout)
+    assert [each["name"] for each in printed["fusions"]] == ["negate", "rows", "rows #2", "broken"]
+    assert "volatile" in printed["fusions"][-1]["kernels"][0]["source"]
+    (error,) = printed["errors"]
+    assert "Segmentation fault" in error and "running broken(float64[3])" in error
+    assert done.returncode == 1 and done.stderr.count("ran\n") == 1
+
+
+def test_a_request_to_stop_reaches_the_script(tmp_path):
+    script = b"import os, time; os.kill(os.getppid(), 15); time.sleep(100)"
+    done = inspect(tmp_path, script)
+    assert (done.returncode, done.stdout) == (143, "")
+
+
 def test_a_script_with_no_fusion(tmp_path):
     done = inspect(tmp_path, b"raise SystemExit(0)")
     assert (done.returncode, done.stdout) == (0, "The script ran no fusion.\n")

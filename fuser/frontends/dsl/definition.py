@@ -18,6 +18,7 @@ from fuser.frontends.random_state import take_random_state
 from fuser.ir.builder import user_line
 from fuser.ir.nodes import Fusion
 from fuser.runtime import locks
+from fuser.runtime.inputs import flatten, wrong_count
 
 _PICKLE_FORMAT = 1
 
@@ -183,12 +184,9 @@ def with_random_state(fd: FusionDefinition, inputs: Sequence[Any], draw: bool = 
 
     Without `draw` the state is zeros, and no stream advances.
     """
-    if not isinstance(inputs, list | tuple):
-        raise InputError(f"The inputs must be in a list or a tuple, not a {type(inputs).__name__}.")
-    builder = fd._recording.builder
-    flat = [item for v in inputs for item in (v if isinstance(v, list | tuple) else [v])]
+    builder, flat = fd._recording.builder, flatten(inputs)
     if not builder.random_draws:
         return flat
-    if len(flat) != (count := len(builder.inputs)):
-        raise InputError(f"The fusion takes {count} argument{'s' * (count != 1)}, not {len(flat)}.")
+    if len(flat) != len(builder.inputs):
+        raise InputError(wrong_count(len(builder.inputs), len(flat)))
     return [*flat, *(take_random_state(builder.random_draws) if draw else (0, 0))]

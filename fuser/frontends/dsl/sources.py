@@ -37,7 +37,7 @@ class Sources:
 
         In place of an array, an input may be `(shape, dtype)` or `(shape, dtype, strides)`.
         """
-        executable, flat = self._executable_and(inspecting.flatten(inputs))
+        executable, flat = self._executable_and(inspecting.describe_shapes(inputs))
         return inspecting.inspect(executable, flat, target, assembly=assembly, timed=timed)
 
     @property

@@ -16,6 +16,7 @@ from fuser.ir import nodes, reference
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion, Result, TensorView
 from fuser.ir.scalars import Scalar
+from fuser.runtime.torch_tensors import as_numpy
 
 # The tolerance where nothing is reduced, and the absolute one for two million reduced elements.
 _TOLERANCES = {
@@ -27,18 +28,6 @@ _TOLERANCES = {
 _MANY = 2_000_000
 # Relative errors add up along a chain of ops.
 _MIN_RELATIVE = 1e-5
-
-
-def as_numpy(value: Any) -> Any:
-    """A torch tensor as an array that shares its memory. Anything else stays as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    import torch
-
-    tensor = value.detach().resolve_conj().resolve_neg()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(DataType.BFloat16.numpy)
-    return tensor.numpy()
 
 
 def validate(

@@ -10,7 +10,7 @@ from typing import Any
 from fuser.errors import InputError
 from fuser.plan import Launch, LibraryCall, Plan
 from fuser.runtime.cuda.frameworks import Framework
-from fuser.runtime.cuda.registers import NUMBER_LEAVES
+from fuser.runtime.registers import NUMBER_LEAVES
 
 
 @dataclass

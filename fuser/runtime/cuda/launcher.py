@@ -15,7 +15,8 @@ from fuser.runtime import locks
 from fuser.runtime.cuda import frameworks
 from fuser.runtime.cuda.calls import Call
 from fuser.runtime.cuda.frameworks import Framework
-from fuser.runtime.cuda.registers import NUMBER_LEAVES, Program, is_leaf
+from fuser.runtime.inputs import flatten
+from fuser.runtime.registers import NUMBER_LEAVES, Program, is_leaf
 from fuser.targets import Gpu
 
 _REMEMBERED_CALLS = 1024
@@ -50,12 +51,7 @@ class GpuLauncher:
         self._compares_addresses = False
 
     def __call__(self, inputs: Sequence[Any], device: object = None) -> list[Any]:
-        flat: list[Any] = []
-        for value in inputs:
-            if isinstance(value, list | tuple):
-                flat += value
-            else:
-                flat.append(value)
+        flat = flatten(inputs)
         key = self._key(flat, device)
         call = self._calls.get(key)
         if call is None:

@@ -18,10 +18,10 @@ from fuser.arguments import Argument
 from fuser.errors import DefinitionError
 from fuser.plan import Array, Instruction, Launch, LibraryCall, Operand, Plan, Register, Source
 from fuser.runtime import library, registry
-from fuser.runtime.cuda.registers import Program
 from fuser.runtime.custom import source
 from fuser.runtime.custom.context import Attributes, Buffer, Number, blaming, describe_device
 from fuser.runtime.custom.sizes import Size
+from fuser.runtime.registers import Program
 from fuser.targets import Cpu, Target
 
 # In picoseconds: a guess at the time that a kernel takes for each element that it is given.

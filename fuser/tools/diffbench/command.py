@@ -18,12 +18,12 @@ from fuser import settings
 from fuser.errors import FuserError
 from fuser.ir.nodes import Fusion
 from fuser.passes import optimize
+from fuser.tools.common.scripts import output_file
 from fuser.tools.diffbench import formats, page, timing
 from fuser.tools.diffbench.comparison import Comparison
 from fuser.tools.diffbench.records import MisuseError
 from fuser.tools.diffbench.running import Request, compare
 from fuser.tools.diffbench.sides import WORKING_TREE, Spec
-from fuser.tools.inspection.command import output_file
 
 _MISUSE = 2
 _LOG_WIDTH = 160

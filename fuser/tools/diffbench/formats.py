@@ -12,12 +12,12 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from fuser.tools.common import words
 from fuser.tools.diffbench import tables
 from fuser.tools.diffbench.code_diff import Diff
 from fuser.tools.diffbench.comparison import Comparison, Outcome, Problem
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.values import argument_of
-from fuser.tools.inspection import words
 
 JSON_FORMAT = 1
 # The page and the JSON have whole diffs.

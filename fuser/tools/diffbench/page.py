@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
+from fuser.tools.common.markup import fill, highlighted
 from fuser.tools.diffbench import tables
 from fuser.tools.diffbench.code_diff import Row
 from fuser.tools.diffbench.comparison import Comparison
 from fuser.tools.diffbench.formats import problem_title
 from fuser.tools.diffbench.timing import COMPILE_FLOOR, TimeChange
-from fuser.tools.inspection.markup import fill, highlighted
 
 _LEAST_REACH = 1.3
 _TOKEN = re.compile(r"\w+|\s+|.")

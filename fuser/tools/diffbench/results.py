@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuser.arguments import TensorInfo
+from fuser.tools.common import words
+from fuser.tools.common.arrays import DTYPES
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.values import Store, Value, argument_of
-from fuser.tools.inspection import words
-from fuser.tools.inspection.arrays import DTYPES
 
 IDENTICAL, CLOSE, DIFFERENT, NOT_COMPARED = (
     "same bits",

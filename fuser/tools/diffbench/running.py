@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fuser.errors import FuserError
+from fuser.tools.common.words import numbered
 from fuser.tools.diffbench import snapshots
 from fuser.tools.diffbench.code_diff import compare_code, outline, pair_up
 from fuser.tools.diffbench.comparison import (
@@ -39,7 +40,6 @@ from fuser.tools.diffbench.timing import (
     time_compiles,
 )
 from fuser.tools.diffbench.values import Store
-from fuser.tools.inspection.recording import numbered
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from fuser.arguments import TensorInfo
+from fuser.tools.common.arrays import span_bytes
 from fuser.tools.diffbench.records import WORKLOADS, Entry, MisuseError, Record, expect
 from fuser.tools.diffbench.values import Store, Value, argument_of
-from fuser.tools.inspection.arrays import span_bytes
 
 FORMAT = 1
 _MANIFEST = "manifest.json"

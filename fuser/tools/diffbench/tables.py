@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fuser.tools.common import words
 from fuser.tools.diffbench import code_diff, intervals, results
 from fuser.tools.diffbench.comparison import BASE_ONLY, FAILED, HEAD_ONLY, Comparison, Outcome
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.timing import TimeChange
-from fuser.tools.inspection import words
 
 _TONES = {
     **dict.fromkeys([FAILED, results.DIFFERENT, intervals.SLOWER], "bad"),

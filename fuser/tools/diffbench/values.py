@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser.arguments import Argument, TensorInfo
-from fuser.tools.inspection.arrays import (
+from fuser.tools.common.arrays import (
     DTYPES,
     fresh_memory,
     memory_for,

@@ -32,13 +32,15 @@ from fuser.executable import Executable, describe
 from fuser.frontends.dsl.definition import executable_of
 from fuser.ir.nodes import Call as LibraryCall
 from fuser.ir.printer import fingerprint
+from fuser.runtime.torch_tensors import as_tensor
+from fuser.tools.common.arrays import row_major
+from fuser.tools.common.recording import Call, Recorder
+from fuser.tools.common.scripts import run_script, summary
 from fuser.tools.diffbench import protocol
 from fuser.tools.diffbench.records import WORKLOADS, KernelCode
 from fuser.tools.diffbench.suites import workloads_named
 from fuser.tools.diffbench.values import Store, Value
 from fuser.tools.inspection import inspect
-from fuser.tools.inspection.arrays import row_major
-from fuser.tools.inspection.recording import Call, Recorder, run_script, summary
 from fuser.tools.inspection.report import Kernel
 from fuser.tools.workloads import CORE, Workload
 
@@ -94,16 +96,16 @@ class Worker:
     ) -> Reply:
         fusions: list[Reply] = []
 
-        def add(name: str, executable: Executable, call: Call) -> None:
+        def add(executable: Executable, call: Call) -> None:
             self._fusions[len(fusions)] = _Fusion(executable, call, os.environ["FUSER_CACHE_DIR"])
             inputs = list(map(self._store.save, call.inputs, call.arguments))
             call.inputs.clear()
-            fusions.append({"name": name, "inputs": inputs, "error": call.error})
+            fusions.append({"name": call.name, "inputs": inputs, "error": call.error})
 
         if kind == WORKLOADS:
             for name, workload in workloads_named(items).items():
                 try:
-                    add(name, *_call_of(workload, size))
+                    add(*_call_of(name, workload, size))
                 except Exception as error:
                     fusions.append({"name": name, "inputs": [], "error": summary(error)})
             return {"fusions": fusions, "failure": None}
@@ -185,7 +187,7 @@ class Worker:
     def _prepare(self, fusion: _Fusion, inputs: list[Value]) -> list[Any]:
         fuser.configure(cache_dir=fusion.cache)
         arrays = [self._store.load(value) for value in inputs]
-        return [_as_torch(array) for array in arrays] if fusion.call.uses_torch else arrays
+        return list(map(as_tensor, arrays)) if fusion.call.uses_torch else arrays
 
 
 def _sample(launch: Callable[..., object], inputs: list[Any], cpu: int | None) -> float:
@@ -207,10 +209,10 @@ def _sample(launch: Callable[..., object], inputs: list[Any], cpu: int | None) -
     return min(times)
 
 
-def _call_of(workload: Workload, size: str) -> tuple[Executable, Call]:
+def _call_of(name: str, workload: Workload, size: str) -> tuple[Executable, Call]:
     small = tuple(min(n, 64) for n in workload.medium)
     inputs = workload.make_inputs({"S": small, "M": workload.medium, "L": workload.large}[size])
-    return executable_of(workload.define()), Call(describe(inputs), inputs, uses_torch=False)
+    return executable_of(workload.define()), Call(name, describe(inputs), inputs, uses_torch=False)
 
 
 def _run_tests(path: str, recorder: Recorder) -> str | None:
@@ -237,7 +239,7 @@ def _run_tests(path: str, recorder: Recorder) -> str | None:
 
 
 @contextlib.contextmanager
-def _marked(marker: str, fatal: dict[str, str], executable: Executable) -> Iterator[None]:
+def _marked(marker: str, fatal: dict[str, str], executable: Executable, _: Call) -> Iterator[None]:
     """Leave word of which fusion is running, in case the process does not survive it."""
     key = hashlib.sha256(os.fsencode(fingerprint(executable.fusion))).hexdigest()
     if key in fatal:
@@ -256,16 +258,6 @@ def _kernel_code(kernel: Kernel) -> KernelCode:
     ptx = kernel.assembly if kernel.resources else None
     figures = map(most, ("registers", "shared_bytes", "spill_bytes"))
     return KernelCode(kernel.source, kernel.instructions, ptx, *figures)
-
-
-def _as_torch(array: Any) -> Any:
-    import torch
-
-    if not isinstance(array, np.ndarray):
-        return array
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def _cpu_seconds() -> float:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import runpy
-import sys
 
 from fuser.errors import FuserError
 from fuser.frontends.dsl.definition import FusionDefinition
+from fuser.tools.common.scripts import input_file, variables_of
 from fuser.tools.export.writing import MACHINES, export
-from fuser.tools.inspection.command import input_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # It is imported rather than run, so code under `if __name__ == "__main__"` is left out.
-    sys.argv[:] = [str(arguments.script)]
-    sys.path.insert(0, str(arguments.script.parent))
-    variables = runpy.run_path(str(arguments.script))
+    variables = variables_of(arguments.script)
     fusions: dict[str, FusionDefinition] = {}
     for scope in (value for value in variables.values() if isinstance(value, dict)):
         fusions |= {name: fd for name, fd in scope.items() if isinstance(fd, FusionDefinition)}

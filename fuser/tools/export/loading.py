@@ -16,11 +16,11 @@ import numpy as np
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import FuserError, InputError, InternalError, ToolchainError
-from fuser.executable import describe
 from fuser.frontends.random_state import take_random_state
 from fuser.runtime import _native, hooks, torch_tensors
-from fuser.runtime.cuda.registers import NUMBER_LEAVES
+from fuser.runtime.inputs import describe, flatten, wrong_count
 from fuser.runtime.kernels import Library
+from fuser.runtime.registers import NUMBER_LEAVES
 from fuser.tools.export import abi
 from fuser.tools.export.abi import Status
 
@@ -127,13 +127,9 @@ class Fusion:
 
     def _prepare(self, inputs: Sequence[Any]) -> tuple[abi.Call, list[Any], object]:
         """Gives a call that is ready to run, its results, and the other memory that it uses."""
-        if not isinstance(inputs, list | tuple):
-            raise InputError(f"The inputs must be a list or a tuple, not {type(inputs).__name__}.")
-        given = [item for v in inputs for item in (v if isinstance(v, list | tuple) else [v])]
-        if len(given) != (count := self._input_count):
-            raise InputError(
-                f"The fusion takes {count} argument{'s' * (count != 1)}, but got {len(given)}."
-            )
+        given = flatten(inputs)
+        if len(given) != self._input_count:
+            raise InputError(wrong_count(self._input_count, len(given)))
         arrays = [self._readable(value, position) for position, value in enumerate(given)]
         if self._random_draws:
             arrays += take_random_state(self._random_draws)
@@ -148,7 +144,7 @@ class Fusion:
         workspace, call.workspace = _native.new_bytes(call.workspace_bytes)
         results = [_allocate(output) for output in outputs]
         if any(map(torch_tensors.is_tensor, given)):
-            results = [_as_tensor(result) for result in results]
+            results = [torch_tensors.as_tensor(result) for result in results]
             for position in self._written:
                 torch_tensors.bind().autograd.graph.increment_version(given[position])
         return call, results, (arrays, workspace)
@@ -193,13 +189,6 @@ def _allocate(output: abi.Value) -> Any:
     memory, output.data = _native.new_bytes(math.prod(shape) * dtype.itemsize)
     strides = [stride * dtype.itemsize for stride in output.strides[: output.rank]]
     return np.ndarray(shape, dtype.numpy, memory, 0, strides)
-
-
-def _as_tensor(array: Any) -> Any:
-    torch = torch_tensors.bind()
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def _check(call: abi.Call, status: int) -> None:

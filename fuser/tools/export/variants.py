@@ -24,7 +24,7 @@ from fuser.planning.planner import guard_reasons
 from fuser.runtime import locks, registry
 from fuser.runtime.custom.binding import bind
 from fuser.targets import Cpu
-from fuser.tools.inspection.building import flatten
+from fuser.tools.common.arrays import describe_shapes
 
 # The sizes and numbers of a made-up call decide only which axes stretch.
 _SIZE, _NUMBER = 12, 2
@@ -67,7 +67,7 @@ def compile_variants(
     fusion = _with_own_outputs(original)
     calls = [_made_up(fusion, fd._promises)]
     calls += [
-        check_arguments(fusion, with_random_state(fd, flatten(inputs), draw=False))
+        check_arguments(fusion, with_random_state(fd, describe_shapes(inputs), draw=False))
         for inputs in examples
     ]
     variants: list[Variant] = []

@@ -1,6 +1,7 @@
 """Reports on what the compiler makes of a fusion, and why."""
 
-from fuser.tools.inspection.building import flatten, inspect
+from fuser.tools.common.arrays import describe_shapes
+from fuser.tools.inspection.building import inspect
 from fuser.tools.inspection.report import Report
 
-__all__ = ["Report", "flatten", "inspect"]
+__all__ = ["Report", "describe_shapes", "inspect"]

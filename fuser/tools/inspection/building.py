@@ -12,7 +12,7 @@ from typing import Any
 from fuser import settings
 from fuser.arguments import Argument
 from fuser.codegen import c, cuda
-from fuser.errors import FuserError, InputError
+from fuser.errors import FuserError
 from fuser.executable import Executable, check_arguments
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion, TensorView
@@ -22,15 +22,15 @@ from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.planner import CompiledKernel
 from fuser.runtime import locks
-from fuser.runtime.cuda.registers import Program
 from fuser.runtime.custom.binding import bind
+from fuser.runtime.registers import Program
 from fuser.runtime.registry import NoKernelError
 from fuser.runtime.toolchain import host_cpu
 from fuser.scheduling.schedule import format_schedule
 from fuser.segmentation import segments
 from fuser.targets import Cpu, Gpu, Target
-from fuser.tools.inspection import words
-from fuser.tools.inspection.arrays import described
+from fuser.tools.common import words
+from fuser.tools.common.arrays import describe_shapes
 from fuser.tools.inspection.machine_code import compile_to_ptx, disassemble
 from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Segment
 from fuser.tools.inspection.stages import describe_exact_map, describe_stages
@@ -55,7 +55,7 @@ def inspect(
     machine = find_target(target)
     if timed and not isinstance(machine, Cpu):
         raise FuserError('Only kernels for target="c" can be timed.')
-    flat = flatten(inputs)
+    flat = describe_shapes(inputs)
     arguments = check_arguments(executable.fusion, flat)
     evaluate, options = evaluator(arguments), settings.options()
 
@@ -64,7 +64,9 @@ def inspect(
 
     fusions = {"definition": executable.fusion}
     with locks.no_fork:
-        made = compile_fusion(executable.fusion, arguments, machine, options, fusions.__setitem__)
+        made = compile_fusion(
+            executable.fusion, arguments, machine, options, fusions.__setitem__, share=False
+        )
         variants = describe_variants(traces or [executable], executable, arguments, machine)
     plan = made.plan
     # A custom op that has no kernel for this target stays a library call.
@@ -110,14 +112,6 @@ def find_target(name: str) -> Target:
     if name not in ("c", "cuda"):
         raise FuserError(f'The target is {name!r}, but must be "c" or "cuda".')
     return host_cpu() if name == "c" else Gpu()
-
-
-def flatten(inputs: Sequence[Any]) -> list[Any]:
-    """The inputs of a call, one for each of the fusion's, with shapes and dtypes described."""
-    if not isinstance(inputs, list | tuple):
-        raise InputError(f"The inputs must be in a list or a tuple, not a {type(inputs).__name__}.")
-    values = map(described, inputs)
-    return [item for v in values for item in (v if isinstance(v, list | tuple) else [v])]
 
 
 def _default_name(fusion: Fusion) -> str:

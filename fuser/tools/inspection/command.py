@@ -7,16 +7,20 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import sys
+import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from rich.console import Console
 
 from fuser.errors import FuserError
+from fuser.tools.common.recording import Recorder
+from fuser.tools.common.scripts import input_file, output_file, run_script
+from fuser.tools.common.words import numbered
 from fuser.tools.inspection.building import inspect
+from fuser.tools.inspection.journal import REQUESTS_TO_STOP, Journal
 from fuser.tools.inspection.page import render_page
-from fuser.tools.inspection.recording import Recorder, numbered, run_script
 from fuser.tools.inspection.report import JSON_FORMAT, Report
 from fuser.tools.inspection.terminal import render
 
@@ -34,29 +38,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(misuse=parser.error)
 
 
-def input_file(text: str) -> Path:
-    if not os.path.isfile(text) or not os.access(text, os.R_OK):
-        raise argparse.ArgumentTypeError(f"{text} is not a file that can be read")
-    return Path(text).absolute()
-
-
-def output_file(text: str) -> Path:
-    """Checked before the work begins, and absolute because a script may change folder."""
-    path = Path(text).absolute()
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"{text} is not a file that can be written")
-    return path
-
-
 def run(arguments: argparse.Namespace) -> int:
     if arguments.time and arguments.target != "c":
         arguments.misuse("--time works only with --target c")
-    recorder = Recorder(keep_inputs=arguments.time)
-    with _output_to_stderr() if arguments.json else contextlib.nullcontext(), recorder.watching():
-        failure = run_script(str(arguments.script), arguments.args)
-    reports, errors = _inspect_all(recorder, arguments)
-    errors = [failure, *errors] if failure else errors
+    with tempfile.TemporaryFile() as file:
+        journal = Journal(file, arguments.target)
+        status = journal.fork()
+        if status is None:
+            return _show(*_run_script(journal, arguments), arguments)
+        if status >= 0 or -status in REQUESTS_TO_STOP:
+            return status if status >= 0 else 128 - status
+        reports, running = journal.read()
+    error = f"The script was killed: {signal.strsignal(-status)}."
+    error += f" It was running {running}." if running else ""
+    names = numbered([report.name for report in reports])
+    reports = [dataclasses.replace(r, name=name) for r, name in zip(reports, names, strict=True)]
+    return _show(reports, [error], arguments)
 
+
+def _run_script(journal: Journal, arguments: argparse.Namespace) -> tuple[list[Report], list[str]]:
+    """Gives the reports and the errors."""
+    recorder = Recorder(keep_inputs=arguments.time, around=journal.around)
+    with _output_to_stderr() if arguments.json else contextlib.nullcontext(), recorder.watching():
+        failure = run_script(arguments.script, arguments.args)
+    reports, errors = [], [failure] if failure else []
+    calls = list(recorder.calls())
+    names = numbered([call.name for _, call in calls])
+    for name, (executable, call) in zip(names, calls, strict=True):
+        if call.error:
+            errors.append(f"{name}: {call.error}")
+            continue
+        options = {"assembly": arguments.assembly, "timed": arguments.time}
+        # Copies do not overlap as the originals may have, so they serve only to be timed.
+        inputs = call.inputs if arguments.time else call.arguments
+        try:
+            reports.append(inspect(executable, inputs, arguments.target, name=name, **options))
+        except FuserError as error:
+            errors.append(f"{name}: {error}")
+    return reports, errors
+
+
+def _show(reports: list[Report], errors: list[str], arguments: argparse.Namespace) -> int:
     console = Console(stderr=arguments.json, emoji=False, highlight=False, markup=False)
     if arguments.json:
         fusions = [dataclasses.asdict(report) for report in reports]
@@ -73,25 +95,6 @@ def run(arguments: argparse.Namespace) -> int:
     for error in errors:
         print(error, file=sys.stderr)
     return int(bool(errors))
-
-
-def _inspect_all(
-    recorder: Recorder, arguments: argparse.Namespace
-) -> tuple[list[Report], list[str]]:
-    reports, errors = [], []
-    calls = list(recorder.calls())
-    for name, (_, executable, call) in zip(numbered([c[0] for c in calls]), calls, strict=True):
-        if call.error:
-            errors.append(f"{name}: {call.error}")
-            continue
-        options = {"assembly": arguments.assembly, "timed": arguments.time}
-        # Copies do not overlap as the originals may have, so they serve only to be timed.
-        inputs = call.inputs if arguments.time else call.arguments
-        try:
-            reports.append(inspect(executable, inputs, arguments.target, name=name, **options))
-        except FuserError as error:
-            errors.append(f"{name}: {error}")
-    return reports, errors
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import networkx as nx
 from markupsafe import Markup
 
+from fuser.tools.common.markup import fill, highlighted
 from fuser.tools.inspection.drawing import Drawing, draw
-from fuser.tools.inspection.markup import fill, highlighted
+from fuser.tools.inspection.facts import kernel_facts
 from fuser.tools.inspection.report import Group, Op, Report
 
 _OP_HEIGHT = 42
@@ -45,7 +46,8 @@ class GroupPicture:
 
 def render_page(title: str, reports: Sequence[Report], errors: Sequence[str] = ()) -> str:
     views = [_View(report) for report in reports]
-    return fill("fuser.tools.inspection", "inspect.html", title=title, views=views, errors=errors)
+    values = {"title": title, "views": views, "errors": errors, "kernel_facts": kernel_facts}
+    return fill("fuser.tools.inspection", "inspect.html", **values)
 
 
 class _View:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from fuser.analysis import exact_map as analysis
 from fuser.ir.nodes import Fusion
 from fuser.ir.printer import axis_name, format_fusion, format_scalar
-from fuser.tools.inspection import words
+from fuser.tools.common import words
 from fuser.tools.inspection.report import Edge, ExactMap, Group, Member, Stage
 
 _DEFINES = re.compile(r"\w+ (T\d+)\[")

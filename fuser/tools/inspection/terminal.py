@@ -13,7 +13,8 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from fuser.tools.inspection import words
+from fuser.tools.common import words
+from fuser.tools.inspection.facts import kernel_facts
 from fuser.tools.inspection.report import Kernel, Report
 
 _PLAIN_WIDTH = 120
@@ -109,7 +110,7 @@ def _segments(report: Report) -> Iterator[RenderableType]:
 
 
 def _kernel(kernel: Kernel, target: str) -> Iterator[RenderableType]:
-    yield from map(Text, words.kernel_facts(kernel))
+    yield from map(Text, kernel_facts(kernel))
     yield Text("Schedule", "bold")
     yield _indented(kernel.schedule)
     yield Text("Source", "bold")

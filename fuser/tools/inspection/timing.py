@@ -15,7 +15,7 @@ from fuser.plan import Plan
 from fuser.runtime import loader
 from fuser.runtime._native import Launcher
 from fuser.runtime.toolchain import find_toolchain
-from fuser.tools.inspection.arrays import memory_for, view_of
+from fuser.tools.common.arrays import memory_for, view_of
 from fuser.tools.inspection.report import Kernel, Timing
 from fuser.tools.streaming import streaming_limit
 

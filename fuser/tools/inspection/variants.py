@@ -14,7 +14,7 @@ from fuser.ir.scalars import TRUE
 from fuser.pipeline import compile_fusion
 from fuser.runtime.toolchain import host_cpu
 from fuser.targets import Target
-from fuser.tools.inspection import words
+from fuser.tools.common import words
 from fuser.tools.inspection.report import Variant
 
 

@@ -1,4 +1,4 @@
-"""Evaluates a plan's register program for a GPU call. `Instruction` defines the operations."""
+"""Evaluates a plan's register program where program.c cannot, as for a call on a GPU."""
 
 from __future__ import annotations
 
@@ -117,10 +117,6 @@ class Program:
             value = function(*operands_of(registers))
             registers[number] = _wrap(value) if wraps else value
         return registers
-
-
-def evaluate(instructions: Sequence[Instruction], arguments: Sequence[Argument]) -> list[Any]:
-    return Program(instructions)(arguments)
 
 
 def _leaf(op: str, operands: Sequence[Any], arguments: Sequence[Any]) -> Any:

@@ -7,13 +7,9 @@ import contextlib
 import functools
 import linecache
 import os
-import runpy
-import sys
-import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from fuser import executable as executables
@@ -23,15 +19,21 @@ from fuser.executable import Executable, describe
 from fuser.ir.printer import fingerprint
 from fuser.runtime import torch_tensors
 from fuser.runtime.hooks import OnGpu
-from fuser.tools.inspection.arrays import memory_for, span_bytes, view_of
+from fuser.runtime.inputs import flatten
+from fuser.tools.common.arrays import memory_for, span_bytes, view_of
+from fuser.tools.common.scripts import summary
 
 
 @dataclass
 class Call:
+    # Such as the function that defines the fusion. It has no line number, so edits leave it alone.
+    name: str
     arguments: tuple[Argument, ...]
     # Copies from before the call, as NumPy arrays, or just the arguments if none were wanted.
     inputs: list[Any]
     uses_torch: bool
+    # Whether none that was loaded could serve it.
+    needs_variant: bool = True
     error: str | None = None
 
     @property
@@ -39,27 +41,20 @@ class Call:
         return sum(span_bytes(a) for a in self.arguments if isinstance(a, TensorInfo))
 
 
-@dataclass
-class Recorded:
-    """One fusion. A definition that is made again and again, as in a loop, counts once."""
-
-    # Such as the function that defines it. It holds no line number, so edits leave it alone.
-    name: str
-    # The largest call that each variant served, and the largest that failed.
-    calls: dict[object, tuple[Executable, Call]] = field(default_factory=dict)
-
-
 class Recorder:
     def __init__(
         self,
         keep_inputs: bool,
-        around: Callable[[Executable], AbstractContextManager[object]] = contextlib.nullcontext,
+        around: Callable[[Executable, Call], AbstractContextManager[object]],
     ) -> None:
         """`around` gives a context for each call that is recorded."""
         # Names the fusions that come next, in place of the code that defines them.
         self.label: str | None = None
         self._keep_inputs, self._around = keep_inputs, around
-        self._fusions: dict[str, Recorded] = {}
+        # For each fusion, the largest call that each variant served, and the largest that failed.
+        # A definition that is made again and again, as in a loop, counts once.
+        self._fusions: dict[str, dict[object, tuple[Executable, Call]]] = {}
+        self._names: dict[str, str] = {}
         self._is_on = False
 
     @contextlib.contextmanager
@@ -72,11 +67,10 @@ class Recorder:
             self._is_on = False
             executables.observers.remove(self._watch)
 
-    def calls(self) -> Iterator[tuple[str, Executable, Call]]:
+    def calls(self) -> Iterator[tuple[Executable, Call]]:
         """A call of each variant of each fusion, in the order that the fusions first ran."""
-        for recorded in self._fusions.values():
-            for executable, call in recorded.calls.values():
-                yield recorded.name, executable, call
+        for calls in self._fusions.values():
+            yield from calls.values()
 
     def _watch(self, executable: Executable) -> None:
         executable.launch = functools.partial(self._run, executable, executable.launch, set())
@@ -93,7 +87,7 @@ class Recorder:
         if call is None:
             return launch(inputs, device)
         try:
-            with self._around(executable):
+            with self._around(executable, call):
                 results = launch(inputs, device)
         except InputError:
             raise  # the caller's mistake, which it may well expect
@@ -112,23 +106,27 @@ class Recorder:
         except InputError:
             return None
         layouts = tuple((a.shape, a.strides) for a in arguments if isinstance(a, TensorInfo))
-        if layouts in seen and _variant(executable, inputs):
+        is_served = _variant(executable, inputs) is not None
+        if layouts in seen and is_served:
             return None
         seen.add(layouts)
-        flat = [item for v in inputs for item in (v if isinstance(v, list | tuple) else [v])]
+        flat = flatten(inputs)
         copies = [
             view_of(memory_for(value, info), info)
             if self._keep_inputs and isinstance(info, TensorInfo)
             else info
             for value, info in zip(flat, arguments, strict=True)
         ]
-        return Call(arguments, copies, any(map(torch_tensors.is_tensor, flat)))
+        key = fingerprint(executable.fusion)
+        if key not in self._names:
+            self._names[key] = self.label or _name_of(executable)
+        uses_torch = any(map(torch_tensors.is_tensor, flat))
+        # A GPU's variants cannot be asked whether they serve.
+        needs_variant = not is_served or not (executable.variants or executable.gpu_variants)
+        return Call(self._names[key], arguments, copies, uses_torch, needs_variant)
 
     def _add(self, executable: Executable, variant: object, call: Call) -> None:
-        key = fingerprint(executable.fusion)
-        if key not in self._fusions:
-            self._fusions[key] = Recorded(self.label or _name_of(executable))
-        calls = self._fusions[key].calls
+        calls = self._fusions.setdefault(fingerprint(executable.fusion), {})
         if variant not in calls or call.size > calls[variant][1].size:
             calls[variant] = executable, call
 
@@ -159,34 +157,3 @@ def _blocks(path: str) -> list[ast.With | ast.FunctionDef | ast.ClassDef]:
     except (SyntaxError, ValueError):
         return []
     return [n for n in ast.walk(tree) if isinstance(n, ast.With | ast.FunctionDef | ast.ClassDef)]
-
-
-def numbered(names: Sequence[str]) -> list[str]:
-    """Tell repeated names apart: f, f #2, f #3."""
-    seen: Counter[str] = Counter()
-    unique = []
-    for name in names:
-        seen[name] += 1
-        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
-    return unique
-
-
-def summary(error: BaseException) -> str:
-    return "".join(traceback.format_exception_only(error)).strip()
-
-
-def run_script(path: str, arguments: Sequence[str] = ()) -> str | None:
-    """Run a script as `python` would. If it fails, give what Python would have printed."""
-    path = os.path.abspath(path)
-    sys.argv[:] = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    try:
-        runpy.run_path(path, run_name="__main__")
-    except SystemExit as stop:
-        return summary(stop) if stop.code else None
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != path:
-            frames = frames.tb_next
-        return "".join(traceback.format_exception(type(error), error, frames)).strip()
-    return None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+
 from fuser.arguments import Argument, TensorInfo
-from fuser.tools.inspection.arrays import row_major
-from fuser.tools.inspection.report import Kernel
+from fuser.tools.common.arrays import row_major
 
 
 def count(number: int, noun: str) -> str:
@@ -35,22 +37,11 @@ def argument(value: Argument) -> str:
     return f"{value.dtype.value}{list(value.shape)}{strides}"
 
 
-def kernel_facts(kernel: Kernel) -> list[str]:
-    """Sentences on what a kernel moves, runs, needs and takes."""
-    facts = [
-        f"Reads {size(kernel.bytes_read)} and writes {size(kernel.bytes_written)}.",
-        f"Routines that run at these sizes: {', '.join(kernel.launches) or 'none'}.",
-    ]
-    if kernel.instructions is not None:
-        facts.append(f"Compiles to {count(kernel.instructions, 'instruction')}.")
-    facts += [
-        f"{each.function} needs {count(each.registers, 'register')} and "
-        f"{size(each.shared_bytes)} of shared memory, and spills {size(each.spill_bytes)}."
-        for each in kernel.resources
-    ]
-    if timing := kernel.timing:
-        facts.append(
-            f"Takes {duration(timing.seconds)}: {timing.bytes_per_second / 1e9:.1f} GB/s, "
-            f"{timing.share_of_limit:.0%} of this machine's streaming limit."
-        )
-    return facts
+def numbered(names: Sequence[str]) -> list[str]:
+    """Tell repeated names apart: f, f #2, f #3."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return unique

@@ -10,7 +10,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from fuser.tools.inspection import words
+from fuser.tools.common import words
 
 
 def highlighted(source: str, language: str) -> list[Markup]:
@@ -29,7 +29,7 @@ def fill(package: str, template: str, **values: object) -> str:
 
 @functools.cache
 def _environment(package: str) -> jinja2.Environment:
-    loaders = [jinja2.PackageLoader(name) for name in (package, "fuser.tools.inspection")]
+    loaders = [jinja2.PackageLoader(name) for name in (package, "fuser.tools.common")]
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,

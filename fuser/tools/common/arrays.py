@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import mmap
 import operator
@@ -15,7 +16,8 @@ from numpy.typing import NDArray
 from fuser.arguments import TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
-from fuser.frontends.dsl.validation import as_numpy
+from fuser.runtime.inputs import flatten
+from fuser.runtime.torch_tensors import as_numpy
 
 Array = NDArray[Any]
 
@@ -28,7 +30,14 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def described(value: Any) -> Any:
+def describe_shapes(inputs: Sequence[Any]) -> list[Any]:
+    """The inputs of a call, flattened, with a `TensorInfo` for each that is only described."""
+    # A description is a tuple too, so it must be known before the flattening.
+    is_sequence = isinstance(inputs, list | tuple)
+    return flatten([_described(value) for value in inputs] if is_sequence else inputs)
+
+
+def _described(value: Any) -> Any:
     """A `TensorInfo` for `(shape, dtype)`, `(shape, dtype, strides)` or a torch tensor.
 
     Anything else stays as it is. A tensor on the CPU does too, as its address matters.
@@ -60,10 +69,8 @@ def _dtype(given: Any) -> DataType:
 
 def span_bytes(info: TensorInfo) -> int:
     """From the array's lowest byte to its highest."""
-    if 0 in info.shape:
-        return 0
-    reach = sum((n - 1) * abs(stride) for n, stride in zip(info.shape, info.strides, strict=True))
-    return (reach + 1) * info.dtype.itemsize
+    span = dataclasses.replace(info, address=0).span()
+    return span.stop - span.start
 
 
 def fresh_memory(size: int) -> Array:
@@ -91,15 +98,8 @@ def memory_for(value: Any, info: TensorInfo) -> Array:
     """
     memory = fresh_memory(span_bytes(info))
     if not isinstance(value, TensorInfo):
-        # Torch has `cpu` and CuPy has `get`.
-        on_host = (
-            value.cpu()
-            if hasattr(value, "cpu")
-            else value.get()
-            if hasattr(value, "get")
-            else value
-        )
-        view_of(memory, info)[...] = as_numpy(on_host)
+        is_cupy = hasattr(value, "get")
+        view_of(memory, info)[...] = value.get() if is_cupy else as_numpy(value)
     elif info.dtype.real.is_float:
         numbers = memory.view(info.dtype.real.numpy)
         numbers[:] = np.random.default_rng(0).random(numbers.size, np.float32) + 0.5

@@ -1,0 +1,27 @@
+"""A kernel's figures in sentences, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from fuser.tools.common.words import count, duration, size
+from fuser.tools.inspection.report import Kernel
+
+
+def kernel_facts(kernel: Kernel) -> list[str]:
+    """Sentences on what a kernel moves, runs, needs and takes."""
+    facts = [
+        f"Reads {size(kernel.bytes_read)} and writes {size(kernel.bytes_written)}.",
+        f"Routines that run at these sizes: {', '.join(kernel.launches) or 'none'}.",
+    ]
+    if kernel.instructions is not None:
+        facts.append(f"Compiles to {count(kernel.instructions, 'instruction')}.")
+    facts += [
+        f"{each.function} needs {count(each.registers, 'register')} and "
+        f"{size(each.shared_bytes)} of shared memory, and spills {size(each.spill_bytes)}."
+        for each in kernel.resources
+    ]
+    if timing := kernel.timing:
+        facts.append(
+            f"Takes {duration(timing.seconds)}: {timing.bytes_per_second / 1e9:.1f} GB/s, "
+            f"{timing.share_of_limit:.0%} of this machine's streaming limit."
+        )
+    return facts
