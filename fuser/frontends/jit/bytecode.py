@@ -55,7 +55,9 @@ def contents(cell: types.CellType) -> Any:
 def functions_of(value: Any) -> Iterator[types.FunctionType]:
     """A function itself, or the methods of a class or of an object's class."""
     kind = value if isinstance(value, type) else type(value)
-    for member in (value, *(member for base in kind.__mro__ for member in vars(base).values())):
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    # From Python 3.14 on, a class holds a function for its annotations, which no call runs.
+    for member in (value, *(each for name, each in members if not name.startswith("__annotate"))):
         for wrapped in ("__func__", "fget", "func", "__wrapped__"):
             if not isinstance(member, type | types.FunctionType | types.ModuleType):
                 member = getattr(member, wrapped, member)
