@@ -36,6 +36,10 @@ class Reducer(abc.ABC):
     def combine(self, a: State, b: State, dtype: DataType) -> State:
         """Join two states. The latency from `a` is the shorter, so it suits an accumulator."""
 
+    def append(self, a: State, b: State, dtype: DataType) -> State:
+        """`combine`, where the elements of `b` come after those of `a`."""
+        return self.combine(a, b, dtype)
+
     def finish(self, state: State, dtype: DataType) -> Value:
         return from_parts(state)
 
@@ -111,7 +115,8 @@ class _Position(_Extreme):
     positional = True
 
     def identity(self, dtype: DataType) -> State:
-        return (*super().identity(dtype), real_constant(limits(DataType.Int)[1], DataType.Int))
+        # If no element beats the worst value, all tie with it, and the first is the answer.
+        return (*super().identity(dtype), real_constant(0, DataType.Int))
 
     def start(self, value: Value, position: Expr | None, dtype: DataType) -> State:
         assert position is not None
@@ -120,6 +125,12 @@ class _Position(_Extreme):
     def combine(self, a: State, b: State, dtype: DataType) -> State:
         beats, ties = self._rank(a[:-1], b[:-1])
         return _choose(beats | (ties & (Term(b[-1]) < Term(a[-1]))), a, b)
+
+    def append(self, a: State, b: State, dtype: DataType) -> State:
+        if not dtype.is_float:
+            return _choose(self._rank(a[:-1], b[:-1])[0], a, b)
+        best, x = Term(a[0]), Term(b[0])
+        return _choose(~(x <= best if self.largest else x >= best) & best.eq(best), a, b)
 
     def finish(self, state: State, dtype: DataType) -> Value:
         return state[-1]

@@ -1,4 +1,4 @@
-"""Each reducer, joined in two orders, against NumPy."""
+"""Each reducer, joined in two orders and appended in one, against NumPy."""
 
 import numpy as np
 import pytest
@@ -32,9 +32,13 @@ def test_reducers_match_numpy_in_any_order(dtype, vector):
                 for k, v in enumerate(values)
             )
             none = reducer.identity(dtype)
-            for state, *rest in ((none, a, b, c), (c, none, b, a)):
+            for join, state, *rest in (
+                (reducer.combine, none, a, b, c),
+                (reducer.combine, c, none, b, a),
+                (reducer.append, none, a, b, c, none),
+            ):
                 for other in rest:
-                    state = reducer.combine(state, other, dtype)
+                    state = join(state, other, dtype)
                 result = DataType.Int if reducer.positional else dtype.compute
                 outputs.append((reducer.finish(state, dtype), result))
         return outputs
@@ -47,7 +51,7 @@ def test_reducers_match_numpy_in_any_order(dtype, vector):
             expected = getattr(np, name)(wide, axis=0)
         if not reducer.positional:
             expected = expected.astype(dtype.numpy).astype(wide.dtype)
-        for _ in range(2):
+        for _ in range(3):
             np.testing.assert_array_equal(next(outputs), expected, err_msg=name)
 
 
