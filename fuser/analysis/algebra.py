@@ -270,6 +270,10 @@ class Algebra:
         """The floor of `numerator / extent`. No element exists where the extent is 0."""
         if extent == ZERO:
             return ZERO
+        # One division, whose result changes less often than that of the first of two.
+        if isinstance(inner := numerator.atom, Quotient):
+            whole = self._simplify(numerator, extent, may_split=False)
+            return whole or self._quotient(inner.numerator, inner.denominator * extent)
         # Terms that cancel each other can be huge, so a part of such a sum may overflow alone.
         may_split = not any(atom.parts for atom in numerator.atoms)
         return self._simplify(numerator, extent, may_split) or self._quotient(numerator, extent)

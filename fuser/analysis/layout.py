@@ -9,7 +9,7 @@ from fuser.analysis.algebra import Algebra, Index
 from fuser.analysis.indexing import Position, is_unit
 from fuser.arguments import TensorInfo
 from fuser.ir.domains import IterDomain, Merge, Resize, Split
-from fuser.ir.nodes import Expand, Guard, Input, TensorView, View
+from fuser.ir.nodes import RESHAPE, Expand, Guard, Input, TensorView, View
 from fuser.ir.scalars import ONE, TRUE, ZERO, Constant, Number, Scalar, Stride, apply, fold, integer
 
 
@@ -146,6 +146,14 @@ def view_chain(tensor: TensorView) -> tuple[TensorView, list[TensorView]]:
     return tensor, views[::-1]
 
 
+def reshape_chain(tensor: TensorView) -> list[TensorView]:
+    """The tensor that this is a reshape of, and then the reshapes that lead from it to this."""
+    chain = [tensor]
+    while chain[-1].op == RESHAPE:
+        chain += chain[-1].producers
+    return chain[::-1]
+
+
 class _Strides:
     """The stride of each axis of a domain, with a rank that orders axes in memory."""
 
@@ -212,6 +220,9 @@ def layout_behind_view(views: Sequence[TensorView], layout: Layout) -> Layout | 
                         return None
                 case Merge(outer, inner, result):
                     strides.split(result, outer, inner)
+                case Resize(source, result) if view.op == RESHAPE:
+                    strides.stride[source] = strides.stride[result]
+                    strides.rank[source] = strides.rank[result]
                 case Resize():
                     return None
         layout = strides.layout(view.root, layout.offset)

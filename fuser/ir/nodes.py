@@ -128,6 +128,10 @@ Operation = (
     Input | Pointwise | Expand | View | Pad | Cat | Iota | Gather | Scatter | Reduce | Scan | Call
 )
 
+RESHAPE = View("reshape")
+# A copy that no kernel reaches past.
+BARRIER = Pointwise("segment_set")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorView:

@@ -38,8 +38,8 @@ def reshape(b: Builder, x: TensorView, shape: Sequence[SizeLike]) -> TensorView:
 
     old_dims = [dim for dim, size in enumerate(x.shape) if size is not ONE]
     new_dims = [dim for dim, size in enumerate(new) if size is not ONE]
-    groups = _groups([x.shape[dim] for dim in old_dims], [new[dim] for dim in new_dims])
-    if None not in new and _factors(x.shape) != _factors(given):
+    groups = independent_parts([x.shape[dim] for dim in old_dims], [new[dim] for dim in new_dims])
+    if None not in new and not same_count(x.shape, given):
         _completed(b, x, x.shape, new)
 
     root = b.like(x.logical)
@@ -59,7 +59,7 @@ def reshape(b: Builder, x: TensorView, shape: Sequence[SizeLike]) -> TensorView:
         if sources and dims:
             made.update(zip(dims, _regroup(b, sources, group, transforms), strict=True))
     logical = [made.get(dim) or b.axis(ONE) for dim in range(len(new))]
-    result = b.tensor(nodes.View("reshape"), x.dtype, [x], root, transforms, logical)
+    result = b.tensor(nodes.RESHAPE, x.dtype, [x], root, transforms, logical)
     # Run-time sizes that no old axis feeds are 1, unless the tensor is empty.
     return views.expand(b, result, extents, "reshape")
 
@@ -95,8 +95,12 @@ def _no_overflow(shape: Sequence[Scalar]) -> Scalar:
     return sizes.all_of(*steps)
 
 
+def same_count(a: Sequence[Scalar], b: Sequence[Scalar]) -> bool:
+    """Whether two shapes hold equally many elements, whatever the run-time sizes."""
+    return _factors(a) == _factors(b)
+
+
 def _factors(shape: Sequence[Scalar]) -> Hashable:
-    """Equal for two shapes if their products are equal whatever the run-time sizes."""
     coefficient, symbols = 1, Counter[Scalar]()
     for size in shape:
         pending, budget = [size], _MAX_FACTORS
@@ -125,7 +129,7 @@ def _cuts(old: Sequence[Scalar], new: Sizes) -> list[tuple[int, int]]:
     return cuts
 
 
-def _groups(old: Sequence[Scalar], new: Sizes) -> list[tuple[slice, slice]]:
+def independent_parts(old: Sequence[Scalar], new: Sizes) -> list[tuple[slice, slice]]:
     """Divide both shapes into runs that are reshaped independently."""
     cuts = _cuts(old, new)
     i, j = cuts[-1]

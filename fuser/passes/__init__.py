@@ -12,6 +12,7 @@ from fuser.ir.verify import verify
 from fuser.passes.common_subexpressions import merge_common_subexpressions
 from fuser.passes.concretization import concretize
 from fuser.passes.dead_code import remove_dead_code
+from fuser.passes.reshapes import move_reshapes
 from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
 from fuser.settings import Options
@@ -33,6 +34,8 @@ def optimize(
         # After those two, which make equal shapes look equal.
         "common_subexpressions": merge_common_subexpressions,
         "dead_code": remove_dead_code,
+        # Last, so that it sees which shapes are equal, and only the readers that matter.
+        "move_reshapes": move_reshapes,
     }
     optional = list(passes)[1:]
     for name in sorted(options.disabled_passes):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuser.analysis.algebra import ZERO, Algebra, Index, Var
 from fuser.analysis.indexing import Access, Position, Trace, aligned, is_unit, step_back, trace
-from fuser.analysis.layout import view_chain
+from fuser.analysis.layout import reshape_chain, view_chain
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Call, Input, Reduce, Scan, Scatter, TensorView
@@ -88,15 +88,19 @@ def _required(tensors: list[TensorView], storage: Storage) -> set[TensorView]:
 
 
 def _store_for_call(operand: TensorView, storage: Storage) -> TensorView:
-    """Store the operand's base if the operand is a strided view of it, else the operand."""
+    """Store the earliest tensor that the operand is a strided view of, or else the operand."""
     base, views = view_chain(operand)
-    stored = [tensor for tensor in (base, *views) if tensor in storage.locations]
-    if not stored:
-        storage.temporary(base)
-    if storage.find(operand) is not None:
-        return stored[-1] if stored else base
-    if not stored:
-        del storage.locations[base]
+    chain = [base, *views]
+    stored = [tensor for tensor in chain if tensor in storage.locations]
+    if stored and storage.find(operand) is not None:
+        return stored[-1]
+    later = chain[chain.index(stored[-1]) + 1 :] if stored else chain
+    for source in (base, reshape_chain(operand)[0]):
+        if source in later:
+            storage.temporary(source)
+            if storage.find(operand) is not None:
+                return source
+            del storage.locations[source]
     storage.temporary(operand)
     return operand
 

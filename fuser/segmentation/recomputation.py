@@ -7,7 +7,18 @@ from typing import NamedTuple
 
 from fuser.analysis.indexing import is_unit
 from fuser.analysis.layout import is_view
-from fuser.ir.nodes import Cat, Gather, Input, Pad, Pointwise, Reduce, TensorView, View
+from fuser.ir.nodes import (
+    BARRIER,
+    RESHAPE,
+    Cat,
+    Gather,
+    Input,
+    Pad,
+    Pointwise,
+    Reduce,
+    TensorView,
+    View,
+)
 from fuser.ops.table import OPS
 
 # In the op table's units: up to here, computing a value again beats storing it.
@@ -41,7 +52,7 @@ def cost_of(tensor: TensorView) -> int:
 
 
 def is_barrier(tensor: TensorView) -> bool:
-    return tensor.op == Pointwise("segment_set")
+    return tensor.op == BARRIER
 
 
 def is_long_cat(tensor: TensorView) -> bool:
@@ -100,7 +111,7 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
 
 
 def _nesting(tensor: TensorView) -> int:
-    shuffles = tensor.op == View("reshape") and tensor.producers[0].op == View("permute")
+    shuffles = tensor.op == RESHAPE and tensor.producers[0].op == View("permute")
     return 2 if shuffles else int(isinstance(tensor.op, Pad | Cat))
 
 

@@ -11,6 +11,7 @@ from fuser.analysis.layout import (
     dense,
     layout_behind_view,
     layout_of_view,
+    reshape_chain,
     same_strides,
     view_chain,
 )
@@ -110,12 +111,10 @@ class Storage:
 
         order = ranks and tuple(sorted(range(tensor.ndim), key=lambda axis: -ranks[axis]))
         location = allocate(str(tensor), "result", tensor.dtype, tensor.shape, order)
-        behind = layout_behind_view(views, location.layout)
-        if behind and self._is_free(base, behind):
-            output, layout = base, behind
-        else:
-            output = tensor if self._is_free(tensor, location.layout) else self.copy(tensor)
-            layout = location.layout
+        output, layout = base, layout_behind_view(views, location.layout)
+        if not layout or not self._is_free(base, layout):
+            output, layout = _before_reshapes(tensor, location.layout)
+            output = output if self._is_free(output, layout) else self.copy(output)
         self.locations[output] = Location(location.allocation, output.shape, layout)
         self.outputs.append(output)
         return location
@@ -139,3 +138,10 @@ class Storage:
         self.locations[output] = Location(stored.allocation, target.shape, layout)
         self.outputs.append(output)
         return output
+
+
+def _before_reshapes(tensor: TensorView, layout: Layout) -> tuple[TensorView, Layout]:
+    """Storing through a reshape takes only strides, where reading through one takes divisions."""
+    source, *reshapes = reshape_chain(tensor)
+    behind = layout_behind_view(reshapes, layout)
+    return (source, behind) if behind else (tensor, layout)

@@ -18,7 +18,7 @@ from tests.fuzz.generate import generate
 from tests.fuzz.programs import Array
 from tests.passes.support import optimized, serves, stages
 
-OPTIONAL = ["replace_sizes", "simplify", "common_subexpressions", "dead_code"]
+OPTIONAL = ["replace_sizes", "simplify", "common_subexpressions", "dead_code", "move_reshapes"]
 
 
 def effects(fusion, inputs):
@@ -48,7 +48,7 @@ def test_replace_sizes_changes_no_result_and_is_idempotent(seed):
         once = seen["replace_sizes"]
         assert_same(effects(once, inputs), effects(fusion_of(fd), inputs))
         assert fingerprint(replace_sizes(once, representative)) == fingerprint(once)
-        for first, second, *_ in pairings(seen["dead_code"]):
+        for first, second, *_ in pairings(seen["move_reshapes"]):
             assert first.axis.extent is second.axis.extent
 
 
