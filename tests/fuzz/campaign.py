@@ -9,6 +9,7 @@ from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
 
 from fuser import FusionDefinition, settings
+from fuser.runtime.toolchain import host_cpu
 from tests.cuda.emulation import emulated
 from tests.fuzz import sanitizers
 from tests.fuzz.arrays import array
@@ -23,6 +24,8 @@ BATCH = 32
 
 def run(options, folder):
     settings.configure(cache_dir=folder)
+    if options.sanitize and host_cpu().isa == "avx512":
+        settings.configure(isa="avx2")  # builtins.h has none of AVX-512's masked accesses
     with emulated() if options.target == "cuda" else contextlib.nullcontext():
         _warm_up()
         if options.sanitize:

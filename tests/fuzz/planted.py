@@ -1,11 +1,16 @@
 """Bugs to plant in the compiler, one at a time, to show that the fuzzer can fail."""
 
+from dataclasses import replace
 from unittest import mock
 
 from fuser import DataType
+from fuser.codegen.c.memory import Accesses
 from fuser.ir.scalars import apply
+from fuser.kernel.expressions import Address
+from fuser.kernel.primitives import const, prim
 from fuser.lowering.accumulators import Reduction
 from fuser.passes import common_subexpressions, simplification
+from fuser.planning import planner
 from fuser.scheduling import loop_domain
 from fuser.segmentation import in_place
 
@@ -13,6 +18,24 @@ from fuser.segmentation import in_place
 def _without_op(tensor, identity=common_subexpressions._identity):
     """As a cache key might miss part of a program."""
     return type(tensor.op), *identity(tensor)[1:]
+
+
+def _one_lane_more(in_loads, classify=Accesses._classify):
+    def longer(self, address, lanes, show, *, loading):
+        if (count := address.count) is not None and loading == in_loads:
+            more = prim("add", count, const(1, count.dtype))
+            count = prim("min", more, const(lanes, count.dtype))
+            address = Address(address.memory, address.offset, address.stride, count, address.guard)
+        return classify(self, address, lanes, show, loading=loading)
+
+    return mock.patch.object(Accesses, "_classify", longer)
+
+
+def _with_less_scratch(self, kernel, launches=planner._Planner._launches):
+    less = [
+        replace(each, scratch_bytes=apply("sub", each.scratch_bytes, 4)) for each in kernel.lowered
+    ]
+    return launches(self, replace(kernel, lowered=tuple(less)))
 
 
 BUGS = {
@@ -30,4 +53,9 @@ BUGS = {
     ),
     # Two different ops on the same operands are taken for one.
     "merged_ops": mock.patch.object(common_subexpressions, "_identity", _without_op),
+    # The rest are for the sanitizers. The tail of a loop reads, or writes, one element too many.
+    "long_load": _one_lane_more(in_loads=True),
+    "long_store": _one_lane_more(in_loads=False),
+    # A thread's scratch memory is 4 bytes short.
+    "short_scratch": mock.patch.object(planner._Planner, "_launches", _with_less_scratch),
 }

@@ -97,7 +97,7 @@ def _merged(texts):
     head = "\n".join(definitions).replace("inline __attribute__((always_inline))", "")
     known = (HERE / "builtins.h").read_text()
     if unseen := [name for name in _TOUCHES_MEMORY.findall(head) if f"{name}(" not in known]:
-        raise NotImplementedError(f"The sanitizer cannot see {unseen[0]}. Try FUSER_ISA=avx2.")
+        raise NotImplementedError(f"builtins.h needs a macro for {unseen[0]}.")
     return "\n".join([head, *routines])
 
 

@@ -1,5 +1,10 @@
 """A short seeded run of the fuzzer, and tests that its comparison is neither deaf nor jumpy."""
 
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -97,3 +102,26 @@ def test_a_planted_bug_is_caught_and_shrunk():
         assert fails(program)
     assert not fails(program)
     assert len(program.ops()) <= 2
+
+
+def fuzzer(*arguments):
+    command = [sys.executable, "-m", "tests.fuzz", *arguments]
+    root = Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True)
+
+
+needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="the sanitized build needs gcc")
+
+
+@needs_gcc
+def test_a_sanitized_run(tmp_path):
+    done = fuzzer("--sanitize", "--seed=24", "--programs=12", "--jobs=2", f"--out={tmp_path}")
+    assert "12 passed (12 in a row)" in done.stdout, done.stdout + done.stderr
+
+
+@needs_gcc
+def test_the_sanitizer_sees_an_access_just_outside_each_kind_of_memory():
+    done = fuzzer("--sanitize", "--replay=tests/fuzz/stray_accesses.py")
+    lines = done.stdout.splitlines()
+    assert len(lines) == 7, done.stdout + done.stderr
+    assert all("Sanitizer found" in line for line in lines), done.stdout
