@@ -10,7 +10,7 @@ An axis is a letter for its kind (a plain, r reduction, b broadcast, ? symbolic)
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
@@ -168,6 +168,12 @@ def format_scalar(scalar: Scalar) -> str:
     """Such as `ceilDiv(i0, 1)`. Long parts get names, as in `e0 * e0 with e0 = ...`."""
     printer = _Printer()
     return printer.with_definitions(printer.expression(scalar))
+
+
+def scalar_formatter() -> tuple[Callable[[Scalar], str], list[str]]:
+    """Formats many scalars, which share names for long parts. The list gains their definitions."""
+    printer = _Printer()
+    return printer.expression, printer.definitions
 
 
 def format_axis(axis: IterDomain) -> str:

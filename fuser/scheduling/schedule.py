@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
-from fuser.ir.printer import axis_name, format_scalar
+from fuser.ir.printer import axis_name, scalar_formatter
 from fuser.ir.scalars import ONE, TRUE, Scalar, apply
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
@@ -105,19 +106,18 @@ def is_float_sum(tensor: TensorView) -> bool:
 
 
 def format_schedule(schedule: Schedule) -> str:
-    lines = [
-        schedule.name + ("" if schedule.when is TRUE else f", if {format_scalar(schedule.when)}")
-    ]
-    lines += _format_domain(schedule.outer, "  ")
+    show, definitions = scalar_formatter()
+    lines = [schedule.name + ("" if schedule.when is TRUE else f", if {show(schedule.when)}")]
+    lines += _format_domain(schedule.outer, "  ", show)
     for nest in schedule.nests:
         lines.append("  " + ", ".join(f"{sink.role.value} {sink.tensor}" for sink in nest.sinks))
-        lines += _format_domain(nest.domain, "    ")
-    return "\n".join(lines)
+        lines += _format_domain(nest.domain, "    ", show)
+    return "\n".join([*lines, *(f"  with {line}" for line in definitions)])
 
 
-def _format_domain(domain: LoopDomain, indent: str) -> list[str]:
+def _format_domain(domain: LoopDomain, indent: str, show: Callable[[Scalar], str]) -> list[str]:
     def sized(axis: IterDomain) -> str:
-        return f"{axis_name(axis)}{{{format_scalar(axis.extent)}}}"
+        return f"{axis_name(axis)}{{{show(axis.extent)}}}"
 
     lines = ["root " + ", ".join(map(sized, domain.root))] if domain.transforms else []
     for transform in domain.transforms:
