@@ -12,6 +12,7 @@ import pickled_names
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fuser
+from fuser.__main__ import main
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.ir import reference
 
@@ -66,3 +67,12 @@ def test_report_keeps_its_fields():
     released = json.loads((DATA / "format_1_report.json").read_text())
     assert report["format"] == released["format"]
     assert fields(released) - fields(report) == set()
+
+
+def test_comparison_keeps_its_fields(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main(["diff-bench", ".", "--suite", "add_alpha", "--size", "S", "--json", "out.json"])
+    comparison = json.loads(Path("out.json").read_text())
+    released = json.loads((DATA / "format_1_comparison.json").read_text())
+    assert comparison["format"] == released["format"]
+    assert fields(released) - fields(comparison) == set()

@@ -24,13 +24,13 @@ def cold_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start_python():
-    """Start a script that can import this folder's modules."""
+    """Start a script that can import this folder's modules, perhaps `through` a command."""
     processes = []
 
-    def start(script, **variables):
+    def start(script, through=(), **variables):
         path = os.pathsep.join([str(Path(__file__).parent), *filter(None, sys.path)])
         process = subprocess.Popen(
-            [sys.executable, "-c", textwrap.dedent(script)],
+            [*through, sys.executable, "-c", textwrap.dedent(script)],
             env={**os.environ, "PYTHONPATH": path, **variables},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

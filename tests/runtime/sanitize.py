@@ -17,6 +17,8 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = ["launcher", "register_program", "buffer_pool", "kernel_threads", "library_calls"]
+# These reach the rest of the extension, from one thread.
+ONLY_FOR_ADDRESS = ["torch_tensors", "odd_arrays", "jit_guards"]
 
 # The flags, the run-time library, and pytest's choice of tests. The sanitizers' own memory
 # faults, and the thread sanitizer cannot see the synchronisation inside torch's OpenMP.
@@ -34,7 +36,8 @@ def build(folder, flags):
     ignore = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "fuser", folder / "fuser", ignore=ignore)
     shutil.copytree(ROOT / "codegen_templates", folder / "fuser/codegen_templates", ignore=ignore)
-    shutil.copytree(ROOT / "tests/runtime", folder / "tests", ignore=ignore)
+    for tests in ("tests/jit", "tests/runtime"):
+        shutil.copytree(ROOT / tests, folder / "tests", ignore=ignore, dirs_exist_ok=True)
     runtime = folder / "fuser/runtime"
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
     command = ["gcc", "-O1", "-g", "-fwrapv", "-fvisibility=hidden", "-fPIC", "-shared", *flags]
@@ -64,7 +67,7 @@ def run(name):
         environment = os.environ | variables
         check = f"import fuser.runtime._native as n; assert n.__file__.startswith({path!r})"
         subprocess.run([sys.executable, "-c", check], cwd=folder, env=environment, check=True)
-        names = [*TESTS, "torch_tensors"] if name == "address" else TESTS
+        names = TESTS + ONLY_FOR_ADDRESS if name == "address" else TESTS
         files = [f"tests/test_{each}.py" for each in names]
         # A report ends the process at once, so it must not be captured.
         command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selection, *files]

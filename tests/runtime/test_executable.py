@@ -1,6 +1,7 @@
 """Whole fusions: wrong arguments, plans on disk, and many callers."""
 
 import gc
+import itertools
 import os
 import re
 import subprocess
@@ -176,8 +177,10 @@ def usage():
     return np.array([resident, sys.getallocatedblocks(), len(os.listdir("/proc/self/fd"))])
 
 
-def test_a_million_calls_leave_memory_flat():
-    launch = multiply().launch
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_million_calls_leave_memory_flat(is_jitted):
+    jitted = fuser.jit(lambda pair: {"product": pair[0] * pair[1]})
+    launch = jitted if is_jitted else multiply().launch
     launch([X, 2])
     before = usage()
     for number in range(1_000_000):
@@ -212,10 +215,28 @@ def test_a_warm_call_allocates_only_its_results(run_python, tmp_path):
     assert run_python(script, LD_PRELOAD=str(tmp_path / "count.so")).split() == ["0", "1"]
 
 
-def test_short_lived_definitions_leave_memory_flat():
+def in_the_dsl(_):
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(-fd.define_tensor([-1]))
+    fd.execute([X])
+
+
+def in_jit(number):
+    fuser.jit(lambda x, scale: x * scale)(X, number)
+
+
+def each_different_and_never_run(number):
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(fd.define_tensor([-1])[:number] * (number + 0.5))
+
+
+@pytest.mark.parametrize("define", [in_the_dsl, in_jit, each_different_and_never_run])
+def test_short_lived_definitions_leave_memory_flat(define):
+    numbers = itertools.count(2)
+
     def churn(count):
-        for _ in range(count):
-            multiply().launch([X, 2])
+        for number in itertools.islice(numbers, count):
+            define(number)
 
     churn(300)
     before = usage()

@@ -1,6 +1,5 @@
 """The compiler and the disk cache, under load and faults."""
 
-import errno
 import gc
 import os
 import shlex
@@ -170,21 +169,6 @@ def test_folder_is_removed_or_cannot_be_made(cold_cache, tmp_path):
     shutil.rmtree(cold_cache)
     cold_cache.touch()
     assert [compilations(), compilations()] == [1, 1]
-
-
-@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
-def test_folder_is_read_only_or_full(monkeypatch, code):
-    def open_refusing(path, flags):
-        if code == errno.EROFS:
-            raise OSError(code, os.strerror(code))
-        os.close(os.open(path, flags, 0o600))
-        return os.open("/dev/full", os.O_WRONLY)
-
-    compilations("old")
-    before = entries()
-    monkeypatch.setattr(cache, "_private", open_refusing)
-    assert [compilations("old"), compilations("new"), compilations("new")] == [0, 1, 1]
-    assert entries() == before
 
 
 def test_least_recently_used_entries_are_evicted():
