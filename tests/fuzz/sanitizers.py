@@ -20,6 +20,8 @@ _FLAGS = (
 _FIRST_ROUTINE = re.compile(r"^static int32_t \w+\(", re.MULTILINE)
 _DEFINITION = re.compile(r"^(?:INLINE|static) [^;]*?\{$.*?^\};?$|^[^\n]+", re.M | re.S)
 _ROUTINE = re.compile(r"^(?:static )?int32_t (\w+)\(", re.MULTILINE)
+_HELPER = re.compile(r"(?:INLINE|static) .*?(\w+)\((?!\()")
+_CALLED = re.compile(r"\b\w+(?=\()")
 # A builtin that takes a pointer, and so needs a macro in builtins.h.
 _TOUCHES_MEMORY = re.compile(r"__builtin_ia32_\w*(?:load|store|gather|scatter|movnt)\w*")
 
@@ -91,14 +93,27 @@ def _merged(texts):
     for prefix, text in texts.items():
         text = re.sub(r" *//.*", "", text)
         start = _FIRST_ROUTINE.search(text).start()
-        definitions |= dict.fromkeys(_DEFINITION.findall(text[:start]))
-        names = "|".join(_ROUTINE.findall(text[start:]))
-        routines.append(re.sub(rf"\b({names})\(", rf"{prefix}\1(", text[start:]))
-    head = "\n".join(definitions).replace("inline __attribute__((always_inline))", "")
+        own = _ROUTINE.findall(text[start:])
+        for definition in _DEFINITION.findall(text[:start]):
+            helper = _HELPER.match(definition)
+            if helper is None:
+                definitions[definition] = definition
+                continue
+            # Two kernels may mean different things by one name.
+            definition = _prefixed(definition, own, prefix)
+            if definitions.setdefault(helper[1], definition) != definition:
+                own.append(helper[1])
+                definitions[prefix + helper[1]] = _prefixed(definition, own, prefix)
+        routines.append(_prefixed(text[start:], own, prefix))
+    head = "\n".join(definitions.values()).replace("inline __attribute__((always_inline))", "")
     known = (HERE / "builtins.h").read_text()
     if unseen := [name for name in _TOUCHES_MEMORY.findall(head) if f"{name}(" not in known]:
         raise NotImplementedError(f"builtins.h needs a macro for {unseen[0]}.")
     return "\n".join([head, *routines])
+
+
+def _prefixed(text, functions, prefix):
+    return _CALLED.sub(lambda name: prefix * (name[0] in functions) + name[0], text)
 
 
 def _poison(start, stop, verb="poison"):
