@@ -93,11 +93,11 @@ FITS: dict[str, tuple[str, Callable[[Any], Sample], Shape | None, Shape]] = {
         Shape(-0.3467, 0.3467, 5),
         Shape(-0.3467, 0.3467, 10),
     ),
-    "COTH": (
-        "r coth(r) = 1 + r^2 P(r^2)",
-        series(lambda r: r * mp.coth(r), one, 2, 2),
+    "TANH": (
+        "tanh(r) = r + r^3 P(r^2)",
+        series(mp.tanh, same, 3, 2),
         Shape(0, 0.1734, 2),
-        Shape(0, 0.1734, 5),
+        Shape(0, 0.1734, 6),
     ),
     "SINH": (
         "sinh(x) = x + x^3 P(x^2)",
@@ -109,6 +109,24 @@ FITS: dict[str, tuple[str, Callable[[Any], Sample], Shape | None, Shape]] = {
         "2 atanh(s) = 2 s + s^3 P(s^2)",
         series(lambda s: 2 * mp.atanh(s), lambda s: 2 * s, 3, 2),
         Shape(0, 0.1716, 3),
+        Shape(0, 0.1716, 7),
+    ),
+    "FLOAT_POW_LOG2": (
+        "2 atanh(s) / ln 2 = s P(s^2)",
+        series(lambda s: 2 * mp.atanh(s) / mp.ln2, lambda _: 0, 1, 2),
+        None,
+        Shape(0, 0.1716, 5),
+    ),
+    "FLOAT_POW_EXP2": (
+        "2^r = 1 + r P(r)",
+        series(lambda r: 2**r, one, 1, 1),
+        None,
+        Shape(-0.5, 0.5, 6),
+    ),
+    "DOUBLE_POW_LOG": (
+        "3 atanh(s) = 3 s + s^3 + s^5 P(s^2)",
+        series(lambda s: 3 * mp.atanh(s), lambda s: 3 * s + s**3, 5, 2),
+        None,
         Shape(0, 0.1716, 7),
     ),
     "SIN": (

@@ -89,14 +89,15 @@ class Prim(Expr, metaclass=Interned):
     eq ne lt le           give Bool; also defined on Bool
     and or xor not        bitwise on integers, logical on Bool
     shl shr               by 0 <= b < width; shr is arithmetic on signed types
-    mulhi                 UInt32: the high half of the product
+    mul_low               UInt64: the product of the operands' low halves
     select                (Bool, a, b)
     convert               to `dtype`, as a C cast. Float to integer truncates, and gives some
                           value when out of range. To Bool is `!= 0`; from Bool, 0 or 1.
     bitcast               to `dtype`, of the same width
     narrow                round or wrap to the memory type `detail`, and widen again
-    ldexp                 (x, n): x * 2^n, rounded once, for a float n that is a whole number in
-                          [-252, 254] for Float, or [-2044, 2046] for Double
+    ldexp                 (x, shifted): x * 2^n, rounded once, for |x| in [1/2, 2] and a whole n
+                          within twice the exponent's bias. The float `shifted` is
+                          n + 2 * bias + 1.5 * 2^fraction_bits, so its low bits are n + 2 * bias.
     gcd                   UInt32 and UInt64; gcd(x, 0) = x
     libm                  the C function `detail` (its double name) on each lane
     splat                 a scalar in every lane

@@ -15,6 +15,7 @@ from fuser.analysis.indexing import (
     replaced,
     row_major,
 )
+from fuser.analysis.signs import is_nonpositive
 from fuser.dtypes import DataType
 from fuser.ir.nodes import (
     Cat,
@@ -35,6 +36,7 @@ from fuser.kernel.statements import Origin, Store, Transpose
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
 from fuser.ops.lower import lower_op
+from fuser.ops.table import OPS
 from fuser.ops.values import Value, constant, from_parts, parts
 from fuser.scheduling.schedule import reducer_of
 from fuser.segmentation.storage import Location
@@ -184,7 +186,10 @@ class Values:
         if (condition := self._on_indices(access, accesses)) is not None:
             return point.holds((condition,))
         if isinstance(op, Pointwise):
-            return lower_op(op.name, values, [o.dtype for o in tensor.operands], tensor.dtype)
+            dtypes = [operand.dtype for operand in tensor.operands]
+            shortens = OPS[op.name].lower_nonpositive is not None
+            nonpositive = shortens and any(is_nonpositive(point.algebra, a) for a in direct)
+            return lower_op(op.name, values, dtypes, tensor.dtype, nonpositive=nonpositive)
         if isinstance(op, Pad):
             return choose(point.holds(direct[0].conditions), *values)
         if isinstance(op, Cat):

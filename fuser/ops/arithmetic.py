@@ -7,6 +7,7 @@ import math
 from fuser.dtypes import DataType
 from fuser.ops.terms import Term, at_least, at_most, helper, libm, primitive, select
 from fuser.ops.terms import sqrt as sqrt
+from fuser.ops.values import FORMATS
 
 
 def set_(x: Term) -> Term:
@@ -108,6 +109,11 @@ def sign(x: Term) -> Term:
 def with_sign(size: Term, x: Term) -> Term:
     """`copysign`, for a `size` whose sign bit is clear."""
     return (size.bits | (x.bits ^ abs(x).bits)).view(x.dtype)
+
+
+def leading(x: Term, digits: int) -> Term:
+    """`x` cut to its first binary digits, so that a product with it can be exact."""
+    return (x.bits & -(2 << FORMATS[x.dtype].fraction_bits - digits)).view(x.dtype)
 
 
 @helper

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import math
+
 from fuser.dtypes import DataType
-from fuser.ops.arithmetic import abs_, copysign, floor, trunc
-from fuser.ops.terms import Term, branch, helper, libm, primitive, select
+from fuser.ops.arithmetic import abs_, copysign, floor, leading, trunc, with_sign
+from fuser.ops.terms import Term, branch, fma, helper, libm, primitive, select
 
 
 def fmod(a: Term, b: Term) -> Term:
-    if a.dtype is DataType.Float:
-        return _fmod(a, b)
-    return libm("fmod", a, b) if a.dtype.is_float else primitive("mod", a, b)
+    if not a.dtype.is_float:
+        return primitive("mod", a, b)
+    return _fmod_float(a, b) if a.dtype is DataType.Float else _fmod_double(a, b)
 
 
 mod = fmod
 
 
 @helper
-def _fmod(a: Term, b: Term) -> Term:
+def _fmod_float(a: Term, b: Term) -> Term:
     """C's fmod. In double, the quotient and the product are exact for a quotient below 2^28."""
     wide_a, wide_b = a.to(DataType.Double), b.to(DataType.Double)
     quotient = trunc(wide_a / wide_b).named("quotient")
     rest = (wide_a - quotient * wide_b).named("rest")
     exact = (abs(quotient) < 2**28) & rest.eq(rest)
     return branch(~exact, libm("fmod", a, b), copysign(rest.to(a.dtype), a))
+
+
+@helper
+def _fmod_double(a: Term, b: Term) -> Term:
+    """C's fmod. A quotient below 2^26 has exact products with the halves of the divisor."""
+    size, divisor = abs(a).named("size"), abs(b).named("divisor")
+    quotient, high = trunc(size / divisor).named("quotient"), leading(divisor, 26).named("high")
+    rest = fma(-quotient, divisor - high, fma(-quotient, high, size)).named("rest")
+    exact = (quotient < 2**26) & (abs(rest) < math.inf)
+    # The quotient may have rounded up to a whole number.
+    result = with_sign(rest + select(rest < 0, divisor, 0), a)
+    return branch(~exact, libm("fmod", a, b), result)
 
 
 def _overshoots(rest: Term, b: Term) -> Term:
@@ -61,10 +75,11 @@ def floor_divide(a: Term, b: Term) -> Term:
 @helper
 def _floor_divide(a: Term, b: Term) -> Term:
     """Python's a // b, the quotient that goes with a % b."""
+    if not a.dtype.is_float:
+        quotient = (a / b).named("quotient")
+        return quotient - (_overshoots((a - quotient * b).named("rest"), b) & b.ne(0)).to(a.dtype)
     rest = fmod(a, b).named("rest")
     excess = _overshoots(rest, b).to(a.dtype).named("excess")
-    if not a.dtype.is_float:
-        return a / b - excess
     # Not floor(a / b): that quotient may round up to a whole number.
     nearly = ((a - rest) / b - excess).named("nearly")
     below = floor(nearly).named("below")

@@ -6,9 +6,10 @@ import math
 
 from fuser.dtypes import DataType
 from fuser.ops import coefficients
-from fuser.ops.arithmetic import round_, with_sign
+from fuser.ops.arithmetic import with_sign
 from fuser.ops.terms import (
     Term,
+    at_least,
     at_most,
     clamp,
     fma,
@@ -23,32 +24,32 @@ from fuser.ops.values import FORMATS
 LN2 = math.log(2)
 LOG2_E = 1 / LN2
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
-_LN2_PARTS = {
+LN2_PARTS = {
     DataType.Float: (0.693145751953125, 1.4286068203094173e-06),
     DataType.Double: (0.6931471803691238, 1.9082149292705877e-10),
 }
 
 
 def nearest_whole(x: Term, factor: float, offset: int = 0) -> tuple[Term, Term]:
-    """n = round(x * factor), and an integer whose low bits are n + offset.
+    """n = round(x * factor), and n shifted: a float whose low bits are n + offset.
 
     Adding a number so large that its last place is 1 does the rounding.
     """
-    magic = 1.5 * 2 ** FORMATS[x.dtype].fraction_bits + offset
-    shifted = fma(x, factor, magic).named("shifted")
-    return (shifted - magic).named("n"), shifted.bits
+    magic = FORMATS[x.dtype].rounder + offset
+    shifted = (x + magic if factor == 1 else fma(x, factor, magic)).named("shifted")
+    return (shifted - magic).named("n"), shifted
 
 
-def _reduce(x: Term, offset: int = 0) -> tuple[Term, Term, Term]:
-    """n and r with x = n ln 2 + r and |r| <= ln 2 / 2, and n + offset as `nearest_whole` has it."""
-    n, whole = nearest_whole(x.named("clamped"), LOG2_E, offset)
-    high, low = _LN2_PARTS[x.dtype]
-    return n, fma(n, -low, fma(n, -high, x)).named("r"), whole
+def _reduce(x: Term, offset: int) -> tuple[Term, Term]:
+    """r and the shifted n, with x = n ln 2 + r and |r| <= ln 2 / 2."""
+    n, shifted = nearest_whole(x.named("clamped"), LOG2_E, offset)
+    high, low = LN2_PARTS[x.dtype]
+    return fma(n, -low, fma(n, -high, x)).named("r"), shifted
 
 
-def _power_of_two(biased: Term, dtype: DataType) -> Term:
-    """The float whose exponent field is the low bits of `biased`. A field of 0 gives 0."""
-    return (biased << FORMATS[dtype].fraction_bits).view(dtype)
+def power_of_two(shifted: Term) -> Term:
+    """The float whose exponent field is the low bits of `shifted`. A field of 0 gives 0."""
+    return (shifted.bits << FORMATS[shifted.dtype].fraction_bits).view(shifted.dtype)
 
 
 def _expm1_near_zero(r: Term) -> Term:
@@ -56,29 +57,43 @@ def _expm1_near_zero(r: Term) -> Term:
     return fma(r * r, series, r).named("expm1_r")
 
 
+def ldexp(x: Term, shifted: Term) -> Term:
+    """x 2^n, where `nearest_whole` has shifted n with an offset of twice the bias."""
+    return primitive("ldexp", x, shifted)
+
+
+def within_exp_range(x: Term) -> Term:
+    # At the lower clamp, `ldexp` multiplies by 0. A product that underflows is slow.
+    bias = FORMATS[x.dtype].bias
+    return clamp(x, -2 * bias * LN2, (bias + 3) * LN2).named("clamped")
+
+
 @helper
 def exp(x: Term) -> Term:
     """exp(x) = 2^n exp(r), where x = n ln 2 + r."""
-    # 2^n comes as two factors, since the result may be subnormal. At the lower clamp both are 0:
-    # a product that underflows is slow, and a masked softmax would have many.
-    bias = FORMATS[x.dtype].bias
-    _, r, whole = _reduce(clamp(x, -2 * bias * LN2, (bias + 3) * LN2), 2 * bias)
-    exp_r = fma(polynomial(r, coefficients.EXP[x.dtype]), r, 1).named("exp_r")
-    whole = whole.unsigned.named("exponent")
-    half = (whole >> 1).named("half")
-    first, second = _power_of_two(half, x.dtype), _power_of_two(whole - half, x.dtype)
-    return exp_r * first.named("first") * second.named("second")
+    r, shifted = _reduce(within_exp_range(x), 2 * FORMATS[x.dtype].bias)
+    return ldexp(fma(polynomial(r, coefficients.EXP[x.dtype]), r, 1).named("exp_r"), shifted)
+
+
+@helper
+def exp_nonpositive(x: Term) -> Term:
+    """exp(x) = 2^(n + 64) exp(r) / 2^64 for x <= 0, where x = n ln 2 + r."""
+    # One factor reaches all the subnormals, and the bits are those of `exp`.
+    offset = FORMATS[x.dtype].bias + 64
+    r, shifted = _reduce(at_least(x, -offset * LN2), offset)
+    lowered = [2.0**-64 * c for c in coefficients.EXP[x.dtype]]
+    exp_r = fma(polynomial(r, lowered), r, 2.0**-64).named("exp_r")
+    return exp_r * power_of_two(shifted).named("scale")
 
 
 @helper
 def exp2(x: Term) -> Term:
     """2^x = 2^n 2^r, where x = n + r."""
-    limit = 3 * FORMATS[x.dtype].bias // 2
+    limit = 2 * FORMATS[x.dtype].bias
     x = clamp(x, -limit, limit).named("clamped")
-    n = round_(x).named("n")
+    n, shifted = nearest_whole(x, 1, limit)
     r = (x - n).named("r")
-    exp2_r = fma(polynomial(r, coefficients.EXP2[x.dtype]), r, 1).named("exp2_r")
-    return primitive("ldexp", exp2_r, n)
+    return ldexp(fma(polynomial(r, coefficients.EXP2[x.dtype]), r, 1).named("exp2_r"), shifted)
 
 
 @helper
@@ -86,8 +101,8 @@ def expm1(x: Term) -> Term:
     """exp(x) - 1 = 2^n expm1(r) + (2^n - 1), where x = n ln 2 + r."""
     fraction_bits, bias = FORMATS[x.dtype]
     # Halves, since 2^n may overflow where the result does not.
-    _, r, whole = _reduce(clamp(x, -40, (bias + 1.25) * LN2), bias - 1)
-    half = _power_of_two(whole, x.dtype).named("half_scale")
+    r, shifted = _reduce(clamp(x, -40, (bias + 1.25) * LN2), bias - 1)
+    half = power_of_two(shifted).named("half_scale")
     result = 2 * fma(half, _expm1_near_zero(r), half - 0.5)
     return select(abs(x) < 2.0 ** -(fraction_bits + 1), x, result)
 
@@ -98,8 +113,8 @@ def sigmoid(x: Term) -> Term:
     # Both sides are scaled by 2^64, so the division alone makes a subnormal result. At the lower
     # clamp the exponent field is 0, and so is the result.
     offset = FORMATS[x.dtype].bias + 64
-    _, r, whole = _reduce(clamp(x, -offset * LN2, 40), offset)
-    scale = _power_of_two(whole, x.dtype).named("scale")
+    r, shifted = _reduce(clamp(x, -offset * LN2, 40), offset)
+    scale = power_of_two(shifted).named("scale")
     mirrored = [(-1) ** k * 2.0**64 * c for k, c in enumerate(coefficients.EXP[x.dtype], 1)]
     return scale / (scale + fma(polynomial(r, mirrored), r, 2.0**64).named("exp_minus_r"))
 
@@ -110,25 +125,25 @@ def silu(x: Term) -> Term:
 
 @helper
 def tanh(x: Term) -> Term:
-    """tanh(x) = (e - 1) / (e + 1), where e = 2^n exp(2r) and exp(2r) = w / (w - r)."""
-    size = at_most(abs(x), 20).named("size")
-    n, whole = nearest_whole(size, 2 * LOG2_E, FORMATS[x.dtype].bias)
+    """tanh(a + r) by the addition formula, where tanh(a) = (2^n - 1) / (2^n + 1)."""
+    x = clamp(x, -20, 20).named("clamped")
+    n, shifted = nearest_whole(x, 2 * LOG2_E, FORMATS[x.dtype].bias)
     # One step will do: tanh flattens faster than the error in n ln 2 grows.
-    r = fma(n, -LN2 / 2, size).named("r")
-    scale = _power_of_two(whole, x.dtype).named("scale")
-    # w = (r coth(r) + r) / 2
-    series = polynomial((r * r).named("square"), [c / 2 for c in coefficients.COTH[x.dtype]])
-    w = fma(fma(series, r, 0.5), r, 0.5).named("w")
-    # The divisor shares the dividend's rounding errors, so they cancel as tanh nears 1.
-    top = fma(scale - 1, w, r).named("top")
-    return with_sign((top / fma(w - r, 2, top)).named("ratio"), x)
+    r = fma(n, -LN2 / 2, x).named("r")
+    square = (r * r).named("square")
+    tanh_r = (r * polynomial(square, (1, *coefficients.TANH[x.dtype]))).named("tanh_r")
+    scale = power_of_two(shifted).named("scale")
+    # Not scale - 1: adding that 0 would lose the sign of -0.
+    below, above = (1 - scale).named("below"), (1 + scale).named("above")
+    return fma(above, tanh_r, -below) / fma(below, -tanh_r, above)
 
 
 @helper
 def _half_exp(x: Term) -> Term:
     """exp(x) / 2 for x >= 0, which is finite for longer than exp(x) is."""
-    n, r, _ = _reduce(at_most(x, FORMATS[x.dtype].bias))
-    return primitive("ldexp", 1 + _expm1_near_zero(r), n - 1)
+    bias = FORMATS[x.dtype].bias
+    r, shifted = _reduce(at_most(x, bias), 2 * bias - 1)
+    return ldexp(1 + _expm1_near_zero(r), shifted)
 
 
 @helper

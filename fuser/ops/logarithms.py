@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fuser.dtypes import DataType
 from fuser.ops import coefficients
 from fuser.ops.arithmetic import maximum, with_sign
-from fuser.ops.exponentials import LN2, LOG2_E, exp
+from fuser.ops.exponentials import LN2, LOG2_E, exp_nonpositive
 from fuser.ops.terms import Term, branch, fma, helper, polynomial, select, sqrt
 from fuser.ops.values import FORMATS
 
@@ -18,8 +18,16 @@ _LOG10_2_PARTS = (0.301025390625, 4.605038981195214e-06)
 _HUGE = 2.0**28
 
 
-def _split(bits: Term) -> tuple[Term, Term]:
-    """n and log(m), for the float 2^n m that has these bits, with m within a factor sqrt 2 of 1."""
+def normalized_bits(x: Term) -> Term:
+    """The bits of x. A subnormal gets those that it would have if exponents went lower."""
+    fraction_bits, bias = FORMATS[x.dtype]
+    unit = 1 << fraction_bits
+    lifted = (x * unit).bits - fraction_bits * unit
+    return select(x < 2.0 ** (1 - bias), lifted, x.bits).named("normalized")
+
+
+def decompose(bits: Term) -> tuple[Term, Term]:
+    """n and m, for the float 2^n m that has these bits, with m within a factor sqrt 2 of 1."""
     dtype = DataType.Float if bits.dtype is DataType.Int32 else DataType.Double
     fraction_bits = FORMATS[dtype].fraction_bits
     lowest = int(math.sqrt(2) * 2**fraction_bits) + (FORMATS[dtype].bias - 2 << fraction_bits)
@@ -30,13 +38,18 @@ def _split(bits: Term) -> tuple[Term, Term]:
         # Before AVX-512, x86 can neither convert 64-bit lanes nor shift in their sign.
         magic = bits.view(dtype).like(2.0**52 + 2048)
         n = ((offset.unsigned >> fraction_bits) ^ magic.bits.unsigned).view(dtype) - magic
-    m = ((offset & (1 << fraction_bits) - 1) + lowest).view(dtype).named("m")
+    return n.named("n"), ((offset & (1 << fraction_bits) - 1) + lowest).view(dtype).named("m")
+
+
+def _split(bits: Term) -> tuple[Term, Term]:
+    """n and log(m), as `decompose` has them."""
+    n, m = decompose(bits)
     # log(m) = 2 atanh(s), and 2 s = f - s f leaves the exact f as the leading term.
     f = (m - 1).named("f")
     s = (f / (m + 1)).named("s")
     square = (s * s).named("square")
-    series = polynomial(square, coefficients.LOG[dtype]).named("series")
-    return n.named("n"), fma(s, fma(square, series, -f), f).named("log_m")
+    series = polynomial(square, coefficients.LOG[m.dtype]).named("series")
+    return n, fma(s, fma(square, series, -f), f).named("log_m")
 
 
 @helper
@@ -62,13 +75,9 @@ def _log10_of_bits(bits: Term) -> Term:
 
 
 def _logarithm(x: Term, of_bits: Callable[[Term], Term]) -> Term:
-    fraction_bits, bias = FORMATS[x.dtype]
-    unit = 1 << fraction_bits
-    # A subnormal gets the bits that it would have if exponents went lower.
-    lifted = (x * unit).bits - fraction_bits * unit
-    bits = select(x < 2.0 ** (1 - bias), lifted, x.bits).named("normalized")
+    unit = 1 << FORMATS[x.dtype].fraction_bits
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x)).named("special")
-    general = select((x > 0) & (x < math.inf), of_bits(bits), special)
+    general = select((x > 0) & (x < math.inf), of_bits(normalized_bits(x)), special)
     # The sum wraps for infinity and NaN, so one comparison finds all but the positive normals.
     return branch(x.bits + unit < 2 * unit, general, of_bits(x.bits))
 
@@ -104,7 +113,7 @@ def log1p(x: Term) -> Term:
 def logaddexp(a: Term, b: Term) -> Term:
     """log(exp(a) + exp(b)), without overflow."""
     gap = select(a.eq(b), 0, abs(a - b)).named("gap")
-    return maximum(a, b) + log1p(exp(-gap))
+    return maximum(a, b) + log1p(exp_nonpositive(-gap))
 
 
 def _log_of_sum(x: Term, excess: Term) -> Term:

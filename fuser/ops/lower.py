@@ -15,9 +15,17 @@ from fuser.ops.values import Complex, Value, constant, limits
 
 
 def lower_op(
-    name: str, operands: Sequence[Value], operand_dtypes: Sequence[DataType], dtype: DataType
+    name: str,
+    operands: Sequence[Value],
+    operand_dtypes: Sequence[DataType],
+    dtype: DataType,
+    *,
+    nonpositive: bool = False,
 ) -> Value:
-    """Apply an op to values in their compute types. The result is rounded or wrapped to `dtype`."""
+    """Apply an op to values in their compute types. The result is rounded or wrapped to `dtype`.
+
+    `nonpositive` promises that the operand is never above 0, to an op that can use that.
+    """
     if name == "cast":
         if isinstance(operands[0], Const):
             return constant(operands[0].value, dtype)
@@ -28,7 +36,8 @@ def lower_op(
     op = OPS[name]
     if op.rule is Rule.FULL_FLOAT and dtype.compute is not dtype:
         raise DefinitionError(f"{name} takes Float or Double, not {dtype.name}.")
-    lower = op.lower_complex if operand_dtypes[-1].is_complex else op.lower
+    real = op.lower_nonpositive if nonpositive else op.lower
+    lower = op.lower_complex if operand_dtypes[-1].is_complex else real
     assert lower is not None, f"{name} takes no complex operands"
     terms = [Pair(*map(Term, v)) if isinstance(v, Complex) else Term(v) for v in operands]
     result: Term | Pair = lower(*terms, dtype=dtype) if op.typed else lower(*terms)

@@ -13,25 +13,19 @@ _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def _halves(x: Term, name: str) -> tuple[Term, Term]:
-    low, high = x.to(DataType.UInt32), (x.unsigned >> 32).to(DataType.UInt32)
-    return low.named(f"{name}_low"), high.named(f"{name}_high")
-
-
-def _words(seed: Term, offset: Term, index: Term) -> tuple[Term, Term, Term, Term]:
-    key = _halves(seed, "seed")
-    a, b, c, d = (*_halves(index, "index"), *_halves(offset, "offset"))
+def _words(seed: Term, offset: Term, index: Term) -> list[Term]:
+    """Each word is the low half of 64 bits, where x86 wants it for a multiplication."""
+    key = seed.unsigned.named("key_low"), (seed.unsigned >> 32).named("key_high")
+    a, b, c, d = index.unsigned, index.unsigned >> 32, offset.unsigned, offset.unsigned >> 32
     for k in range(10):
         k0, k1 = (
             half + k * step if k else half for half, step in zip(key, _KEY_STEPS, strict=True)
         )
-        a, b, c, d = (
-            (primitive("mulhi", c, _MULTIPLIERS[1]) ^ b ^ k0).named(f"a{k}"),
-            (c * _MULTIPLIERS[1]).named(f"b{k}"),
-            (primitive("mulhi", a, _MULTIPLIERS[0]) ^ d ^ k1).named(f"c{k}"),
-            (a * _MULTIPLIERS[0]).named(f"d{k}"),
-        )
-    return a, b, c, d
+        first = primitive("mul_low", a, _MULTIPLIERS[0]).named(f"d{k}")
+        second = primitive("mul_low", c, _MULTIPLIERS[1]).named(f"b{k}")
+        a, c = ((b ^ k0) ^ second >> 32).named(f"a{k}"), ((d ^ k1) ^ first >> 32).named(f"c{k}")
+        b, d = second, first
+    return [word.to(DataType.UInt32) for word in (a, b, c, d)]
 
 
 def _fraction(high: Term, low: Term, dtype: DataType) -> Term:

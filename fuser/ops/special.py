@@ -7,7 +7,7 @@ import math
 from fuser.dtypes import DataType
 from fuser.ops import coefficients
 from fuser.ops.arithmetic import with_sign
-from fuser.ops.exponentials import exp
+from fuser.ops.exponentials import exp, exp_nonpositive
 from fuser.ops.logarithms import log
 from fuser.ops.terms import (
     Term,
@@ -42,7 +42,7 @@ def _erfc(x: Term) -> Term:
     size = at_most(abs(x), 10.1).to(DOUBLE).named("size")
     p = polynomial(size, coefficients.ERFC_P[DOUBLE]).named("p")
     q = polynomial(size, coefficients.ERFC_Q[DOUBLE]).named("q")
-    tail = (exp(-size * size) * p / q).to(x.dtype).named("tail")
+    tail = (exp_nonpositive(-size * size) * p / q).to(x.dtype).named("tail")
     return select(x < 0, 2 - tail, tail)
 
 

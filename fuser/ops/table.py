@@ -44,6 +44,8 @@ class Op(NamedTuple):
     public: bool = True
     # `lower` for complex operands.
     lower_complex: Callable[..., Any] | None = None
+    # A shorter `lower` with the same bits, for an operand that is never above 0.
+    lower_nonpositive: Callable[..., Any] | None = None
     # The result fits the operands' dtype without rounding or wrapping.
     exact: bool = False
     # `lower` takes the result's `dtype` as a keyword.
@@ -156,7 +158,8 @@ _ROWS = (
     _row("bitwise_right_shift", 2, COMMON, "i", np.right_shift, "logic", 4, exact=True),
     _row("logical_right_shift", 2, COMMON, "i", ref.logical_right_shift, "logic", 4, typed=True),
 
-    _row("exp", 1, FLOAT, "fc", np.exp, "exponentials", 17),
+    _row("exp", 1, FLOAT, "fc", np.exp, "exponentials", 17,
+         lower_nonpositive=_lazy("exponentials.exp_nonpositive")),
     _row("exp2", 1, FLOAT, "fc", np.exp2, "exponentials", 18),
     _row("expm1", 1, FLOAT, "fc", np.expm1, "exponentials", 20),
     _row("sigmoid", 1, FLOAT, "fc", ref.sigmoid, "exponentials", 20),

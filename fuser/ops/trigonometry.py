@@ -45,11 +45,11 @@ def _half_pi_parts(dtype: DataType) -> tuple[float, ...]:
 def _reduce(x: Term) -> tuple[Term, Term, Term]:
     """sin(r), cos(r) and n, where |x| = n pi / 2 + r."""
     r = abs(x).named("size")
-    n, quadrant = nearest_whole(r, 2 / math.pi)
+    n, shifted = nearest_whole(r, 2 / math.pi)
     for k, part in enumerate(_half_pi_parts(x.dtype)):
         r = fma(n, -part, r).named("r" if k == 3 else f"r{k}")
     cosine = fma(polynomial(r * r, coefficients.COS[x.dtype]), r * r, 1)
-    return odd_series(r, coefficients.SIN).named("sin_r"), cosine.named("cos_r"), quadrant
+    return odd_series(r, coefficients.SIN).named("sin_r"), cosine.named("cos_r"), shifted.bits
 
 
 def _sine(sin_r: Term, cos_r: Term, quadrant: Term) -> Term:

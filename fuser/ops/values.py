@@ -29,6 +29,11 @@ class Format(NamedTuple):
     # Also the largest exponent.
     bias: int
 
+    @property
+    def rounder(self) -> float:
+        """Added to a smaller number of either sign, this leaves a whole one in the low bits."""
+        return 1.5 * 2.0**self.fraction_bits
+
 
 FORMATS = {
     DataType.Half: Format(10, 15),

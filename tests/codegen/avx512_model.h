@@ -21,7 +21,7 @@
 #define MAX(a, b, rest, k, mode) ROUNDED(rest, k, mode, a[j] > b[j] ? a[j] : b[j])
 #define SQRT(a, rest, k, mode) ROUNDED(rest, k, mode, LIBM(sqrt, a[j]))
 #define FMA(a, b, c, k, mode) ROUNDED(a, k, mode, LIBM(fma, a[j], b[j], c[j]))
-#define SCALEF(a, b, rest, k) MASKED(rest, k, LIBM(ldexp, a[j], (int)__builtin_floor(b[j])))
+#define SCALEF(a, b, rest, k) MASKED(rest, k, LIBM(ldexp, a[j], (int)__builtin_floor((b)[j])))
 // Bits 7 to 4 of the immediate are the fraction bits to keep, and bit 2 would defer to MXCSR.
 #define RNDSCALE(a, imm, rest, k, mode) (EXPECT(((imm) & 0xf4) == 0), ROUNDED(rest, k, mode, \
     (imm) % 4 == 0 ? LIBM(rint, a[j]) : (imm) % 4 == 1 ? LIBM(floor, a[j]) : \

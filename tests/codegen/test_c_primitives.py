@@ -48,7 +48,7 @@ def operands(dtype):
         limits = np.finfo(dtype.numpy)
         values[3] = random.integers(2 * limits.minexp, 2 * limits.maxexp - 1, COUNT)
         values[0, -64:] *= limits.smallest_normal
-        values[3, -64:] = random.integers(-40, 0, 64)
+        values[3, -256:] = limits.minexp - random.integers(0, limits.nmant + 2, 256)
     else:
         values = np.frombuffer(random.bytes(4 * COUNT * dtype.itemsize), dtype.numpy)
         values = values.reshape(4, COUNT).copy()
@@ -69,6 +69,10 @@ def exactly(function, *arrays):
 
 def quotient(a, b):
     return int(Fraction(a, b)) if b else 0
+
+
+def rest(a, b):
+    return b and a - b * quotient(a, b)
 
 
 @functools.cache
@@ -152,7 +156,11 @@ def float_cases(dtype, isa, a, b, c, small):
     yield "fma", prim("fma", a, b, c), x * y + z if isa == "sse2" else fused(dtype)
     for op in ("abs", "sqrt", "floor", "ceil", "trunc", "rint"):
         yield op, prim(op, a), getattr(np, op)(x)
-    yield "ldexp", prim("ldexp", a, small), np.ldexp(x, n.astype(np.int32))
+    limits = np.finfo(x.dtype)
+    shifted = add(small, 1.5 * 2**limits.nmant + 2 * (limits.maxexp - 1))
+    near_one = add(prim("min", prim("abs", c), 1.5), 0.5)
+    scaled = np.ldexp(np.minimum(abs(z), 1.5) + 0.5, n.astype(np.int32))
+    yield "ldexp", prim("ldexp", near_one, shifted), scaled
     yield "fmod", prim("libm", a, b, detail="fmod"), np.fmod(x, y)
     if dtype is Float:
         for memory in (DataType.Half, DataType.BFloat16):
@@ -163,7 +171,11 @@ def float_cases(dtype, isa, a, b, c, small):
 def integer_cases(dtype, a, b, small):
     x, y, _, n = operands(dtype)
     yield "div", prim("div", a, b), exactly(quotient, x, y)
-    yield "mod", prim("mod", a, b), exactly(lambda p, q: q and p - q * quotient(p, q), x, y)
+    yield "mod", prim("mod", a, b), exactly(rest, x, y)
+    # Vectors of small numbers take a path of their own.
+    short, shorter = (prim("shr", a, 13), prim("shr", b, 13)), (x >> 13, y >> 13)
+    yield "div short", prim("div", *short), exactly(quotient, *shorter)
+    yield "mod short", prim("mod", *short), exactly(rest, *shorter)
     yield "div 7", prim("div", a, 7), exactly(lambda p: quotient(p, 7), x)
     yield "mod 0", prim("mod", a, 0), np.zeros_like(x)
     yield "shl", prim("shl", a, small), x << n
@@ -174,8 +186,8 @@ def integer_cases(dtype, a, b, small):
     yield "small constants", big, np.where(x < y, 2**33, 40).astype(dtype.numpy)
     if dtype.is_unsigned:
         yield "gcd", prim("gcd", a, b), np.gcd(x, y)
-    if dtype is UInt32:
-        yield "mulhi", prim("mulhi", a, b), exactly(lambda p, q: p * q >> 32, x, y)
+    if dtype is UInt64:
+        yield "mul_low", prim("mul_low", a, b), x % 2**32 * (y % 2**32)
     if dtype is Int32:
         for memory in (DataType.Int8, DataType.UInt8, DataType.Int16, DataType.UInt16):
             expected = x.astype(memory.numpy).astype(x.dtype)

@@ -37,7 +37,6 @@ template <typename T> static T shuffled(unsigned mask, T x, int source, int line
 #define __int_as_float(x) __builtin_bit_cast(float, (int)(x))
 #define __double_as_longlong(x) __builtin_bit_cast(long long, (double)(x))
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
-static inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 #define UNARY(name) float name##f(float); double name(double);
 #define BINARY(name) float name##f(float, float); double name(double, double);

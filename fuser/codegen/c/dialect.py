@@ -45,7 +45,7 @@ _RESERVED = re.compile(
 )
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 # These keep the lanes that their operands have.
-_UNSPLATTED = ("splat", "any", "first_lanes", "low", "high", "join", "mul_even")
+_UNSPLATTED = ("splat", "any", "first_lanes", "low", "high", "join")
 
 
 class C:

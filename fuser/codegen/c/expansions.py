@@ -6,9 +6,9 @@ only the C dialect knows:
     low high join    the halves of a vector, and a vector from its halves
     encode decode    a value to the bits of the memory type `detail`, and back
     pack             part number `detail` of each integer lane, as a narrower integer
-    mul_even         on x86, the UInt64 products of the even lanes of two UInt32 vectors
     first_lanes      a mask of the lanes below a count
     truncate         a float in range to an integer
+    div mod          with the `detail` "each": one lane at a time
     eq ne lt le      with an integer result: -1 in each lane where it holds
 """
 
@@ -26,7 +26,9 @@ from fuser.kernel.primitives import (
     both,
     const,
     convert,
+    div,
     eq,
+    fma,
     lane,
     le,
     lt,
@@ -38,8 +40,10 @@ from fuser.kernel.primitives import (
     splat,
     sub,
 )
+from fuser.ops.values import FORMATS
 
 COMPARISONS = ("eq", "ne", "lt", "le")
+_ROUNDER, _ROUNDER_BITS = FORMATS[DataType.Double].rounder, 0x4338 << 48
 
 
 class Expansion(NamedTuple):
@@ -88,6 +92,10 @@ def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
 
 def first_lanes(count: Expr, lanes: int) -> Expr:
     return Prim(DataType.Bool, lanes, "first_lanes", (count,), None)
+
+
+def any_lane(mask: Expr) -> Expr:
+    return Prim(DataType.Bool, 1, "any", (mask,), None)
 
 
 def by_halves(value: Prim) -> Expansion:
@@ -166,13 +174,9 @@ def _sign_bit(value: Expr) -> int:
     return 1 << 8 * value.dtype.itemsize - 1
 
 
-def _fraction_bits(dtype: DataType) -> int:
-    return 23 if dtype is DataType.Float else 52
-
-
 def _round(value: Prim, types: Types) -> Expansion:
     (x,) = value.operands
-    whole = 2.0 ** _fraction_bits(x.dtype)
+    whole = 2.0 ** FORMATS[x.dtype].fraction_bits
     size = prim("abs", x)
     if value.op == "rint":
         result = select(lt(size, whole), sub(add(size, whole), whole), size)
@@ -189,37 +193,52 @@ def _round(value: Prim, types: Types) -> Expansion:
 
 
 def _ldexp(value: Prim, types: Types) -> Expansion:
-    x, n = value.operands
-    fraction = _fraction_bits(x.dtype)
-    bias = 127 if x.dtype is DataType.Float else 1023
-
-    def power(exponent: Expr) -> Expr:
-        # The sum has the biased exponent in its lowest bits.
-        return bitcast(shl(bits(add(exponent, 2.0**fraction + bias)), fraction), x.dtype)
-
-    most = prim("min", prim("max", n, 1 - bias), bias)
-    first, second = power(sub(n, most)), power(most)
-    comment = "x * 2^n in two steps. The larger comes last, so only that one rounds."
-    return _named(mul(mul(x, first), second), comment, most=most, first=first, second=second)
+    x, shifted = value.operands
+    halved = shr(bits(shifted), 1)
+    first, second = (
+        bitcast(shl(exponent, FORMATS[x.dtype].fraction_bits), x.dtype)
+        for exponent in (halved, sub(bits(shifted), halved))
+    )
+    comment = "x * 2^n in two steps, since 2^n may be out of range. Only the second rounds."
+    return _named(mul(mul(x, first), second), comment, half=halved, first=first, second=second)
 
 
-def _mulhi(value: Prim, types: Types) -> Expansion | None:
-    lanes = value.lanes
-    if lanes == 1:
-        a, b = (convert(operand, DataType.UInt64) for operand in value.operands)
-        return Expansion(convert(shr(mul(a, b), 32), value.dtype))
-    if types.isa == "neon" or 4 * lanes < types.register:
+def _mul_low(value: Prim, types: Types) -> Expansion:
+    return Expansion(mul(*(bit_and(operand, 0xFFFFFFFF) for operand in value.operands)))
+
+
+def _divide(value: Prim, types: Types) -> Expansion | None:
+    """Integers, which no instruction set divides in vectors."""
+    a, b = value.operands
+    if value.detail == "each" or types.register == 16:
         return None
+    comment = "In double, where rounding never changes the whole part of such a ratio."
+    if value.dtype.itemsize == 4:
+        ratio = div(convert(a, DataType.Double), convert(b, DataType.Double))
+        quotient = convert(ratio, value.dtype)
+        result = quotient if value.op == "div" else sub(a, mul(quotient, b))
+        return _named(select(eq(b, 0), 0, result), comment, ratio=ratio)
+    top, bottom = (sub(bitcast(add(x, _ROUNDER_BITS), DataType.Double), _ROUNDER) for x in (a, b))
+    quotient = prim("trunc", div(top, bottom))
+    whole = quotient if value.op == "div" else fma(neg(quotient), bottom, top)
+    result = sub(bitcast(add(whole, _ROUNDER), value.dtype), _ROUNDER_BITS)
+    sizes = bit_or(a, b) if value.dtype.is_unsigned else bit_or(add(a, 1 << 50), add(b, 1 << 50))
+    huge = ne(shr(bits(sizes), 51), 0)
+    each = prim(value.op, a, b, detail="each")
+    body = select(any_lane(huge), each, select(eq(b, 0), 0, result))
+    return _named(body, comment, top=top, bottom=bottom, whole=whole, huge=huge)
 
-    def products(*operands: Expr) -> Expr:
-        return bitcast(Prim(DataType.UInt64, lanes // 2, "mul_even", operands, None), value.dtype)
 
-    def swapped(x: Expr) -> Expr:
-        return shuffle(x, x, [k ^ 1 for k in range(lanes)])
-
-    even, odd = products(*value.operands), products(*map(swapped, value.operands))
-    body = shuffle(swapped(even), odd, [k + lanes * (k % 2) for k in range(lanes)])
-    return _named(body, even=even, odd=odd)
+def _truncate(value: Prim, types: Types) -> Expansion | None:
+    (x,) = value.operands
+    if types.isa != "avx2" or x.dtype is not DataType.Double or value.dtype.itemsize != 8:
+        return None
+    whole = prim("trunc", x)
+    high = fma(whole, 2.0**-32, _ROUNDER)
+    low = add(fma(sub(high, _ROUNDER), -(2.0**32), whole), _ROUNDER)
+    body = bitcast(add(shl(bits(high), 32), sub(bits(low), _ROUNDER_BITS)), value.dtype)
+    comment = "Each half comes out in the low bits of a double."
+    return _named(body, comment, whole=whole, high=high, low=low)
 
 
 def goes_through_double(value: Prim, types: Types) -> bool:
@@ -234,6 +253,8 @@ def goes_through_double(value: Prim, types: Types) -> bool:
 def _convert(value: Prim, types: Types) -> Expansion | None:
     (x,) = value.operands
     if x.dtype.is_float and value.dtype.is_integer:
+        if x.dtype.itemsize < value.dtype.itemsize and x.lanes > 1:
+            return Expansion(convert(convert(x, DataType.Double), value.dtype))
         limit = 2.0 ** (8 * value.dtype.itemsize - 1)
         if value.dtype.is_unsigned:
             safe = select(both(le(0, x), lt(x, 2 * limit)), x, 0)
@@ -370,10 +391,12 @@ _RULES: dict[str, Callable[[Prim, Types], Expansion | None]] = {
     **dict.fromkeys(("min", "max"), _extreme),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint"), _round),
     **dict.fromkeys(("low", "high"), _half_mask),
+    **dict.fromkeys(("div", "mod"), _divide),
     "select": _select,
     "abs": _abs,
     "ldexp": _ldexp,
-    "mulhi": _mulhi,
+    "mul_low": _mul_low,
+    "truncate": _truncate,
     "convert": _convert,
     "narrow": _narrow,
     "encode": _encode,

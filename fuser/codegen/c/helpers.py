@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Hashable, Mapping
 
-from fuser.codegen.c.expansions import bitcast, by_halves, expand
+from fuser.codegen.c.expansions import any_lane, bitcast, by_halves, expand
 from fuser.codegen.c.instructions import instruction
 from fuser.codegen.c.types import Types
 from fuser.codegen.definitions import Definitions, fill
@@ -21,7 +21,7 @@ _PARAMETERS = {
     "select": ("mask", "a", "b"),
     "any": ("mask",),
     "first_lanes": ("count",),
-    "ldexp": ("x", "n"),
+    "ldexp": ("x", "shifted"),
     "join": ("lo", "hi"),
     "check_index": ("index", "size", "active"),
 }
@@ -147,7 +147,7 @@ class Helpers:
             return fill("gcd.j2", type=result)
         if op == "shl" and lanes == 1:
             return f"return ({result})((uint64_t)a << b);"
-        if op == "truncate" or (op == "convert" and expand(value, self._types) is None):
+        if op in ("truncate", "convert") and expand(value, self._types) is None:
             if value.dtype.itemsize <= x.dtype.itemsize:
                 return f"return __builtin_convertvector(x, {result});"
             # Unlike __builtin_convertvector, this is one instruction under GCC.
@@ -166,14 +166,15 @@ class Helpers:
         if value.lanes == 1:
             raise InternalError(f"C has no primitive {value.op} on {value.dtype!r}")
         scalars = [verbatim(f"{self.text(operand)}[k]", operand.dtype) for operand in operands]
-        lane = self.text(Prim(value.dtype, 1, value.op, tuple(scalars), value.detail))
+        detail = None if value.detail == "each" else value.detail
+        lane = self.text(Prim(value.dtype, 1, value.op, tuple(scalars), detail))
         return fill("c/each_lane.j2", type=self._types.of(value), lanes=value.lanes, value=lane)
 
     def _check(self, index: Expr, size: Expr, active: Expr) -> str:
         inside = verbatim("inside", DataType.Bool, index.lanes)
         failed = both(active, negate(inside))
         if failed.lanes > 1:
-            failed = Prim(DataType.Bool, 1, "any", (failed,), None)
+            failed = any_lane(failed)
         return fill(
             "c/check_index.j2",
             mask=self._types.of(inside),
@@ -201,4 +202,6 @@ def _name(value: Prim) -> str:
         return f"{wanted}_from_{given}"
     if op in ("truncate", "pack", "narrow", "bitcast"):
         return f"{op}_to_{wanted}_{given}" if op != "bitcast" else f"{wanted}_bits_{given}"
+    if detail == "each":
+        return f"{op}_each_{given}"
     return f"{detail if op == 'libm' else op}_{given}"

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from fuser.codegen.c.types import Types
 from fuser.codegen.definitions import fill
-from fuser.codegen.syntax import listed
+from fuser.codegen.syntax import listed, literal
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Prim, Symbol
+from fuser.ops.values import FORMATS
 
 # The immediates of x86's rounding instructions, with bit 3 set so as to raise no exception.
 _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
@@ -85,7 +86,9 @@ def _x86_float(value: Prim, types: Types, names: list[str]) -> dict[str, str]:
         return {"": x86(f"rndscale{kind}_mask", *names, _ROUNDING[op], *names, -1, _USUAL)}
     if op == "ldexp" and types.isa == "avx512":
         rounding = [_USUAL] if size == 64 else []
-        return {"": x86(f"scalef{sized}_mask", *names, names[0], -1, *rounding)}
+        form = FORMATS[value.dtype]
+        n = f"{names[1]} - {literal(form.rounder + 2 * form.bias, value.dtype)}"
+        return {"": x86(f"scalef{sized}_mask", names[0], n, names[0], -1, *rounding)}
     return {}
 
 
@@ -101,7 +104,7 @@ def _x86_other(value: Prim, types: Types, names: list[str]) -> dict[str, str]:
         if value.dtype is real:
             return {"": x86(name, b, a, to_real + mask)}
         return {"": f"({types.of(value)})" + x86(name, to_real + b, to_real + a, to_real + mask)}
-    if value.op == "mul_even":
+    if value.op == "mul_low":
         a, b = (f"({types.builtin(4, size)}){name}" for name in names)
         result = f"({types.of(value)})"
         if size < 64:
@@ -136,13 +139,17 @@ def _neon(value: Prim, types: Types, names: list[str]) -> str | None:
         DataType.Double,
     ):
         return _assembly("fcvtl %0.2d, %1.2s", types.of(value), names[0])
+    if value.op == "mul_low":
+        a, b = (f"__builtin_convertvector({n}, {types.name(DataType.UInt32, 2)})" for n in names)
+        return _assembly("umull %0.2d, %1.2s, %2.2s", types.of(value), a, b)
     if value.op in _NEON:
         return _assembly(f"{_NEON[value.op]} %0{shape}, %1{shape}", types.of(value), names[0])
     return None
 
 
-def _assembly(text: str, result: str, operand: str, registers: str = "w") -> str:
-    return fill("c/assembly.j2", text=text, result=result, operand=operand, registers=registers)
+def _assembly(text: str, result: str, *operands: str, registers: str = "w") -> str:
+    inputs = listed(f'"{registers}"({operand})' for operand in operands)
+    return fill("c/assembly.j2", text=text, result=result, inputs=inputs, registers=registers)
 
 
 def _half(value: Prim, types: Types, x: str) -> str | None:
@@ -158,7 +165,7 @@ def _half(value: Prim, types: Types, x: str) -> str | None:
     if decoding:
         source = f"({shorts}){x}" if lanes > 4 else f"({shorts}){{{x}[0], {x}[1], {x}[2], {x}[3]}}"
         if not masked:  # newer versions of Clang have no builtin for this
-            return _assembly("vcvtph2ps %1, %0", types.of(value), source, "x")
+            return _assembly("vcvtph2ps %1, %0", types.of(value), source, registers="x")
         zeros = f"({types.of(value)}){{0}}"
         return f"return {x86('vcvtph2ps512_mask', source, zeros, -1, _USUAL)};"
     rest = [f"({shorts}){{0}}", -1] if masked else []

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fuser.codegen.c.expansions import bit_and, bitcast, first_lanes, half, join, shuffle
+from fuser.codegen.c.expansions import any_lane, bit_and, bitcast, first_lanes, half, join, shuffle
 from fuser.codegen.c.helpers import Helpers, braces, verbatim
 from fuser.codegen.c.instructions import mask_bits, width, x86
 from fuser.codegen.c.types import Types, integer, storage
@@ -253,7 +253,10 @@ class Accesses:
             value = braces(raw, [f"p[{place}]" for place in places])
         elif not form.part:
             whole = verbatim(Code(f"*(const {raw} *)p", "prefix"), form.raw, lanes)
-            return f"return {text(self._decode(whole, form.dtype))};"
+            decoded = text(self._decode(whole, form.dtype)).text
+            if form.dtype is DataType.BFloat16 and lanes == 8 and self._types.isa == "avx2":
+                return fill("c/load_bfloat16.j2", decoded=decoded, bytes=self._types.builtin(1, 32))
+            return f"return {decoded};"
         decoded = text(self._decode(verbatim("v", form.raw, lanes), form.dtype)).text
         if value is not None:
             if decoded == "v":
@@ -299,7 +302,7 @@ class Accesses:
         whole = ""
         if not form.layout:  # a guard mostly holds in every lane
             whole = (self._loader if verb == "load" else self._storer)(replace(form, part=""))
-            absent = Prim(DataType.Bool, 1, "any", (prim("not", form.extras["mask"]),), None)
+            absent = any_lane(prim("not", form.extras["mask"]))
         return {
             "lanes": "count" if form.part == "first" else form.lanes,
             "element": form.element,

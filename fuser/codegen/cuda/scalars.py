@@ -79,8 +79,9 @@ class Scalars:
             return ternary(*codes)
         if op == "unlikely":
             return call("__builtin_expect", codes[0], 0)
-        if op == "mulhi":
-            return call("__umulhi", *codes)
+        if op == "mul_low":
+            a, b = (cast("uint32_t", code) for code in codes)
+            return infix(cast("uint64_t", a), "*", b)
         if op in _FLOAT_FUNCTIONS and dtype.is_float:
             name = {"abs": "fabs", "libm": value.detail}.get(op, op)
             return call(f"{name}{'f' if dtype is DataType.Float else ''}", *codes)
@@ -155,7 +156,7 @@ class Scalars:
     def _helper(self, value: Prim) -> str:
         op, dtype, unit = value.op, value.dtype, self._unit
         kind = unit.name(dtype)
-        names = "xn" if op == "ldexp" else "abc"[: len(value.operands)]
+        names = ("x", "shifted") if op == "ldexp" else "abc"[: len(value.operands)]
         name = op if dtype is DataType.Index else f"{op}_{suffix(dtype, 1)}"
         name = {"min": "lesser", "max": "greater"}.get(name, name)
         return unit.define(name, kind, dict.fromkeys(names, kind), _body(value, kind))
