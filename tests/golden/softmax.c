@@ -9,7 +9,6 @@ typedef union fuser_argument { void *pointer; int64_t integer; double real; } fu
 typedef float f32x8 __attribute__((vector_size(32), aligned(4)));
 typedef int32_t mask8 __attribute__((vector_size(32), aligned(4)));
 typedef int32_t i32x8 __attribute__((vector_size(32), aligned(4)));
-typedef uint32_t u32x8 __attribute__((vector_size(32), aligned(4)));
 typedef long long llongx4 __attribute__((vector_size(32)));
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) {
@@ -75,10 +74,6 @@ INLINE float max_of_lanes_f32x8(f32x8 x) {
     return v2[0];
 }
 
-INLINE f32x8 min_f32x8(f32x8 a, f32x8 b) {
-    return __builtin_ia32_minps256(a, b);
-}
-
 INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
 #if __has_builtin(__builtin_elementwise_fma)
     return __builtin_elementwise_fma(a, b, c);
@@ -87,23 +82,20 @@ INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
 #endif
 }
 
-// exp(x) = 2^n exp(r), where x = n ln 2 + r.
-INLINE f32x8 exp_f32x8(f32x8 x) {
-    const f32x8 clamped = min_f32x8(splat_f32x8(90.10913f), max_f32x8(splat_f32x8(-176.05939f), x));
-    const f32x8 shifted = fma_f32x8(clamped, splat_f32x8(1.442695f), splat_f32x8(12583166.0f));
-    const f32x8 n = shifted - 12583166.0f;
+// exp(x) = 2^(n + 64) exp(r) / 2^64 for x <= 0, where x = n ln 2 + r.
+INLINE f32x8 exp_nonpositive_f32x8(f32x8 x) {
+    const f32x8 clamped = max_f32x8(splat_f32x8(-132.39111f), x);
+    const f32x8 shifted = fma_f32x8(clamped, splat_f32x8(1.442695f), splat_f32x8(12583103.0f));
+    const f32x8 n = shifted - 12583103.0f;
     const f32x8 v0 = fma_f32x8(n, splat_f32x8(-0.69314575f), clamped);
     const f32x8 r = fma_f32x8(n, splat_f32x8(-1.4286068e-06f), v0);
-    const f32x8 v1 = fma_f32x8(splat_f32x8(0.008289619f), r, splat_f32x8(0.041898157f));
-    const f32x8 v2 = fma_f32x8(v1, r, splat_f32x8(0.16667649f));
-    const f32x8 v3 = fma_f32x8(v2, r, splat_f32x8(0.49999148f));
-    const f32x8 v4 = fma_f32x8(v3, r, splat_f32x8(0.9999997f));
-    const f32x8 exp_r = fma_f32x8(v4, r, splat_f32x8(1.0f));
-    const u32x8 exponent = (u32x8)shifted;
-    const u32x8 half = exponent >> 1;
-    const f32x8 first = (f32x8)(half << 23);
-    const f32x8 second = (f32x8)((exponent - half) << 23);
-    return exp_r * first * second;
+    const f32x8 v1 = fma_f32x8(splat_f32x8(4.4938117e-22f), r, splat_f32x8(2.2713037e-21f));
+    const f32x8 v2 = fma_f32x8(v1, r, splat_f32x8(9.035551e-21f));
+    const f32x8 v3 = fma_f32x8(v2, r, splat_f32x8(2.7104592e-20f));
+    const f32x8 v4 = fma_f32x8(v3, r, splat_f32x8(5.4210092e-20f));
+    const f32x8 exp_r = fma_f32x8(v4, r, splat_f32x8(5.421011e-20f));
+    const f32x8 scale = (f32x8)((i32x8)shifted << 23);
+    return exp_r * scale;
 }
 
 INLINE void store_f32x8(float *p, f32x8 x) {
@@ -219,14 +211,14 @@ static int32_t rows_tasks(
             #pragma GCC unroll 2
             for (j = j_start; j + 8 <= j_stop; j += 8) {
                 __builtin_prefetch(&T0[row_1 + j]);
-                const f32x8 t4 = exp_f32x8(load_f32x8(&T0[row + j]) - t1);
+                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row + j]) - t1);
                 t5_acc += t4;  // test_goldens.py:25
                 store_f32x8(&T4_row[j], t4);  // test_goldens.py:24
             }
             if (j < j_stop) {
                 const int64_t count = j_stop - j;
                 const mask8 in_range = first_of_8(count);
-                const f32x8 t4 = exp_f32x8(load_first_f32x8(&T0[row + j], count) - t1);
+                const f32x8 t4 = exp_nonpositive_f32x8(load_first_f32x8(&T0[row + j], count) - t1);
                 t5_acc += select_f32x8(in_range, t4, splat_f32x8(0.0f));
                 store_first_f32x8(&T4_row[j], t4, count);
             }
@@ -279,7 +271,7 @@ static int32_t short_rows_tasks(
             f32x8 t5_acc = splat_f32x8(0.0f);
             for (int64_t j = 0; j < i1; j++) {
                 const int64_t offset_1 = j * 8;
-                const f32x8 t4 = exp_f32x8(load_f32x8(&T0_row[offset_1]) - t1);
+                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_row[offset_1]) - t1);
                 t5_acc += t4;  // test_goldens.py:25
                 store_f32x8(&T4_row[offset_1], t4);  // test_goldens.py:24
             }
@@ -301,7 +293,7 @@ static int32_t short_rows_tasks(
             f32x8 t5_acc = splat_f32x8(0.0f);
             for (int64_t j = 0; j < i1; j++) {
                 const int64_t offset_1 = j * 8;
-                const f32x8 t4 = exp_f32x8(load_f32x8(&T0_row[offset_1]) - t1);
+                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_row[offset_1]) - t1);
                 t5_acc += t4;
                 store_f32x8(&T4_row[offset_1], t4);
             }

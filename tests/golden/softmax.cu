@@ -101,25 +101,22 @@ INLINE float max_of_lanes_f32x4(f32x4 x) {
 
 INLINE f32x4 operator-(f32x4 a, float b) { RETURN_LANES(f32x4, a[k] - b); }
 
-INLINE float min_f32(float a, float b) { return a < b ? a : b; }
+INLINE int32_t shl_i32(int32_t a, int32_t b) { return (uint32_t)a << (b & 31); }
 
-// exp(x) = 2^n exp(r), where x = n ln 2 + r.
-INLINE float exp_f32(float x) {
-    const float clamped = min_f32(90.10913f, max_f32(-176.05939f, x));
-    const float shifted = fmaf(clamped, 1.442695f, 12583166.0f);
-    const float n = shifted - 12583166.0f;
+// exp(x) = 2^(n + 64) exp(r) / 2^64 for x <= 0, where x = n ln 2 + r.
+INLINE float exp_nonpositive_f32(float x) {
+    const float clamped = max_f32(-132.39111f, x);
+    const float shifted = fmaf(clamped, 1.442695f, 12583103.0f);
+    const float n = shifted - 12583103.0f;
     const float r = fmaf(n, -1.4286068e-06f, fmaf(n, -0.69314575f, clamped));
-    const float v0 = fmaf(fmaf(0.008289619f, r, 0.041898157f), r, 0.16667649f);
-    const float v1 = fmaf(fmaf(v0, r, 0.49999148f), r, 0.9999997f);
-    const float exp_r = fmaf(v1, r, 1.0f);
-    const uint32_t exponent = (uint32_t)__float_as_int(shifted);
-    const uint32_t half = exponent >> 1u;
-    const float first = __int_as_float(half << 23u);
-    const float second = __int_as_float((exponent - half) << 23u);
-    return exp_r * first * second;
+    const float v0 = fmaf(4.4938117e-22f, r, 2.2713037e-21f);
+    const float v1 = fmaf(fmaf(v0, r, 9.035551e-21f), r, 2.7104592e-20f);
+    const float exp_r = fmaf(fmaf(v1, r, 5.4210092e-20f), r, 5.421011e-20f);
+    const float scale = __int_as_float(shl_i32(__float_as_int(shifted), 23));
+    return exp_r * scale;
 }
 
-INLINE f32x4 exp_f32x4(f32x4 a) { RETURN_LANES(f32x4, exp_f32(a[k])); }
+INLINE f32x4 exp_nonpositive_f32x4(f32x4 a) { RETURN_LANES(f32x4, exp_nonpositive_f32(a[k])); }
 
 INLINE f32x4 operator+(f32x4 a, f32x4 b) { RETURN_LANES(f32x4, a[k] + b[k]); }
 
@@ -221,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(512) rows_in_registers(
             const f32x4 t0 = T0_row[slot];
             const index_t count = lesser(i1 - j, 4);
             const boolx4 in_range = i32x4{0, 1, 2, 3} < (int32_t)count;
-            const f32x4 t4 = exp_f32x4(t0 - t1);
+            const f32x4 t4 = exp_nonpositive_f32x4(t0 - t1);
             t5_acc += select_f32x4(in_range, t4, 0.0f);  // test_goldens.py:25
             T4_row[slot] = t4;
         }
@@ -269,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(512) rows(
                 const index_t j = vector * 4;
                 const index_t count = lesser(i1 - j, 4);
                 const boolx4 in_range = i32x4{0, 1, 2, 3} < (int32_t)count;
-                const f32x4 t4 = exp_f32x4(load_f32x4(T0 + row + j, count) - t1);
+                const f32x4 t4 = exp_nonpositive_f32x4(load_f32x4(T0 + row + j, count) - t1);
                 t5_acc += select_f32x4(in_range, t4, 0.0f);  // test_goldens.py:25
             }
             const f32x4 v1 = lost_in_sum_f32x4(t5_total, t5_acc);
@@ -281,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(512) rows(
             const index_t offset = row + j;
             const index_t count = lesser(i1 - j, 4);
             // test_goldens.py:24, 25
-            const f32x4 t7 = exp_f32x4(load_f32x4(T0 + offset, count) - t1) / t5;
+            const f32x4 t7 = exp_nonpositive_f32x4(load_f32x4(T0 + offset, count) - t1) / t5;
             store_f32x4(T7 + offset, count, t7);
         }
     }
