@@ -36,8 +36,7 @@ def build(folder, flags):
     ignore = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "fuser", folder / "fuser", ignore=ignore)
     shutil.copytree(ROOT / "codegen_templates", folder / "fuser/codegen_templates", ignore=ignore)
-    for tests in ("tests/jit", "tests/runtime"):
-        shutil.copytree(ROOT / tests, folder / "tests", ignore=ignore, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests", folder / "tests", ignore=ignore)
     runtime = folder / "fuser/runtime"
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
     command = ["gcc", "-O1", "-g", "-fwrapv", "-fvisibility=hidden", "-fPIC", "-shared", *flags]
@@ -62,13 +61,12 @@ def run(name):
             "OPENBLAS_NUM_THREADS": "1",
             "CC": "env -u LD_PRELOAD gcc",
             "FUSER_CFLAGS": " ".join(flags),
-            "FUSER_CACHE_DIR": str(folder / "cache"),
         }
         environment = os.environ | variables
         check = f"import fuser.runtime._native as n; assert n.__file__.startswith({path!r})"
         subprocess.run([sys.executable, "-c", check], cwd=folder, env=environment, check=True)
         names = TESTS + ONLY_FOR_ADDRESS if name == "address" else TESTS
-        files = [f"tests/test_{each}.py" for each in names]
+        files = [next(folder.glob(f"tests/*/test_{each}.py")) for each in names]
         # A report ends the process at once, so it must not be captured.
         command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selection, *files]
         return subprocess.run(command, cwd=folder, env=environment).returncode
