@@ -23,7 +23,7 @@ from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.hooks import OnGpu
-from fuser.runtime.inputs import describe, describe_each, wrong_count
+from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wrong_count
 from fuser.runtime.toolchain import find_toolchain
 from fuser.targets import Gpu, Target
 
@@ -53,7 +53,7 @@ class Executable:
         self, fusion: Fusion, repro: Callable[[Sequence[Argument]], str] | None = None
     ) -> None:
         self.fusion = fusion
-        self.launcher = Launcher(self._add_variant, OnGpu, self._launch_on_gpu)
+        self.launcher = Launcher(self._add_variant, OnGpu, self._launch_on_gpu, self._explain)
         self.launch: Callable[..., list[Any]] = self.launcher
         self.variants: list[LoadedPlan] = []
         self._on_gpu: Callable[[Sequence[object], object], list[Any]] | None = None
@@ -89,6 +89,12 @@ class Executable:
                 loader.link(variant, plan, toolchain)
             self.variants.append(LoadedPlan(plan, arguments, variant))
             self.launcher.add(variant)
+
+    def _explain(self, error: Exception, inputs: Sequence[object]) -> None:
+        if self.fusion.lookups:
+            with locks.no_fork:
+                from fuser.ir.bad_indices import explain
+            error.args = (explain(str(error), self.fusion, [*map(as_plain, flatten(inputs))]),)
 
     def _launch_on_gpu(self, inputs: Sequence[object], device: object) -> list[Any]:
         if self._on_gpu is None:
@@ -175,15 +181,18 @@ def check_arguments(fusion: Fusion, inputs: Sequence[object]) -> tuple[Argument,
     arguments = []
     for position, (value, argument) in enumerate(zip(fusion.inputs, described, strict=True)):
         if isinstance(value, TensorView):
-            wanted = f"{value.where} defines it as {_tensor_words(value.dtype, value.ndim)}"
+            wanted = _tensor_words(value.dtype, value.ndim)
             fits = isinstance(argument, TensorInfo) and (
                 (argument.dtype, len(argument.shape)) == (value.dtype, value.ndim)
             )
         else:
-            wanted = f"the fusion takes a number that {value.dtype.value} can hold"
+            wanted = f"a number that {value.dtype.value} can hold"
             fits = not isinstance(argument, TensorInfo | str) and _holds(value.dtype, argument)
         if isinstance(argument, str) or not fits:
-            raise InputError(f"Argument {position} is {_words(argument)}, but {wanted}.")
+            where = fusion.input_lines[position]
+            raise InputError(
+                f"Argument {position} is {_words(argument)}, but {where} defines it as {wanted}."
+            )
         arguments.append(argument)
     return tuple(arguments)
 
@@ -199,8 +208,8 @@ def _holds(dtype: DataType, number: complex) -> bool:
 def _count_message(fusion: Fusion, given: int) -> str:
     count = len(fusion.inputs)
     message = wrong_count(count, given)
-    if given < count and isinstance(missing := fusion.inputs[given], TensorView):
-        message += f" The first one missing is defined at {missing.where}."
+    if given < count:
+        message += f" The first one missing is defined at {fusion.input_lines[given]}."
     return message
 
 

@@ -20,6 +20,7 @@ from fuser.graphs import postorder
 from fuser.ir import nodes, sizes
 from fuser.ir.domains import AxisKind, Domain, IterDomain, Transform
 from fuser.ir.nodes import Check, Fusion, Operation, Result, TensorView, Value, Write
+from fuser.ir.rewrite import map_domain
 from fuser.ir.scalars import (
     FALSE,
     ONE,
@@ -61,11 +62,13 @@ class Builder:
         # A front end that knows the user's line better than the stack does sets this.
         self.line: SourceLine | None = None
         self.inputs: list[Value] = []
+        self.lookups: list[nodes.Lookup] = []
         self.results: list[Result] = []
         self.writes: list[Write] = []
         # How many offsets of the implicit random state one call uses up.
         self.random_draws = 0
         self._tensors: list[TensorView] = []
+        self._input_lines: list[SourceLine] = []
         self._checks: dict[Scalar, Check] = {}
         self._random_state: list[ScalarInput] = []
         self._evaluable: set[Scalar] = set()
@@ -116,7 +119,7 @@ class Builder:
 
     def _logs(self) -> tuple[list[Any] | dict[Scalar, Any], ...]:
         lists = self.inputs, self.results, self.writes, self._tensors, self._random_state
-        return (*lists, self._checks, self._non_negative)
+        return (*lists, self.lookups, self._input_lines, self._checks, self._non_negative)
 
     # Scalars
 
@@ -160,6 +163,7 @@ class Builder:
         self._count_op()
         value = ScalarInput(dtype, self._scalar_name(), len(self.inputs))
         self.inputs.append(value)
+        self._input_lines.append(self.where())
         return value
 
     def random_state(self) -> tuple[Scalar, Scalar]:
@@ -203,6 +207,21 @@ class Builder:
         self._tensors.append(tensor)
         return tensor
 
+    def stretchable(self, result: TensorView, operand: TensorView) -> TensorView:
+        """What an op has just made of `operand`, with axes that stretch if their size is 1."""
+
+        def loosened(axis: IterDomain) -> IterDomain:
+            is_open = axis in result.logical and known(axis.extent) is None
+            return dataclasses.replace(axis, kind=AxisKind.SYMBOLIC) if is_open else axis
+
+        if all(axis.kind is loosened(axis).kind for axis in result.logical):
+            return result
+        if result is operand:
+            result = self.tensor(nodes.RESHAPE, result.dtype, [result], self.like(result.logical))
+        result = dataclasses.replace(result, domain=map_domain(result.domain, loosened))
+        self._tensors[result.name] = result
+        return result
+
     def check_rank(self, rank: int) -> None:
         if rank > MAX_RANK:
             self.fail(f"a tensor has at most {MAX_RANK} axes, and this one would have {rank}.")
@@ -235,6 +254,7 @@ class Builder:
             )
         tensor = self.tensor(nodes.Input(position), dtype, (), axes)
         self.inputs.append(tensor)
+        self._input_lines.append(tensor.where)
         return tensor
 
     def promise_strides(self, x: TensorView, layout: Sequence[tuple[int, bool | None]]) -> None:
@@ -426,6 +446,8 @@ class Builder:
             tuple(dataclasses.replace(r, tensor=new[r.tensor.name]) for r in self.results),
             tuple(Write(new[w.tensor.name], new[w.target.name]) for w in self.writes),
             tuple(self._checks.values()),
+            input_lines=(*self._input_lines, *[self.where()] * len(hidden)),
+            lookups=tuple(each._replace(indices=new[each.indices.name]) for each in self.lookups),
         )
         used = set(fusion.tensors())
         return dataclasses.replace(fusion, unused=tuple(t for t in new if t not in used))

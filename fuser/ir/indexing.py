@@ -22,6 +22,7 @@ def take_along_axis(
         for number, pair in enumerate(zip(x.logical, index.logical, strict=True))
     ]
     _check_not_empty(b, op, x, dim, [axis.extent for axis in root])
+    note_lookup(b, op, index, x.shape[dim], dim)
     return b.tensor(nodes.Gather(dim, op), x.dtype, [x, index], root)
 
 
@@ -38,10 +39,9 @@ def take(b: Builder, x: TensorView, index: TensorView, dim: int, op: str = "take
     dim = b.dim(op, dim, x.ndim)
     if index.ndim == 0:
         return views.squeeze(b, take(b, x, b.with_rank(index, 1), dim, op), [dim])
-    last = dim + index.ndim - 1
     flags = [True] * dim + [False] * index.ndim + [True] * (x.ndim - dim - 1)
-    source = views.unsqueeze(b, x, range(dim, last))
-    return take_along_axis(b, source, b.broadcast(index, flags), last, op)
+    source = views.unsqueeze(b, x, range(dim + 1, dim + index.ndim))
+    return take_along_axis(b, source, b.broadcast(index, flags), dim, op)
 
 
 def select(b: Builder, x: TensorView, index: SizeLike, dim: int) -> TensorView:
@@ -79,9 +79,17 @@ def scatter(
         b.fail(f"{op}: the tensor is {x.dtype!r}, and the values are {values.dtype!r}.")
     _check_covers(b, op, x, index, [other for other in range(x.ndim) if other != dim])
     _check_not_empty(b, op, x, dim, list(index.shape))
+    note_lookup(b, op, index, x.shape[dim], dim)
     values = _cropped(b, op, values, index, list(range(index.ndim)))
     operation = nodes.Scatter(dim, accumulate, op)
     return b.tensor(operation, x.dtype, [x, index, values], b.like(x.logical))
+
+
+def note_lookup(
+    b: Builder, op: str, index: TensorView, size: Scalar, dim: int, wraps: bool = False
+) -> None:
+    """For the message about a bad index. A front end that changes indices notes them first."""
+    b.lookups.append(nodes.Lookup(index, size, dim, wraps, op, b.where()))
 
 
 def _as_index(b: Builder, op: str, x: TensorView, index: TensorView) -> TensorView:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
@@ -224,6 +225,17 @@ class Guard:
     reason: str
 
 
+class Lookup(NamedTuple):
+    """Indices as the user gave them. With `wraps`, negative ones count from the end."""
+
+    indices: TensorView
+    size: Scalar
+    dim: int
+    wraps: bool
+    op: str
+    where: SourceLine
+
+
 @dataclass(frozen=True, eq=False)
 class Fusion:
     inputs: tuple[Value, ...]
@@ -233,6 +245,9 @@ class Fusion:
     guards: tuple[Guard, ...] = ()
     # Ops that no output needs, until dead-code removal. Their sizes must agree all the same.
     unused: tuple[TensorView, ...] = ()
+    # Only for messages, about the fusion as it was built: passes leave these as they are.
+    input_lines: tuple[SourceLine, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
 
     def tensors(self) -> list[TensorView]:
         """Every tensor, inputs first, and each after its operands."""

@@ -315,5 +315,4 @@ _CALLS: dict[str, Callable[..., list[Array]]] = {
     "matmul": _matmul,
     "linear": _linear,
     "argsort": _argsort,
-    "concatenate": lambda *pieces, dim: [np.concatenate(pieces, dim)],
 }

@@ -17,9 +17,11 @@ from fuser.ir.scalars import (
     Constant,
     Number,
     Scalar,
+    ScalarInput,
     ScalarOp,
     apply,
     integer,
+    operands_of,
 )
 
 SizeLike = Scalar | int
@@ -109,6 +111,15 @@ def _chain(op: str, conditions: Iterable[Scalar], decisive: Scalar, neutral: Sca
 
 def is_empty(shape: Iterable[Scalar]) -> Scalar:
     return any_of(*(compute("eq", size, 0) for size in shape))
+
+
+def placeholder_test(size: Scalar) -> Scalar:
+    """Whether a size is an argument of -1, which asks for it to be worked out."""
+    return apply("eq", size, -1) if isinstance(size, ScalarInput) else FALSE
+
+
+def is_placeholder_test(condition: Scalar) -> bool:
+    return any(condition is placeholder_test(size) for size in operands_of(condition))
 
 
 def kind_of(extent: Scalar) -> AxisKind:

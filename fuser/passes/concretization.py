@@ -5,6 +5,7 @@ After:   T2[i1] = add(broadcast(squeeze(T0[i0])), T1[i1]);  guard i0 == 1
 Or:      T2[i1] = add(T0[i0], T1[i1]);  guard i0 != 1 or i1 == 1;  check i1 == i0
 
 The second guard fails only where stretching would help, so a plain mismatch reaches its check.
+A size that is passed in as -1, to be worked out, is decided and guarded in the same way.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from fuser.ir.nodes import Check, Expand, Fusion, Gather, Guard, Pointwise, Tens
 from fuser.ir.printer import op_name
 from fuser.ir.rewrite import axes_of, map_domain, rewrite, unused_names
 from fuser.ir.scalars import ONE, Scalar, apply, operands_of, rewriter
+from fuser.ir.sizes import is_placeholder_test
+from fuser.passes.overflow import forbid_overflow
 from fuser.passes.size_checks import require_equal_sizes
 
 
@@ -35,7 +38,7 @@ def concretize(fusion: Fusion, arguments: Sequence[Argument]) -> Fusion:
     )
     guards = [Guard(resolve(guard.condition), guard.reason) for guard in fusion.guards]
     fusion = replace(fusion, checks=checks, guards=(*guards, *concretizer.guards()))
-    return require_equal_sizes(fusion, concretizer.prover)
+    return forbid_overflow(require_equal_sizes(fusion, concretizer.prover))
 
 
 class _Concretizer:
@@ -70,6 +73,12 @@ class _Concretizer:
         return stretches
 
     def resolve(self, scalar: Scalar) -> Scalar:
+        if is_op(scalar, "where") and is_placeholder_test(operands_of(scalar)[0]):
+            test, inferred, given = operands_of(scalar)
+            holds = bool(self._evaluate(test))
+            condition = test if holds else apply("logical_not", test)
+            self._reasons[condition] = f"a size that is passed in is {'' if holds else 'not '}-1"
+            return inferred if holds else given
         if not is_op(scalar, "broadcast_size"):
             return scalar
         a, b = operands_of(scalar)

@@ -57,9 +57,9 @@ class _History:
         if other.axis in self._step and pairing.first.tensor in other.tensor.operands:
             other = self._step[other.axis].first
         sizes = (other.axis.extent, pairing.first.axis.extent)
-        first, second = (_literal(self._describe(member)) for member in (other, pairing.first))
+        first, second = (literal(self._describe(member)) for member in (other, pairing.first))
         message = (
-            _literal(f"{pairing.where}: sizes disagree in {pairing.op}: ")
+            literal(f"{pairing.where}: sizes disagree in {pairing.op}: ")
             + f"{first} has size {{0}}, but {second} has size {{1}}."
         )
         return Check(apply("eq", *sizes), message, sizes)
@@ -98,6 +98,6 @@ def _listed(items: list[str], backwards: bool = False) -> str:
     return ", ".join(reversed(shown) if backwards else shown)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """A message is a format string, and a path may hold braces."""
     return text.replace("{", "{{").replace("}", "}}")

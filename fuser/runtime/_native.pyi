@@ -46,6 +46,7 @@ class Launcher:
 
     If there is none, it calls `miss` with the flattened inputs. That must add one, or raise.
     A call that raises `signal` goes to `elsewhere(inputs, device)` instead.
+    If a variant raises `InputError`, `explain(error, inputs)` may reword it first.
     """
 
     def __new__(
@@ -53,6 +54,7 @@ class Launcher:
         miss: Callable[[tuple[object, ...]], None],
         signal: type[Exception] = ...,
         elsewhere: Callable[[Sequence[object], object], list[Any]] = ...,
+        explain: Callable[[Exception, Sequence[object]], None] = ...,
         /,
     ) -> Launcher: ...
     def __call__(self, inputs: Sequence[object], /, device: object = None) -> list[Any]: ...

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.runtime import _native
 from fuser.runtime.hooks import OnGpu
+from fuser.runtime.torch_tensors import as_numpy
 
 
 def flatten(inputs: Sequence[Any]) -> list[Any]:
@@ -23,6 +26,11 @@ def flatten(inputs: Sequence[Any]) -> list[Any]:
         else:
             flat.append(value)
     return flat
+
+
+def as_plain(value: Any) -> Any:
+    """An input as a NumPy array or a Python number."""
+    return value.item() if isinstance(value, np.generic) else as_numpy(value)
 
 
 def wrong_count(wanted: int, given: int) -> str:

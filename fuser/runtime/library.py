@@ -110,11 +110,6 @@ def _argsort(context: Context) -> None:
         out[...] = np.argsort(_widened(x), axis=dim, stable=True)
 
 
-def _concatenate(context: Context) -> None:
-    """Only `fuser.jit` makes this call, so the arrays are NumPy's."""
-    np.concatenate(context.operands, context.attrs.get("dim", int), out=context.results[0])
-
-
 def _numpy_product(out: Any, a: Any, b: Any, bias: Any = None) -> None:
     a, b = _widened(a), _widened(b)
     total = rows = out if out.dtype == a.dtype else np.empty(out.shape, a.dtype)
@@ -153,7 +148,7 @@ def _detached(tensor: Any) -> Any:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-_OWN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort, "concatenate": _concatenate}
+_OWN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort}
 for _name, _function in _OWN.items():
     registry.declare(_name)
     registry.register(_name, registry.Entry("python", None, _function))

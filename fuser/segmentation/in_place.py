@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 
 from fuser.analysis.indexing import is_unit
 from fuser.analysis.layout import same_strides
 from fuser.ir.nodes import Gather, Guard, Input, Scatter, TensorView
-from fuser.ir.scalars import FALSE, ZERO, Number, Overlap, Scalar, apply, fold
+from fuser.ir.scalars import ZERO
 from fuser.segmentation.anchors import Anchor, Read
 from fuser.segmentation.groups import Kind, alone
+from fuser.segmentation.overlaps import Evaluate, may_overlap
 from fuser.segmentation.segments import Segment, make_segment
 from fuser.segmentation.storage import Storage
 
-# Each call tests this many pairs of arguments for overlap at most. Past it, writes are staged.
-MAX_OVERLAP_TESTS = 4096
-
 
 def protect_readers(
-    segments: list[Segment], storage: Storage, evaluate: Callable[[Scalar], Number] | None
+    segments: list[Segment], storage: Storage, evaluate: Evaluate
 ) -> tuple[list[Segment], list[Guard]]:
     """Stage each unsafe write in a temporary, and copy it over after every other segment.
 
@@ -47,26 +44,9 @@ def protect_readers(
         and last_failure < last_use[write] >= last_use.get(inputs[target], -1)
         and _reads_in_step(segments[last_use[write]], write, inputs[target], storage)
     ]
-    guards = []
-    if len(direct) * len(inputs) > MAX_OVERLAP_TESTS:
-        direct = []
-    elif direct and len(inputs) > 1:
-        pairs = {
-            tuple(sorted((targets[write].position, other.position))): None
-            for write in direct
-            for other in inputs
-            if other is not targets[write]
-        }
-        overlap = fold("logical_or", (Overlap(FALSE.dtype, *pair) for pair in pairs), FALSE)
-        if evaluate is None:
-            direct = []
-        elif evaluate(overlap):
-            direct = []
-            guards.append(Guard(overlap, "a written argument overlaps another"))
-        else:
-            guards.append(
-                Guard(apply("logical_not", overlap), "no written argument overlaps another")
-            )
+    written = [inputs[targets[write]] for write in direct]
+    overlaps, guards = may_overlap(written, inputs.values(), evaluate, "another")
+    direct = [] if overlaps else direct
     staged = [_stage(write, storage) for write in storage.writes if write not in direct]
     return segments + staged, guards
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fuser.analysis.indexing import is_unit
 from fuser.analysis.layout import is_view
+from fuser.ir.evaluate_scalars import compute
 from fuser.ir.nodes import (
     BARRIER,
     RESHAPE,
@@ -19,12 +22,16 @@ from fuser.ir.nodes import (
     TensorView,
     View,
 )
+from fuser.ir.scalars import Constant, Scalar, ScalarOp, rewriter
+from fuser.ir.sizes import constant, known
 from fuser.ops.table import OPS
 
 # In the op table's units: up to here, computing a value again beats storing it.
 RECOMPUTE_COST = 8
-# From here, a value is not computed again for each row that it is broadcast over.
+# From here, a value is not computed again for each row that it is broadcast over, nor for
+# each index that gathers it.
 BROADCAST_COST = 14
+TYPICAL_SIZE = 1024
 MAX_INLINED_OPS = 64
 # Pads and cats nest tests in an index, and reshapes of permutes nest divisions.
 MAX_NESTING = 4
@@ -71,6 +78,8 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
     bases: dict[TensorView, TensorView] = {}
     prices: dict[TensorView, _Price] = {}
 
+    count = _typical_counts()
+
     def price(tensor: TensorView) -> _Price:
         base, inlined = bases[tensor], prices[tensor]
         if base not in chosen and not isinstance(base.op, Input):
@@ -86,6 +95,11 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
             cost, loads, _, _, epilogue = price(operand)
             if (cost and loads and epilogue) or (cost >= BROADCAST_COST and not innermost):
                 chosen.add(bases[operand])
+        if isinstance(tensor.op, Gather):
+            source = tensor.producers[0]
+            # A few reads, such as one label's from each row, cost less than the whole source.
+            if price(source).cost >= BROADCAST_COST and count(tensor) >= count(bases[source]):
+                chosen.add(bases[source])
         operands = {operand: price(operand) for operand in tensor.producers}
         whole = [p for operand, p in operands.items() if operand not in stretched]
         own = _Price(
@@ -108,6 +122,19 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
                 ops=behind.ops + 1, nesting=behind.nesting + _nesting(tensor)
             )
     return chosen
+
+
+def _typical_counts() -> Callable[[TensorView], int]:
+    """Make a function that counts a tensor's elements, as if every run-time size were alike."""
+
+    def guess(scalar: Scalar) -> Scalar:
+        if isinstance(scalar, ScalarOp):
+            values = [operand.value for operand in scalar.operands if isinstance(operand, Constant)]
+            return Constant(scalar.dtype, compute(scalar, values))
+        return scalar if isinstance(scalar, Constant) else constant(TYPICAL_SIZE, scalar.dtype)
+
+    typical = rewriter(guess)
+    return lambda tensor: math.prod(known(typical(size)) or 0 for size in tensor.shape)
 
 
 def _nesting(tensor: TensorView) -> int:

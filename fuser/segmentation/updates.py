@@ -14,14 +14,12 @@ from fuser.analysis.layout import Layout, dense_order, is_view, view_chain
 from fuser.ir.domains import Domain, IterDomain
 from fuser.ir.nodes import Call, Fusion, Gather, Guard, Input, Pointwise, Scatter, TensorView
 from fuser.ir.rewrite import rewrite, unused_names
-from fuser.ir.scalars import FALSE, Number, Overlap, Scalar, apply, fold
+from fuser.segmentation.overlaps import Evaluate, may_overlap
 from fuser.segmentation.storage import Storage
-
-Evaluate = Callable[[Scalar], Number]
 
 
 def place_updates(
-    fusion: Fusion, layouts: Mapping[TensorView, Layout], evaluate: Evaluate | None
+    fusion: Fusion, layouts: Mapping[TensorView, Layout], evaluate: Evaluate
 ) -> tuple[Fusion, Storage, list[Guard]]:
     """Without `evaluate`, the storage is safe whichever arguments overlap."""
     if not any(isinstance(t.op, Call) and t.op.aliases for t in fusion.tensors()):
@@ -93,7 +91,7 @@ def _direct_arguments(
     fusion: Fusion,
     readers: Counter[int],
     layouts: Mapping[TensorView, Layout],
-    evaluate: Evaluate | None,
+    evaluate: Evaluate,
 ) -> tuple[list[TensorView], list[Guard]]:
     """The arguments that a call may update where they are."""
     # A call that fails on an index leaves its arguments as they were.
@@ -117,19 +115,8 @@ def _direct_arguments(
         and dense_order(write.target.shape, layouts[write.target])
         == tuple(range(write.target.ndim))
     ]
-    positions = {tensor: fusion.inputs.index(tensor) for tensor in layouts}
-    pairs = {
-        (min(positions[a], positions[b]), max(positions[a], positions[b])): None
-        for a in direct
-        for b in layouts
-        if a is not b
-    }
-    if not pairs:
-        return direct, []
-    overlap = fold("logical_or", (Overlap(FALSE.dtype, *pair) for pair in pairs), FALSE)
-    if evaluate(overlap):
-        return [], [Guard(overlap, "an updated argument overlaps another")]
-    return direct, [Guard(apply("logical_not", overlap), "no updated argument overlaps another")]
+    overlaps, guards = may_overlap(direct, layouts, evaluate, "another")
+    return [] if overlaps else direct, guards
 
 
 def _with_copies(fusion: Fusion, is_private: Callable[[TensorView], bool]) -> Fusion:

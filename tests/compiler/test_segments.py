@@ -224,3 +224,26 @@ def test_one_row_of_fixed_length_is_one_launch(length):
     x = randn(1, length)
     assert len(compiled(fd, x).plan.steps) == 1
     assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8")))
+
+
+@pytest.mark.parametrize(("columns", "kernels"), [(1, 1), (45, 2)])
+def test_a_costly_source_of_a_gather_is_stored_unless_few_read_it(columns, kernels):
+    index = np.random.default_rng(0).integers(0, 45, (45, columns))
+    fd = define(lambda ops, x, i: ops.take_along_axis(ops.tanh(ops.exp(x)), i, 1), X, index)
+    assert len(compiled(fd, X, index).kernels) == kernels
+    expected = np.take_along_axis(np.tanh(np.exp(X.astype("f8"))), index, 1)
+    assert_close(fd.execute([X, index])[0], expected)
+
+
+def test_a_returned_view_shows_the_old_contents_of_an_input_that_overlaps_a_written_one():
+    with FusionDefinition() as fd:
+        x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+        fd.add_output(x + 1.0, x)
+        fd.add_output(fd.ops.permute(y, [1, 0]))
+        fd.add_output(y)
+    for overlaps in (False, True, False):
+        x = X.copy()
+        y = x if overlaps else X.copy()
+        view, same = fd.execute([x, y])
+        np.testing.assert_array_equal([x, view, same], [X + 1, X.T, X])
+        assert np.shares_memory(view, y) != overlaps

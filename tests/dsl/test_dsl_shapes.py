@@ -56,7 +56,8 @@ def test_subscripts():
 
 def test_slices_that_need_no_clamp_have_none():
     x = counting(4, 6)
-    assert result_of(lambda ops, x: ops.slice(x, [0, 0], [x.size(0), 2**63 - 1]), x).name == 0
+    whole = result_of(lambda ops, x: ops.slice(x, [0, 0], [x.size(0), 2**63 - 1]), x)
+    assert not whole.domain.transforms
     programs = {
         "i2": lambda ops, x, n: ops.slice(x, [0, 0], [x.size(0), n], manual_normalization=1),
         "i1": lambda ops, x, n: x[:, ::-1],
@@ -126,7 +127,7 @@ def test_reshape_is_decomposed_symbolically():
     assert heads.logical[:2] == heads.root[:2] and len(heads.domain.transforms) == 1
 
 
-@pytest.mark.parametrize("shape", [(5, 2), (-1, 3), (-2, -3), (2**62 + 1, 12), (0, 0)])
+@pytest.mark.parametrize("shape", [(5, 2), (-1, 5), (-2, -3), (2**62 + 1, 12), (0, 0)])
 def test_a_run_time_shape_must_hold_the_elements(shape):
     x = counting(12)
     with pytest.raises(InputError, match=r"test_dsl_shapes\.py:\d+: reshape"):

@@ -201,7 +201,7 @@ def test_custom_op_under_an_odd_name(built, same):
         ("columns", [floats(2), 1], InputError, "dtype float32 and rank 2"),
         ("columns", [floats(2, 2), 128], InputError, "a number that int8 can hold"),
         ("columns", [floats(2, 2), 1.0], InputError, "a number that int8 can hold"),
-        ("noise", [2**62], MemoryError, "overflows"),
+        ("noise", [2**62], InputError, "overflows"),
         ("noise", [-1], InputError, "cannot be -1"),
         (ODD, [floats(8)[::2]], InputError, "no fallback"),
         ("other", [], FuserError, "no fusion named 'other', only 'columns'"),

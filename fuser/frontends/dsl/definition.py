@@ -11,6 +11,7 @@ from fuser.executable import Executable, describe
 from fuser.frontends.dsl.boundary import Boundary
 from fuser.frontends.dsl.errors import EmptyFusionError, NoSavedInputsError
 from fuser.frontends.dsl.graph import Graph
+from fuser.frontends.dsl.module import open_definitions
 from fuser.frontends.dsl.recording import attached, detached
 from fuser.frontends.dsl.repro import repro_script
 from fuser.frontends.dsl.sources import Sources, example_source
@@ -49,11 +50,13 @@ class FusionDefinition(Boundary, Sources):
 
     def __enter__(self) -> Self:
         self._recording.is_open = True
+        open_definitions.set((*open_definitions.get(), self.ops))
         self._executable = self._launch = None
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._recording.is_open = False
+        open_definitions.set(tuple(ops for ops in open_definitions.get() if ops is not self.ops))
 
     def definition(self) -> None:
         """A subclass may record its graph here. It is called when the graph is first needed."""

@@ -8,10 +8,10 @@ from typing import Any
 from fuser.frontends.dsl.base import OpsBase, op
 from fuser.frontends.dsl.recording import recorded
 from fuser.frontends.dsl.values import Operand, Scalar, Size, TensorView, Vector
-from fuser.ir import composites, indexing, nodes, sizes, views
+from fuser.ir import composites, indexing, nodes, scalars, sizes, views
 from fuser.ir.domains import AxisKind, Resize
 from fuser.ir.reshape import reshape
-from fuser.ir.scalars import ZERO
+from fuser.ir.scalars import FALSE, ZERO, apply
 from fuser.ir.sizes import SizeLike, known
 from fuser.ir.views import Range
 
@@ -42,8 +42,32 @@ class ShapeOps(OpsBase):
         flags = [self._flag(name, flag) for flag in self._list(name, is_broadcast_dim)]
         return self._new_tensor(self._builder.broadcast(self._tensor(name, arg), flags))
 
+    def _may_be_left_out(self, size: SizeLike) -> scalars.Scalar:
+        """Whether a size is passed as -1 at run time."""
+        size = sizes.as_scalar(size)
+        return FALSE if self._builder.is_non_negative(size) else sizes.placeholder_test(size)
+
+    def _inferred(self, x: nodes.TensorView, shape: list[SizeLike]) -> list[SizeLike]:
+        """A shape for `x`, in which any one argument may be -1."""
+        if -1 in map(known, shape):
+            return shape
+        given, inferred = [sizes.as_scalar(size) for size in shape], list(shape)
+        for dim, size in enumerate(given):
+            if (test := self._may_be_left_out(size)) is not FALSE:
+                others = sizes.product(given[:dim] + given[dim + 1 :])
+                self._builder.check(
+                    sizes.any_of(apply("logical_not", test), sizes.compute("gt", others, 0)),
+                    "reshape: only one size can be -1, and then no other can be 0.",
+                )
+                share = apply("ceildiv", sizes.product(x.shape), others)
+                inferred[dim] = apply("where", test, share, size)
+        return inferred
+
     def _expand(self, name: str, x: nodes.TensorView, shape: list[SizeLike]) -> TensorView:
         wanted = [None if known(size) == -1 else size for size in shape]
+        for dim, kept in zip(range(-1, -len(shape) - 1, -1), reversed(x.shape), strict=False):
+            if (test := self._may_be_left_out(shape[dim])) is not FALSE:
+                wanted[dim] = apply("where", test, kept, shape[dim])
         return self._new_tensor(views.expand(self._builder, x, wanted, name))
 
     @op
@@ -68,9 +92,10 @@ class ShapeOps(OpsBase):
 
     @op
     def reshape(self, arg: TensorView, new_shape: Sequence[Size]) -> TensorView:
-        """In row-major order. One size may be the constant -1."""
-        x, shape = self._tensor("reshape", arg), self._shape("reshape", new_shape)
-        return self._new_tensor(reshape(self._builder, x, shape))
+        """In row-major order. One size may be -1."""
+        b, x = self._builder, self._tensor("reshape", arg)
+        shape = self._inferred(x, self._shape("reshape", new_shape))
+        return self._new_tensor(b.stretchable(reshape(b, x, shape), x))
 
     @op
     def permute(self, arg: TensorView, dims: Sequence[int]) -> TensorView:
@@ -126,7 +151,7 @@ class ShapeOps(OpsBase):
             if stop is not None and stop < start:
                 b.fail(f"slice: the end on axis {dim} is {stop}, before the start, {start}.")
         in_range = self._flag("slice", manual_normalization)
-        return self._new_tensor(views.slice_axes(b, x, ranges, in_range))
+        return self._new_tensor(b.stretchable(views.slice_axes(b, x, ranges, in_range), x))
 
     @op
     def _subscript(self, arg: TensorView, *key: Any) -> TensorView:
@@ -158,7 +183,8 @@ class ShapeOps(OpsBase):
         if fill.dtype.category is not x.dtype.category:
             b.fail(f"pad: a value of {fill.dtype!r} cannot fill a tensor of {x.dtype!r}.")
         pairs = enumerate(zip(widths[::2], widths[1::2], strict=True), 1)
-        return self._new_copy(views.pad(b, x, {-back: pair for back, pair in pairs}, fill), x)
+        padded = views.pad(b, x, {-back: pair for back, pair in pairs}, fill)
+        return self._new_tensor(b.stretchable(b.pointwise("set", x) if padded is x else padded, x))
 
     @op
     def cat(

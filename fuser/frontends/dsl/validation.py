@@ -16,6 +16,7 @@ from fuser.ir import nodes, reference
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion, Result, TensorView
 from fuser.ir.scalars import Scalar
+from fuser.runtime.inputs import as_plain
 from fuser.runtime.torch_tensors import as_numpy
 
 # The tolerance where nothing is reduced, and the absolute one for two million reduced elements.
@@ -48,7 +49,7 @@ def validate(
             tensors.append(write.tensor)
             names.append(f"Argument {write.target.op.position}, which is written,")
         pure = dataclasses.replace(fusion, results=tuple(map(Result, tensors)), writes=())
-        references = reference.evaluate(pure, [_plain(value) for value in inputs])
+        references = reference.evaluate(pure, [*map(as_plain, inputs)])
     elif len(references) != len(tensors):
         raise ValidationError(f"There are {len(references)} references for {len(tensors)} outputs.")
     outputs = run(inputs)
@@ -56,10 +57,6 @@ def validate(
     for name, tensor, got, want in zip(names, tensors, outputs + written, references, strict=True):
         _compare(name, as_numpy(got), np.asarray(as_numpy(want)), tensor, *histories[tensor])
     return outputs
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else as_numpy(value)
 
 
 def _histories(

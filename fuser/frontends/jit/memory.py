@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser.frontends.jit import windows
 from fuser.frontends.jit.script import Slot
 from fuser.frontends.jit.trace import NumPyArray, current, refuse
 from fuser.frontends.jit.windows import WHOLE, Position, Subscript, Window
-from fuser.ir import library, nodes, sizes, views
+from fuser.ir import nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import integer
 from fuser.ir.views import Range
-
-# A kernel has code for each piece that it joins. More pieces than this are copied by a library.
-MAX_FUSED_PIECES = 16
 
 _AMBIGUOUS = (
     "this array shares memory with a reshape only for some strides, and one of the two is "
@@ -129,13 +125,6 @@ class Memory:
             self._patches[window] = self.written[window] = stored(value)
 
 
-def concatenated(b: Builder, pieces: Sequence[TensorView], dim: int) -> TensorView:
-    if len(pieces) <= MAX_FUSED_PIECES:
-        return views.cat(b, pieces, dim)
-    shape = views.cat(b, pieces, dim).shape
-    return library.call(b, "concatenate", pieces, [(pieces[0].dtype, shape)], {"dim": dim})[0]
-
-
 Patch = tuple[Window, TensorView]
 
 
@@ -168,7 +157,7 @@ def _joined(b: Builder, run: list[Patch]) -> Patch:
         return run[0]
     rows = {row: value for window, value in run if (row := _row_of(window))}
     (dim, first), (_, last) = min(rows), max(rows)
-    value = concatenated(b, [views.unsqueeze(b, rows[row], [dim]) for row in sorted(rows)], dim)
+    value = views.cat(b, [views.unsqueeze(b, rows[row], [dim]) for row in sorted(rows)], dim)
     entries: list[Range | Position] = [WHOLE] * value.ndim
     entries[dim] = Range(integer(first), integer(last + 1), sizes.as_scalar(1))
     return (Subscript(tuple(entries)),), value

@@ -12,7 +12,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
-from fuser.frontends.jit.memory import concatenated
 from fuser.frontends.jit.numbers import as_size, fixed, is_number
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.subscripts import with_new_axes
@@ -170,7 +169,7 @@ def _concatenate(given: Any, axis: Any = 0, out: Any = None, *, dtype: Any = Non
     if dtype is None:
         dtype = np.result_type(*dict.fromkeys(piece.dtype for piece in pieces))
     dim = _axis(axis, pieces[0].ndim)
-    joined = concatenated(current().b, [convert(piece, dtype) for piece in pieces], dim)
+    joined = views.cat(current().b, [convert(piece, dtype) for piece in pieces], dim)
     return store(Array(joined, arrays.common_order(pieces, joined.ndim)), out)
 
 

@@ -139,14 +139,15 @@ class _Lookup(NamedTuple):
         return reshape(current().b, self.source.read(), [*shape[: self.dim], whole, *shape[end:]])
 
 
-def _wrapped(index: Any, size: Scalar) -> Any:
+def _wrapped(name: str, index: Any, size: Scalar, dim: int) -> Any:
     position = convert(index, np.int64)
+    indexing.note_lookup(current().b, name, as_tensor(position), size, dim, wraps=True)
     if as_array(index).dtype.kind == "u":
         return position
     return op("where", op("lt", position, 0), op("add", position, size), position)
 
 
-def _lookup(x: Array, entries: list[Any]) -> _Lookup:
+def _lookup(name: str, x: Array, entries: list[Any]) -> _Lookup:
     places = [n for n, e in enumerate(entries) if type(e) is Array or is_number(e)]
     view = _basic(x, [slice(None) if n in places else e for n, e in enumerate(entries)])
     dims = [n - sum(e is ... for e in entries[:n]) for n in places]
@@ -155,7 +156,10 @@ def _lookup(x: Array, entries: list[Any]) -> _Lookup:
         first = 0
         view = as_array(np.transpose(view, dims + [d for d in range(view.ndim) if d not in dims]))
     extents = view.extents[first : first + len(dims)]
-    index, *others = (_wrapped(entries[n], size) for n, size in zip(places, extents, strict=True))
+    index, *others = (
+        _wrapped(name, entries[n], size, sum(e is not None and e is not ... for e in entries[:n]))
+        for n, size in zip(places, extents, strict=True)
+    )
     for position, size in zip(others, extents[1:], strict=True):
         # An index that is out of range on one axis must not land on another row.
         valid = op("logical_and", op("ge", position, 0), op("lt", position, size))
@@ -167,7 +171,7 @@ def _lookup(x: Array, entries: list[Any]) -> _Lookup:
 def _getitem(x: Array, key: Any) -> Array:
     entries = _without_masks(x, _entries(x, key))
     if any(type(entry) is Array for entry in entries):
-        found = _lookup(x, entries)
+        found = _lookup("indexing", x, entries)
         taken = indexing.take(current().b, found.merged(), found.positions, found.dim, "indexing")
         array = arrays.result(taken)
         array.is_dense = found.dim == 0 and found.source.is_row_major
@@ -205,7 +209,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
 
 def _scatter(x: Array, entries: list[Any], values: TensorView, accumulate: bool) -> None:
     b = current().b
-    found = _lookup(x, _without_masks(x, entries))
+    found = _lookup("assignment", x, _without_masks(x, entries))
     base, index, dim = found.merged(), found.positions, found.dim
     before, after = base.shape[:dim], base.shape[dim + 1 :]
     shape = [*before, *index.shape, *after]
@@ -244,5 +248,5 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
     if as_array(indices).dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")
     dim = normalize_axis_index(operator.index(axis), x.ndim)
-    index = _wrapped(as_array(indices), x.extents[dim])
+    index = _wrapped("take_along_axis", as_array(indices), x.extents[dim], dim)
     return Array(indexing.take_along_axis(current().b, x.read(), index, dim))

@@ -6,6 +6,7 @@ typedef struct {
     vectorcallfunc vectorcall;
     PyObject *miss;
     PyObject *signal, *elsewhere;  // an exception, and what runs the calls that raise it
+    PyObject *explain;  // may reword the InputError of a call that ran
     PyObject *variants;  // a list that only grows, with the last one used in front
 } Launcher;
 
@@ -43,13 +44,29 @@ static int select_device(PyObject *device, Arguments *arguments) {
     return none ? 0 : -1;
 }
 
+static void explain_error(Launcher *self, PyObject *inputs) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *none = PyObject_CallFunctionObjArgs(self->explain, error, inputs, NULL);
+    if (none) {
+        Py_DECREF(none);
+        PyErr_Restore(type, error, traceback);
+        return;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+}
+
 static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, bool may_miss) {
     Arguments arguments;
     PyObject *results = NULL;
-    bool retry = false;
+    bool retry = false, ran = false;
     if (read_arguments(inputs, &arguments) == 0 &&
         (device == Py_None || select_device(device, &arguments) == 0)) {
         Variant *variant = find_variant(self, &arguments);
+        ran = variant != NULL;
         if (variant) results = run_variant(variant, &arguments);
         else if (may_miss) retry = report_miss(self, &arguments) == 0;
         else PyErr_SetString(InternalError, "No variant serves this call, even after compiling.");
@@ -59,6 +76,8 @@ static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, bool
         PyErr_Clear();
         return PyObject_CallFunctionObjArgs(self->elsewhere, inputs, device, NULL);
     }
+    if (!results && ran && self->explain && PyErr_ExceptionMatches(InputError))
+        explain_error(self, inputs);
     // Python code has run for a long time, so the arguments are read afresh.
     return retry ? launch(self, inputs, device, false) : results;
 }
@@ -76,14 +95,15 @@ static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t fla
 }
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *miss, *signal = NULL, *elsewhere = NULL;
-    if (!PyArg_ParseTuple(args, "O|OO", &miss, &signal, &elsewhere)) return NULL;
+    PyObject *miss, *signal = NULL, *elsewhere = NULL, *explain = NULL;
+    if (!PyArg_ParseTuple(args, "O|OOO", &miss, &signal, &elsewhere, &explain)) return NULL;
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = launcher_call;
     self->miss = Py_NewRef(miss);
     self->signal = Py_XNewRef(signal);
     self->elsewhere = Py_XNewRef(elsewhere);
+    self->explain = Py_XNewRef(explain);
     if (!(self->variants = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -92,6 +112,7 @@ static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
     Py_VISIT(self->miss);
     Py_VISIT(self->signal);
     Py_VISIT(self->elsewhere);
+    Py_VISIT(self->explain);
     Py_VISIT(self->variants);
     return 0;
 }
@@ -99,6 +120,7 @@ static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
 static int launcher_clear(Launcher *self) {
     Py_XSETREF(self->miss, Py_NewRef(Py_None));
     Py_CLEAR(self->elsewhere);
+    Py_CLEAR(self->explain);
     return 0;
 }
 
@@ -107,6 +129,7 @@ static void launcher_dealloc(Launcher *self) {
     Py_XDECREF(self->miss);
     Py_XDECREF(self->signal);
     Py_XDECREF(self->elsewhere);
+    Py_XDECREF(self->explain);
     Py_XDECREF(self->variants);
     Py_TYPE(self)->tp_free(self);
 }

@@ -48,6 +48,7 @@ def index(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> Te
     flat: Term | None = None
     for dim, index in given.items():
         at, size = site.term(index, DataType.Int), Term(b, x.shape[dim])
+        indexing.note_lookup(b, "index", index, x.shape[dim], dim, wraps=True)
         at = (at < 0).choose(at + size, at)
         if flat is not None:
             # Out of range on one axis must not land in range on the merged one.
