@@ -10,7 +10,7 @@ setup(
     package_dir={"fuser": "fuser", "fuser.codegen_templates": "codegen_templates"},
     include_package_data=False,
     package_data={"": ["**/*"]},
-    exclude_package_data={"": ["*.pyc", "*.so", "*.c", "*.h"]},
+    exclude_package_data={"": ["*.pyc", "*.so", "*native/*"]},
     ext_modules=[
         Extension(
             "fuser.runtime._native",

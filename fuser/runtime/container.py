@@ -21,6 +21,11 @@ def cpu_quota() -> int:
     return min(shares, default=0)
 
 
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0))
+    return min(cpus, cpu_quota() or cpus)
+
+
 def memory_bytes() -> int:
     """The most memory that this process can have."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

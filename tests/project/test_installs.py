@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from try_versions import copy_of_checkout
 
 pytest.importorskip("build")
 
@@ -45,12 +46,7 @@ def repository(tmp_path):
     """The working tree as a commit of it would be, with nothing built."""
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("needs a git checkout")
-    copy = tmp_path / "repository"
-    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    for name in listed.split("\0"):
-        if (ROOT / name).is_file():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, copy / name)
+    copy = copy_of_checkout(tmp_path / "repository")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in ["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]:
         run("git", *command, cwd=copy)
@@ -73,7 +69,8 @@ def test_install_works_outside_the_checkout(kind, repository, tmp_path):
     templates = data_files(repository / "codegen_templates")
     assert data_files(target / "fuser" / "codegen_templates") == templates
     wanted = {path for path in data_files(repository / "fuser") if "native" not in path.parts}
-    assert wanted <= data_files(target / "fuser")
+    shipped = data_files(target / "fuser") - {"codegen_templates" / path for path in templates}
+    assert Path("py.typed") in shipped and shipped == wanted
     shutil.rmtree(repository)
     environment = {**os.environ, "PYTHONPATH": str(target), "FUSER_CACHE_DIR": str(tmp_path / "c")}
     run(sys.executable, "-c", SCRIPT, target, cwd=tmp_path, env=environment)
