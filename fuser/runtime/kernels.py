@@ -13,7 +13,7 @@ from pathlib import Path
 from fuser import settings
 from fuser.errors import ToolchainError
 from fuser.plan import Source
-from fuser.runtime import _native, locks, statistics
+from fuser.runtime import _native, container, locks, statistics
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.toolchain import Toolchain
 
@@ -91,7 +91,7 @@ def _compile(
     with locks.no_fork:
         from fuser.runtime.compiler import compile_library
 
-    cores = len(os.sched_getaffinity(0))
+    cores = container.usable_cpus()
     allowed = min(cores, settings.num_threads() or settings.openmp_threads() or cores)
     binary = compile_library(source, toolchain, processes=allowed // sources)
     statistics.count_compilation()
@@ -117,7 +117,7 @@ def _run_in_parallel(function: Callable[[str], None], keys: list[str]) -> None:
         except BaseException as error:
             errors.append(error)
 
-    count = min(len(keys), len(os.sched_getaffinity(0)))
+    count = min(len(keys), container.usable_cpus()) if keys else 0
     threads = [threading.Thread(target=work, name="fuser-compile") for _ in range(count - 1)]
     for thread in threads:
         thread.start()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, FuserError
+from fuser.runtime.container import usable_cpus
 from fuser.runtime.custom.sizes import Size
 from fuser.targets import Cpu, Gpu, Target
 
@@ -70,7 +70,7 @@ def describe_device(target: Target) -> CpuDevice | Gpu:
         for size in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
         if size.with_name("type").read_text().strip() != "Instruction"
     ]
-    return CpuDevice(target.isa, target.vector_bytes, len(os.sched_getaffinity(0)), tuple(caches))
+    return CpuDevice(target.isa, target.vector_bytes, usable_cpus(), tuple(caches))
 
 
 class Context(NamedTuple):
