@@ -356,6 +356,13 @@ def test_an_edit_to_a_file_is_seen_in_the_same_process(tmp_path):
         assert fd.execute([floats(1)])[0] == value
 
 
+def test_a_file_saved_on_windows(tmp_path):
+    op, body = unary(), tmp_path / "body.c"
+    body.write_bytes("y[0] = \\\r\n    7;  // Größe\r\n".encode("utf-8-sig"))
+    op.register("c")(lambda ctx: ctx.kernel(body))
+    assert op(floats(1)) == 7
+
+
 def test_numpy_numbers_serve_as_values():
     op, values = unary(), {"a": np.float32(0.5), "n": np.int32(3)}
     op.register("c")(lambda ctx: ctx.kernel("y[0] = a * n;", tasks=np.int64(1), values=values))

@@ -68,7 +68,7 @@ def located(text: Text, handler: Callable[..., Any], label: str) -> str:
     if isinstance(text, str):
         path, line = _find(text, handler) or (f"<{label}>", 1)
     else:
-        path, line, text = os.path.abspath(text), 1, Path(text).read_text("utf-8")
+        path, line, text = os.path.abspath(text), 1, _read(text)
         _files.setdefault(label, {}).setdefault(path, text)
     if _OWN_HEADER.search(text):
         raise DefinitionError(
@@ -82,12 +82,16 @@ def located(text: Text, handler: Callable[..., Any], label: str) -> str:
 def forget_if_edited(op: str) -> bool:
     """Whether a file of the op's source has changed since a handler gave it. It says so once."""
     try:
-        edited = any(Path(p).read_text("utf-8") != text for p, text in _files.get(op, {}).items())
+        edited = any(_read(p) != text for p, text in _files.get(op, {}).items())
     except (OSError, ValueError):
         edited = True
     if edited:
         _files.pop(op, None)
     return edited
+
+
+def _read(path: Text) -> str:
+    return Path(path).read_text("utf-8-sig")
 
 
 def _find(text: str, handler: Callable[..., Any]) -> tuple[str, int] | None:
