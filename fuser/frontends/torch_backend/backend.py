@@ -18,6 +18,7 @@ from fuser.executable import Executable
 from fuser.frontends.torch_backend.decompositions import decompositions
 from fuser.frontends.torch_backend.fakes import fake, hint
 from fuser.frontends.torch_backend.partition import partition
+from fuser.frontends.torch_backend.products import choose_products
 from fuser.frontends.torch_backend.report import GraphReport, make_report
 from fuser.frontends.torch_backend.support import find_support
 from fuser.frontends.torch_backend.tidying import tidy
@@ -60,6 +61,7 @@ def compile_graph(
 ) -> Callable[[list[Any]], Any]:
     support = find_support(module.graph)
     tidy(module.graph, support)
+    choose_products(module.graph, support)
     steps = partition(module.graph, support)
     executables = _compile_regions([step for step in steps if isinstance(step, Region)])
     # Dynamo guards what a forward graph takes. Saved tensors are as their ops left them.

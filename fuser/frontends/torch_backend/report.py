@@ -59,13 +59,14 @@ def make_report(
     kind: str, support: Support, steps: Sequence[Step], distinct: int, source: str
 ) -> GraphReport:
     regions = [step for step in steps if isinstance(step, Region)]
-    fused = sum(support.is_computed(node) and not fakes.is_getitem(node) for node in support.kinds)
+    computed = filter(support.is_computed, support.kinds)
+    fused = sum(not fakes.is_getitem(node) and node not in support.parts for node in computed)
     fused += sum(len(region.writes) for region in regions)
     counts: Counter[tuple[str, str]] = Counter()
     places: dict[tuple[str, str], str | None] = {}
     for step in steps:
         if isinstance(step, Node) and step in support.reasons:
-            key = _name(step), support.reasons[step]
+            key = _name(support.parts.get(step, step)), support.reasons[step]
             counts[key] += 1
             line = fakes.user_line(step)
             places.setdefault(key, None if line is fakes.NO_LINE else str(line))

@@ -14,12 +14,12 @@ from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, fake, hin
 from fuser.frontends.torch_backend.rules import RULES, Kind, UnsupportedError
 from fuser.frontends.torch_backend.translation import Region, signature, translate
 
-_LIBRARIES = {
-    "a matrix product": ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"),
-    "a convolution": ("convolution", "convolution_backward"),
-    "only an allocation": ("empty", "empty_like", "empty_strided", "new_empty"),
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_linear_pointwise")
+_REASONS = {
+    **dict.fromkeys(_PRODUCTS, "a matrix product"),
+    **dict.fromkeys(("convolution", "convolution_backward"), "a convolution"),
+    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), "only an allocation"),
 }
-_LIBRARY_OF = {f"aten::{op}": reason for reason, ops in _LIBRARIES.items() for op in ops}
 
 
 @dataclass
@@ -27,6 +27,10 @@ class Support:
     kinds: dict[Node, Kind] = field(default_factory=dict)
     # For each op that stays, other than arithmetic on sizes.
     reasons: dict[Node, str] = field(default_factory=dict)
+    # Ops that we added, and the op of the user's that each helps to compute.
+    parts: dict[Node, Node] = field(default_factory=dict)
+    # Ops of ours that end a fusion: their readers get them from memory.
+    stored: set[Node] = field(default_factory=set)
 
     def is_repeated(self, node: Node) -> bool:
         return node in self.kinds and self.kinds[node].is_repeated
@@ -39,8 +43,18 @@ def mutates(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def _name(node: Node) -> str:
+    """Of one of PyTorch's own ops, with no namespace or overload."""
+    namespace, _, rest = str(node.target).partition(".")
+    return rest.partition(".")[0] if namespace in ("aten", "mkldnn") else ""
+
+
+def is_product(node: Node) -> bool:
+    return _name(node) in _PRODUCTS
+
+
 def is_attention(node: Node) -> bool:
-    return str(node.target).startswith("aten._scaled_dot_product")
+    return _name(node).startswith("_scaled_dot_product")
 
 
 def _is_random(node: Node) -> bool:
@@ -76,7 +90,7 @@ def _missing_rule(node: Node) -> str | None:
         return "it draws from PyTorch's generator"
     if mutates(node):
         return "it changes an input that something else reads or computes"
-    return _LIBRARY_OF.get(node.target._schema.name, "fuser has no rule for it")
+    return _REASONS.get(_name(node), "fuser has no rule for it")
 
 
 def _unreadable(node: Node) -> str | None:

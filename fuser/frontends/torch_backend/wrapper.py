@@ -15,14 +15,14 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import expression, fake
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.rules import Kind
-from fuser.frontends.torch_backend.support import Support, is_attention
+from fuser.frontends.torch_backend.support import Support, is_attention, is_product
 from fuser.frontends.torch_backend.translation import Region
 from fuser.graphs import postorder
 
 aten = torch.ops.aten
 
-# Their own bindings are quicker to call than `torch.ops`, and their results are row-major.
-_PRODUCTS: dict[Any, Callable[..., Any]] = {
+# Their own bindings are quicker to call than `torch.ops`.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
@@ -166,14 +166,14 @@ class _Writer:
         if fakes.is_getitem(node):
             call = "{}[{}]".format(*arguments)
         else:
-            function = _PRODUCTS.get(node.target, node.target)
+            function = _BINDINGS.get(node.target, node.target)
             name = getattr(function, "__name__", "function").partition(".")[0]
             if type(function) is torch._ops.OpOverload:
                 function = function._op  # what its `__call__` passes everything on to
             arguments += [f"{key}={self._text(value)}" for key, value in node.kwargs.items()]
             call = f"{self._global(function, name)}({', '.join(arguments)})"
         self._emit(f"{self._define(node)} = {call}")
-        if node.target in _PRODUCTS:
+        if is_product(node):
             self._exact.add(node)
         elif fakes.is_getitem(node) and is_attention(fakes.source(node)) and node.args[1] == 0:
             self._require_layout(node)

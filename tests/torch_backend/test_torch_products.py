@@ -1,0 +1,187 @@
+"""Whichever form of a matrix product is the fastest, it gives eager's result."""
+
+import itertools
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fuser
+from fuser.frontends.torch_backend import products
+from fuser.frontends.torch_backend.products import forms, timing
+from tests.torch_backend.harness import assert_matches, check, compiled, stayed
+
+pytestmark = pytest.mark.usefixtures("evaluated")
+
+NAMES = ["eager, swapped", "oneDNN", "oneDNN, swapped", "split depth", "split columns"]
+DECODE_STEP = forms.Product(torch.float32, 1, 512, 1024, True, False, True, True)
+
+
+@pytest.fixture(autouse=True)
+def _two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def prefer(monkeypatch):
+    """Has a form win wherever it applies, however small the product. Gives a list of its wins."""
+
+    def prefer(name):
+        wins = []
+
+        def fastest(_, product):
+            found = [form for form in forms.forms_for(product) if form.name == name]
+            wins.extend(found)
+            return found[0] if found else forms.EAGER
+
+        if "oneDNN" in name and not torch.backends.mkldnn.is_available():
+            pytest.skip("this PyTorch has no oneDNN")
+        monkeypatch.setattr(products, "_SMALL", 1)
+        monkeypatch.setattr(timing.Timer, "fastest", fastest)
+        return wins
+
+    return prefer
+
+
+def matrix(rows, columns, transposed):
+    return torch.randn(columns, rows).t() if transposed else torch.randn(rows, columns)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_layout(name, prefer):
+    wins = prefer(name)
+    xs = [matrix(1, 6, False), matrix(3, 6, False), matrix(3, 6, True), torch.randn(20, 9)[:, 2:8]]
+    ws = [matrix(6, 10, False), matrix(6, 10, True), matrix(6, 7, True), matrix(6, 1, True)]
+
+    def function(xs, ws, bias):
+        pairs = list(itertools.product(xs, ws))
+        return [x @ w for x, w in pairs], [torch.addmm(bias[: w.shape[1]], x, w) for x, w in pairs]
+
+    report = check(function, xs, ws, torch.randn(10))
+    assert wins
+    # The report speaks of the user's ops.
+    assert report.fused == 0
+    assert {each.op: each.calls for each in report.stayed} == {"aten.mm": 16, "aten.addmm": 16}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_training_sees_changed_weights(name, prefer):
+    def gradients(function):
+        y = function(x, w)
+        return y, torch.autograd.grad(y.relu_().sum(), [x, w])
+
+    def function(x, w):
+        return F.linear(F.linear(x, w).tanh() @ w, w)
+
+    wins = prefer(name)
+    x, w = torch.randn(1, 6, requires_grad=True), torch.randn(8, 6, requires_grad=True)
+    ours, _ = compiled(function)
+    for _ in range(2):
+        torch.testing.assert_close(gradients(ours), gradients(function))
+        w.data.mul_(-0.5)  # this leaves no trace in the tensor's version
+    assert wins
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_activation_between_products_is_not_transposed(dynamic, prefer):
+    def function(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down).softmax(-1)
+
+    prefer("eager, swapped")
+    ours, reports = compiled(function, dynamic=dynamic)
+    weights = torch.randn(8, 6), torch.randn(8, 6), torch.randn(4, 8) / 8
+    for x in [torch.randn(2, 5, 6), torch.randn(3, 7, 6)][: 1 + dynamic]:
+        assert_matches(ours(x, *weights), function(x, *weights))
+    # The activation, one transpose, and the softmax.
+    assert [(report.fusions, report.fused) for report in reports] == [(3, 3)]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda y, w: (y @ w, y),
+        lambda y, w: y.view(-1, 2) @ w[:2],
+        lambda y, w: y @ y,
+        lambda y, w: torch.addmm(y, y, w),
+        lambda y, w: (y + w[:2, None]).view(-1, 4) @ w,
+        lambda y, w: y.as_strided((2, 2), (1, 2)),
+    ],
+)
+def test_a_layout_that_can_be_seen_is_eagers(rest, prefer):
+    prefer("eager, swapped")
+    check(lambda x, w: rest((x @ w).sin(), w), torch.randn(4, 4), torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_widened_product_is_rounded_once(dtype, prefer):
+    wins = prefer("widened")
+    operands = [torch.randint(-40, 40, shape).to(dtype) for shape in ((9, 300), (7, 300), (7,))]
+    exact = F.linear(*(each.double() for each in operands))
+    assert torch.equal(compiled(F.linear)[0](*operands), exact.to(dtype))
+    assert wins
+
+
+def test_other_products_are_left_alone(prefer):
+    def function(x, n, z):
+        scaled = torch.addmm(x[0], x, x, beta=2, alpha=3)
+        return scaled, torch.addmm(x, x, x), x[:, :2] @ x[::2], x[:0] @ x, n @ n, z @ z
+
+    wins = prefer("eager, swapped")
+    x = torch.randn(4, 4)
+    check(function, x, (9 * x).long(), x * 1j)
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(lambda x: x @ x, x)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not wins
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_real_race(dtype):
+    def function(x, w):
+        with torch.autocast("cpu", dtype, enabled=dtype is torch.bfloat16):
+            return F.linear(x, w)
+
+    # Sums of these are exact in any order.
+    x, w = torch.randint(2, (2, 512)).float(), torch.randint(2, (600, 512)).float()
+    assert stayed([check(function, x, w)]) == {"aten.mm": "a matrix product"}
+
+
+@pytest.fixture
+def race(monkeypatch, tmp_path):
+    """Gives the winner if the named forms take these times, and the others a second."""
+
+    def race(seconds, busy=False):
+        monkeypatch.setattr(timing, "_seconds", lambda form, *_: seconds.get(form.name, 1))
+        monkeypatch.setattr(time, "thread_time", (lambda: 0) if busy else time.perf_counter)
+        return timing.Timer(DECODE_STEP.weight_bytes).fastest(DECODE_STEP).name
+
+    monkeypatch.setattr(timing, "_UNDISTURBED", 1e-9)
+    monkeypatch.setattr(fuser.settings, "cache_dir", lambda: tmp_path)
+    return race
+
+
+def test_the_winner_is_remembered(race):
+    assert race({"split columns": 0.8, "eager, swapped": 0.9}) == "split columns"
+    assert race({"eager": 0.1}) == "split columns"
+
+
+def test_a_near_tie_goes_to_eager(race):
+    assert race({"split columns": 0.95, "oneDNN": 0.98}) == "eager"
+
+
+def test_a_race_on_a_busy_machine_does_not_count(race):
+    assert race({"split columns": 0.5}, busy=True) == "eager"
+    assert race({"eager, swapped": 0.5}) == "eager, swapped"
+
+
+@pytest.mark.parametrize("sizes", [(128, 768, 50257), (10**6, 2, 8), (1, 1, 10**9), (9999,) * 3])
+def test_a_large_product_is_timed_on_a_part(sizes):
+    part = timing._shrunk(forms.Product(torch.float32, *sizes, True, False, False, False))
+    assert 0 < part.rows * part.depth * part.columns <= 1 << 29
+    assert part.weight_bytes <= 1 << 24
