@@ -29,7 +29,8 @@ _NAMES = """
     clone contiguous bfloat16 bool double float half int long fill zero_
     arange full full_like new_full new_ones new_zeros ones ones_like scalar_tensor zeros zeros_like
     cat constant_pad_nd expand flip permute repeat reshape select select_scatter slice slice_scatter
-    split split_with_sizes squeeze stack t transpose tril triu unbind unsqueeze view
+    split split_with_sizes squeeze stack t transpose tril triu unbind unsafe_split
+    unsqueeze view
     gather index_select __getitem__
     all amax amin any argmax argmin cumprod cumsum linalg.vector_norm logsumexp max mean min prod
     std std_mean sum var var_mean
@@ -37,9 +38,9 @@ _NAMES = """
     native_layer_norm native_dropout_backward
 """
 _FUNCTIONAL = """
-    batch_norm binary_cross_entropy_with_logits elu embedding gelu glu group_norm hardsigmoid
-    hardswish hardtanh huber_loss layer_norm leaky_relu logsigmoid mish mse_loss nll_loss prelu
-    relu rms_norm silu smooth_l1_loss softplus threshold
+    batch_norm binary_cross_entropy_with_logits celu elu embedding gelu glu group_norm hardsigmoid
+    hardswish hardtanh huber_loss layer_norm leaky_relu logsigmoid mish mse_loss nll_loss
+    pixel_shuffle pixel_unshuffle prelu relu rms_norm silu smooth_l1_loss softplus threshold
 """
 NAMES = [*_NAMES.split(), *(f"nn.functional.{name}" for name in _FUNCTIONAL.split())]
 DTYPES = ["float32", "bfloat16", "int64", "bool"]
@@ -54,7 +55,6 @@ _LIMITS = {
 _OTHER_OPS = {
     "aten.digamma",
     "aten.round.decimals",
-    "aten.nll_loss2d_forward",
     "aten.embedding_renorm",
     "aten.copy_",
     "aten.empty",

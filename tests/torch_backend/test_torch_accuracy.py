@@ -65,3 +65,29 @@ def test_autocast():
 
     x, w = torch.randn(5, 16), torch.randn(16, 16)
     torch.testing.assert_close(compiled(function)[0](x, w), function(x, w))
+
+
+NORMS = {
+    "batch": lambda: torch.nn.BatchNorm2d(8),
+    "group": lambda: torch.nn.GroupNorm(2, 8),
+    "layer": lambda: torch.nn.LayerNorm(7),
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_channels_last_net_trains_under_autocast(norm):
+    def gradients(wrap, dtype):
+        torch.manual_seed(0)
+        layers = [torch.nn.Conv2d(3, 8, 3, bias=False), NORMS[norm](), torch.nn.SiLU()]
+        model = torch.nn.Sequential(*layers).to(dtype, memory_format=torch.channels_last)
+        x = torch.randn(4, 3, 9, 9).to(dtype, memory_format=torch.channels_last)
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.float32):
+            y = wrap(model)(x)
+        grads = torch.autograd.grad(y.to(dtype).square().sum(), list(model.parameters()))
+        return y, *grads, *(each for each in model.buffers() if each.is_floating_point())
+
+    actual = gradients(lambda model: compiled(model)[0], torch.float32)
+    eager, exact = (gradients(lambda m: m, dtype) for dtype in (torch.float32, torch.float64))
+    for y, theirs, truth in zip(actual, eager, exact, strict=True):
+        assert (y.dtype, y.stride()) == (theirs.dtype, theirs.stride())
+        assert (y - truth).norm() <= 1.2 * (theirs - truth).norm()

@@ -159,11 +159,12 @@ def test_an_update_is_written_in_place_by_its_fusion():
     assert x._version > 0
 
 
-def test_an_optimizer_step_is_all_fused():
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizer_step_is_all_fused(foreach):
     def train(wrap):
         weight = torch.nn.Parameter(torch.linspace(-1, 1, 15).view(5, 3))
         weight.grad = weight.detach().cos()
-        step = wrap(torch.optim.AdamW([weight], lr=0.1).step)
+        step = wrap(torch.optim.AdamW([weight], lr=0.1, foreach=foreach).step)
         for _ in range(3):
             step()
         return weight
@@ -173,6 +174,13 @@ def test_an_optimizer_step_is_all_fused():
     torch.testing.assert_close(train(torch.compile(**options)), train(lambda step: step))
     assert reports
     assert not stayed(reports)
+
+
+@evaluated
+def test_an_lstm_cell_is_one_fusion():
+    state = torch.randn(3, 8), torch.randn(3, 8)
+    report = check(torch.nn.LSTMCell(5, 8), torch.randn(3, 5), state)
+    assert (report.fusions, stayed([report])) == (1, {"aten.addmm": "a matrix product"})
 
 
 @pytest.mark.parametrize("offset", [1, 2, 29])

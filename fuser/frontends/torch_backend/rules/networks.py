@@ -115,28 +115,32 @@ def _classes(site: Site, target: TensorView, weight: Any, ignored: Any) -> tuple
     return counts, classes, counts.choose(weights, 0)
 
 
+def _class_axis(x: TensorView) -> int:
+    return min(x.ndim - 1, 1)
+
+
 def _per_sample(site: Site, x: TensorView, target: TensorView) -> TensorView:
     """A single sample's target may be a vector of one."""
     return views.squeeze(site.b, target, range(target.ndim)) if x.ndim == 1 else target
 
 
-@rule("nll_loss_forward", Kind.LOOKUP)
+@rule("nll_loss_forward nll_loss2d_forward", Kind.LOOKUP)
 def nll_loss(
     site: Site, x: TensorView, target: TensorView, weight: Any, reduction: int, ignored: Any
 ) -> list[Term]:
-    b = site.b
+    b, axis = site.b, _class_axis(x)
     counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
-    column = views.unsqueeze(b, classes.value, [-1])
-    picked = views.squeeze(b, indexing.take_along_axis(b, x, column, -1, "nll_loss"), [-1])
+    column = views.unsqueeze(b, classes.value, [axis])
+    picked = views.squeeze(b, indexing.take_along_axis(b, x, column, axis, "nll_loss"), [axis])
     losses = counts.choose(-site.own(picked) * weights, 0)
-    if reduction == _NONE and x.ndim == 2:
+    if reduction == _NONE and x.ndim > 1:
         return [losses, Term(b, views.full(b, [], 0, site.dtype))]
     samples = range(x.ndim - 1)
     total, total_weight = losses.sum(samples, False), weights.sum(samples, False)
     return [total / total_weight if reduction == _MEAN else total, total_weight]
 
 
-@rule("nll_loss_backward", Kind.LOOKUP)
+@rule("nll_loss_backward nll_loss2d_backward", Kind.LOOKUP)
 def nll_loss_backward(
     site: Site,
     grad: TensorView,
@@ -147,11 +151,10 @@ def nll_loss_backward(
     ignored: Any,
     total_weight: TensorView,
 ) -> Term:
-    b = site.b
+    b, axis = site.b, _class_axis(x)
     counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
     g = site.own(grad) / site.own(total_weight) if reduction == _MEAN else site.own(grad)
-    each = views.unsqueeze(b, counts.choose(-g * weights, 0).value, [-1])
-    column = views.unsqueeze(b, classes.value, [-1])
-    return Term(b, b.pointwise("eq", composites.positions(b, x, -1), column)).choose(
-        Term(b, each), 0
-    )
+    each = views.unsqueeze(b, counts.choose(-g * weights, 0).value, [axis])
+    column = views.unsqueeze(b, classes.value, [axis])
+    is_target = Term(b, b.pointwise("eq", composites.positions(b, x, axis), column))
+    return is_target.choose(Term(b, each), 0)

@@ -83,7 +83,7 @@ def unbind(site: Site, x: TensorView, dim: int) -> list[TensorView]:
     return [select(site, x, dim, index) for index in range(len(fake(site.node)))]
 
 
-@rule("split_with_sizes", Kind.VIEW)
+@rule("split_with_sizes unsafe_split_with_sizes", Kind.VIEW)
 def split_with_sizes(site: Site, x: TensorView, lengths: Sequence[Any], dim: int) -> Any:
     pieces, start = [], ZERO
     for length in lengths:
@@ -93,7 +93,7 @@ def split_with_sizes(site: Site, x: TensorView, lengths: Sequence[Any], dim: int
     return pieces
 
 
-@rule("split.Tensor", Kind.VIEW)
+@rule("split.Tensor unsafe_split.Tensor", Kind.VIEW)
 def split(site: Site, x: TensorView, length: SizeLike, dim: int) -> Any:
     whole = len(fake(site.node)) - 1
     rest = compute("sub", x.shape[dim], compute("mul", length, whole))
