@@ -94,7 +94,7 @@ def bind_hooks(
     adapt: Callable[[object, int], tuple[object, bool]],
     numpy_dtype: Callable[[str], object],
     select_device: Callable[[object, bool], None],
-    limits: Callable[[], tuple[int, int, int]],
+    limits: Callable[[], tuple[int, ...]],
     /,
 ) -> None: ...
 def bind_torch(**parts: object) -> None: ...
