@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from fuser.analysis.layout import general_layout, input_layout
@@ -16,12 +16,14 @@ from fuser.lowering.index_width import choose_index_bits
 from fuser.lowering.routines import lower
 from fuser.passes import optimize
 from fuser.plan import Plan
+from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan
 from fuser.scheduling.cpu import schedule_for_cpu
 from fuser.scheduling.gpu import schedule_for_gpu
 from fuser.segmentation.anchors import find_anchors
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.in_place import protect_readers
+from fuser.segmentation.overlaps import protect_views
 from fuser.segmentation.segments import Cut, Segment, segment
 from fuser.segmentation.storage import Storage
 from fuser.segmentation.updates import place_updates
@@ -55,10 +57,12 @@ def compile_fusion(
     *,
     made_up: bool = False,
     general: bool = False,
+    share: bool = True,
 ) -> Compilation:
     """Arguments that are `made_up` need not pass the fusion's checks.
 
-    A `general` plan serves any strides, and arguments that overlap.
+    A `general` plan serves any strides, and arguments that overlap. Without `share`, a segment that
+    repeats another is compiled all the same, so that its source has its own names and lines.
     """
     fusion = optimize(fusion, arguments, options, observe)
     if not made_up:
@@ -74,24 +78,55 @@ def compile_fusion(
                 layouts[value], guard = input_layout(value, argument, evaluate)
                 guards.append(guard)
     overlaps = None if general else evaluate
+    fusion, view_guards = protect_views(fusion, overlaps)
     fusion, storage, update_guards = place_updates(fusion, layouts, overlaps)
     segments, cuts = segment(find_anchors(storage), storage)
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
-    guards += [*update_guards, *overlap_guards]
+    guards += [*view_guards, *update_guards, *overlap_guards]
 
-    steps: list[CompiledKernel | Segment] = []
-    for each in segments:
-        if each.group.kind is Kind.CALL:
-            steps.append(each)
-        elif isinstance(target, Cpu):
-            steps.append(_compile_for_cpu(each, storage, target))
-        else:
-            kernel, guard = _compile_for_gpu(each, storage, target, evaluate)
-            steps.append(kernel)
-            guards.append(guard)
-    fusion = replace(fusion, guards=tuple(guards))
+    kernels = _Kernels(storage, target, evaluate, share and len(segments) > 1)
+    steps = [each if each.group.kind is Kind.CALL else kernels.of(each) for each in segments]
+    fusion = replace(fusion, guards=(*guards, *kernels.guards))
     plan = make_plan(fusion, storage, steps)
     return Compilation(fusion, storage, tuple(cuts), tuple(steps), plan)
+
+
+class _Kernels:
+    """Compiles segments. With `share`, one that repeats an earlier one takes its kernel."""
+
+    def __init__(
+        self, storage: Storage, target: Target, evaluate: Callable[[Scalar], Number], share: bool
+    ) -> None:
+        self._storage, self._target, self._evaluate, self._share = storage, target, evaluate, share
+        self._firsts: dict[Hashable, tuple[Outline, CompiledKernel, list[Guard]]] = {}
+        # What the kernels assume of a call.
+        self.guards: list[Guard] = []
+
+    def of(self, segment: Segment) -> CompiledKernel:
+        kernel, guards = self._shared(segment) if self._share else self._compile(segment)
+        self.guards += guards
+        return kernel
+
+    def _shared(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
+        outline = Outline(segment, self._storage)
+        key = outline.key
+        if found := self._firsts.get(key) or self._firsts.get((key, outline.lines)):
+            first, kernel, guards = found
+            counterparts = Counterparts(first, outline)
+            guards = [Guard(counterparts.scalar(g.condition), g.reason) for g in guards]
+            if all(self._evaluate(guard.condition) for guard in guards):
+                return replace(kernel, segment=segment, counterparts=counterparts), guards
+        kernel, guards = self._compile(segment)
+        # A launch that can fail names the user's line.
+        can_fail = any(lowered.failures for lowered in kernel.lowered)
+        self._firsts[(key, outline.lines) if can_fail else key] = outline, kernel, guards
+        return kernel, guards
+
+    def _compile(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
+        if isinstance(self._target, Cpu):
+            return _compile_for_cpu(segment, self._storage, self._target), []
+        kernel, guard = _compile_for_gpu(segment, self._storage, self._target, self._evaluate)
+        return kernel, [guard]
 
 
 def _compile_for_gpu(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from fuser.plan import (
     SizeCheck,
     Source,
 )
+from fuser.planning.outlines import Counterparts
 from fuser.planning.registers import Registers
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.segments import Segment
@@ -45,6 +47,8 @@ class CompiledKernel:
     source: str
     # As in `Source`.
     functions: tuple[tuple[str, int], ...] = ()
+    # For a repeat of an earlier segment, whose schedules, routines and source these are.
+    counterparts: Counterparts | None = None
 
 
 def source_key(text: str) -> str:
@@ -52,7 +56,8 @@ def source_key(text: str) -> str:
     numbers: dict[str, int] = {}
     code = _COMMENT.sub("", text)
     code = _NUMBERED_NAME.sub(lambda name: f"@{numbers.setdefault(name[0], len(numbers))}", code)
-    return hashlib.sha256(" ".join(code.split()).encode()).hexdigest()
+    # Longer names wrap a list of parameters sooner.
+    return hashlib.sha256(" ".join(code.split()).replace("( ", "(").encode()).hexdigest()
 
 
 def make_plan(fusion: Fusion, storage: Storage, steps: Sequence[CompiledKernel | Segment]) -> Plan:
@@ -76,6 +81,7 @@ class _Planner:
         self._buffers: list[Buffer] = []
         self._numbers: dict[Allocation | Location, int] = {}
         self._sources: dict[str, tuple[int, Source]] = {}
+        self._source_number = functools.cache(self._add_source)
 
     def plan(self, steps: Sequence[CompiledKernel | Segment]) -> Plan:
         fusion, registers = self._fusion, self._registers
@@ -109,21 +115,30 @@ class _Planner:
     def _each(self, scalars: Sequence[Scalar]) -> tuple[int, ...]:
         return tuple(self._registers[scalar] for scalar in scalars)
 
+    def _add_source(self, text: str, functions: tuple[tuple[str, int], ...]) -> int:
+        source = Source(source_key(text), text, functions=functions)
+        return self._sources.setdefault(source.key, (len(self._sources), source))[0]
+
     def _launches(self, kernel: CompiledKernel) -> list[Launch]:
-        key = source_key(kernel.source)
-        source = Source(key, kernel.source, functions=kernel.functions)
-        number, _ = self._sources.setdefault(key, (len(self._sources), source))
+        counterparts = kernel.counterparts
+
+        def register(scalar: Scalar) -> Register:
+            return self._registers[counterparts.scalar(scalar) if counterparts else scalar]
+
+        def operand(source: frame.Source) -> Operand:
+            return self._operand(counterparts.source(source) if counterparts else source)
+
         return [
             Launch(
-                number,
+                self._source_number(kernel.source, kernel.functions),
                 lowered.routine.name,
-                tuple(map(self._operand, lowered.sources)),
-                when=self._registers[schedule.when],
-                tasks=self._registers[schedule.tasks],
-                work=self._registers[schedule.work],
-                scratch=self._registers[lowered.scratch_bytes],
+                tuple(map(operand, lowered.sources)),
+                when=register(schedule.when),
+                tasks=register(schedule.tasks),
+                work=register(schedule.work),
+                scratch=register(lowered.scratch_bytes),
                 failures=lowered.failures,
-                block=self._each(schedule.block),
+                block=tuple(map(register, schedule.block)),
             )
             for schedule, lowered in zip(kernel.schedules, kernel.lowered, strict=True)
         ]
