@@ -17,7 +17,16 @@ from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
 from fuser.lowering.frame import Frame, recast
 from fuser.lowering.loops import Loops
 from fuser.lowering.points import Point
-from fuser.lowering.values import KeptRow, Sources, Values, load, origin_of, part_offsets, store
+from fuser.lowering.values import (
+    KeptRow,
+    Sources,
+    Values,
+    interleaved,
+    load,
+    origin_of,
+    part_offsets,
+    store,
+)
 from fuser.ops.lower import lower_op
 from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
@@ -231,7 +240,7 @@ class NestLowering:
             else:
                 addresses = self._addresses(tensor, position, point)
                 stream = self._streaming(point)
-        pairs = zip(addresses, stored, strict=True)
+        pairs = interleaved(addresses, stored, point.lanes)
         return [store(point, *pair, origin_of(tensor), stream) for pair in pairs]
 
     def _prefetch(self, sink: Sink, point: Point) -> list[Statement]:

@@ -38,18 +38,22 @@ def decompose(bits: Term) -> tuple[Term, Term]:
         # Before AVX-512, x86 can neither convert 64-bit lanes nor shift in their sign.
         magic = bits.view(dtype).like(2.0**52 + 2048)
         n = ((offset.unsigned >> fraction_bits) ^ magic.bits.unsigned).view(dtype) - magic
-    return n.named("n"), ((offset & (1 << fraction_bits) - 1) + lowest).view(dtype).named("m")
+    return n.named("n"), (bits - (offset & -(1 << fraction_bits))).view(dtype).named("m")
+
+
+def _log_near_one(f: Term, above: Term) -> Term:
+    """log(m) = 2 atanh(s), from f = m - 1 and `above` = m + 1."""
+    s = (f.named("f") / above).named("s")
+    square = (s * s).named("square")
+    series = polynomial(square, coefficients.LOG[f.dtype]).named("series")
+    # 2 s = f - s f leaves the exact f as the leading term.
+    return fma(s, fma(square, series, -f), f).named("log_m")
 
 
 def _split(bits: Term) -> tuple[Term, Term]:
     """n and log(m), as `decompose` has them."""
     n, m = decompose(bits)
-    # log(m) = 2 atanh(s), and 2 s = f - s f leaves the exact f as the leading term.
-    f = (m - 1).named("f")
-    s = (f / (m + 1)).named("s")
-    square = (s * s).named("square")
-    series = polynomial(square, coefficients.LOG[m.dtype]).named("series")
-    return n, fma(s, fma(square, series, -f), f).named("log_m")
+    return n, _log_near_one(m - 1, m + 1)
 
 
 @helper
@@ -102,11 +106,15 @@ def log10(x: Term) -> Term:
 
 @helper
 def log1p(x: Term) -> Term:
-    """log(1 + x), corrected for what the sum lost."""
+    """log(1 + x) = n ln 2 + log(1 + f), where f = (1 + x) / 2^n - 1 keeps the digits of x."""
     total = (1 + x).named("total")
-    lost = (x - (total - 1)).named("lost")
-    correction = select(abs(lost) > 0, lost / total, 0).named("correction")
-    return select(total.eq(1), x, log(total) + correction)
+    n, m = decompose(total.bits)
+    scale = (x.like(1).bits - (total.bits - m.bits)).view(x.dtype).named("scale")
+    # The negations keep the sign of -0.
+    f = fma(x, scale, -(1 - scale))
+    usual = (-fma(n, -LN2, -_log_near_one(f, f + 2))).named("usual")
+    inside = ((total > 0) & (total < 2.0 ** (FORMATS[x.dtype].bias - 2))).named("inside")
+    return branch(~inside, select(inside, usual, log(total)), usual)
 
 
 @helper

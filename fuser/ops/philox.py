@@ -13,7 +13,7 @@ _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
-def _words(seed: Term, offset: Term, index: Term) -> list[Term]:
+def _words(seed: Term, offset: Term, index: Term) -> tuple[Term, Term, Term, Term]:
     """Each word is the low half of 64 bits, where x86 wants it for a multiplication."""
     key = seed.unsigned.named("key_low"), (seed.unsigned >> 32).named("key_high")
     a, b, c, d = index.unsigned, index.unsigned >> 32, offset.unsigned, offset.unsigned >> 32
@@ -25,7 +25,8 @@ def _words(seed: Term, offset: Term, index: Term) -> list[Term]:
         second = primitive("mul_low", c, _MULTIPLIERS[1]).named(f"b{k}")
         a, c = ((b ^ k0) ^ second >> 32).named(f"a{k}"), ((d ^ k1) ^ first >> 32).named(f"c{k}")
         b, d = second, first
-    return [word.to(DataType.UInt32) for word in (a, b, c, d)]
+    a, b, c, d = (word.to(DataType.UInt32) for word in (a, b, c, d))
+    return a, b, c, d
 
 
 def _fraction(high: Term, low: Term, dtype: DataType) -> Term:

@@ -101,6 +101,20 @@ def test_accesses_touch_only_their_lanes(machine):
         assert call.arguments[2].tobytes() == seen.tobytes(), call
 
 
+@every_machine
+def test_bytes_at_every_small_stride(machine):
+    random, routines, checks = np.random.default_rng(0), [], []
+    for lanes in machine.widths:
+        routines.append(access(f"bytes{lanes}", DataType.UInt8, lanes, "strided", "whole"))
+        for stride in range(1, 8):
+            source = numbers(DataType.UInt8, (lanes - 1) * stride + 1, random)
+            arrays = [source, source.copy(), *np.zeros((2, lanes), np.int32), source, source]
+            checks.append((Call(routines[-1].name, [*arrays, 0, stride, 0, 0]), source[::stride]))
+    machine.run(routines, [call for call, _ in checks])
+    for call, expected in checks:
+        assert call.arguments[2].tolist() == expected.tolist(), call
+
+
 def copy(name, source_type, target_type, lanes, streams=False):
     source, target = Memory("source", source_type), Memory("target", target_type, written=True)
     j, n, large = size("j"), size("n"), Symbol(DataType.Bool, 1, "large")

@@ -105,6 +105,7 @@ def cases(dtype, lanes, isa, a, b, c, small, first):
         yield f"{op} 0", prim(op, a, 0, dtype=Bool), function(x, x.dtype.type(0))
         yield f"{op} scalar", prim(op, first, a, dtype=Bool), function(y[0], x)
     yield "select", select(lt(a, b), c, a), np.where(x < y, z, x)
+    yield "select once", select(prim("le", c, a, dtype=Bool), b, c), np.where(z <= x, y, z)
     yield "select scalar", select(lt(first, 1), first, a), np.where(y[0] < 1, y[0], x)
     yield "min", prim("min", a, b), np.where(x < y, x, y)
     yield "max", prim("max", a, b), np.where(x > y, x, y)
@@ -141,7 +142,9 @@ def lane_cases(dtype, lanes, a, b):
     for number in (0, lanes - 1):
         yield f"extract {number}", splat(extract(a, number), lanes), x[:, number].repeat(lanes)
     mixed = np.random.default_rng(1).integers(0, 2 * lanes, lanes).tolist()
-    for picks in (mixed, range(lanes - 1, -1, -1), range(1, lanes + 1)):
+    zipped = [k // 2 + lanes * (k % 2) for k in range(2 * lanes)]
+    moves = [range(lanes - 1, -1, -1), range(1, lanes + 1), zipped[:lanes], zipped[lanes:]]
+    for picks in (mixed, *moves):
         value = Prim(dtype, lanes, "shuffle", (a, b), tuple(picks))
         yield f"shuffle {picks}", value, np.hstack([x, y])[:, list(picks)].ravel()
     some = Prim(Bool, 1, "any", (prim("eq", a, b, dtype=Bool),), None)
@@ -161,6 +164,9 @@ def float_cases(dtype, isa, a, b, c, small):
     near_one = add(prim("min", prim("abs", c), 1.5), 0.5)
     scaled = np.ldexp(np.minimum(abs(z), 1.5) + 0.5, n.astype(np.int32))
     yield "ldexp", prim("ldexp", near_one, shifted), scaled
+    for bound in (0, 1.5):
+        yield f"at most {bound}", prim("min", bound, a), np.where(bound < x, bound, x)
+        yield f"at least {bound}", prim("max", bound, a), np.where(bound > x, bound, x)
     yield "fmod", prim("libm", a, b, detail="fmod"), np.fmod(x, y)
     if dtype is Float:
         for memory in (DataType.Half, DataType.BFloat16):

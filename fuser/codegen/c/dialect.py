@@ -36,7 +36,7 @@ _KEYWORDS = (
     "alignas alignof asm auto bool break case char const constexpr continue default do double else "
     "enum extern false float for goto if inline int linux long nullptr register restrict return "
     "short signed sizeof static struct switch true typedef typeof union unix unsigned void "
-    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes"
+    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes read_channel"
 )
 # Besides the keywords: the names of types, of helpers and of <stdint.h>'s macros.
 _RESERVED = re.compile(
@@ -140,6 +140,13 @@ class C:
             case "select", (mask, Const(value=-1), Const(value=0)) if mask.lanes > 1:
                 if dtype is types.mask_lane(lanes):
                     return bitcast(mask, dtype)
+            case "select", (Prim(op="eq" | "ne" | "lt" | "le") as test, a, b):
+                # The halves of a pair need not join their masks, only to part them again.
+                if self._is_pair(value) and test.lanes > 1 and test.operands[0].dtype is dtype:
+                    return Prim(dtype, lanes, "select_if", (*test.operands, a, b), test.op)
+            case "shuffle", (a, b) if types.isa == "avx2" and dtype.itemsize == 8:
+                if value.detail in ((0, 4, 1, 5), (2, 6, 3, 7)) and a.lanes == b.lanes == 4:
+                    return prim("zip", a, b, detail=int(value.detail != (0, 4, 1, 5)))
             case "lt", (Prim(op="lane") as x, Prim(op="convert", lanes=1, operands=(count,))):
                 if x.dtype is types.mask_lane(lanes) and count.dtype is DataType.Index:
                     return first_lanes(count, lanes)
@@ -150,6 +157,10 @@ class C:
                 return add(mul(a, b), c)
             case "add", (x, Const(value=number)) if -(2**31) < number < 0:
                 return Prim(dtype, lanes, "sub", (x, const(-number, dtype)), None)
+            case "min" | "max", (Const(value=bound), _) if types.isa == "neon" and dtype.is_float:
+                # NEON's own keep a NaN on either side and order the zeros, which is then the same.
+                if lanes > 1 and abs(bound) > 0:
+                    return Prim(dtype, lanes, f"f{value.op}", value.operands, None)
             case "min" | "max", (a, b) if dtype is DataType.Bool:
                 return prim("and" if value.op == "min" else "or", a, b)
         return None

@@ -6,6 +6,9 @@ only the C dialect knows:
     low high join    the halves of a vector, and a vector from its halves
     encode decode    a value to the bits of the memory type `detail`, and back
     pack             part number `detail` of each integer lane, as a narrower integer
+    select_if        (x, y, a, b): a where the comparison `detail` of x and y holds, else b
+    zip              half number `detail` of the four lanes of a and of b, taken in turn
+    fmin fmax        on NEON, the instructions of those names
     first_lanes      a mask of the lanes below a count
     truncate         a float in range to an integer
     div mod          with the `detail` "each": one lane at a time
@@ -90,6 +93,19 @@ def shuffle(a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
     return Prim(a.dtype, len(picks), "shuffle", (a, b), tuple(picks))
 
 
+def alternate(a: Expr, b: Expr, first: int, types: Types) -> Expr:
+    """The even lanes of `a`, then every other lane of `b` from `first`."""
+    lanes = a.lanes
+    picks = [*range(0, lanes, 2), *range(lanes + first, 2 * lanes, 2)]
+    if types.isa != "avx2" or a.dtype.itemsize * lanes < 32:
+        return shuffle(a, b, picks)
+    # Two cheap shuffles, where a compiler would take three slow ones.
+    size, real = lanes // 4, DataType.Float if lanes == 8 else DataType.Double
+    within = [pick for k in (0, 2, 1, 3) for pick in picks[k * size : (k + 1) * size]]
+    quarters = bitcast(shuffle(bitcast(a, real), bitcast(b, real), within), DataType.Double)
+    return bitcast(shuffle(quarters, quarters, (0, 2, 1, 3)), a.dtype)
+
+
 def first_lanes(count: Expr, lanes: int) -> Expr:
     return Prim(DataType.Bool, lanes, "first_lanes", (count,), None)
 
@@ -156,6 +172,19 @@ def _select(value: Prim, types: Types) -> Expansion:
         bit_and(prim("not", mask), bitcast(b, dtype)),
     )
     return Expansion(bitcast(bit_or(then, otherwise), a.dtype))
+
+
+def _select_if(value: Prim, types: Types) -> Expansion:
+    x, y, a, b = value.operands
+    assert isinstance(value.detail, str)
+    return Expansion(select(prim(value.detail, x, y, dtype=DataType.Bool), a, b))
+
+
+def _zip(value: Prim, types: Types) -> Expansion:
+    a, b = value.operands
+    even, odd = (shuffle(a, b, (k, k + 4, k + 2, k + 6)) for k in (0, 1))
+    picks = (2, 3, 6, 7) if value.detail else (0, 1, 4, 5)
+    return _named(shuffle(even, odd, picks), even=even, odd=odd)
 
 
 def _extreme(value: Prim, types: Types) -> Expansion:
@@ -372,12 +401,9 @@ def _join(value: Prim, types: Types) -> Expansion:
     if value.dtype is not DataType.Bool:
         return Expansion(shuffle(low, high, range(value.lanes)))
     low, high = (Prim(DataType.Float, value.lanes, "bitcast", (m,), None) for m in (low, high))
-    if types.isa == "avx2":  # two cheap shuffles, where a compiler would take three slow ones
-        pairs = bitcast(shuffle(low, high, (0, 2, 8, 10, 4, 6, 12, 14)), DataType.Double)
-        packed = shuffle(pairs, pairs, (0, 2, 1, 3))
-    else:
-        packed = shuffle(low, high, range(0, 2 * value.lanes, 2))
-    return Expansion(Prim(DataType.Bool, value.lanes, "bitcast", (packed,), None))
+    return Expansion(
+        Prim(DataType.Bool, value.lanes, "bitcast", (alternate(low, high, 0, types),), None)
+    )
 
 
 def _first_lanes(value: Prim, types: Types) -> Expansion:
@@ -393,6 +419,8 @@ _RULES: dict[str, Callable[[Prim, Types], Expansion | None]] = {
     **dict.fromkeys(("low", "high"), _half_mask),
     **dict.fromkeys(("div", "mod"), _divide),
     "select": _select,
+    "select_if": _select_if,
+    "zip": _zip,
     "abs": _abs,
     "ldexp": _ldexp,
     "mul_low": _mul_low,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Hashable, Mapping
 
-from fuser.codegen.c.expansions import any_lane, bitcast, by_halves, expand
+from fuser.codegen.c.expansions import any_lane, bitcast, by_halves, expand, half
 from fuser.codegen.c.instructions import instruction
 from fuser.codegen.c.types import Types
 from fuser.codegen.definitions import Definitions, fill
 from fuser.codegen.printer import Dialect, Printer, Verbatim
-from fuser.codegen.syntax import COLUMNS, Code, comment, listed, suffix, wrapped
+from fuser.codegen.syntax import COLUMNS, Code, call, comment, listed, suffix, wrapped
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Expr, Function, Prim, Symbol
@@ -19,6 +19,7 @@ from fuser.kernel.primitives import both, const, extract, lt, negate, select, sp
 
 _PARAMETERS = {
     "select": ("mask", "a", "b"),
+    "select_if": ("x", "y", "a", "b"),
     "any": ("mask",),
     "first_lanes": ("count",),
     "ldexp": ("x", "shifted"),
@@ -110,12 +111,12 @@ class Helpers:
         result_type = self._types.of(result)
         return self._lay_out(name, result_type, parameters, "\n".join(lines), function.comment)
 
-    def _write(self, name: str, call: Prim) -> str:
+    def _write(self, name: str, use: Prim) -> str:
         """Prefer an instruction, then other primitives, and last a loop over the lanes."""
         types = self._types
-        names = _PARAMETERS.get(call.op, "x" if len(call.operands) == 1 else "abc")
-        symbols = tuple(Symbol(o.dtype, o.lanes, n) for o, n in zip(call.operands, names))  # noqa: B905
-        value = Prim(call.dtype, call.lanes, call.op, symbols, call.detail)
+        names = _PARAMETERS.get(use.op, "x" if len(use.operands) == 1 else "abc")
+        symbols = tuple(Symbol(o.dtype, o.lanes, n) for o, n in zip(use.operands, names))  # noqa: B905
+        value = Prim(use.dtype, use.lanes, use.op, symbols, use.detail)
         parameters = {symbol.name: types.of(symbol) for symbol in symbols}
         operands = [verbatim(symbol.name, symbol.dtype, symbol.lanes) for symbol in symbols]
         if value.op == "check_index":
@@ -171,15 +172,20 @@ class Helpers:
         return fill("c/each_lane.j2", type=self._types.of(value), lanes=value.lanes, value=lane)
 
     def _check(self, index: Expr, size: Expr, active: Expr) -> str:
+        if self._types.is_pair(index.dtype, index.lanes):
+            checked = []
+            for which in ("low", "high"):
+                parts = tuple(half(operand, which) for operand in (index, size, active))
+                name = self.primitive(Prim(index.dtype, parts[0].lanes, "check_index", parts, None))
+                checked.append(call(name, *map(self.text, parts), "code", "failure").text)
+            return f"return {braces(self._types.of(index), checked)};"
         inside = verbatim("inside", DataType.Bool, index.lanes)
         failed = both(active, negate(inside))
-        if failed.lanes > 1:
-            failed = any_lane(failed)
         return fill(
             "c/check_index.j2",
             mask=self._types.of(inside),
             inside=self.text(lt(bitcast(index, DataType.UInt64), bitcast(size, DataType.UInt64))),
-            failed=self.text(failed),
+            failed=self.text(any_lane(failed) if failed.lanes > 1 else failed),
             result=self.text(select(inside, index, splat(const(0, index.dtype), index.lanes))),
         )
 
@@ -202,6 +208,6 @@ def _name(value: Prim) -> str:
         return f"{wanted}_from_{given}"
     if op in ("truncate", "pack", "narrow", "bitcast"):
         return f"{op}_to_{wanted}_{given}" if op != "bitcast" else f"{wanted}_bits_{given}"
-    if detail == "each":
-        return f"{op}_each_{given}"
+    if detail == "each" or op in ("select_if", "zip"):
+        return f"{op}_{detail}_{given}"
     return f"{detail if op == 'libm' else op}_{given}"

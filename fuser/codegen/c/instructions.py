@@ -142,6 +142,11 @@ def _neon(value: Prim, types: Types, names: list[str]) -> str | None:
     if value.op == "mul_low":
         a, b = (f"__builtin_convertvector({n}, {types.name(DataType.UInt32, 2)})" for n in names)
         return _assembly("umull %0.2d, %1.2s, %2.2s", types.of(value), a, b)
+    if value.op in ("fmin", "fmax"):
+        return _assembly(f"{value.op} %0{shape}, %1{shape}, %2{shape}", types.of(value), *names)
+    if (value.op, value.dtype.itemsize, value.lanes) == ("truncate", 1, 4):
+        narrow = "xtn %0.4h, %1.4s; xtn %0.8b, %0.8h"
+        return _assembly(narrow, types.of(value), *names)
     if value.op in _NEON:
         return _assembly(f"{_NEON[value.op]} %0{shape}, %1{shape}", types.of(value), names[0])
     return None

@@ -8,7 +8,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from fuser.codegen.c.expansions import any_lane, bit_and, bitcast, first_lanes, half, join, shuffle
+from fuser.codegen.c.expansions import (
+    alternate,
+    any_lane,
+    bit_and,
+    bitcast,
+    first_lanes,
+    half,
+    join,
+    shuffle,
+)
 from fuser.codegen.c.helpers import Helpers, braces, verbatim
 from fuser.codegen.c.instructions import mask_bits, width, x86
 from fuser.codegen.c.types import Types, integer, storage
@@ -233,8 +242,7 @@ class Accesses:
             # The second load overlaps the first, so as not to read past the last lane.
             load = self._loader(replace(form, layout=""))
             a, b = (verbatim(f"{load}({p})", compute, lanes) for p in ("p", f"p + {lanes - 1}"))
-            picks = [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)]
-            return f"return {text(shuffle(a, b, picks))};"
+            return f"return {text(alternate(a, b, 1, self._types))};"
 
         raw = self._types.name(form.raw, lanes)
         value = None
@@ -261,7 +269,7 @@ class Accesses:
         if value is not None:
             if decoded == "v":
                 return f"return {value};"
-            return f"const {raw} v = {value};\nreturn {decoded};"
+            return f"{self._read_channel(form)}const {raw} v = {value};\nreturn {decoded};"
         return fill("c/load_lanes.j2", raw=raw, decoded=decoded, **self._lanes(form, "load"))
 
     def _write(self, form: _Form) -> str:
@@ -336,6 +344,25 @@ class Accesses:
         else:
             return None
         return f"({types.name(form.raw, lanes)}){loaded}"
+
+    def _read_channel(self, form: _Form) -> str:
+        """A line that returns early for one channel of an image's bytes, where that is quicker."""
+        is_channel = (form.dtype, form.layout, form.part) == (DataType.UInt8, "strided", "")
+        if not is_channel or self._types.register == 16 or form.lanes < 8:
+            return ""
+        eight, bytes_ = self._types.name(DataType.Int32, 8), self._types.builtin(1, 32)
+        half_, words = self._types.name(DataType.UInt8, 16), self._types.name(DataType.UInt64, 2)
+        name = self._helpers.define(
+            "read_channel",
+            eight,
+            {"p": "const uint8_t *", "stride": "int32_t"},
+            lambda: fill("c/read_channel.j2", half=half_, words=words, bytes=bytes_),
+            "Eight bytes, 3 to 5 apart. Both loads lie between the first and the last of them.",
+        )
+        starts = ["p", "p + 8 * stride"][: form.lanes // 8]
+        parts = [verbatim(call(name, p, "stride"), DataType.Int32, 8) for p in starts]
+        value = join(*parts) if parts[1:] else parts[0]
+        return f"if (3 <= stride && stride <= 5) return {self._text(value)};\n"
 
     def _read_first(self, form: _Form) -> str:
         """The first `count` lanes of a vector of at most 16 bytes, by way of two words."""
