@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from fuser.dtypes import DataType
@@ -154,7 +155,7 @@ class TensorView:
     def logical(self) -> tuple[IterDomain, ...]:
         return self.domain.logical
 
-    @property
+    @cached_property
     def shape(self) -> tuple[Scalar, ...]:
         return tuple(axis.extent for axis in self.logical)
 
@@ -162,7 +163,7 @@ class TensorView:
     def ndim(self) -> int:
         return len(self.logical)
 
-    @property
+    @cached_property
     def producers(self) -> list[TensorView]:
         return [operand for operand in self.operands if isinstance(operand, TensorView)]
 
@@ -174,10 +175,11 @@ class TensorView:
         for number, operand in enumerate(self.operands):
             if isinstance(operand, Scalar) or (isinstance(op, Scatter) and number > 0):
                 continue
-            for dim, (theirs, ours) in enumerate(zip(operand.logical, self.root, strict=True)):
-                joined = isinstance(op, Cat) and dim == op.dim
-                indexed = isinstance(op, Gather) and dim == op.dim and number == 0
-                if not joined and not indexed:
+            skipped = None
+            if isinstance(op, Cat) or (isinstance(op, Gather) and number == 0):
+                skipped = self.root[op.dim]
+            for theirs, ours in zip(operand.domain.logical, self.domain.root, strict=True):
+                if ours is not skipped:
                     yield number, theirs, ours
 
 
@@ -251,6 +253,10 @@ class Fusion:
 
     def tensors(self) -> list[TensorView]:
         """Every tensor, inputs first, and each after its operands."""
+        return list(self._tensors)
+
+    @cached_property
+    def _tensors(self) -> list[TensorView]:
         roots = [value for value in self.inputs if isinstance(value, TensorView)]
         roots += [result.tensor for result in self.results]
         roots += [tensor for write in self.writes for tensor in (write.tensor, write.target)]

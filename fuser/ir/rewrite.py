@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from fuser.graphs import postorder
 from fuser.ir.domains import Domain, IterDomain, Merge, Resize, Split, Transform
-from fuser.ir.nodes import Call, Expand, Fusion, Input, Result, TensorView, View, Write
+from fuser.ir.nodes import Call, Expand, Fusion, Input, Result, TensorView, Value, View, Write
 from fuser.ir.scalars import Scalar
 
 ScalarRule = Callable[[Scalar], Scalar]
@@ -26,6 +27,48 @@ def axes_of(tensor: TensorView) -> list[IterDomain]:
     domain = tensor.domain
     made = [axis for step in domain.transforms for axis in produced(step)]
     return list(dict.fromkeys([*domain.root, *made, *domain.logical]))
+
+
+def structure(tensor: TensorView) -> object:
+    """All of a tensor but its operands, its names and its line."""
+    number = {axis: place for place, axis in enumerate(axes_of(tensor))}
+    transforms = tuple(
+        (
+            tuple(number[axis] for axis in consumed(step)),
+            tuple(number[axis] for axis in produced(step)),
+            (step.start, step.step) if isinstance(step, Resize) else None,
+        )
+        for step in tensor.domain.transforms
+    )
+    return (
+        tensor.op,
+        # Attributes such as 0.0 and -0.0, or 1 and True, compare equal.
+        repr(tensor.op.attributes) if isinstance(tensor.op, Call) else None,
+        tensor.dtype,
+        tuple((axis.kind, axis.extent) for axis in number),
+        transforms,
+        tuple(number[axis] for axis in tensor.logical),
+    )
+
+
+def are_alike(first: TensorView, second: TensorView) -> bool:
+    """Whether the two are computed in the same way from the same values."""
+
+    def operands(pair: tuple[Value, Value]) -> Iterable[tuple[Value, Value]]:
+        a, b = pair
+        if a is b or not isinstance(a, TensorView) or not isinstance(b, TensorView):
+            return ()
+        return zip(a.operands, b.operands, strict=False)
+
+    return all(
+        a is b
+        or (
+            isinstance(a, TensorView)
+            and isinstance(b, TensorView)
+            and (structure(a), len(a.operands)) == (structure(b), len(b.operands))
+        )
+        for a, b in postorder([(first, second)], operands)
+    )
 
 
 def unused_names(fusion: Fusion) -> tuple[Iterator[int], Iterator[int]]:

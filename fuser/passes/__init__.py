@@ -17,6 +17,9 @@ from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
 from fuser.settings import Options
 
+# Verifying costs half as much as a pass, so a program of more tensors is verified once.
+_MOST_VERIFIED_THROUGHOUT = 200
+
 
 def optimize(
     fusion: Fusion,
@@ -43,10 +46,14 @@ def optimize(
             raise FuserError(
                 f"Cannot disable the pass {name!r}. Choose from {', '.join(optional)}."
             )
+    is_small = len(fusion.tensors()) <= _MOST_VERIFIED_THROUGHOUT
     for name, run in passes.items():
         if name not in options.disabled_passes:
             fusion = run(fusion)
-            verify(fusion, name)
+            if is_small:
+                verify(fusion, name)
             if observe:
                 observe(name, fusion)
+    if not is_small:
+        verify(fusion, "the passes")
     return fusion

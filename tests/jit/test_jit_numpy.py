@@ -59,6 +59,36 @@ x.size; len(x); x.ndim; x / len(x); np.prod(x.shape); max(n, 3); min(v[1], v[0],
 float(n); round(s); s**n; n / 2; math.exp(v[0]) * x; isinstance(x, np.ndarray); isinstance(s, float)
 np.isscalar(s); type(n) is int; x.dtype == np.float64; x.dtype.type is np.float64
 np.finfo(f.dtype).eps; sum(x); [*zip(v, v)]
+x[x > 0].sum(); x[k > 0].mean(0); np.std(x[x < 0] * s, ddof=1); (x[x > 0] + f[x > 0]).prod()
+x[k > 0, 1:].max(1).sum(); np.max(x[x > 9], initial=0); np.where(v[v > 0] > 1, 1, 0).any()
+t[x[:, :1] * k > 0].var(0); v[np.arange(len(v)) % 2 == 0]; v[np.arange(len(v)) > 0].max()
+np.piecewise(x, [x < 0, x > 1], [np.negative, 7, lambda y: y * s]); float(f.min())
+f * float(x[0, 0]); f / (2 * -float(x.max()) + s); f * math.sqrt(abs(x[0, 0])); f.max().item()
+max(float(v[0]), 0.5) * f; float(v[0]) * f[0, 0]; isinstance(float(v[0]), float)
+np.where(f > 0, f, float(v[0])); np.nanstd(np.log(x + 1), 1); np.nanvar(np.log(f + 1))
+np.nanmax(np.log(x), 0); np.nanmin(i); np.nanprod(np.log(x)); np.nancumsum(np.log(x), 1)
+np.var(x, 0, where=x > 0); np.median(x); np.median(i, 0)
+np.median(np.log(t + 1.9), (0, 2), keepdims=True); np.percentile(f, 30 * s, 1)
+np.quantile(x, [0, 0.4, 1], 0, keepdims=True); np.percentile(i, [25, 75]); np.cov(x)
+np.cov(v, v**2); np.cov(f, rowvar=False, ddof=0); np.corrcoef(x); np.gradient(x)
+np.gradient(f, s, axis=0); np.gradient(i, 2, 0.5, edge_order=2)
+np.gradient(v, np.cumsum(abs(v)), edge_order=2); np.trapezoid(x); np.trapezoid(x, v)
+np.trapezoid(f, dx=s, axis=0); np.convolve(v, [1, 2, 3]); np.convolve(v, x[0], "same")
+np.convolve(k, x.ravel(), "valid"); np.convolve(t.ravel(), t.ravel())
+np.correlate(x.ravel(), v, "same"); np.correlate(v * 1j, x.ravel(), "same")
+np.correlate(k, v, "full"); np.lib.stride_tricks.sliding_window_view(x, (2, n)).sum(-1)
+np.searchsorted(np.sort(v), x)
+np.searchsorted([-1, 0, 2, 2, np.nan], np.append(k, np.nan), "right"); np.sort(v).searchsorted(s)
+np.digitize(i, [-9, 0, 9]); np.digitize(k, [2, 0, -1], True); np.interp(x, np.sort(v), v)
+np.interp(k, [-1, 0, 1], [3, np.inf, 5], right=s); np.interp(s, np.sort(v), v * 1j, 0)
+np.bincount(k + 1, minlength=n + 3); np.bincount(k + 1, x[:, 0], 4); np.bincount(np.arange(n))
+np.histogram(x, 5); np.histogram(f, n, (-1, s)); np.histogram(i, [-20, 0, 9], density=True)
+np.histogram(k, 3, (-1, 2), weights=x[:, 0]); np.histogram(x * 0); scipy.special.softmax(f, 1)
+scipy.special.log_softmax(x); scipy.special.logsumexp(x, 0); scipy.special.logsumexp(i)
+scipy.special.xlogy(k[:, None], abs(i)); np.einsum("iij->ji", t) + 0; np.einsum("ii", t[..., 0])
+np.vecdot(x * 1j, v); np.kron(x, v); np.linalg.vector_norm(t, axis=(0, 2), ord=1)
+np.rot90(x, n + 1); np.r_[v, 0, k]; np.r_[f[0], s]; np.c_[x, k]; np.r_[0:3]; np.indices(x.shape)
+np.logspace(0, s, n + 1); np.unravel_index(t.argmax(), t.shape); np.fix(x)
 """
 NAMES = "x, v, t, i, f, k, n, s"
 
@@ -106,6 +136,9 @@ y = v.sum(); z = y; y += 1; v[0] = z
 y = np.zeros((n, 4)); y[0] = v; y[1, 1:] = y[0, :-1]; x[:2] = y
 y = np.array([0.0, 1]); y[0] = s; v[:2] = y | y = x.T.reshape(-1); v[0] = y[1]
 np.copyto(x, 0, where=x < 0) | a, b = np.split(v, 2); a -= b
+x[x > 0] = x[x > 0] ** -1.5 | m = x < 0; x[m] += f[m] * 2 | x[k > 0, 1:] *= v[1:]
+y = x[x > 0]; m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y) | x[k < 1, 0] = np.sum(x[k < 1], 1)
+m = np.arange(len(v)) > 0; v[m] = v[m][::-1] | y = float(v[0]); y += 1; f *= y
 """
 
 

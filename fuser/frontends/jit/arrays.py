@@ -30,7 +30,16 @@ _PRINTING = (
 class Array(Traced):
     """A window on some memory. `is_dense` says that NumPy's would have no gaps, in `order`."""
 
-    __slots__ = ("_model", "is_dense", "is_scalar", "is_writable", "memory", "order", "window")
+    __slots__ = (
+        "_model",
+        "is_dense",
+        "is_python",
+        "is_scalar",
+        "is_writable",
+        "memory",
+        "order",
+        "window",
+    )
 
     def __init__(
         self, tensor: TensorView, order: Order | None = None, memory: Memory | None = None
@@ -40,6 +49,8 @@ class Array(Traced):
         self.window: Window = ()
         self.order = order or tuple(range(tensor.ndim))
         self.is_dense, self.is_writable, self.is_scalar = True, True, False
+        # A scalar that stands for a Python float, whose dtype gives way to another operand's.
+        self.is_python = False
 
     def through(self, step: Step, order: Order | None, is_dense: bool) -> Array:
         self.check_alive()
@@ -80,7 +91,7 @@ class Array(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.dtype.type if self.is_scalar else np.ndarray
+        return float if self.is_python else self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def extents(self) -> tuple[Any, ...]:
@@ -167,6 +178,8 @@ class Array(Traced):
         self[...] = value
 
     def item(self) -> Any:
+        if self.dtype.kind == "f" and not self.ndim:
+            return as_float(self)
         return self.concrete(_python_number(".item()")).item()
 
     def tolist(self) -> Any:
@@ -257,6 +270,25 @@ def result(tensor: TensorView, order: Order | None = None) -> Array:
     return array
 
 
+def as_float(x: Array) -> Any:
+    """Python's `float` of a scalar."""
+    if x.ndim or x.dtype.kind == "c" or x.owner.is_constant(x.read()):
+        return float(x)
+    return _python_float(x.astype(np.float64))
+
+
+def _python_float(x: Array) -> Array:
+    x.is_scalar = x.is_python = True
+    return x
+
+
+def of_python_numbers(value: Any, operands: Sequence[Any]) -> Any:
+    """`value`, as a Python float if Python would have made one of these operands."""
+    kinds = (numbers.example(each).__class__ for each in operands)
+    is_python = type(value) is Array and all(kind in (bool, int, float) for kind in kinds)
+    return _python_float(value) if is_python and value.dtype == np.float64 else value
+
+
 def constant(values: NumPyArray) -> Array:
     """A copy of an array that traced code made without us."""
     trace = current()
@@ -323,12 +355,20 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **options: function(self, *args, **options)
 
 
+def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda *operands: of_python_numbers(ufunc(*operands), operands)
+
+
 def _reflected(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self, other: ufunc(other, self)
+    return lambda self, other: _operator(ufunc)(other, self)
 
 
 def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self, other: ufunc(self, other, out=None if self.is_scalar else self)
+    def update(self: Any, other: Any) -> Any:
+        is_scalar = type(self) is Array and self.is_scalar
+        return _operator(ufunc)(self, other) if is_scalar else ufunc(self, other, out=self)
+
+    return update
 
 
 _BINARY = {
@@ -362,14 +402,20 @@ _OTHERS = {
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all"),
     *("cumsum", "cumprod", "dot", "ravel", "squeeze", "swapaxes", "round", "conj", "conjugate"),
-    *("take", "repeat", "trace", "diagonal", "argsort", "nonzero"),
+    *("take", "repeat", "trace", "diagonal", "argsort", "nonzero", "searchsorted"),
 )
 
-for _name, _ufunc in (_BINARY | _OTHERS).items():
-    setattr(Array, f"__{_name}__", _method(_ufunc))
-    if _name in _BINARY:
-        setattr(Array, f"__r{_name}__", _reflected(_ufunc))
-        setattr(Array, f"__i{_name}__", _in_place(_ufunc))
-for _name in _METHODS:
-    setattr(Array, _name, _method(getattr(np, _name)))
-Array.__hash__ = None  # type: ignore[assignment]
+
+def define_operators(kind: type) -> None:
+    """Give a stand-in the operators of an array, and the methods that are also functions."""
+    for name, ufunc in (_BINARY | _OTHERS).items():
+        setattr(kind, f"__{name}__", _operator(ufunc))
+        if name in _BINARY:
+            setattr(kind, f"__r{name}__", _reflected(ufunc))
+            setattr(kind, f"__i{name}__", _in_place(ufunc))
+    for name in _METHODS:
+        setattr(kind, name, _method(getattr(np, name)))
+    kind.__hash__ = None  # type: ignore[assignment]
+
+
+define_operators(Array)

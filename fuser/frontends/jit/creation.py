@@ -105,7 +105,7 @@ implements(np.copy)(lambda a, order="K": _array(a, order=order))
 implements(np.astype)(lambda x, dtype, copy=True: x.astype(dtype, copy=copy))
 
 
-def _iota(length: Any) -> Array:
+def iota(length: Any) -> Array:
     return Array(current().b.iota(as_size(length)))
 
 
@@ -125,13 +125,13 @@ def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = 
     if all(type(example(v)) is int for v in bounds) and type(step) is int and step == 1:
         length = stop if type(start) is int and start == 0 else stop - start
         is_natural = current().b.is_non_negative(as_size(length))
-        steps = _iota(length if is_natural else on_host(max, length, 0))
+        steps = iota(length if is_natural else on_host(max, length, 0))
         return (steps + start).astype(dtype)
     # NumPy takes the distance between the first two elements as the step.
     scalar = np.dtype(dtype).type
     first = on_host(scalar, start)
     distance = on_host(_distance, first, on_host(scalar, start + step))
-    return _iota(on_host(_arange_length, *bounds)).astype(dtype) * distance + first
+    return iota(on_host(_arange_length, *bounds)).astype(dtype) * distance + first
 
 
 def _distance(first: Any, second: Any) -> Any:
@@ -152,7 +152,7 @@ def _linspace(
     start, stop = (as_array(v).astype(inexact)[()] for v in (start, stop))
     gaps = num - 1 if endpoint else num
     step = (stop - start) / on_host(max, gaps, 1)
-    index = _iota(num)[(..., *[None] * step.ndim)]
+    index = iota(num)[(..., *[None] * step.ndim)]
     values = index.astype(inexact) * step + start
     if endpoint:
         values = np.where(index == on_host(max, gaps, 1), stop, values)
@@ -161,9 +161,43 @@ def _linspace(
     return (values, step if gaps > 0 else math.nan) if retstep else values
 
 
+@replaces(np.logspace)
+@implements(np.logspace)
+def _logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None
+) -> Any:
+    values = np.power(base, _linspace(start, stop, num, endpoint))
+    return values if dtype is None else values.astype(dtype)
+
+
+@replaces(np.indices)
+def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    lines = [iota(size).astype(dtype) for size in dimensions]
+    grids = np.meshgrid(*lines, indexing="ij", sparse=sparse)
+    return grids if sparse else np.stack(grids)
+
+
+class _Joiner:
+    """`np.r_` and `np.c_`. Slices and directives are left to NumPy, and so to constants."""
+
+    def __init__(self, original: Any, join: Callable[..., Any]) -> None:
+        self._original, self._join = original, join
+
+    def __getitem__(self, key: Any) -> Any:
+        pieces = key if type(key) is tuple else (key,)
+        if not arrays.holds_traced(pieces) or any(type(p) in (slice, str) for p in pieces):
+            return self._original[key]
+        dtype = result_type(*map(operand, pieces))
+        return self._join([np.atleast_1d(as_array(piece)) for piece in pieces]).astype(dtype)
+
+
+replaces(np.r_)(_Joiner(np.r_, np.concatenate))
+replaces(np.c_)(_Joiner(np.c_, np.column_stack))
+
+
 def _band(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def band(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-        return compare(_iota(N if M is None else M) - _iota(N)[:, None], k).astype(dtype)
+        return compare(iota(N if M is None else M) - iota(N)[:, None], k).astype(dtype)
 
     return band
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fuser.errors import DefinitionError, FuserError
 from fuser.frontends import inspecting
-from fuser.runtime import locks
+from fuser.runtime import collector, locks
 from fuser.runtime._native import Dispatcher
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ class Jitted(Dispatcher):
             from fuser.frontends.jit.tracing import trace_call
 
         self._history = self._history or History()
-        return trace_call(self.__wrapped__, args, keywords, self._history)
+        with collector.paused():
+            return trace_call(self.__wrapped__, args, keywords, self._history)
 
     def inspect(
         self,

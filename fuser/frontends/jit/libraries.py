@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fuser.frontends.jit import arrays, numbers
-from fuser.frontends.jit.registry import IMPLEMENTATIONS, REPLACEMENTS, implements
+from fuser.frontends.jit import arrays, numbers, selections
+from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements, replaced
 from fuser.frontends.jit.trace import refuse
 from fuser.frontends.jit.ufuncs import on_constants
 
@@ -109,8 +109,8 @@ def check_object(value: Any) -> None:
 
 def replacement(value: Any) -> Any:
     """Our version of a library function, if NumPy's protocols might not reach it."""
-    if id(value) in REPLACEMENTS:
-        return REPLACEMENTS[id(value)]
+    if (ours := replaced(value)) is not value:
+        return ours
     # The protocol does not look inside lists, nor at sizes.
     if type(value) is type(np.sum):
         return _looking_inside(value)
@@ -130,6 +130,8 @@ def _looking_inside(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @implements(numbers.Traced)
 def call_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    if selections.find([*args, *options.values()]) is not None:
+        return selections.call(function, args, options)
     ours = IMPLEMENTATIONS.get(function)
     if function is np.prod and not options and _is_shape(*args):
         return numbers.on_host(np.int64, numbers.product(args[0]))

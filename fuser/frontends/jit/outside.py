@@ -25,7 +25,7 @@ from fuser.frontends.jit.classes import Freezer
 from fuser.frontends.jit.memory import Memory, Origin
 from fuser.frontends.jit.numbers import Number, Traced, is_number
 from fuser.frontends.jit.proxies import Namespace, Proxy, proxy_of, source_of
-from fuser.frontends.jit.registry import REPLACEMENTS
+from fuser.frontends.jit.registry import replaced
 from fuser.frontends.jit.script import ABSENT, Action, Slot, Test
 from fuser.frontends.jit.trace import Trace, refuse_leak
 from fuser.runtime._native import Dispatcher
@@ -189,9 +189,7 @@ class Outside:
 
         self.script.require(slot, Test.HAS_TYPE, type(value))
         if type(value) is functools.partial:
-            function = part("func")
-            function = REPLACEMENTS.get(id(function), function)
-            return functools.partial(function, *part("args"), **part("keywords"))
+            return functools.partial(replaced(part("func")), *part("args"), **part("keywords"))
         owner = part("__self__")
         return types.MethodType(part("__func__"), owner)
 
@@ -236,7 +234,7 @@ class Outside:
             self.script.require(slot, Test.IS, ABSENT)
             return
         made = self.stand_in(value, slot, path)
-        copy.cell_contents = made if isinstance(made, type) else REPLACEMENTS.get(id(made), made)
+        copy.cell_contents = made if isinstance(made, type) else replaced(made)
         self.cells[id(cell)] = cell, copy, copy.cell_contents
 
     def namespace(self, names: dict[str, Any]) -> Namespace:

@@ -85,6 +85,22 @@ def _vdot(a: Any, b: Any) -> Array:
     return _matmul(np.conj(x) if x.dtype.kind == "c" else x, as_array(b).ravel())
 
 
+@implements(np.vecdot, np.linalg.vecdot)
+def _vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
+    x, y = (moveaxis(as_array(each), axis, -1) for each in (x1, x2))
+    _require_equal(x.extents[-1], y.extents[-1])
+    product = (np.conj(x) if x.dtype.kind == "c" else x) * y
+    return np.sum(product, -1, product.dtype)
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    rank = max(np.ndim(a), np.ndim(b))
+    x, y = (each[(*[None] * (rank - each.ndim), ...)] for each in map(as_array, (a, b)))
+    product = x[(slice(None), None) * rank] * y[(None, slice(None)) * rank]
+    return product.copy().reshape([m * n for m, n in zip(x.shape, y.shape, strict=True)])[()]
+
+
 @implements(np.outer)
 def _outer(a: Any, b: Any, out: Any = None) -> Any:
     return np.multiply(as_array(a).ravel()[:, None], as_array(b).ravel(), out=out)
@@ -122,8 +138,11 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     dtype = np.result_type(*(x.dtype for x in terms))
     product: Any = None
     for x, name in zip(terms, names, strict=True):
-        if len(set(name)) < len(name):
-            refuse("fuser.jit has no einsum with a repeated subscript. Use np.diagonal first.")
+        while repeated := next((c for c in name if name.count(c) > 1), ""):
+            first, last = name.index(repeated), name.rindex(repeated)
+            _require_equal(x.extents[first], x.extents[last])
+            x = as_array(np.diagonal(Array(x.read()), 0, first, last))
+            name = name[:first] + name[first + 1 : last] + name[last + 1 :] + repeated
         term = x.transpose([name.index(c) for c in letters if c in name]).astype(dtype)
         term = term[tuple(slice(None) if c in name else None for c in letters)]
         product = term if product is None else product * term

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fuser.frontends.jit.arrays import Array
+from fuser.frontends.jit.arrays import Array, as_float, of_python_numbers
 from fuser.frontends.jit.numbers import Counter, Number, example, is_number, on_host
 from fuser.frontends.jit.registry import implements, replaces
 from fuser.frontends.jit.trace import current
@@ -85,7 +85,7 @@ def _type(*args: Any) -> Any:
 
 def _extreme(builtin: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
     def better(best: Any, other: Any) -> Any:
-        return np.where(beats(other, best), other, best)[()]
+        return of_python_numbers(np.where(beats(other, best), other, best)[()], (best, other))
 
     def extreme(*args: Any, **options: Any) -> Any:
         if options:
@@ -105,14 +105,17 @@ replaces(min)(_extreme(min, operator.lt))
 
 
 def _of_numbers(function: Callable[..., Any], ufunc: Any) -> Callable[..., Any]:
-    """`ufunc` serves for a scalar that a kernel computes, and gives a NumPy float64."""
+    """`ufunc` serves for a scalar that a kernel computes."""
 
     def call(*args: Any, **options: Any) -> Any:
         if Number in map(type, args) and all(map(is_number, args)):
             return on_host(function, *args, **options)
         computed = [v for v in args if type(v) is Array and not v.ndim]
         if computed and ufunc is not None and len(args) == ufunc.nin:
-            return ufunc(*(v.astype(np.float64) if type(v) is Array else v for v in args))
+            floats = [v.astype(np.float64) if type(v) is Array else v for v in args]
+            return as_float(value) if (value := ufunc(*floats)).dtype.kind == "f" else value
+        if computed and function is float:
+            return as_float(*args)
         return function(*args, **options)
 
     return call

@@ -26,6 +26,13 @@ def axes_of(x: Array, axis: Any) -> list[int]:
     return sorted(normalize_axis_tuple(numbers.fixed(axis), x.ndim))
 
 
+def as_rows(x: Array, dims: list[int]) -> Any:
+    """`x` with these axes merged into one, which comes last."""
+    kept = [dim for dim in range(x.ndim) if dim not in dims]
+    length = numbers.product(x.shape[dim] for dim in dims)
+    return x.transpose([*kept, *dims]).reshape([*(x.shape[dim] for dim in kept), length])
+
+
 def _reduced(x: Array, tensor: TensorView, dims: list[int]) -> Array:
     kept = [dim for dim in range(x.ndim) if dim not in dims or tensor.ndim == x.ndim]
     return arrays.result(tensor, tuple(kept.index(dim) for dim in x.order if dim in kept))
@@ -149,12 +156,16 @@ implements(np.cumsum)(_scan("sum"))
 implements(np.cumprod)(_scan("prod"))
 
 
-def _inexact(x: Array, dtype: Any = None) -> Array:
+def inexact(x: Array, dtype: Any = None) -> Array:
     if dtype is None:
         dtype = np.float64 if x.dtype.kind in "biu" else x.dtype
     elif np.dtype(dtype).kind in "biu":
         refuse("fuser.jit takes means in a float dtype only. Use astype on the result.")
     return as_array(x.astype(dtype, copy=False))
+
+
+def _count(x: Array, where: Any, axis: Any, keepdims: Any) -> Any:
+    return np.sum(np.broadcast_to(as_array(where), x.shape), axis, keepdims=keepdims)
 
 
 @implements(np.mean)
@@ -167,15 +178,14 @@ def _mean(
     *,
     where: Any = True,
 ) -> Array:
-    x = _inexact(as_array(a), dtype)
+    x = inexact(as_array(a), dtype)
     dims = axes_of(x, axis)
     if where is True:
         value = _reduced(x, composites.mean(current().b, x.read(), dims, bool(keepdims)), dims)
     else:
         wide = np.promote_types(x.dtype, np.float32)
         total = np.sum(x, axis, wide, keepdims=keepdims, where=where)
-        count = np.sum(np.broadcast_to(as_array(where), x.shape), axis, keepdims=keepdims)
-        value = (total / count).astype(x.dtype)
+        value = (total / _count(x, where, axis, keepdims)).astype(x.dtype)
     return store(value, out, "unsafe")
 
 
@@ -188,11 +198,18 @@ def _var(
     ddof: Any = 0,
     keepdims: Any = False,
     *,
+    where: Any = True,
     correction: Any = None,
 ) -> Array:
-    x = _inexact(as_array(a), dtype)
+    x = inexact(as_array(a), dtype)
     dims, fewer = axes_of(x, axis), numbers.fixed(ddof if correction is None else correction)
     fewer = int(fewer) if fewer == int(fewer) else float(fewer)
+    if where is not True:
+        wide = x.astype(np.promote_types(x.dtype, np.float32))
+        delta = wide - np.mean(wide, axis, keepdims=True, where=where)
+        total = np.sum((delta * delta.conj()).real, axis, keepdims=keepdims, where=where)
+        divisor = np.maximum(_count(x, where, axis, keepdims) - fewer, 0)
+        return store((total / divisor).astype(x.real.dtype), out, "unsafe")
     variance, _ = composites.var_mean(current().b, x.read(), dims, fewer, bool(keepdims))
     return store(_reduced(x, variance, dims), out, "unsafe")
 
@@ -206,7 +223,7 @@ def _std(
 
 @implements(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    x, ord = _inexact(as_array(x)), numbers.fixed(ord)
+    x, ord = inexact(as_array(x)), numbers.fixed(ord)
     given = range(x.ndim) if axis is None else normalize_axis_tuple(numbers.fixed(axis), x.ndim)
     dims = tuple(given)
     if len(dims) not in (1, 2) and (ord is not None or axis is not None):
@@ -230,42 +247,11 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
     return np.min(size, dims, keepdims=keepdims)
 
 
-@implements(np.ptp)
-def _ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
-
-
-@implements(np.count_nonzero)
-def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return np.sum(as_array(a).astype(bool), axis, keepdims=keepdims)
-
-
-@implements(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Any:
-    x = as_array(a)
-    if weights is None:
-        return np.mean(x, axis, keepdims=keepdims)
-    w = as_array(weights)
-    if w.ndim != x.ndim:
-        w = w[(..., *[None] * (x.ndim - 1 - normalize_axis_index(operator.index(axis), x.ndim)))]
-    dtype = np.result_type(_inexact(x).dtype, w.dtype)
-    scale = np.sum(np.broadcast_to(w, x.shape), axis, dtype, keepdims=keepdims)
-    return np.sum(x.astype(dtype) * w, axis, keepdims=keepdims) / scale
-
-
-@implements(np.nansum)
-def _nansum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
-    return np.sum(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
-
-
-@implements(np.nanmean)
-def _nanmean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Any:
-    return _mean(a, axis, dtype, keepdims=keepdims, where=~np.isnan(a))
-
-
-@implements(np.allclose)
-def _allclose(*args: Any, **options: Any) -> Any:
-    return np.all(np.isclose(*args, **options))
+@implements(np.linalg.vector_norm)
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
+    dims = axes_of(as_array(x), axis)
+    norm = _norm(as_rows(as_array(x), dims), ord, -1)
+    return np.expand_dims(norm, dims) if keepdims else norm
 
 
 @implements(np.argsort)

@@ -20,6 +20,7 @@ from fuser.frontends.jit.numbers import Counter, Number
 from fuser.frontends.jit.outside import Outside
 from fuser.frontends.jit.proxies import source_of
 from fuser.frontends.jit.script import ABSENT, Action, Slot, Test
+from fuser.frontends.jit.selections import Selection
 from fuser.frontends.jit.trace import Trace, refuse
 from fuser.ir import nodes, views
 from fuser.ir.nodes import TensorView
@@ -153,6 +154,8 @@ class _Results:
     def _arrays(self, value: Any) -> Iterator[Array]:
         if type(value) is Array:
             yield value
+        elif type(value) is Selection:
+            value.refuse()
         elif id(value) not in self._outside.slots:
             for part in _parts(value) or ():
                 yield from self._arrays(part)
@@ -194,6 +197,8 @@ class _Results:
             slot = script.fetch(Action.ITEM, number, self.launched)
         for step in window:
             slot = step.replay(self._trace, slot)
+        if array.is_python:
+            return script.emit(Action.CALL, float, slot)
         return script.emit(Action.ITEM, (), slot) if array.is_scalar else slot
 
 

@@ -19,6 +19,7 @@ from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.ufuncs import convert, store
 from fuser.frontends.jit.windows import Permute, Reshape, Stretch
 from fuser.ir import composites, views
+from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import ONE
 
@@ -35,7 +36,7 @@ def _axis(axis: Any, rank: int) -> int:
     return _axes(operator.index(axis), rank)[0]
 
 
-def _along(x: Any, dim: int, entry: Any) -> Any:
+def along(x: Any, dim: int, entry: Any) -> Any:
     return x[(*[slice(None)] * dim, entry)]
 
 
@@ -161,6 +162,14 @@ implements(np.flipud)(lambda m: m[::-1])
 implements(np.fliplr)(lambda m: m[:, ::-1])
 
 
+@implements(np.rot90)
+def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
+    first, second = _axes(axes, m.ndim)
+    for _ in range(k % 4):
+        m = _swapaxes(_flip(m, second), first, second)
+    return m[...]
+
+
 @implements(np.concatenate)
 def _concatenate(given: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Array:
     pieces = [as_array(piece) for piece in given]
@@ -214,7 +223,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]
         cuts = [each * n + numbers.on_host(min, extra, n) for n in range(1, count)]
     else:
         cuts = list(indices_or_sections)
-    return [_along(ary, dim, slice(*pair)) for pair in itertools.pairwise([0, *cuts, None])]
+    return [along(ary, dim, slice(*pair)) for pair in itertools.pairwise([0, *cuts, None])]
 
 
 @implements(np.split)
@@ -267,22 +276,22 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         elif before < size and after < size:
             left, right = _borders(x, dim, before, after, mode)
         else:
-            x = _along(x, dim, np.pad(np.arange(fixed(size)), fixed((before, after)), mode))
+            x = along(x, dim, np.pad(np.arange(fixed(size)), fixed((before, after)), mode))
             continue
         x = _concatenate([left, x, right], dim)
     return Array(x.read(), order)
 
 
 def _ends(x: Array, dim: int, first: Any, last: Any) -> tuple[Any, Any]:
-    return _along(x, dim, slice(first)), _along(x, dim, slice(x.shape[dim] - last, None))
+    return along(x, dim, slice(first)), along(x, dim, slice(x.shape[dim] - last, None))
 
 
 def _borders(x: Array, dim: int, before: Any, after: Any, mode: str) -> tuple[Any, Any]:
     if mode == "wrap":
         return _ends(x, dim, after, before)[::-1]
     skip = int(mode == "reflect")
-    mirrored = _along(_flip(x, dim), dim, slice(skip, skip + after))
-    return _flip(_along(x, dim, slice(skip, skip + before)), dim), mirrored
+    mirrored = along(_flip(x, dim), dim, slice(skip, skip + after))
+    return _flip(along(x, dim, slice(skip, skip + before)), dim), mirrored
 
 
 @implements(np.roll)
@@ -302,22 +311,6 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return Array(tensor, x.order)
 
 
-@implements(np.diff)
-def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
-    x = as_array(a)
-    dim = _axis(axis, x.ndim)
-    if n < 0:
-        raise ValueError(f"order must be non-negative but got {n}")
-    if n and (prepend is not None or append is not None):
-        edge = (*x.shape[:dim], 1, *x.shape[dim + 1 :])
-        pieces = [as_array(piece) for piece in (prepend, x, append) if piece is not None]
-        x = _concatenate([p if p.ndim else _broadcast_to(p, edge) for p in pieces], dim)
-    differ = np.not_equal if x.dtype == np.bool_ else np.subtract
-    for _ in range(n):
-        x = differ(_along(x, dim, slice(1, None)), _along(x, dim, slice(-1)))
-    return x
-
-
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, dim = (_ravel(a), 0) if axis is None else (as_array(a), _axis(axis, np.ndim(a)))
@@ -325,7 +318,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
         counts = as_array(repeats).concrete(
             "the size of this repeat depends on the contents of an array. Pass one count."
         )
-        return _along(x, dim, np.repeat(np.arange(fixed(x.shape[dim])), counts))
+        return along(x, dim, np.repeat(np.arange(fixed(x.shape[dim])), counts))
     before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
     spread = _broadcast_to(_expand_dims(x, dim + 1), (*before, size, repeats, *after))
     return _reshape(spread.copy(), (*before, size * repeats, *after))
@@ -359,7 +352,11 @@ def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
     x = moveaxis(a, (axis1, axis2), (-2, -1))
     x = x[..., offset:] if offset >= 0 else x[..., -offset:, :]
     steps = Array(current().b.iota(as_size(numbers.on_host(min, *x.shape[-2:]))))
-    tensor = x[..., steps, steps].read()
+    return read_only_twin(x, x[..., steps, steps].read())
+
+
+def read_only_twin(x: Array, tensor: TensorView) -> Array:
+    """A copy of what NumPy gives as a read-only view of `x`."""
     array = Array(tensor, None, x.memory.twin(tensor))
     array.is_writable = False
     return array

@@ -12,6 +12,7 @@ from fuser.frontends.jit import arrays
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.numbers import Number, as_size, example, is_number
 from fuser.frontends.jit.registry import implements
+from fuser.frontends.jit.selections import ADVICE, Selection
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.ufuncs import as_tensor, convert, op, store
 from fuser.frontends.jit.windows import WHOLE, NewAxes, Position, Subscript
@@ -21,10 +22,6 @@ from fuser.ir.reshape import reshape
 from fuser.ir.scalars import ONE, ZERO, Scalar
 from fuser.ir.views import Range
 
-_MASK = (
-    "the size of x[mask] depends on the contents of the mask. Write np.where(mask, a, b), or "
-    "np.sum(x, where=mask) and the like. Only `x[mask] = scalar` is supported."
-)
 _INVALID = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
     "boolean arrays are valid indices"
@@ -111,8 +108,8 @@ def _without_masks(x: Array, entries: list[Any]) -> list[Any]:
             expanded.append(entry)
             continue
         if not entry.ndim:
-            refuse(_MASK)
-        positions = np.nonzero(entry.concrete(_MASK))
+            refuse(ADVICE)
+        positions = np.nonzero(entry.concrete(ADVICE))
         _check_mask(x, sum(e is not None and e is not ... for e in expanded), entry)
         expanded += map(as_array, positions)
     return expanded
@@ -167,9 +164,24 @@ def _lookup(name: str, x: Array, entries: list[Any]) -> _Lookup:
     return _Lookup(view, first, len(dims), as_tensor(index))
 
 
+def _under_mask(x: Array, entries: list[Any]) -> tuple[Array, TensorView] | None:
+    """The view that a mask picks from and the mask, if that leads the key and is its one array."""
+    mask, *rest = entries or [None]
+    if not _is_mask(mask) or not mask.ndim or Array in map(type, rest):
+        return None
+    if x.owner.finds_positions and x.owner.is_constant(mask.read()):
+        return None
+    _check_mask(x, 0, mask)
+    return _basic(x, [slice(None)] * mask.ndim + rest), mask.read()
+
+
 @implements(operator.getitem)
-def _getitem(x: Array, key: Any) -> Array:
-    entries = _without_masks(x, _entries(x, key))
+def _getitem(x: Array, key: Any) -> Any:
+    entries = _entries(x, key)
+    if masked := _under_mask(x, entries):
+        view, mask = masked
+        return Selection(Array(view.read(), view.order), mask)
+    entries = _without_masks(x, entries)
     if any(type(entry) is Array for entry in entries):
         found = _lookup("indexing", x, entries)
         taken = indexing.take(current().b, found.merged(), found.positions, found.dim, "indexing")
@@ -187,6 +199,12 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
     if x.is_scalar:
         raise TypeError(f"'numpy.{x.dtype}' object does not support item assignment")
     entries = _entries(x, key)
+    if type(value) is Selection:
+        view, chosen = _under_mask(x, entries) or value.refuse()
+        if not value.lines_up(chosen, view.ndim - chosen.ndim + 1):
+            value.refuse()
+        view.write(op("where", value.chosen(), convert(value.values, x.dtype), view.read()))
+        return
     special = [n for n, entry in enumerate(entries) if type(entry) is Array]
     if not special:
         view = _basic(x, entries)
@@ -250,3 +268,16 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
     dim = normalize_axis_index(operator.index(axis), x.ndim)
     index = _wrapped("take_along_axis", as_array(indices), x.extents[dim], dim)
     return Array(indexing.take_along_axis(current().b, x.read(), index, dim))
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    """Looking up each position in a range refuses one that is too large."""
+    b, flat = current().b, as_array(indices).astype(np.int64, casting="same_kind")
+    every = b.iota(sizes.product(map(as_size, shape)))
+    rest: Any = arrays.result(indexing.take(b, every, flat.read(), 0, "unravel_index"))
+    parts = []
+    for size in reversed(shape):
+        rest, part = np.divmod(rest, size)
+        parts.append(part)
+    return tuple(reversed(parts))

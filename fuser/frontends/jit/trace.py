@@ -58,8 +58,8 @@ def user_line() -> SourceLine:
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 
-def refuse(message: str) -> NoReturn:
-    error = DefinitionError(f"{user_line()}: {message}")
+def refuse(message: str, where: SourceLine | None = None) -> NoReturn:
+    error = DefinitionError(f"{where or user_line()}: {message}")
     if is_tracing():
         current().refusal = current().refusal or error
     raise error
@@ -120,7 +120,10 @@ class Trace:
         self.clock = self._last_cut = 0
         # How many long loops are running.
         self.loops = 0
+        # Whether `x[mask]` works out a constant mask's positions, as any use of the result allows.
+        self.finds_positions = False
         self._fixed: set[int] = set()
+        self._varying: set[TensorView] = set()
         self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
         self._host: dict[Scalar, Slot] = {}
 
@@ -187,11 +190,20 @@ class Trace:
         compute = functools.partial(evaluate_scalars.compute, node)
         return script.call(compute, script.fetch(Action.TUPLE, None, *operands))
 
+    def is_constant(self, tensor: TensorView) -> bool:
+        """Whether no outer array's contents go into it."""
+        varying = self._varying
+        for each in postorder([tensor], lambda t: () if t in varying else t.producers):
+            is_outer = isinstance(each.op, nodes.Input) and each.op.position not in self._fixed
+            if is_outer or not varying.isdisjoint(each.producers):
+                varying.add(each)
+        return tensor not in varying
+
     def concrete(self, tensor: TensorView) -> NumPyArray | None:
         """The contents, if they come from no outer array. Guards the numbers that they need."""
-        tensors = postorder([tensor], lambda t: t.producers)
-        if any(isinstance(t.op, nodes.Input) and t.op.position not in self._fixed for t in tensors):
+        if not self.is_constant(tensor):
             return None
+        tensors = postorder([tensor], lambda t: t.producers)
         needed = [v for t in tensors for v in (*t.operands, *t.shape) if isinstance(v, Scalar)]
         for step in (step for t in tensors for step in t.domain.transforms):
             needed += [field for field in vars(step).values() if isinstance(field, Scalar)]

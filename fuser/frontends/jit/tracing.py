@@ -10,10 +10,20 @@ from fuser.errors import DefinitionError
 from fuser.executable import Executable
 
 # Importing these registers their functions.
-from fuser.frontends.jit import creation, libraries, products, python, reductions  # noqa: F401
+from fuser.frontends.jit import (  # noqa: F401
+    creation,
+    libraries,
+    products,
+    python,
+    searching,
+    special,
+    statistics,
+    stencils,
+)
 from fuser.frontends.jit.outside import History, Outside
 from fuser.frontends.jit.results import SharedMemory, finish
 from fuser.frontends.jit.script import Writer
+from fuser.frontends.jit.selections import NeedsPositions
 from fuser.frontends.jit.trace import Trace, refuse, tracing
 from fuser.runtime._native import Script
 
@@ -30,7 +40,9 @@ def trace_call(
 ) -> Traced:
     for merged in (False, True):
         with contextlib.suppress(SharedMemory):
-            return _trace(function, args, keywords, history, merged)
+            with contextlib.suppress(NeedsPositions):
+                return _trace(function, args, keywords, history, merged, finds_positions=False)
+            return _trace(function, args, keywords, history, merged, finds_positions=True)
     refuse(
         "the function writes to an array, and then uses another that overlaps it. Pass a copy of "
         "one, or pass the whole array and take the views inside the function."
@@ -43,9 +55,11 @@ def _trace(
     keywords: dict[str, Any],
     history: History,
     merged: bool,
+    finds_positions: bool,
 ) -> Traced:
     values = [*args, *keywords.values()]
     trace = Trace(Writer(len(values), tuple(keywords)))
+    trace.finds_positions = finds_positions
     outside = Outside(trace, history, merged)
     with tracing(trace):
         given = [outside.stand_in(value, slot, None) for slot, value in enumerate(values)]

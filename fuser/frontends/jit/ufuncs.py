@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fuser.dtypes import DataType
-from fuser.frontends.jit import arrays, numbers
+from fuser.frontends.jit import arrays, numbers, selections
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.numbers import example, is_number
-from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements
+from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements, is_special
 from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.ir import views
 from fuser.ir.nodes import TensorView, Value
@@ -63,6 +63,14 @@ def _lcm(x: Any, y: Any) -> Any:
     return op("mul", op("floor_divide", op("abs", x), op("gcd", x, y)), op("abs", y))
 
 
+def _times_logarithm(name: str) -> Callable[..., Any]:
+    def formula(x: Any, y: Any) -> Any:
+        vanishes = op("logical_and", op("eq", x, 0), op("eq", y, y))
+        return op("where", vanishes, 0, op("mul", x, op(name, y)))
+
+    return formula
+
+
 _SAME_NAME = (
     "add floor_divide remainder fmod sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan "
     "sinh cosh tanh hypot logaddexp maximum minimum fmax fmin floor ceil trunc copysign nextafter "
@@ -109,14 +117,14 @@ _SCIPY: dict[str, Callable[..., Any]] = {
     **{name: _row(name) for name in ("erf", "erfc", "erfinv", "erfcinv")},
     "expit": _row("sigmoid"),
     "gammaln": _row("lgamma"),
+    "xlogy": _times_logarithm("log"),
+    "xlog1py": _times_logarithm("log1p"),
     "ndtr": lambda x: op("mul", op("erfc", op("mul", x, -math.sqrt(0.5))), 0.5),
 }
 
 
 def _formula(ufunc: np.ufunc) -> Callable[..., Any] | None:
-    if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
-        return _SCIPY.get(ufunc.__name__)
-    return _FORMULAS.get(ufunc)
+    return _SCIPY.get(ufunc.__name__) if is_special(ufunc) else _FORMULAS.get(ufunc)
 
 
 def operand(value: Any) -> Any:
@@ -126,13 +134,16 @@ def operand(value: Any) -> Any:
 def _kind(value: Any) -> Any:
     """A dtype, or the type of a Python number, which gives way to the other operand's."""
     held = example(value)
-    if type(held) in (int, float, complex):
-        return type(held)
+    if held.__class__ in (int, float, complex):
+        return held.__class__
     return held.dtype if type(held) is Array else np.asarray(held).dtype
 
 
 def result_type(*values: Any) -> np.dtype[Any]:
-    return np.result_type(*(v.dtype if type(v) is Array else example(v) for v in values))
+    kinds = (
+        example(v) if type(v) is not Array else 0.0 if v.is_python else v.dtype for v in values
+    )
+    return np.result_type(*kinds)
 
 
 def convert(value: Any, dtype: Any) -> Any:
@@ -182,6 +193,8 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[
         return numbers.on_host(ufunc, *inputs)
     if "out" in options and ufunc.nout == 1:
         options = options | {"out": options["out"][0]}
+    if (chosen := selections.find([*inputs, *options.values()])) is not None:
+        return selections.call(ufunc, inputs, options) if method == "__call__" else chosen.refuse()
     if special := IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method)):
         return special(*inputs, **options)
     if method == "outer":
@@ -265,7 +278,7 @@ _UNKNOWN = (
     "function and pass in the result."
 )
 _ADVICE = dict.fromkeys(
-    ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress", "bincount"),
+    ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress"),
     "the size of what `{}` gives depends on the contents of an array. Mask with "
     "np.where(condition, a, b), or call it outside the function.",
 )
@@ -295,6 +308,20 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         chosen = _where(condition, choice, chosen)
     return chosen
+
+
+@implements(np.piecewise)
+def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
+    x = as_array(x)
+    conditions: list[Any] = [
+        *map(as_array, condlist if type(condlist) in (list, tuple) else [condlist])
+    ]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~functools.reduce(np.logical_or, conditions))
+    result = np.zeros_like(x)
+    for condition, piece in zip(conditions, funclist, strict=True):
+        result[condition] = piece(x[condition], *args, **options) if callable(piece) else piece
+    return result
 
 
 @implements(np.clip)
@@ -393,6 +420,8 @@ def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -
     store(value.astype(result_type(dst, src)) if is_number(src) else value, dst, casting, where)
 
 
+implements(np.allclose)(lambda *args, **options: np.all(np.isclose(*args, **options)))
+implements(np.fix)(np.trunc)
 implements(np.isposinf)(lambda x: x == math.inf)
 implements(np.isneginf)(lambda x: x == -math.inf)
 implements(np.iscomplexobj)(lambda x: as_array(x).dtype.kind == "c")
