@@ -18,7 +18,7 @@ from fuser.errors import FuserError, InputError, InternalError
 from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.printer import fingerprint
 from fuser.plan import Plan
-from fuser.runtime import loader, locks, plan_json
+from fuser.runtime import collector, loader, locks, plan_json
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.custom.binding import bind
@@ -81,7 +81,7 @@ class Executable:
                 variant = loader.load(plan)
                 return variant if variant.serves(inputs) else None
 
-            with self._reporting_bugs(arguments):
+            with self._reporting_bugs(arguments), collector.paused():
                 toolchain = find_toolchain()
                 plan, variant = self._find_plan(toolchain.cpu, arguments, load)
                 if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
@@ -109,7 +109,7 @@ class Executable:
         with locks.no_fork:
             from fuser.runtime.cuda.launcher import serves
 
-        with self._reporting_bugs(arguments):
+        with self._reporting_bugs(arguments), collector.paused():
             plan, _ = self._find_plan(gpu, arguments, lambda plan: serves(plan, arguments))
             self.gpu_variants.append((gpu, arguments))
             return bind(plan, gpu, arguments)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 Node = TypeVar("Node", bound=Hashable)
+_INEXACT = (float, complex)
 
 
 def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -52,13 +53,18 @@ class UnionFind(Generic[Node]):
 
 
 class Interned(type):
-    """Metaclass: equal positional arguments give the same object, so equality is identity."""
+    """Metaclass: equal positional arguments give the same object, so equality is identity.
+
+    Only the last argument may be a float.
+    """
 
     _live: ClassVar[weakref.WeakValueDictionary[Hashable, Any]] = weakref.WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
-        # repr tells 0.0 from -0.0, and makes NaN equal itself.
-        key = (cls, *[repr(f) if isinstance(f, float | complex) else f for f in fields])
+        key = (cls, fields)
+        if isinstance(fields[-1], _INEXACT):
+            # repr tells 0.0 from -0.0, and makes NaN equal itself.
+            key = (cls, (*fields[:-1], repr(fields[-1])))
         node = cls._live.get(key)
         if node is None:
             node = cls._live.setdefault(key, super().__call__(*fields))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -81,20 +82,21 @@ class Sealed(Atom):
 
 
 Monomial = tuple[Atom, ...]
-
-
-def _age(atom: Atom) -> int:
-    return atom.serial
+_ONE_TERM: dict[Monomial, int] = {(): 1}
+_age = operator.attrgetter("serial")
 
 
 class Index:
     """An immutable polynomial with integer coefficients."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_variables", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
-        self._hash = hash(frozenset(self.terms.items()))
+        if 0 in terms.values():
+            terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        self.terms = terms
+        self._hash: int | None = None
+        self._variables: frozenset[Var] | None = None
 
     @staticmethod
     def of(value: Index | Atom | int) -> Index:
@@ -103,14 +105,19 @@ class Index:
         return Index({(): value} if isinstance(value, int) else {(value,): 1})
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.terms == other.terms
 
     def __add__(self, other: Index | int) -> Index:
+        other = Index.of(other)
+        if not self.terms or not other.terms:
+            return self if self.terms else other
         terms = dict(self.terms)
-        for monomial, factor in Index.of(other).terms.items():
+        for monomial, factor in other.terms.items():
             terms[monomial] = terms.get(monomial, 0) + factor
         return Index(terms)
 
@@ -121,16 +128,21 @@ class Index:
         return self + -other
 
     def __mul__(self, other: Index | int) -> Index:
+        other = Index.of(other)
+        if other.terms == _ONE_TERM:
+            return self
         terms: dict[Monomial, int] = {}
-        for theirs, b in Index.of(other).terms.items():
+        for theirs, b in other.terms.items():
             for ours, a in self.terms.items():
-                monomial = tuple(sorted(ours + theirs, key=_age))
+                monomial = ours + theirs
+                if ours and theirs:
+                    monomial = tuple(sorted(monomial, key=_age))
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return Index(terms)
 
     @property
     def constant(self) -> int | None:
-        return self.terms.get((), 0) if all(not m for m in self.terms) else None
+        return self.terms.get((), 0) if not any(self.terms) else None
 
     @property
     def atom(self) -> Atom | None:
@@ -143,14 +155,18 @@ class Index:
 
     @property
     def atoms(self) -> Iterator[Atom]:
-        return (atom for monomial in self.terms for atom in monomial)
+        return itertools.chain.from_iterable(self.terms)
 
     @property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(atom.variables for atom in self.atoms))
+        if self._variables is None:
+            self._variables = frozenset().union(*[atom.variables for atom in self.atoms])
+        return self._variables
 
     def nested_atoms(self) -> list[Atom]:
         """Every atom at any depth, inner ones first."""
+        if not any(atom.parts for atom in self.atoms):
+            return list(dict.fromkeys(self.atoms))
         return postorder(self.atoms, lambda atom: [a for part in atom.parts for a in part.atoms])
 
     def divided(self, monomial: Monomial, factor: int = 1) -> tuple[Index, Index]:
@@ -183,10 +199,12 @@ class Index:
 
     def highest(self) -> Index | None:
         """An upper bound that is free of loop variables."""
+        if not self.variables:
+            return self
         total = ZERO
         for monomial, factor in self.terms.items():
             term = Index({monomial: factor})
-            if term.variables:
+            if any(atom.variables for atom in monomial):
                 if not all(atom.nonnegative for atom in monomial):
                     return None
                 if factor < 0:

@@ -138,7 +138,8 @@ def _connect(
     def link(edge: Pairing) -> None:
         edges.append(edge)
         linked.union(edge.first.axis, edge.second.axis)
-        equal.union(edge.first.axis.extent, edge.second.axis.extent)
+        if edge.first.axis.extent is not edge.second.axis.extent:
+            equal.union(edge.first.axis.extent, edge.second.axis.extent)
 
     def infer(first: Member, second: Member, reason: str) -> None:
         if linked[first.axis] is not linked[second.axis]:
@@ -202,8 +203,12 @@ def _choose(
 
     standing: dict[Scalar, list[tuple[tuple[int, int, int], int, int]]] = defaultdict(list)
     for number, members in enumerate(groups):
-        for place, member in enumerate(members):
-            standing[member.axis.extent].append((rank(member), number, place))
+        # They are in order of name, so of those that are alike only the first can win.
+        firsts: dict[tuple[Scalar, type], int] = {}
+        for place, (tensor, axis) in enumerate(members):
+            firsts.setdefault((axis.extent, type(tensor.op)), place)
+        for (extent, _), place in firsts.items():
+            standing[extent].append((rank(members[place]), number, place))
     users: dict[Scalar, list[Scalar]] = defaultdict(list)
     for scalar in scalars:
         for operand in operands_of(scalar):

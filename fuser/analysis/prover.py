@@ -245,6 +245,9 @@ class Prover:
             return False
         if not all(self.bounds(node).cannot_wrap for node in nodes):
             return False
+        if not any(is_op(node, *DIVISIONS, *REMAINDERS) for node in nodes):
+            # Of the minima and maxima that slices make, sympy knows no more than this.
+            return self.at_most(a, b) and self.at_most(b, a)
         return _agree_in_trials(a, b) and _sympy_proves_equal(a, b)
 
 

@@ -18,6 +18,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         optimized=False,
+        auto_reload=False,
     )
 
 

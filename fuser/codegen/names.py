@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+
+
+@functools.lru_cache(maxsize=1024)
+def _identifier(wish: str, reserved: re.Pattern[str]) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")
+    if stem[:1].isdigit():
+        stem = f"v{stem}"
+    return f"{stem}_" if reserved.fullmatch(stem) else stem
 
 
 class Names:
@@ -26,12 +35,7 @@ class Names:
 
     def declare(self, owner: Hashable, wish: str) -> str:
         """Give `owner` a name like `wish`. An empty wish gives v0, v1 and so on."""
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")
-        if stem[:1].isdigit():
-            stem = f"v{stem}"
-        if self._reserved.fullmatch(stem):
-            stem += "_"
-        name = stem
+        name = stem = _identifier(wish, self._reserved)
         while not name or name in self._taken:
             number = self._counters.get(stem, 0)
             self._counters[stem] = number + 1

@@ -43,6 +43,7 @@ from fuser.kernel.statements import (
 )
 
 Show = Callable[[Expr | Memory], Code]
+_NAMED = (Symbol, Variable, Memory)
 _INDENT = "    "
 _MAX_UNROLL = 16
 # The longest array that one chain of assignments fills.
@@ -114,7 +115,7 @@ class Printer:
             self.names.declare(parameter, parameter.name)
 
     def show(self, value: Expr | Memory) -> Code:
-        if isinstance(value, Symbol | Variable | Memory):
+        if isinstance(value, _NAMED):
             self.used.add(value)
             return Code(self.names[value])
         match value:

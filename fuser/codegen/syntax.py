@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -100,6 +101,7 @@ def wrapped(items: Sequence[str], room: int, indent: int = 4) -> str:
     return ",".join("\n" + " " * indent + listed(row) for row in rows)
 
 
+@functools.cache
 def suffix(dtype: DataType, lanes: int) -> str:
     """As in f32, bf16x8 or boolx4."""
     if dtype is DataType.Bool:
@@ -138,6 +140,7 @@ def literal(value: bool | int | float, dtype: DataType) -> Code:
 
 def comment(text: str) -> str:
     """A one-line comment that no text can end or extend."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text).rstrip()
-    shown = re.sub(r"\?(?=\?)", r"?\\", shown)  # ??/ is a trigraph for a backslash
+    if not text.isprintable():
+        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    shown = re.sub(r"\?(?=\?)", r"?\\", text.rstrip())  # ??/ is a trigraph for a backslash
     return ("// " + re.sub(r"\\$", r"\\x5c", shown)).rstrip()

@@ -20,8 +20,10 @@ def const(value: bool | int | float, dtype: DataType) -> Expr:
 
 
 def _values(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
-    return tuple(o if isinstance(o, Expr) else const(o, dtype) for o in operands)
+    values = tuple([operand for operand in operands if isinstance(operand, Expr)])
+    if len(values) == len(operands):
+        return values
+    return tuple([o if isinstance(o, Expr) else const(o, values[0].dtype) for o in operands])
 
 
 def prim(
@@ -32,7 +34,7 @@ def prim(
 ) -> Expr:
     """A lane-by-lane primitive, by default of its last operand's type."""
     values = _values(operands)
-    return Prim(dtype or values[-1].dtype, max(v.lanes for v in values), op, values, detail)
+    return Prim(dtype or values[-1].dtype, max([v.lanes for v in values]), op, values, detail)
 
 
 def _arithmetic(op: str) -> Callable[..., Expr]:

@@ -89,6 +89,7 @@ class Point:
     tile: Tile | None = None
     _atoms: dict[Atom, Expr] = field(init=False, default_factory=dict)
     _settled: dict[Atom, Index] = field(init=False, default_factory=dict)
+    _conditions: dict[Index, Expr] = field(init=False, default_factory=dict)
 
     def binding(self, variable: Var, value: Expr, symbol: Symbol) -> Point:
         return replace(self, bound=self.bound | {variable: (value, symbol)})
@@ -113,7 +114,9 @@ class Point:
     def holds(self, conditions: Conditions) -> Expr:
         result = TRUE
         for condition in conditions:
-            result = both(result, self._holds(self._settle(condition)))
+            if condition not in self._conditions:
+                self._conditions[condition] = self._holds(self._settle(condition))
+            result = both(result, self._conditions[condition])
         return result
 
     def address(self, memory: Memory, offset: Index, guard: Expr = TRUE) -> Address:
