@@ -12,7 +12,7 @@ from fuser.frontends.torch_backend import products
 from fuser.frontends.torch_backend.products import forms, timing
 from tests.torch_backend.harness import assert_matches, check, compiled, stayed
 
-pytestmark = pytest.mark.usefixtures("evaluated")
+evaluated = pytest.mark.usefixtures("evaluated")
 
 NAMES = ["eager, swapped", "oneDNN", "oneDNN, swapped", "split depth", "split columns"]
 DECODE_STEP = forms.Product(torch.float32, 1, 512, 1024, True, False, True, True)
@@ -52,6 +52,7 @@ def matrix(rows, columns, transposed):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@evaluated
 def test_every_layout(name, prefer):
     wins = prefer(name)
     xs = [matrix(1, 6, False), matrix(3, 6, False), matrix(3, 6, True), torch.randn(20, 9)[:, 2:8]]
@@ -69,6 +70,7 @@ def test_every_layout(name, prefer):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@evaluated
 def test_training_sees_changed_weights(name, prefer):
     def gradients(function):
         y = function(x, w)
@@ -111,6 +113,7 @@ def test_an_activation_between_products_is_not_transposed(dynamic, prefer):
         lambda y, w: y.as_strided((2, 2), (1, 2)),
     ],
 )
+@evaluated
 def test_a_layout_that_can_be_seen_is_eagers(rest, prefer):
     prefer("eager, swapped")
     check(lambda x, w: rest((x @ w).sin(), w), torch.randn(4, 4), torch.randn(4, 4))
@@ -125,6 +128,7 @@ def test_a_widened_product_is_rounded_once(dtype, prefer):
     assert wins
 
 
+@evaluated
 def test_other_products_are_left_alone(prefer):
     def function(x, n, z):
         scaled = torch.addmm(x[0], x, x, beta=2, alpha=3)

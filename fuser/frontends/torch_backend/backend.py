@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,6 +23,7 @@ from fuser.frontends.torch_backend.support import find_support
 from fuser.frontends.torch_backend.tidying import tidy
 from fuser.frontends.torch_backend.translation import Region, signature, translate
 from fuser.frontends.torch_backend.wrapper import write_wrapper
+from fuser.runtime.container import usable_cpus
 
 Listener = Callable[[GraphReport], object]
 
@@ -76,7 +76,7 @@ def _compile_regions(regions: Sequence[Region]) -> dict[Region, Executable]:
     """Equal regions share an executable. The C compiler runs for several at once."""
     shared: dict[Hashable, Executable] = {}
     executables, pending = {}, []
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)) + 1, "fuser-compile") as pool:
+    with ThreadPoolExecutor(usable_cpus() + 1, "fuser-compile") as pool:
         for region in regions:
             key = region.device, signature(region)
             if key not in shared:

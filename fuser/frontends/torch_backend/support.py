@@ -43,18 +43,18 @@ def mutates(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def _name(node: Node) -> str:
-    """Of one of PyTorch's own ops, with no namespace or overload."""
+def _family(node: Node) -> str:
+    """The name of one of PyTorch's own ops, with no namespace or overload."""
     namespace, _, rest = str(node.target).partition(".")
     return rest.partition(".")[0] if namespace in ("aten", "mkldnn") else ""
 
 
 def is_product(node: Node) -> bool:
-    return _name(node) in _PRODUCTS
+    return _family(node) in _PRODUCTS
 
 
 def is_attention(node: Node) -> bool:
-    return _name(node).startswith("_scaled_dot_product")
+    return _family(node).startswith("_scaled_dot_product")
 
 
 def _is_random(node: Node) -> bool:
@@ -90,7 +90,7 @@ def _missing_rule(node: Node) -> str | None:
         return "it draws from PyTorch's generator"
     if mutates(node):
         return "it changes an input that something else reads or computes"
-    return _REASONS.get(_name(node), "fuser has no rule for it")
+    return _REASONS.get(_family(node), "fuser has no rule for it")
 
 
 def _unreadable(node: Node) -> str | None:

@@ -134,6 +134,9 @@ class _Writer:
                 self._call(node)
                 continue
             view = fake(node)
+            if fakes.layout(view) == fakes.layout(fake(base)):
+                self._names[node] = self._names[base]
+                continue
             offset = expression(view.storage_offset()) - expression(fake(base).storage_offset())
             sizes, strides = self._sizes(view.shape), self._sizes(view.stride())
             arguments = f"{self._text(base)}, {sizes}, {strides}, {self._size(offset)}"

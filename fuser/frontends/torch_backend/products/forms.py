@@ -146,7 +146,7 @@ def forms_for(product: Product) -> list[Form]:
     if product.dtype in (torch.bfloat16, torch.float16):
         return [EAGER, WIDENED]
     forms = [EAGER, _swapped(EAGER)]
-    mkldnn = torch.backends.mkldnn
+    mkldnn: Any = torch.backends.mkldnn
     if product.dtype is torch.float32 and mkldnn.is_available() and mkldnn.enabled:
         # oneDNN copies a left operand that is not row-major.
         forms += [ONEDNN, _swapped(ONEDNN)] if product.w_transposed else [ONEDNN]

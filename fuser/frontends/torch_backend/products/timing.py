@@ -64,7 +64,7 @@ class Timer:
 
 
 def _circumstances() -> list[object]:
-    precision = torch.backends.mkldnn.matmul.fp32_precision
+    precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
     return [_processor(), torch.__version__, torch.get_num_threads(), precision]
 
 
