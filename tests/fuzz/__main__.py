@@ -39,8 +39,6 @@ def main():
         # Not before now, as importing fuser loads its runtime.
         from tests.fuzz import campaign
 
-        if options.plant not in (None, *campaign.BUGS):
-            parser.error(f"--plant takes one of {', '.join(campaign.BUGS)}")
         return campaign.run(options, folder)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import multiprocessing
 import runpy
+import sys
 import time
 from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
@@ -14,7 +15,6 @@ from tests.cuda.emulation import emulated
 from tests.fuzz import sanitizers
 from tests.fuzz.arrays import array
 from tests.fuzz.generate import varied
-from tests.fuzz.planted import BUGS
 from tests.fuzz.shrink import shrink
 from tests.fuzz.trials import outcomes
 
@@ -31,6 +31,10 @@ def run(options, folder):
         if options.sanitize:
             sanitizers.fence_arguments()
         if options.plant:
+            from tests.fuzz.planted import BUGS
+
+            if options.plant not in BUGS:
+                sys.exit(f"--plant takes one of {', '.join(BUGS)}.")
             BUGS[options.plant].start()
         if not options.replay:
             return _fuzz(options)

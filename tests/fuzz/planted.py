@@ -15,9 +15,9 @@ from fuser.scheduling import loop_domain
 from fuser.segmentation import in_place
 
 
-def _without_op(tensor, identity=common_subexpressions._identity):
+def _without_op(tensor, structure=common_subexpressions.structure):
     """As a cache key might miss part of a program."""
-    return type(tensor.op), *identity(tensor)[1:]
+    return type(tensor.op), *structure(tensor)[1:]
 
 
 def _one_lane_more(in_loads, classify=Accesses._classify):
@@ -52,7 +52,7 @@ BUGS = {
         {(DataType.Float, DataType.Half), (DataType.Float, DataType.BFloat16)},
     ),
     # Two different ops on the same operands are taken for one.
-    "merged_ops": mock.patch.object(common_subexpressions, "_identity", _without_op),
+    "merged_ops": mock.patch.object(common_subexpressions, "structure", _without_op),
     # The rest are for the sanitizers. The tail of a loop reads, or writes, one element too many.
     "long_load": _one_lane_more(in_loads=True),
     "long_store": _one_lane_more(in_loads=False),

@@ -104,6 +104,12 @@ def test_a_planted_bug_is_caught_and_shrunk():
     assert len(program.ops()) <= 2
 
 
+@pytest.mark.parametrize("bug", BUGS)
+def test_what_a_bug_replaces_still_exists(bug):
+    with BUGS[bug] as planted:
+        assert getattr(BUGS[bug].target, BUGS[bug].attribute) is planted
+
+
 def fuzzer(*arguments):
     command = [sys.executable, "-m", "tests.fuzz", *arguments]
     root = Path(__file__).parents[2]
