@@ -10,7 +10,8 @@ from fuser.analysis.indexing import Position, is_unit
 from fuser.arguments import TensorInfo
 from fuser.ir.domains import IterDomain, Merge, Resize, Split
 from fuser.ir.nodes import RESHAPE, Expand, Guard, Input, TensorView, View
-from fuser.ir.scalars import ONE, TRUE, ZERO, Constant, Number, Scalar, Stride, apply, fold, integer
+from fuser.ir.scalars import ONE, TRUE, ZERO, Number, Scalar, Stride, apply, fold, integer
+from fuser.ir.sizes import product, times
 
 
 @dataclass(frozen=True)
@@ -25,24 +26,6 @@ class Layout:
         for stride, index in zip(self.strides, position, strict=True):
             total += index * algebra.scalar(stride)
         return total
-
-
-def times(a: Scalar, b: Scalar) -> Scalar:
-    if a is ZERO or b is ONE:
-        return a
-    if b is ZERO or a is ONE:
-        return b
-    if isinstance(a, Constant) and isinstance(b, Constant):
-        assert isinstance(a.value, int) and isinstance(b.value, int)
-        return integer(a.value * b.value)
-    return apply("mul", a, b)
-
-
-def product(factors: Sequence[Scalar]) -> Scalar:
-    total = ONE
-    for factor in factors:
-        total = times(total, factor)
-    return total
 
 
 def dense(shape: Sequence[Scalar], order: Sequence[int] | None = None) -> Layout:

@@ -67,22 +67,6 @@ def var_mean(
     return b.cast(_divided(b, total, divisor), x.dtype.real), b.cast(centre, x.dtype)
 
 
-def _shifted(b: Builder, x: TensorView, dim: int) -> TensorView:
-    x = widened(b, x)
-    return b.pointwise("sub", x, b.reduce("max", x, [dim], keepdim=True))
-
-
-def softmax(b: Builder, x: TensorView, dim: int) -> TensorView:
-    e = b.pointwise("exp", _shifted(b, x, dim))
-    return b.cast(b.pointwise("truediv", e, b.reduce("sum", e, [dim], keepdim=True)), x.dtype)
-
-
-def log_softmax(b: Builder, x: TensorView, dim: int) -> TensorView:
-    shifted = _shifted(b, x, dim)
-    total = b.reduce("sum", b.pointwise("exp", shifted), [dim], keepdim=True)
-    return b.cast(b.pointwise("sub", shifted, b.pointwise("log", total)), x.dtype)
-
-
 def positions(b: Builder, x: TensorView, dim: int) -> TensorView:
     """Each element's index along `dim`, with broadcast axes elsewhere."""
     dim = b.dim("iota", dim, x.ndim)

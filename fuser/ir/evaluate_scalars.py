@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -23,43 +22,13 @@ from fuser.ir.scalars import (
     Stride,
     operands_of,
 )
+from fuser.ir.sizes import INTEGER_ARITHMETIC
 from fuser.ops.table import OPS
-
-
-def _truncating_divide(a: int, b: int) -> int:
-    return 0 if b == 0 else a // b if (a < 0) == (b < 0) else -(-a // b)
-
-
-# NumPy takes microseconds for each op, and a large program has thousands of extents.
-_SIZE_ARITHMETIC: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "minimum": min,
-    "maximum": max,
-    "div": _truncating_divide,
-    "mod": lambda a, b: a - b * _truncating_divide(a, b) if b else 0,
-    "floor_divide": lambda a, b: a // b if b else 0,
-    "remainder": lambda a, b: a % b if b else 0,
-    "ceildiv": lambda a, b: -(-a // b) if b else 0,
-    "broadcast_size": lambda a, b: b if a == 1 else a,
-    "where": lambda condition, a, b: a if condition else b,
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
-    "logical_and": operator.and_,
-    "logical_or": operator.or_,
-    "logical_not": operator.not_,
-}
 
 
 def compute(scalar: ScalarOp, operands: Sequence[Number]) -> Number:
     """The value of an op, given those of its operands."""
-    function = _SIZE_ARITHMETIC.get(scalar.op)
+    function = INTEGER_ARITHMETIC.get(scalar.op)
     if function and all(o.dtype in (DataType.Int, DataType.Bool) for o in scalar.operands):
         value = function(*operands)
         return bool(value) if scalar.dtype is DataType.Bool else (value + 2**63) % 2**64 - 2**63

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir import nodes
-from fuser.ir.domains import AxisKind, Domain, IterDomain, Merge, Resize, Split, Transform
+from fuser.ir.domains import AxisKind, IterDomain, Merge, Resize, Split, Transform
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.scalars import (
     Constant,
@@ -186,15 +186,6 @@ def format_tensor(tensor: TensorView) -> str:
     """Such as `T2[i0, 4]`."""
     printer = _Printer()
     return printer.with_definitions(printer.tensor(tensor))
-
-
-def format_domain(domain: Domain) -> str:
-    """Such as `[a2{i0}, a3{i1}] -> [a4]; a4{i0 * i1} = merge(a2, a3)`."""
-    printer = _Printer()
-    text = f"[{', '.join(map(printer.axis, domain.root))}]"
-    if domain.logical != domain.root:
-        text += f" -> [{_names(domain.logical)}]"
-    return printer.with_definitions("; ".join([text, *map(printer.transform, domain.transforms)]))
 
 
 def format_fusion(fusion: Fusion) -> str:

@@ -1,19 +1,18 @@
-"""Arithmetic on sizes while a program is built. Only ops on constants alone are folded."""
+"""Arithmetic on sizes. `compute` folds only ops on constants alone."""
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
 from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from fuser.dtypes import Category, DataType
+from fuser.dtypes import DataType
 from fuser.ir.domains import AxisKind
 from fuser.ir.scalars import (
     FALSE,
     ONE,
     TRUE,
+    ZERO,
     Constant,
     Number,
     Scalar,
@@ -23,6 +22,7 @@ from fuser.ir.scalars import (
     integer,
     operands_of,
 )
+from fuser.ops.formats import held
 
 SizeLike = Scalar | int
 
@@ -37,22 +37,35 @@ INTEGER_SIZE_OPS = frozenset(
     | {"bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"}
 )
 
-_FOLDS: dict[str, Callable[[int, int], int]] = {
+
+def _truncating_divide(a: int, b: int) -> int:
+    return 0 if b == 0 else a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+# NumPy takes microseconds for each op, and a large program has thousands of extents.
+INTEGER_ARITHMETIC: dict[str, Callable[..., int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "neg": operator.neg,
     "minimum": min,
     "maximum": max,
-    "ceildiv": lambda a, b: -(-a // b) if b else 0,
+    "div": _truncating_divide,
+    "mod": lambda a, b: a - b * _truncating_divide(a, b) if b else 0,
     "floor_divide": lambda a, b: a // b if b else 0,
     "remainder": lambda a, b: a % b if b else 0,
-    "div": lambda a, b: (-(-a // b) if (a < 0) != (b < 0) else a // b) if b else 0,
+    "ceildiv": lambda a, b: -(-a // b) if b else 0,
+    "broadcast_size": lambda a, b: b if a == 1 else a,
+    "where": lambda condition, a, b: a if condition else b,
     "eq": operator.eq,
     "ne": operator.ne,
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_not": operator.not_,
 }
 
 
@@ -63,14 +76,19 @@ def known(size: SizeLike) -> int | None:
     return None if isinstance(size, Scalar) else size
 
 
+def value_of(size: Scalar) -> int:
+    """The value of a size that must be a constant."""
+    value = known(size)
+    assert value is not None
+    return value
+
+
 def folded(op: str, *operands: SizeLike) -> Scalar | None:
     """The constant that `op` gives on `Int` constants, if they are such."""
-    if op not in _FOLDS:
+    values = [known(operand) for operand in operands]
+    if op not in INTEGER_ARITHMETIC or None in values:
         return None
-    a, b = map(known, operands)
-    if a is None or b is None:
-        return None
-    value = _FOLDS[op](a, b)
+    value = INTEGER_ARITHMETIC[op](*values)
     if isinstance(value, bool):
         return TRUE if value else FALSE
     return constant(value, DataType.Int)
@@ -80,11 +98,18 @@ def compute(op: str, *operands: SizeLike) -> Scalar:
     return folded(op, *operands) or apply(op, *operands)
 
 
+def times(a: Scalar, b: Scalar) -> Scalar:
+    if a is ZERO or b is ONE:
+        return a
+    return b if b is ZERO or a is ONE else compute("mul", a, b)
+
+
 def product(sizes: Iterable[Scalar]) -> Scalar:
-    result = None
-    for size in sizes:
-        result = size if result is None else compute("mul", result, size)
-    return result or ONE
+    return functools.reduce(times, sizes, ONE)
+
+
+def ceil_div(extent: Scalar, factor: Scalar) -> Scalar:
+    return extent if factor is ONE else compute("ceildiv", extent, factor)
 
 
 def equal(a: Scalar, b: Scalar) -> Scalar:
@@ -140,28 +165,9 @@ def is_size_op(node: ScalarOp) -> bool:
 
 def constant(value: Number, dtype: DataType) -> Scalar:
     """`value` as `dtype` holds it. Floats truncate to integers, and integers wrap."""
-    if dtype.category is Category.BOOL:
-        return TRUE if value.real else FALSE
-    if dtype.is_integer:
-        bits = 8 * dtype.itemsize
-        lowest = 0 if dtype.is_unsigned else -(2 ** (bits - 1))
-        return Constant(dtype, (int(value.real) - lowest) % 2**bits + lowest)
-    if dtype is DataType.Double:
-        return Constant(dtype, float(value.real))
-    if dtype is DataType.BFloat16:
-        return Constant(dtype, _round_to_bfloat16(float(value.real)))
-    with np.errstate(over="ignore"):
-        held = np.asarray(value if dtype.is_complex else value.real).astype(dtype.numpy)
-    return Constant(dtype, held.item())
-
-
-def _round_to_bfloat16(value: float) -> float:
-    """ml_dtypes would do this, but is too slow to import for a constant."""
-    if not math.isfinite(value):
-        return value
-    exponent = max(math.frexp(value)[1], -125) - 8
-    rounded = round(math.ldexp(abs(value), -exponent)) * 2.0**exponent
-    return math.copysign(rounded if rounded < 2.0**128 else math.inf, value)
+    if dtype.is_complex:
+        return Constant(dtype, complex(held(value.real, dtype.real), held(value.imag, dtype.real)))
+    return Constant(dtype, held(value.real, dtype))
 
 
 def as_scalar(size: SizeLike) -> Scalar:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fuser.analysis.algebra import Atom, Index
-from fuser.analysis.layout import times
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir import scalars
 from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size, Stride
+from fuser.ir.sizes import times
 from fuser.kernel.expressions import Const, Expr, Memory, Prim, Space, Symbol
 from fuser.kernel.primitives import const, convert, prim
 from fuser.ops.lower import lower_op

@@ -11,13 +11,14 @@ from fuser.analysis import algebra
 from fuser.analysis.algebra import Index, Var
 from fuser.analysis.indexing import replay
 from fuser.ir.domains import IterDomain, Merge, Split, Transform
+from fuser.ir.sizes import value_of
 from fuser.kernel import statements
 from fuser.kernel.expressions import Expr, Symbol
 from fuser.kernel.primitives import TRUE, add, const, div, lt, mul, prim, select, sub
 from fuser.kernel.statements import If, Let, Loop, Prefetch, Statement, Store
 from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.points import Point, Runs, Tile, Vector
-from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel, constant
+from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 
 Body = Callable[[Point], list[Statement]]
 
@@ -107,7 +108,7 @@ class Loops:
             vector = Vector(variable, span, loop.lanes, runs)
             return _VectorLoop(index, point, vector, loop, rest).statements(length)
         if loop.parallel is Parallel.TILE:
-            point = replace(point, tile=Tile(variable, span, constant(loop.axis.extent)))
+            point = replace(point, tile=Tile(variable, span, value_of(loop.axis.extent)))
         serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)), copies=loop.copies)
         if point.tile and loop.parallel is Parallel.TILE:
             return [*point.tile.staged.values(), serial]

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from fuser.analysis.algebra import ZERO, Index
 from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
-from fuser.analysis.layout import times
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import apply, integer
+from fuser.ir.sizes import times
 from fuser.kernel.expressions import Address, Expr
 from fuser.kernel.primitives import add, mul, sub
 from fuser.kernel.statements import Prefetch, Statement

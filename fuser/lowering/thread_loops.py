@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.analysis.algebra import Index, Var
+from fuser.ir.sizes import value_of
 from fuser.kernel import statements
 from fuser.kernel.expressions import Const, Expr, Prim, Symbol
 from fuser.kernel.primitives import add, const, le, lt, mul, prim, sub
@@ -17,7 +18,7 @@ from fuser.kernel.statements import Break, If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX
 from fuser.lowering.loops import Loops, Opened, end_of_run
 from fuser.lowering.points import Runs, Tile, Vector
-from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel, constant
+from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 from fuser.scheduling.schedule import Schedule
 
 
@@ -67,7 +68,7 @@ class ThreadLoops(Loops):
     def _tile(self, opened: Opened) -> list[Statement]:
         index, (top, bottom) = opened.symbol, opened.span
         # With an odd pitch, neither a tile's rows nor its columns share banks.
-        pitch = constant(opened.axis.axis.extent) + 1
+        pitch = value_of(opened.axis.axis.extent) + 1
         tile = Tile(opened.variable, opened.span, pitch, capacity=self._schedule.tiles)
         body = tuple(opened.body(replace(opened.point, tile=tile)))
         row = Let(index, add(top, builtin("threadIdx.y")))

@@ -8,6 +8,7 @@ from fuser.analysis.algebra import ONE, Index
 from fuser.analysis.indexing import Access
 from fuser.dtypes import DataType
 from fuser.ir.scalars import integer
+from fuser.ir.sizes import value_of
 from fuser.kernel.expressions import Address, Element, Expr, Load, Memory, Symbol, Variable
 from fuser.kernel.primitives import const, convert, eq, select, splat
 from fuser.kernel.statements import Assign, Declare, If, Let, Statement
@@ -20,7 +21,7 @@ from fuser.lowering.thread_loops import builtin
 from fuser.lowering.values import Sources, Values, load
 from fuser.ops.reducers import State
 from fuser.ops.values import Value, from_parts, parts
-from fuser.scheduling.loop_domain import Parallel, constant
+from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
 from fuser.segmentation.storage import Storage
 
@@ -118,7 +119,7 @@ class ThreadNestLowering(NestLowering):
         if self._threads and joined:
             places = _WARP if self._threads is Parallel.THREAD_X else self._schedule.max_threads
             needed = (8 * places * len(Reduction(sink.tensor).identity) for sink in joined)
-            frame.scratch_bytes = integer(max(constant(frame.scratch_bytes), *needed))
+            frame.scratch_bytes = integer(max(value_of(frame.scratch_bytes), *needed))
 
     def statements(self, point: Point) -> list[Statement]:
         body = super().statements(point)

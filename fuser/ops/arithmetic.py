@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from fuser.dtypes import DataType
+from fuser.ops.formats import FORMATS
 from fuser.ops.terms import Term, at_least, at_most, helper, libm, primitive, select
 from fuser.ops.terms import sqrt as sqrt
-from fuser.ops.values import FORMATS
 
 
 def set_(x: Term) -> Term:

@@ -7,6 +7,7 @@ import math
 from fuser.dtypes import DataType
 from fuser.ops import coefficients
 from fuser.ops.arithmetic import with_sign
+from fuser.ops.formats import FORMATS
 from fuser.ops.terms import (
     Term,
     at_least,
@@ -19,7 +20,6 @@ from fuser.ops.terms import (
     primitive,
     select,
 )
-from fuser.ops.values import FORMATS
 
 LN2 = math.log(2)
 LOG2_E = 1 / LN2

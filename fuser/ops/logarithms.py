@@ -9,8 +9,8 @@ from fuser.dtypes import DataType
 from fuser.ops import coefficients
 from fuser.ops.arithmetic import maximum, with_sign
 from fuser.ops.exponentials import LN2, LOG2_E, exp_nonpositive
+from fuser.ops.formats import FORMATS
 from fuser.ops.terms import Term, branch, fma, helper, polynomial, select, sqrt
-from fuser.ops.values import FORMATS
 
 # log10(2) in two parts. The first is short, so that its product with an exponent is exact.
 _LOG10_2_PARTS = (0.301025390625, 4.605038981195214e-06)

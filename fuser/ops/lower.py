@@ -9,9 +9,10 @@ from fuser.errors import DefinitionError
 from fuser.kernel.expressions import Const
 from fuser.kernel.primitives import const, convert
 from fuser.ops.complexes import Pair
+from fuser.ops.formats import limits
 from fuser.ops.table import OPS, Rule
 from fuser.ops.terms import Term, narrow
-from fuser.ops.values import Complex, Value, constant, limits
+from fuser.ops.values import Complex, Value, constant
 
 
 def lower_op(

@@ -15,6 +15,7 @@ from fuser.ops.exponentials import (
     power_of_two,
     within_exp_range,
 )
+from fuser.ops.formats import FORMATS
 from fuser.ops.logarithms import decompose, normalized_bits
 from fuser.ops.terms import (
     Term,
@@ -29,7 +30,6 @@ from fuser.ops.terms import (
     select,
     sqrt,
 )
-from fuser.ops.values import FORMATS
 
 DOUBLE = DataType.Double
 

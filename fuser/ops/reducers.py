@@ -13,9 +13,10 @@ from typing import ClassVar
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Expr
 from fuser.ops.arithmetic import maximum, minimum
+from fuser.ops.formats import limits
 from fuser.ops.lower import lower_op
 from fuser.ops.terms import Term, helper, narrow, primitive, select
-from fuser.ops.values import Value, constant, from_parts, limits, parts, real_constant
+from fuser.ops.values import Value, constant, from_parts, parts, real_constant
 
 State = tuple[Expr, ...]
 

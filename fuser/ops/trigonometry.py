@@ -10,6 +10,7 @@ from fuser.dtypes import DataType
 from fuser.ops import coefficients
 from fuser.ops.arithmetic import maximum, minimum, with_sign
 from fuser.ops.exponentials import nearest_whole
+from fuser.ops.formats import FORMATS
 from fuser.ops.logic import signbit
 from fuser.ops.terms import (
     Term,
@@ -22,7 +23,6 @@ from fuser.ops.terms import (
     select,
     sqrt,
 )
-from fuser.ops.values import FORMATS
 
 _HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529")
 # Up to 2^this quarter turns, the reduction is our own. Larger arguments go to libm.

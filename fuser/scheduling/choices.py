@@ -5,26 +5,27 @@ from __future__ import annotations
 from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import Constant, Scalar, apply, integer
+from fuser.ir.sizes import ceil_div, value_of
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.loop_domain import LoopDomain, Parallel, ceil_div, constant
+from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
 
 
 def either(extent: Scalar, limit: int, small: Schedule, large: Schedule) -> list[Schedule]:
     """The schedule for this extent or, if it is known only at run time, both with their tests."""
     if isinstance(extent, Constant):
-        return [small if constant(extent) <= limit else large]
+        return [small if value_of(extent) <= limit else large]
     small.when, large.when = apply("le", extent, limit), apply("lt", limit, extent)
     return [large, small]
 
 
 def at_most(extent: Scalar, limit: int) -> bool:
-    return isinstance(extent, Constant) and constant(extent) <= limit
+    return isinstance(extent, Constant) and value_of(extent) <= limit
 
 
 def at_least_one(extent: Scalar) -> Scalar:
     if isinstance(extent, Constant):
-        return integer(max(1, constant(extent)))
+        return integer(max(1, value_of(extent)))
     return apply("maximum", extent, 1)
 
 

@@ -5,10 +5,9 @@ No choice here depends on the number of threads, so results do not either.
 
 from __future__ import annotations
 
-from fuser.analysis.layout import product, times
 from fuser.ir.nodes import Scatter
 from fuser.ir.scalars import FALSE, ONE, ZERO, Scalar, apply, fold, integer
-from fuser.ir.sizes import all_of, compute
+from fuser.ir.sizes import all_of, ceil_div, compute, product, times
 from fuser.scheduling.accesses import Accesses, NestAccesses
 from fuser.scheduling.choices import (
     adds_floats,
@@ -19,7 +18,7 @@ from fuser.scheduling.choices import (
     share,
     transposed_axis,
 )
-from fuser.scheduling.loop_domain import LoopDomain, Parallel, ceil_div
+from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.nests import (
     allocate_partials,
     first_stage,

@@ -6,10 +6,10 @@ with atomics, so the order of a sum depends on the sizes and the device alone.
 
 from __future__ import annotations
 
-from fuser.analysis.layout import product, times
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter
 from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, apply, integer
+from fuser.ir.sizes import ceil_div, product, times
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import adds_floats, at_least_one, at_most, make_tasks, transposed_axis
 from fuser.scheduling.gpu_shapes import (
@@ -23,7 +23,7 @@ from fuser.scheduling.gpu_shapes import (
     row_block,
     variants,
 )
-from fuser.scheduling.loop_domain import LoopDomain, Parallel, ceil_div
+from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.nests import (
     allocate_partials,
     first_stage,

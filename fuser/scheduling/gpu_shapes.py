@@ -8,8 +8,8 @@ from fuser.analysis import algebra
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import FALSE, ONE, TRUE, Constant, Scalar, ScalarOp, apply, integer, walk
+from fuser.ir.sizes import ceil_div
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.loop_domain import ceil_div
 from fuser.scheduling.schedule import Role, Schedule, reducer_of
 from fuser.segmentation.segments import Segment
 

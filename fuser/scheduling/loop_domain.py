@@ -6,9 +6,9 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fuser.analysis.layout import times
 from fuser.ir.domains import AxisKind, IterDomain, Merge, Split, Transform
-from fuser.ir.scalars import ONE, Constant, Scalar, apply, integer
+from fuser.ir.scalars import Scalar, integer
+from fuser.ir.sizes import ceil_div, times, value_of
 
 
 class Parallel(enum.Enum):
@@ -42,17 +42,6 @@ class LoopAxis(NamedTuple):
 
 
 _THREADS = (Parallel.THREAD_X, Parallel.THREAD_Y)
-
-
-def ceil_div(extent: Scalar, factor: Scalar) -> Scalar:
-    if isinstance(extent, Constant) and isinstance(factor, Constant):
-        return integer(-(-constant(extent) // constant(factor)))
-    return extent if factor is ONE else apply("ceildiv", extent, factor)
-
-
-def constant(scalar: Scalar) -> int:
-    assert isinstance(scalar, Constant) and isinstance(scalar.value, int)
-    return scalar.value
 
 
 class LoopDomain:
@@ -126,9 +115,9 @@ class LoopDomain:
         for leaf in self.leaves:
             loop = LoopAxis(leaf, self.parallel.get(leaf, Parallel.SERIAL))
             if loop.parallel is Parallel.VECTOR:
-                loop = loop._replace(lanes=constant(leaf.extent))
+                loop = loop._replace(lanes=value_of(leaf.extent))
             elif loop.parallel is Parallel.UNROLL:
-                loop = loop._replace(unroll=constant(leaf.extent))
+                loop = loop._replace(unroll=value_of(leaf.extent))
             elif loop.parallel in _THREADS:
                 loop = loop._replace(threads=loop.parallel, lockstep=self.lockstep)
             if loops and (source := sources.get((loops[-1].axis, leaf))):

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fuser.analysis.layout import product
 from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import Scan, Scatter, TensorView
 from fuser.ir.scalars import Scalar
+from fuser.ir.sizes import product
 from fuser.scheduling.loop_domain import LoopDomain
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
 from fuser.segmentation.anchors import Anchor

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fuser.analysis.indexing import is_unit
-from fuser.analysis.layout import times
 from fuser.ir.nodes import Call, Cat, TensorView
 from fuser.ir.scalars import ZERO, apply
+from fuser.ir.sizes import times
 from fuser.segmentation.anchors import Anchor, Read, describe_anchor
 from fuser.segmentation.groups import Group, Kind, Refusal, alone, join, paired_by
 from fuser.segmentation.storage import Location, Storage

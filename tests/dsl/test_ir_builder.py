@@ -28,11 +28,8 @@ def test_symbolic_inputs_broadcast_as_in_numpy():
 def test_compositions():
     b = Builder()
     x = b.tensor_input(DataType.Float, [None, None])
-    b.output(composites.softmax(b, x, 0))
-    b.output(composites.log_softmax(b, x, -1))
     b.output(composites.tril(b, composites.flip(b, x, [0, 1]), 1))
     b.output(composites.var_mean(b, x, [1], correction=0.5)[0])
     array = normal(4, 9)
-    e = np.exp(array.astype(np.float64))
-    want = [e / e.sum(0), np.log(e / e.sum(1, keepdims=True)), np.tril(np.flip(array), 1)]
-    assert_close(Executable(b.finish()).launch([array]), [*want, array.var(1, ddof=0.5)])
+    want = [np.tril(np.flip(array), 1), array.var(1, ddof=0.5)]
+    assert_close(Executable(b.finish()).launch([array]), want)

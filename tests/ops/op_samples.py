@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from fuser.dtypes import DataType
-from fuser.ops.values import FORMATS
+from fuser.ops.formats import FORMATS
 
 DTYPES = [d for d in DataType if d not in (DataType.Index, DataType.Null)]
 

@@ -6,9 +6,10 @@ from op_samples import DTYPES, random_values, same_bits, special_values
 
 from benchmarks.accuracy.kernels import ElementwiseLoop
 from fuser.dtypes import DataType
+from fuser.ops.formats import limits
 from fuser.ops.lower import lower_op
 from fuser.ops.table import OPS
-from fuser.ops.values import constant, limits, parts
+from fuser.ops.values import constant, parts
 from fuser.runtime.toolchain import host_cpu
 
 

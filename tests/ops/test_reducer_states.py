@@ -6,8 +6,9 @@ from op_samples import DTYPES, special_values
 
 from benchmarks.accuracy.kernels import ElementwiseLoop
 from fuser.dtypes import DataType
+from fuser.ops.formats import limits
 from fuser.ops.reducers import REDUCERS
-from fuser.ops.values import constant, limits
+from fuser.ops.values import constant
 from fuser.runtime.toolchain import host_cpu
 
 

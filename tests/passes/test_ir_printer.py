@@ -2,7 +2,7 @@ import pytest
 
 from fuser import DataType, FusionDefinition
 from fuser.frontends.dsl.definition import fusion_of
-from fuser.ir.printer import fingerprint, format_domain, format_fusion, format_scalar
+from fuser.ir.printer import fingerprint, format_fusion, format_scalar
 from fuser.ir.scalars import ScalarInput, apply
 
 A, B, C = (ScalarInput(DataType.Int, name, name) for name in range(3))
@@ -56,15 +56,8 @@ def test_one_op_a_line_with_the_line_of_the_user():
         "float32 T4[i0, 1] = broadcast(T3, [a8] -> [a8, b9]) # model.py:4",
         "float32 T5[i0, 4] = sub(T0, T4) # model.py:5",
     ]
+    assert any("[a12, a13] -> [?14]; ?14{i0 * 4} = merge(a12, a13)" in line for line in lines)
     assert lines[-2:] == ["return T7", "check i1 == 4"]
-
-
-def test_a_domain_shows_its_transforms():
-    reshaped = defined(PROGRAM).results[0].tensor.producers[0]
-    assert (
-        format_domain(reshaped.domain)
-        == "[a12{i0}, a13{4}] -> [?14]; ?14{i0 * 4} = merge(a12, a13)"
-    )
 
 
 @pytest.mark.parametrize(

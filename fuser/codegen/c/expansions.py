@@ -43,7 +43,7 @@ from fuser.kernel.primitives import (
     splat,
     sub,
 )
-from fuser.ops.values import FORMATS
+from fuser.ops.formats import FORMATS
 
 COMPARISONS = ("eq", "ne", "lt", "le")
 _ROUNDER, _ROUNDER_BITS = FORMATS[DataType.Double].rounder, 0x4338 << 48

@@ -11,7 +11,7 @@ from fuser.codegen.definitions import fill
 from fuser.codegen.syntax import listed, literal
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Prim, Symbol
-from fuser.ops.values import FORMATS
+from fuser.ops.formats import FORMATS
 
 # The immediates of x86's rounding instructions, with bit 3 set so as to raise no exception.
 _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
