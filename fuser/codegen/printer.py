@@ -282,7 +282,8 @@ class Printer:
             if loop.reach == 1:
                 test = infix(index, "<", stop)
             else:
-                test = infix(infix(index, "+", Code(str(loop.reach))), "<=", stop)
+                # With the sum on the index's side, a compiler that wraps cannot count the turns.
+                test = infix(index, "<=", infix(stop, "-", Code(str(loop.reach))))
             step = self.show(loop.step).text
             advance = f"{index}++" if step == "1" else f"{index} += {step}"
             if loop.once and not first:

@@ -179,9 +179,9 @@ class _Placer:
                 (value,) = self.need_line([s.offset])
                 return lambda: replace(s, offset=value.placed)
             case Transpose():
-                parts = self.need_line([s.offset, s.stride, s.rows, s.columns], beside=24)
+                parts = self.need_line(s.sizes, beside=24)
                 self.overwrite([s.target])
-                return lambda: Transpose(s.target, s.pitch, s.source, *[p.placed for p in parts])
+                return lambda: Transpose(s.tile, s.array, s.stored, *[p.placed for p in parts])
             case Loop():
                 start = None
                 if s.start is not None:

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from fuser.errors import SourceLine
 from fuser.kernel.expressions import Address, Element, Expr, Memory, Symbol, Variable
 
+TRANSPOSE_BYTES = 16
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -69,23 +71,34 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Transpose:
-    """target[i * pitch + j] = source[offset + i + j * stride], for i < rows and j < columns.
+    """tile[i * pitch + j] = array[offset + i + j * stride], for i < rows and j < columns; or, if
+    it is `stored`, the other way.
 
-    Both have one dtype, but for a GPU's target, which has the compute type.
+    The tile has room for `TRANSPOSE_BYTES` of rows, even if fewer are in use. Both have one dtype,
+    but for a GPU's tile, which has the compute type and is never stored.
     """
 
-    target: Memory
-    pitch: int
-    source: Memory
+    tile: Memory
+    array: Memory
+    stored: bool
+    pitch: Expr
     offset: Expr
     stride: Expr
     rows: Expr
     columns: Expr
 
+    @property
+    def target(self) -> Memory:
+        return self.array if self.stored else self.tile
+
+    @property
+    def sizes(self) -> tuple[Expr, ...]:
+        return self.pitch, self.offset, self.stride, self.rows, self.columns
+
 
 @dataclass(frozen=True)
 class Loop:
-    """for (index = start; index + reach <= stop; index += step)
+    """for (index = start; index <= stop - reach; index += step)
 
     A `reach` above 1 stops short of a partial vector. With no `start`, the loop goes on from where
     the previous loop of the block, over the same index, stopped. `once` says that it runs at most

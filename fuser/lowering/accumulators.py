@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.kernel.expressions import Apply, Element, Expr, Function, Join, Prim, Symbol, Variable
-from fuser.kernel.primitives import add, const, eq, extract, prim, select, splat, sub
+from fuser.kernel.primitives import add, const, convert, eq, extract, lane, prim, select, splat, sub
 from fuser.kernel.statements import Assign, Declare, Let, Statement
-from fuser.lowering.frame import INDEX
+from fuser.lowering.frame import INDEX, recast, since
 from fuser.lowering.points import Point
 from fuser.lowering.values import origin_of
 from fuser.ops.reducers import REDUCERS, Reducer, State
@@ -55,6 +56,13 @@ class Reduction:
             return self.combine(total, part), self.identity
         lost = (_lost_in_sum(Term(t), Term(p)).expr for t, p in zip(total, part, strict=True))
         return self.combine(total, part), tuple(lost)
+
+    def across_lanes(self, state: State) -> State:
+        if len(state) > 1:
+            return _across_lanes(self.reducer, self.dtype, state)
+        assert isinstance(self.tensor.op, Reduce)
+        fold = _lanes_function(self.tensor.op.name, self.dtype, state[0].lanes)
+        return (Apply(fold.body.dtype, 1, fold, state),)
 
     def variables(self, role: str, lanes: int, length: int | None = None) -> tuple[Variable, ...]:
         name = f"t{self.tensor.name}_{role}"
@@ -106,15 +114,10 @@ class Accumulator:
         return statements + [self._assign(slot, self.reduction.identity) for slot in others]
 
     def result(self, across_lanes: bool) -> State:
-        state: State = self._totals or self._joined()
-        if not across_lanes:
-            return state
-        reduction = self.reduction
-        if len(state) > 1:
-            return _across_lanes(reduction.reducer, reduction.dtype, state)
-        assert isinstance(reduction.tensor.op, Reduce)
-        fold = _lanes_function(reduction.tensor.op.name, reduction.dtype, state[0].lanes)
-        return (Apply(fold.body.dtype, 1, fold, state),)
+        state = (
+            self.reduction.combine(self._totals, self._joined()) if self._totals else self._joined()
+        )
+        return self.reduction.across_lanes(state) if across_lanes else state
 
     def _slot(self, slot: Expr | None) -> tuple[Variable | Element, ...]:
         if slot is None:
@@ -137,18 +140,65 @@ class Accumulator:
         return Assign(tuple(targets), tuple(wide), self.reduction.origin)
 
 
+class Search(Accumulator):
+    """An argmax or argmin whose lanes meet their elements in order, so that ties need no test.
+
+    A position counts from the start of its block, so it is no wider than a lane.
+    """
+
+    def __init__(self, tensor: TensorView, point: Point, lanes: int, unroll: int) -> None:
+        super().__init__(tensor, lanes, unroll, blocked=False)
+        *values, position = self._parts
+        self._parts = (*values, replace(position, dtype=point.lane_type))
+        self._first = (*self.reduction.identity[:-1], const(0, point.lane_type))
+        self._across = lanes > point.lanes
+        self._totals = self.reduction.variables("total", point.lanes) if self._across else ()
+        self._start = const(0, INDEX)
+
+    def declare(self) -> list[Statement]:
+        totals = self.reduction.declare(self._totals) if self._totals else []
+        return [*totals, *(Declare(*pair) for pair in zip(self._parts, self._first, strict=True))]
+
+    def update(self, point: Point, state: State, across_lanes: bool) -> Statement:
+        assert point.span is not None
+        self._start, width = point.span.start, point.lane_type
+        position = convert(since(point.bound[point.span.variable][0], self._start), width)
+        if across_lanes:
+            position = add(position, lane(width, point.lanes))
+            state = self.reduction.masked(point, state)
+        slot = self._slot(point.vector.slot if point.vector and self._unroll > 1 else None)
+        reduction = self.reduction
+        later = reduction.reducer.append(slot, (*state[:-1], position), reduction.dtype)
+        return self._assign(slot, later)
+
+    def end_block(self) -> list[Statement]:
+        if not self._across:
+            return []
+        reduction = self.reduction
+        *best, position = reduction.across_lanes(self._joined())
+        found = (*best, add(recast(self._start, DataType.Int), convert(position, DataType.Int)))
+        total = reduction.reducer.append(self._totals, found, reduction.dtype)
+        resets = [self._assign(slot, self._first) for slot in self._slots()]
+        return [self._assign(self._totals, total), *resets]
+
+    def result(self, across_lanes: bool) -> State:
+        *best, position = self._totals or self._parts
+        return (*best, convert(position, DataType.Int))
+
+
 class Scanner:
     """A scan: what came before this turn, and the prefix within a vector."""
 
-    def __init__(self, tensor: TensorView, lanes: int, threaded: bool) -> None:
+    def __init__(self, tensor: TensorView, lanes: int, threaded: bool, blocked: bool) -> None:
         self._reduction = reduction = Reduction(tensor)
-        self._threaded = threaded
+        self._threaded, self._blocked = threaded, blocked
         self._total = reduction.variables("total", lanes)
-        self._lost = reduction.variables("lost", lanes) if reduction.compensated else ()
+        # A sum's part of this block, which starts from what rounding has lost so far.
+        self._part = reduction.variables("acc", lanes) if reduction.compensated else ()
 
     def declare(self) -> list[Statement]:
-        lost = self._reduction.declare(self._lost) if self._lost else []
-        return [*self._reduction.declare(self._total), *lost]
+        part = self._reduction.declare(self._part) if self._part else []
+        return [*self._reduction.declare(self._total), *part]
 
     def step(self, point: Point, value: Value, across_lanes: bool) -> tuple[list[Statement], Value]:
         reduction, lanes = self._reduction, point.lanes
@@ -156,8 +206,9 @@ class Scanner:
         prefix = last = tuple(splat(part, lanes) for part in prefix)
         if across_lanes:
             nothing = [splat(part, lanes) for part in reduction.identity]
-            for distance in (1 << power for power in range(lanes.bit_length() - 1)):
-                picks = tuple(n - distance if n >= distance else lanes + n for n in range(lanes))
+            # Sklansky's scan: only its last steps cross the halves of a register, which is slow.
+            for size in (1 << power for power in range(lanes.bit_length() - 1)):
+                picks = tuple(n // size * size - 1 if n & size else lanes + n for n in range(lanes))
                 earlier = [_shuffle(*pair, picks) for pair in zip(prefix, nothing, strict=True)]
                 prefix = reduction.combine(earlier, prefix)
             last = tuple(_shuffle(part, part, (lanes - 1,) * lanes) for part in prefix)
@@ -170,17 +221,20 @@ class Scanner:
             lets, last = reduction.bind(reduction.between_threads("across_row", own), "_step")
             statements += lets
             prefix = reduction.combine(before, prefix)
-        if self._lost:
-            prefix, last = (
-                reduction.combine(self._lost, prefix),
-                reduction.combine(self._lost, last),
-            )
+        if self._part:
+            prefix, last = (reduction.combine(self._part, each) for each in (prefix, last))
         lets, result = reduction.bind(reduction.combine(self._total, prefix))
-        statements += lets
-        total, lost = reduction.flushed(self._total, last)
-        values = (*total, *(lost if self._lost else ()))
-        statements.append(Assign((*self._total, *self._lost), values, reduction.origin))
+        kept = Assign(self._part, last, reduction.origin)
+        statements += [*lets, kept if self._part and self._blocked else self._flush(last)]
         return statements, reduction.reducer.finish(result, reduction.dtype)
+
+    def end_block(self) -> list[Statement]:
+        return [self._flush(self._part)] if self._part else []
+
+    def _flush(self, part: State) -> Statement:
+        total, lost = self._reduction.flushed(self._total, part)
+        values = (*total, *(lost if self._part else ()))
+        return Assign((*self._total, *self._part), values, self._reduction.origin)
 
 
 def _across_lanes(reducer: Reducer, dtype: DataType, state: State) -> State:

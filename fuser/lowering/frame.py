@@ -40,6 +40,10 @@ def recast(value: Expr, dtype: DataType) -> Expr:
     return convert(value, dtype)
 
 
+def since(index: Expr, start: Expr) -> Expr:
+    return index if start is const(0, INDEX) else prim("sub", index, start)
+
+
 class Frame:
     def __init__(
         self, written: set[Allocation], volatile: set[Allocation], passed: Mapping[Scalar, str]

@@ -11,13 +11,15 @@ from fuser.analysis import algebra
 from fuser.analysis.algebra import Index, Var
 from fuser.analysis.indexing import replay
 from fuser.ir.domains import IterDomain, Merge, Split, Transform
-from fuser.ir.sizes import value_of
+from fuser.ir.sizes import known
 from fuser.kernel import statements
-from fuser.kernel.expressions import Expr, Symbol
-from fuser.kernel.primitives import TRUE, add, const, div, lt, mul, prim, select, sub
+from fuser.kernel.expressions import Address, Expr, Symbol
+from fuser.kernel.primitives import TRUE, add, const, div, eq, lt, mul, prim, select, sub
 from fuser.kernel.statements import If, Let, Loop, Prefetch, Statement, Store
+from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX, Frame
-from fuser.lowering.points import Point, Runs, Tile, Vector
+from fuser.lowering.points import Point, Runs, Span, Vector
+from fuser.lowering.staging import Staging
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 
 Body = Callable[[Point], list[Statement]]
@@ -31,8 +33,7 @@ class Opened(NamedTuple):
 
     axis: LoopAxis
     symbol: Symbol
-    variable: Var
-    span: tuple[Expr, Expr]
+    span: Span
     # The end of the whole axis, of which the span may be a piece.
     limit: Expr
     # The number of turns, if it is fixed.
@@ -46,6 +47,7 @@ class Loops:
     def __init__(self, domains: Sequence[LoopDomain], begin: Expr, end: Expr) -> None:
         self._transforms = sorted((t for d in domains for t in d.transforms), key=_age)
         self._splits = {t.inner: t for t in self._transforms if isinstance(t, Split)}
+        self._counts = {split.outer: split for split in self._splits.values()}
         self._labels = {axis: label for d in domains for axis, label in d.labels.items()}
         # Merges that only number the tasks. No address runs along one.
         self._task_merges: dict[IterDomain, Merge] = {}
@@ -56,6 +58,7 @@ class Loops:
                 self._task_merges[merge.result] = merge
                 self._labels.setdefault(merge.result, "task")
         self._tasks = (begin, end)
+        self.staging = Staging()
 
     def name_extents(self, frame: Frame) -> None:
         for split in self._splits.values():
@@ -74,11 +77,12 @@ class Loops:
         runs = Runs(Var(extent)) if loop.lanes > 1 else None
         variable = self._variable(loop, extent)
         index = Symbol(INDEX, 1, self._name(top, point))
-        span = (point.expression(start), _least(point.expression(stop) for stop in stops))
-        if loop.parallel is Parallel.TASK:
-            span = self._tasks
-        known = point.known | {axis: Index.of(variable) - by for axis, by in offsets.items()}
-        point = replace(point, known=known).binding(variable, index, index)
+        ends = (point.expression(start), _least(point.expression(stop) for stop in stops))
+        ends = self._tasks if loop.parallel is Parallel.TASK else ends
+        span = Span(variable, *ends, loop.axis.extent, top.extent, start.variables)
+        indices = point.known | {axis: Index.of(variable) - by for axis, by in offsets.items()}
+        tile = span if loop.parallel is Parallel.TILE else point.tile
+        point = replace(point, known=indices, span=span, tile=tile).binding(variable, index, index)
         decoding: list[Statement] = []
         if not runs:
             decoding, point = self._decode(top, index, point)
@@ -91,28 +95,34 @@ class Loops:
             in_range = inside.holds(overruns)
             assert in_range.lanes == 1, "a vector loop needs the outer part of its split outside it"
             block = self.open(inner, inside, body)
+            before, after = self.staging.take(None if loop.parallel is Parallel.TASK else variable)
+            block = [*before, *block, *after]
             return [*decoding, *(block if in_range is TRUE else [If(in_range, tuple(block))])]
 
         length = (stops[0] - start).constant if len(stops) == 1 else None
         limit = point.expression(stops[-1])
-        return self._write(Opened(loop, index, variable, span, limit, length, runs, point, rest))
+        return self._write(Opened(loop, index, span, limit, length, runs, point, rest))
 
     def _variable(self, loop: LoopAxis, extent: Index) -> Var:
         return Var(extent)
 
     def _write(self, opened: Opened) -> list[Statement]:
-        loop, index, variable, span, _, length, runs, point, rest = opened
-        point.frame.name(span[0], f"{index.name}_start")
-        point.frame.name(span[1], f"{index.name}_stop")
+        loop, index, span, _, length, runs, point, rest = opened
+        point.frame.name(span.start, f"{index.name}_start")
+        point.frame.name(span.stop, f"{index.name}_stop")
         if runs:
-            vector = Vector(variable, span, loop.lanes, runs)
+            vector = Vector(span, loop.lanes, runs)
             return _VectorLoop(index, point, vector, loop, rest).statements(length)
-        if loop.parallel is Parallel.TILE:
-            point = replace(point, tile=Tile(variable, span, value_of(loop.axis.extent)))
-        serial = Loop(index, *span, const(1, INDEX), tuple(rest(point)), copies=loop.copies)
-        if point.tile and loop.parallel is Parallel.TILE:
-            return [*point.tile.staged.values(), serial]
-        return [serial]
+        body, turns = tuple(rest(point)), known(span.length)
+        if loop.copies == 1 or not point.vector or turns is None or length is not None:
+            return [Loop(index, *span.range, _ONE, body, copies=loop.copies)]
+        if point.vector.count:
+            return [Loop(index, *span.range, _ONE, body)]
+        # Whole vectors take only whole pieces of this axis, whose turns need no counting.
+        point.vector.runs.whole = eq(sub(span.stop, span.start), turns)
+        turn = Symbol(INDEX, 1, "u")
+        body = (Let(index, add(span.start, turn)), *body)
+        return [Loop(turn, const(0, INDEX), const(turns, INDEX), _ONE, body, unroll=True)]
 
     def _extent(
         self, axis: IterDomain, point: Point
@@ -123,7 +133,13 @@ class Loops:
         """
         start, stops = algebra.ZERO, [point.algebra.extent(axis.extent)]
         offsets = {axis: algebra.ZERO}
-        while (split := self._splits.get(axis)) and split.outer in point.known:
+        if (split := self._counts.get(axis)) and self._is_piece(split.source, point):
+            # The last piece of an axis may be short, and then has fewer parts.
+            _, first, ends, _ = self._extent(split.source, point)
+            part = point.algebra.extent(split.inner.extent)
+            stops = [point.algebra.divide(end - first + part - 1, part) for end in ends]
+        while self._is_piece(axis, point):
+            split = self._splits[axis]
             factor = point.algebra.extent(axis.extent)
             shift = point.known[split.outer] * factor
             axis = split.source
@@ -133,6 +149,9 @@ class Loops:
                 stops.append(whole)
             offsets = {piece: by + shift for piece, by in offsets.items()} | {axis: algebra.ZERO}
         return axis, start, stops, offsets
+
+    def _is_piece(self, axis: IterDomain, point: Point) -> bool:
+        return axis in self._splits and self._splits[axis].outer in point.known
 
     def _decode(self, axis: IterDomain, index: Expr, point: Point) -> tuple[list[Statement], Point]:
         """Take a task's number apart into the indices that were merged into it."""
@@ -195,6 +214,12 @@ def _streamed(body: Sequence[Statement], streaming: bool) -> tuple[Statement, ..
     return tuple(kept)
 
 
+def _gathers(body: Sequence[Statement]) -> bool:
+    """Whether a mask would make it move its lanes one by one."""
+    addresses = (used for used in used_by(body) if isinstance(used, Address))
+    return any(address.count and address.stride is not _ONE for address in addresses)
+
+
 class _VectorLoop:
     """Whole vectors and then a partial one, for each run of the loop."""
 
@@ -206,7 +231,7 @@ class _VectorLoop:
         self._point = point.binding(vector.runs.start, self._run, self._run)
 
     def statements(self, length: int | None) -> list[Statement]:
-        start, stop = self._vector.span
+        start, stop = self._vector.span.range
         runs = self._vector.runs
         plain = self._loops(start, stop, runs, length)
         if not runs.steps and not runs.thresholds:
@@ -248,6 +273,12 @@ class _VectorLoop:
             point = self._point.binding(vector.variable, at, index)
             return tuple(self._body(replace(point, vector=vector)))
 
+        if self._loop.masked and (length is None or length % lanes):
+            count: Expr | None = prim("min", sub(stop, index), lanes)
+            self._point.frame.name(count, "count")
+            if not _gathers(turn := lower(index, count, None)):
+                return [Loop(index, start, stop, const(lanes, INDEX), turn)]
+
         loops: list[Statement] = []
         if length is None or length >= width:
             if unroll > 1:
@@ -257,18 +288,21 @@ class _VectorLoop:
                 body: tuple[Statement, ...] = (Loop(slot, zero, turns, one, turn, unroll=True),)
             else:
                 body = lower(index, None, None)
-            whole = Loop(index, start, stop, const(width, INDEX), body, reach=width)
+            end = select(runs.whole, stop, start)
+            self._point.frame.name(end, "whole_stop")
+            whole = Loop(index, start, end, const(width, INDEX), body, reach=width)
             loops += self._tight(whole, start) if self._loop.copies > 1 else [whole]
-        if length is None or length % width:
-            count: Expr | None = sub(stop, index)
-            if length is not None and length % lanes == 0:
+        once = unroll == 1 and runs.whole is TRUE
+        if length is None or length % width or runs.whole is not TRUE:
+            count = sub(stop, index)
+            if length is not None and length % lanes == 0 and runs.whole is TRUE:
                 count = None
-            elif unroll > 1:
+            elif not once:
                 count = prim("min", sub(stop, index), lanes)
             elif length is not None:
                 count = const(length % lanes, INDEX)
             self._point.frame.name(count, "count")
             tail = lower(index, count, first_slot)
             step = const(lanes, INDEX)
-            loops.append(Loop(index, None if loops else start, stop, step, tail, once=unroll == 1))
+            loops.append(Loop(index, None if loops else start, stop, step, tail, once=once))
         return loops

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from fuser.analysis.algebra import ZERO, Index
@@ -10,11 +11,11 @@ from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import apply, integer
 from fuser.ir.sizes import times
-from fuser.kernel.expressions import Address, Expr
-from fuser.kernel.primitives import add, mul, sub
-from fuser.kernel.statements import Prefetch, Statement
-from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
-from fuser.lowering.frame import Frame, recast
+from fuser.kernel.expressions import Address, Expr, Load
+from fuser.kernel.primitives import add, const, eq, lane, lt, select, splat
+from fuser.kernel.statements import If, Prefetch, Statement, Store
+from fuser.lowering.accumulators import Accumulator, Reduction, Scanner, Search
+from fuser.lowering.frame import INDEX, Frame, recast
 from fuser.lowering.loops import Loops
 from fuser.lowering.points import Point
 from fuser.lowering.values import (
@@ -31,7 +32,7 @@ from fuser.ops.lower import lower_op
 from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
 from fuser.scheduling.nests import points
-from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
+from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
 from fuser.segmentation.storage import Location, Storage
 
 _IN_REGISTERS = (Role.REDUCE, Role.PARTIAL, Role.COMBINE)
@@ -56,6 +57,8 @@ class NestLowering:
         self._axes = nest.domain.loops()
         self._own_lanes = max((axis.lanes for axis in self._axes), default=1)
         self._threads = next((axis.threads for axis in self._axes if axis.threads), None)
+        # With lanes across rows, each element of a row in scratch is a whole vector.
+        self._row_lanes = max((axis.lanes for axis in schedule.outer.loops()), default=1)
         self._rows: dict[TensorView, KeptRow] = {}
         self._reserve(frame)
 
@@ -63,7 +66,8 @@ class NestLowering:
         for sink in self._sinks(Role.KEEP):
             self._rows[sink.tensor] = self._reserve_row(sink, frame)
         # Padded, so that the last vector of a row of accumulators needs no mask.
-        length = apply("add", points(self._nest.domain), self._schedule.lanes)
+        length = times(points(self._nest.domain), integer(self._row_lanes))
+        length = apply("add", length, self._schedule.lanes)
         self._columns = {
             sink.tensor: [
                 frame.reserve(f"{sink.tensor}_acc", part.dtype, length, volatile=True)
@@ -78,11 +82,16 @@ class NestLowering:
         unroll = max((axis.unroll for axis in self._axes), default=1)
         blocks = self._nest.block_loops
         accumulators = {
-            sink: Accumulator(sink.tensor, lanes, unroll, blocked=blocks > 0)
+            sink: Search(sink.tensor, point, lanes, unroll)
+            if self._nest.in_order and reducer_of(sink.tensor).positional
+            else Accumulator(sink.tensor, lanes, unroll, blocked=blocks > 0)
             for sink in self._sinks(*_IN_REGISTERS)
         }
         threaded = self._threads is not None
-        scanners = {sink: Scanner(sink.tensor, lanes, threaded) for sink in self._sinks(Role.SCAN)}
+        scanners = {
+            sink: Scanner(sink.tensor, lanes, threaded, blocked=self._nest.in_order)
+            for sink in self._sinks(Role.SCAN)
+        }
 
         def turn(point: Point) -> list[Statement]:
             values = Values(point, self._sources)
@@ -99,11 +108,22 @@ class NestLowering:
                     body += self._prefetch(sink, point)
                 else:
                     body += self._write(sink, point, values)
-            return self._turn([*self._prefetch_next_tile(point), *body])
+            return self._turn(body)
 
         def block(point: Point) -> list[Statement]:
             body = self._loops.open(self._axes[blocks:], point, turn)
-            return body + [s for each in accumulators.values() for s in each.end_block()]
+            ends = [s for each in accumulators.values() for s in each.end_block()]
+            ends += [s for each in scanners.values() if blocks for s in each.end_block()]
+            if (
+                blocks == 1
+                and ends
+                and not any(isinstance(a, Search) for a in accumulators.values())
+            ):
+                # Most rows are one block, and a result takes in what its last block leaves.
+                assert point.span is not None
+                is_early = lt(add(point.bound[point.span.variable][0], 1), point.span.stop)
+                ends = [If(is_early, tuple(ends))]
+            return body + ends
 
         statements = [s for each in accumulators.values() for s in each.declare()]
         statements += [s for each in scanners.values() for s in each.declare()]
@@ -135,27 +155,35 @@ class NestLowering:
         return [store(point, *pair, origin_of(sink.tensor)) for pair in pairs]
 
     def start_chunk(self, point: Point) -> list[Statement]:
-        """Clear the accumulators of the column reductions, and the chunk's partial results."""
-        return self._over_columns(point, flush=False)
+        """Clear the accumulators of the column reductions."""
+
+        def clear(sink: Sink, point: Point) -> list[Statement]:
+            return self._write_columns(sink, Reduction(sink.tensor).identity, self._padded(point))
+
+        return self._over_columns(point, clear)
 
     def end_block(self, point: Point) -> list[Statement]:
         """Move the accumulators of the column reductions into the chunk's partial results."""
-        return self._over_columns(point, flush=True)
+        # A chunk's first block finds nothing there, and is often the only one.
+        is_later = point.holds((point.known[self._schedule.outer.loops()[1].axis] - 1,))
 
-    def _over_columns(self, point: Point, flush: bool) -> list[Statement]:
+        def flush(sink: Sink, point: Point) -> list[Statement]:
+            reduction, partials = Reduction(sink.tensor), self._partials(sink, point)
+            pairs = zip(partials, reduction.identity, strict=True)
+            lets, before = reduction.bind([select(is_later, load(point, a), i) for a, i in pairs])
+            total, carried = reduction.flushed(before, self._read_columns(sink, point))
+            stores = (
+                store(point, *pair, reduction.origin) for pair in zip(partials, total, strict=True)
+            )
+            return [*lets, *stores, *self._write_columns(sink, carried, point)]
+
+        return self._over_columns(point, flush)
+
+    def _over_columns(
+        self, point: Point, each: Callable[[Sink, Point], list[Statement]]
+    ) -> list[Statement]:
         def turn(point: Point) -> list[Statement]:
-            body: list[Statement] = []
-            for sink in self._sinks(Role.ACCUMULATE):
-                reduction = Reduction(sink.tensor)
-                partials = self._partials(sink, point)
-                total = carried = reduction.identity
-                if flush:
-                    loaded = [load(point, address) for address in partials]
-                    total, carried = reduction.flushed(loaded, self._read_columns(sink, point))
-                pairs = zip(partials, total, strict=True)
-                body += [store(point, *pair, reduction.origin) for pair in pairs]
-                body += self._write_columns(sink, carried, point if flush else self._padded(point))
-            return body
+            return [s for sink in self._sinks(Role.ACCUMULATE) for s in each(sink, point)]
 
         plain = [axis._replace(unroll=1, copies=1) for axis in self._axes]
         # A loop inside the vector loop walks rows, which have no accumulators of their own.
@@ -168,13 +196,11 @@ class NestLowering:
 
     def _reserve_row(self, sink: Sink, frame: Frame) -> KeptRow:
         dtype, length = sink.tensor.dtype, points(self._nest.domain)
-        across_rows = any(axis.lanes > 1 for axis in self._schedule.outer.loops())
-        if across_rows:
-            length = times(length, integer(self._schedule.lanes))
+        length = times(length, integer(self._row_lanes))
         names = ["real", "imag"] if dtype.is_complex else ["row"]
         memories = (frame.reserve(f"{sink.tensor}_{n}", dtype.real.compute, length) for n in names)
         axes = tuple(map(sink.axes.index, self._nest.domain.root))
-        return KeptRow(tuple(memories), axes, across_rows)
+        return KeptRow(tuple(memories), axes, self._row_lanes > 1)
 
     def _element(self, sink: Sink, point: Point, values: Values) -> State:
         """What one turn adds to a reduction."""
@@ -237,6 +263,8 @@ class NestLowering:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:
                 addresses = self._rows[tensor].addresses(point, tensor, position)
+            elif staged := self._staged(tensor, position, point):
+                addresses = [staged]
             else:
                 addresses = self._addresses(tensor, position, point)
                 stream = self._streaming(point)
@@ -246,29 +274,24 @@ class NestLowering:
     def _prefetch(self, sink: Sink, point: Point) -> list[Statement]:
         if point.vector is None or point.vector.count is not None:
             return []
-        assert self._schedule.ahead is not None
-        rows, distance = self._schedule.ahead
+        rows = self._schedule.outer.root[-1]
         pairs = zip(sink.axes, position_of(sink, point), strict=True)
-        next_row = tuple(index + distance * (axis is rows) for axis, index in pairs)
+        next_row = tuple(index + int(axis is rows) for axis, index in pairs)
         address = self._addresses(sink.tensor, next_row, point)[0]
         return [Prefetch(address.memory, address.offset)] if address.offset.lanes == 1 else []
-
-    def _prefetch_next_tile(self, point: Point) -> list[Statement]:
-        """While row k of a tile is computed, fetch row k of the next tile's transposed inputs."""
-        tile, vector = point.tile, point.vector
-        if not self._schedule.ahead or not tile or not vector or vector.count is not None:
-            return []
-        row = add(sub(point.bound[tile.variable][0], tile.span[0]), tile.pitch)
-        column = sub(point.bound[vector.variable][0], vector.span[0])
-        return [
-            Prefetch(copy.source, add(add(copy.offset, mul(row, copy.stride)), column))
-            for copy in tile.staged.values()
-        ]
 
     def _streaming(self, point: Point) -> Expr | None:
         condition = self._schedule.streaming
         whole = point.vector is not None and point.vector.count is None
         return point.frame.real(condition) if condition and whole else None
+
+    def _staged(self, tensor: TensorView, position: Position, point: Point) -> Address | None:
+        if point.tile is None or tensor.dtype.is_complex:
+            return None
+        location = self._storage.locations[tensor]
+        memory = point.frame.memory(location.allocation)
+        offset = location.layout.address(point.algebra, position)
+        return self._sources.staging.address(point, memory, offset, position, stored=True)
 
     def _addresses(self, tensor: TensorView, position: Position, point: Point) -> list[Address]:
         location = self._storage.locations[tensor]
@@ -289,3 +312,26 @@ class NestLowering:
             old = from_parts([load(point, address) for address in addresses])
             value = lower_op("add", [old, value], [tensor.dtype] * 2, tensor.dtype)
         return addresses, parts(value)
+
+
+class SideBySideLowering(NestLowering):
+    """With lanes across rows, each column has a vector of accumulators, which a flush folds."""
+
+    def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
+        root = self._nest.domain.root
+        column = row_major(point.algebra, root, (point.known[axis] for axis in root))
+        offset, step = point.expression(column * self._row_lanes), const(1, INDEX)
+        return [Address(memory, offset, step, None, None) for memory in self._columns[sink.tensor]]
+
+    def _read_columns(self, sink: Sink, point: Point) -> State:
+        addresses = self._accumulators(sink, point)
+        state = tuple(Load(a.memory.dtype, self._row_lanes, a, ()) for a in addresses)
+        return state if point.vector else Reduction(sink.tensor).across_lanes(state)
+
+    def _write_columns(self, sink: Sink, state: State, point: Point) -> list[Statement]:
+        reduction, lanes = Reduction(sink.tensor), self._row_lanes
+        if not point.vector:
+            is_first = eq(lane(point.lane_type, lanes), 0)
+            state = tuple(select(is_first, *p) for p in zip(state, reduction.identity, strict=True))
+        pairs = zip(self._accumulators(sink, point), state, strict=True)
+        return [Store(address, splat(part, lanes), reduction.origin) for address, part in pairs]

@@ -7,11 +7,13 @@ lane. Where it changes at known places, the loop is cut there into runs, within 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fuser.analysis.algebra import Algebra, Atom, Datum, Index, Leaf, Quotient, Sealed, Var
 from fuser.analysis.indexing import Conditions
 from fuser.dtypes import DataType
 from fuser.ir.domains import IterDomain
+from fuser.ir.scalars import Scalar
 from fuser.kernel.expressions import Address, Expr, Memory, Symbol
 from fuser.kernel.primitives import (
     FALSE,
@@ -30,7 +32,6 @@ from fuser.kernel.primitives import (
     select,
     sub,
 )
-from fuser.kernel.statements import Transpose
 from fuser.lowering.frame import INDEX, Frame, recast
 
 
@@ -48,14 +49,32 @@ class Runs:
     steps: dict[Atom, Expr] = field(default_factory=dict)
     # False where lanes must keep their places, so that each works out its own index.
     allowed: bool = True
+    # What the body for whole vectors takes for granted. Otherwise the masked one runs.
+    whole: Expr = TRUE
+
+
+class Span(NamedTuple):
+    """The turns of a loop, which may be a piece of an axis."""
+
+    variable: Var
+    start: Expr
+    stop: Expr
+    # The most turns that it has, and the extent of the whole axis.
+    length: Scalar
+    whole: Scalar
+    # The variables that its ends depend on.
+    needs: frozenset[Var]
+
+    @property
+    def range(self) -> tuple[Expr, Expr]:
+        return self.start, self.stop
 
 
 @dataclass(frozen=True)
 class Vector:
     """The vector loop around a point."""
 
-    variable: Var
-    span: tuple[Expr, Expr]
+    span: Span
     lanes: int
     runs: Runs
     # How many lanes are in range, if not all.
@@ -63,17 +82,9 @@ class Vector:
     # Which of the unrolled accumulators, or of a row's registers, this turn uses.
     slot: Expr | None = None
 
-
-@dataclass(frozen=True)
-class Tile:
-    """The row loop of a transposing tile, and the copies to make before it."""
-
-    variable: Var
-    span: tuple[Expr, Expr]
-    pitch: int
-    staged: dict[tuple[Memory, Index], Transpose] = field(default_factory=dict)
-    # In a GPU's shared memory, the most copies that fit. They hold the compute type.
-    capacity: int | None = None
+    @property
+    def variable(self) -> Var:
+        return self.span.variable
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,9 @@ class Point:
     # The value of each variable at lane 0, and the loop index that it follows.
     bound: dict[Var, tuple[Expr, Symbol]] = field(default_factory=dict)
     vector: Vector | None = None
-    tile: Tile | None = None
+    # The innermost loop, and the innermost of those that are marked as a tile's.
+    span: Span | None = None
+    tile: Span | None = None
     _atoms: dict[Atom, Expr] = field(init=False, default_factory=dict)
     _settled: dict[Atom, Index] = field(init=False, default_factory=dict)
     _conditions: dict[Index, Expr] = field(init=False, default_factory=dict)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuser.analysis.algebra import Algebra
@@ -10,12 +10,12 @@ from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir.printer import format_scalar
 from fuser.ir.scalars import TRUE, Scalar, ScalarInput, Size, Stride
-from fuser.kernel import statements as st
-from fuser.kernel.expressions import Expr, Load, Memory, Symbol
+from fuser.kernel.expressions import Memory, Symbol
 from fuser.kernel.statements import Routine, Statement
+from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source
 from fuser.lowering.loops import Loops
-from fuser.lowering.nests import NestLowering
+from fuser.lowering.nests import NestLowering, SideBySideLowering
 from fuser.lowering.points import Point
 from fuser.lowering.thread_loops import ThreadLoops
 from fuser.lowering.thread_nests import RowRegisters, ThreadNestLowering
@@ -37,19 +37,20 @@ class Lowered:
 
 def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     frame = _frame(schedule, segment, storage)
-    sources = Sources({tensor: storage.locations[tensor] for tensor in segment.inputs})
     begin, end = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
     domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
     loops = ThreadLoops(domains, schedule) if schedule.block else Loops(domains, begin, end)
     loops.name_extents(frame)
+    sources = Sources({t: storage.locations[t] for t in segment.inputs}, loops.staging)
     shared = (schedule, storage, frame, loops, sources)
+    outer = schedule.outer.loops()
     nests: Sequence[NestLowering]
     if schedule.block:
         registers = RowRegisters(sources, schedule.slots)
         nests = [ThreadNestLowering(nest, *shared, registers) for nest in schedule.nests]
     else:
-        nests = [NestLowering(nest, *shared) for nest in schedule.nests]
-    outer = schedule.outer.loops()
+        kind = SideBySideLowering if outer and outer[-1].lanes > 1 else NestLowering
+        nests = [kind(nest, *shared) for nest in schedule.nests]
 
     def row(point: Point) -> list[Statement]:
         sources.reduced.clear()
@@ -70,7 +71,7 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     else:
         body = loops.open(outer, top, row)
 
-    used = _used(body)
+    used = used_by(body)
     scratch = tuple((m, frame.index(offset)) for m, offset in frame.scratch if m in used)
     used |= set(postorder((offset for _, offset in scratch), lambda value: value.children))
     parameters = sorted(filter(used.__contains__, frame.sources), key=lambda p: _place(p, frame))
@@ -118,28 +119,3 @@ def _place(parameter: Memory | Symbol, frame: Frame) -> tuple[int, ...]:
         return (2 if isinstance(source, Size) else 3, source.position, source.axis)
     scalar = source.of if isinstance(source, ImaginaryPart) else source
     return (4, scalar.position) if isinstance(scalar, ScalarInput) else (5,)
-
-
-def _used(body: Sequence[Statement]) -> set[Expr | Memory | None]:
-    mentioned = list(_mentions(body))
-    values = postorder((m for m in mentioned if isinstance(m, Expr)), lambda value: value.children)
-    return {*mentioned, *values, *(v.address.memory for v in values if isinstance(v, Load))}
-
-
-def _mentions(body: Sequence[Statement]) -> Iterator[Expr | Memory | None]:
-    for statement in body:
-        match statement:
-            case st.Let() | st.Declare():
-                yield statement.value
-            case st.Assign():
-                yield from statement.values
-            case st.Store(address, value, _, stream):
-                yield from (address.memory, *address.children, value, stream)
-            case st.Prefetch(memory, offset):
-                yield from (memory, offset)
-            case st.Transpose(target, _, source, offset, stride, rows, columns):
-                yield from (target, source, offset, stride, rows, columns)
-            case st.Loop() | st.Runs():
-                yield from (statement.start, statement.stop, *_mentions(statement.body))
-            case st.If(condition, then, otherwise):
-                yield from (condition, *_mentions(then + otherwise))

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.analysis.algebra import Index, Var
-from fuser.ir.sizes import value_of
 from fuser.kernel import statements
 from fuser.kernel.expressions import Const, Expr, Prim, Symbol
 from fuser.kernel.primitives import add, const, le, lt, mul, prim, sub
 from fuser.kernel.statements import Break, If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX
 from fuser.lowering.loops import Loops, Opened, end_of_run
-from fuser.lowering.points import Runs, Tile, Vector
+from fuser.lowering.points import Runs, Vector
+from fuser.lowering.staging import SharedStaging
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 from fuser.scheduling.schedule import Schedule
 
@@ -43,6 +43,7 @@ class ThreadLoops(Loops):
     def __init__(self, domains: Sequence[LoopDomain], schedule: Schedule) -> None:
         super().__init__(domains, builtin("blockIdx.x"), builtin("gridDim.x"))
         self._schedule = schedule
+        self.staging = SharedStaging(schedule.tiles)
         self._along_row: Var | None = None
 
     def _variable(self, loop: LoopAxis, extent: Index) -> Var:
@@ -53,9 +54,9 @@ class ThreadLoops(Loops):
         return self._along_row
 
     def _write(self, opened: Opened) -> list[Statement]:
-        loop, index, (start, stop) = opened.axis, opened.symbol, opened.span
+        loop, index, (start, stop) = opened.axis, opened.symbol, opened.span.range
         if loop.parallel is Parallel.TASK:
-            tasks = opened.point.expression(opened.variable.extent)
+            tasks = opened.point.expression(opened.span.variable.extent)
             return [Loop(index, start, tasks, stop, tuple(opened.body(opened.point)))]
         if loop.parallel is Parallel.TILE:
             return self._tile(opened)
@@ -66,16 +67,12 @@ class ThreadLoops(Loops):
         return super()._write(opened)
 
     def _tile(self, opened: Opened) -> list[Statement]:
-        index, (top, bottom) = opened.symbol, opened.span
-        # With an odd pitch, neither a tile's rows nor its columns share banks.
-        pitch = value_of(opened.axis.axis.extent) + 1
-        tile = Tile(opened.variable, opened.span, pitch, capacity=self._schedule.tiles)
-        body = tuple(opened.body(replace(opened.point, tile=tile)))
+        index, (top, bottom) = opened.symbol, opened.span.range
         row = Let(index, add(top, builtin("threadIdx.y")))
-        return [*tile.staged.values(), row, If(lt(index, bottom), body)]
+        return [row, If(lt(index, bottom), tuple(opened.body(opened.point)))]
 
     def _shared(self, opened: Opened, along: Parallel) -> list[Statement]:
-        loop, index, (start, stop) = opened.axis, opened.symbol, opened.span
+        loop, index, (start, stop) = opened.axis, opened.symbol, opened.span.range
         thread, threads = _threads(along)
         if loop.steps is Parallel.TASK:
             thread = add(mul(builtin("blockIdx.x"), threads), thread)
@@ -104,8 +101,8 @@ class ThreadLoops(Loops):
             return opened.body(opened.point)
 
         def lower(at: Symbol, count: Expr | None, runs: Runs) -> list[Statement]:
-            vector = Vector(opened.variable, opened.span, loop.lanes, runs, count, slot)
-            point = opened.point.binding(runs.start, at, at).binding(opened.variable, at, at)
+            vector = Vector(opened.span, loop.lanes, runs, count, slot)
+            point = opened.point.binding(runs.start, at, at).binding(opened.span.variable, at, at)
             point.frame.name(count, "count")
             return opened.body(replace(point, vector=vector))
 

@@ -10,7 +10,7 @@ from fuser.dtypes import DataType
 from fuser.ir.scalars import integer
 from fuser.ir.sizes import value_of
 from fuser.kernel.expressions import Address, Element, Expr, Load, Memory, Symbol, Variable
-from fuser.kernel.primitives import const, convert, eq, select, splat
+from fuser.kernel.primitives import const, convert, eq, splat
 from fuser.kernel.statements import Assign, Declare, If, Let, Statement
 from fuser.lowering.accumulators import Reduction
 from fuser.lowering.frame import Frame
@@ -18,7 +18,7 @@ from fuser.lowering.loops import Loops
 from fuser.lowering.nests import NestLowering, position_of
 from fuser.lowering.points import Point
 from fuser.lowering.thread_loops import builtin
-from fuser.lowering.values import Sources, Values, load
+from fuser.lowering.values import Sources, Values
 from fuser.ops.reducers import State
 from fuser.ops.values import Value, from_parts, parts
 from fuser.scheduling.loop_domain import Parallel
@@ -133,27 +133,6 @@ class ThreadNestLowering(NestLowering):
             return super().start_chunk(point)
         sinks = self._sinks(Role.ACCUMULATE)
         return [s for sink in sinks for s in Reduction(sink.tensor).declare(self._arrays[sink])]
-
-    def end_block(self, point: Point) -> list[Statement]:
-        if not self._schedule.slots or not self._nest.has(Role.ACCUMULATE):
-            return super().end_block(point)
-        # A chunk's first block finds nothing in its partial results, and is often the only one.
-        is_later = point.holds((point.known[self._schedule.outer.loops()[1].axis] - 1,))
-
-        def turn(point: Point) -> list[Statement]:
-            body: list[Statement] = []
-            for sink in self._sinks(Role.ACCUMULATE):
-                reduction, partials = Reduction(sink.tensor), self._partials(sink, point)
-                pairs = zip(partials, reduction.identity, strict=True)
-                lets, before = reduction.bind(
-                    [select(is_later, load(point, a), i) for a, i in pairs]
-                )
-                total, carried = reduction.flushed(before, self._read_columns(sink, point))
-                body += lets + NestLowering._store_partial(self, sink, total, point)
-                body += self._write_columns(sink, carried, point)
-            return body
-
-        return self._loops.open(self._axes, point, turn)
 
     def _read_inputs(self, point: Point) -> list[Statement]:
         """A loop of its own, so that every load is under way before the first is needed."""

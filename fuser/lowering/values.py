@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple
 
-from fuser.analysis.algebra import ZERO, Datum, Index
+from fuser.analysis.algebra import ZERO, Index
 from fuser.analysis.indexing import (
     Access,
     Position,
@@ -29,12 +29,13 @@ from fuser.ir.nodes import (
     TensorView,
     View,
 )
-from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, integer, walk
+from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
-from fuser.kernel.primitives import FALSE, TRUE, add, both, const, mul, prim, select, splat, sub
-from fuser.kernel.statements import Origin, Store, Transpose
+from fuser.kernel.primitives import FALSE, TRUE, both, const, prim, select, splat
+from fuser.kernel.statements import Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
+from fuser.lowering.staging import Staging
 from fuser.ops.lower import lower_op
 from fuser.ops.table import OPS
 from fuser.ops.values import Value, constant, from_parts, parts
@@ -65,8 +66,8 @@ class KeptRow(NamedTuple):
 class Sources:
     """The values that a routine has at hand, and need not compute."""
 
-    def __init__(self, stored: Mapping[TensorView, Location]) -> None:
-        self.stored = stored
+    def __init__(self, stored: Mapping[TensorView, Location], staging: Staging) -> None:
+        self.stored, self.staging = stored, staging
         # The results of this turn of the outer loops.
         self.reduced: dict[TensorView, Value] = {}
         self.kept: dict[TensorView, KeptRow] = {}
@@ -271,42 +272,10 @@ class Values:
             offset = location.layout.address(point.algebra, position)
             within = point.loops_of(offset, position + conditions)
             if not conditions and not tensor.dtype.is_complex:
-                return load(
-                    point, self._staged(memory, offset) or point.address(memory, offset), within
-                )
+                staged = sources.staging.address(point, memory, offset, position, stored=False)
+                return load(point, staged or point.address(memory, offset), within)
             offsets = part_offsets(offset, tensor.dtype)
             return from_parts(
                 [load(point, point.address(memory, o, guard), within) for o in offsets]
             )
         return None
-
-    def _staged(self, memory: Memory, offset: Index) -> Address | None:
-        """The address in a transposed copy, if this load runs across the tile's rows."""
-        point, tile, vector = self._point, self._point.tile, self._point.vector
-        if tile is None or vector is None or memory.written:
-            return None
-        down = offset.linear_in(tile.variable)
-        across = down and down[1].linear_in(vector.variable)
-        if not down or not across or down[0].constant != 1 or across[0].constant in (0, 1):
-            return None
-        stride, corner = across
-        if any(isinstance(atom, Datum) for atom in offset.nested_atoms()):
-            return None
-        (top, bottom), (left, right) = tile.span, vector.span
-        if (memory, offset) not in tile.staged:
-            if len(tile.staged) == tile.capacity:
-                return None
-            dtype = memory.dtype if tile.capacity is None else memory.dtype.compute
-            copy = point.frame.reserve(f"{memory.name}_tile", dtype, integer(tile.pitch**2))
-            point.frame.sums[offset] = None
-            step = point.expression(stride)
-            first = add(top, mul(left, step))
-            first = add(point.expression(corner), first) if corner.terms else first
-            rows, columns = sub(bottom, top), sub(right, left)
-            tile.staged[memory, offset] = Transpose(
-                copy, tile.pitch, memory, first, step, rows, columns
-            )
-        row, column = sub(point.bound[tile.variable][0], top), point.bound[vector.variable][0]
-        within = add(sub(mul(row, tile.pitch), left), column)
-        copy = tile.staged[memory, offset].target
-        return Address(copy, within, const(1, INDEX), vector.count, None)

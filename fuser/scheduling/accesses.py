@@ -32,7 +32,11 @@ class NestAccesses:
 
     @property
     def bytes(self) -> int:
-        return sum(tensor.dtype.itemsize for tensor, _ in self.loads + self.stores)
+        return sum(tensor.dtype.itemsize for tensor, _ in self.loads) + self.stored_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(tensor.dtype.itemsize for tensor, _ in self.stores)
 
 
 class Accesses:

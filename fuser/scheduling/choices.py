@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
-from fuser.ir.scalars import Constant, Scalar, apply, integer
-from fuser.ir.sizes import ceil_div, value_of
+from fuser.ir.scalars import FALSE, TRUE, Constant, Scalar, ScalarOp, apply, integer
+from fuser.ir.sizes import ceil_div, times, value_of
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
 
 
-def either(extent: Scalar, limit: int, small: Schedule, large: Schedule) -> list[Schedule]:
-    """The schedule for this extent or, if it is known only at run time, both with their tests."""
-    if isinstance(extent, Constant):
-        return [small if value_of(extent) <= limit else large]
-    small.when, large.when = apply("le", extent, limit), apply("lt", limit, extent)
-    return [large, small]
+def either(
+    condition: Scalar, special: Callable[[], Schedule], usual: Callable[[], Schedule]
+) -> list[Schedule]:
+    """The schedule that a condition picks or, if only a call can tell, both with their tests."""
+    if condition is TRUE or condition is FALSE:
+        return [special() if condition is TRUE else usual()]
+    schedules = [usual(), special()]
+    schedules[0].when, schedules[1].when = opposite(condition), condition
+    return schedules
+
+
+def opposite(condition: Scalar) -> Scalar:
+    assert isinstance(condition, ScalarOp)
+    is_le = condition.op == "le"
+    return apply("lt", *condition.operands[::-1]) if is_le else apply("logical_not", condition)
+
+
+def round_up(size: Scalar, step: int) -> Scalar:
+    return times(ceil_div(size, integer(step)), integer(step))
 
 
 def at_most(extent: Scalar, limit: int) -> bool:
@@ -42,18 +57,20 @@ def make_tasks(domain: LoopDomain, *axes: IterDomain) -> None:
 
 def adds_floats(nest: Nest) -> bool:
     return any(
-        sink.role in (Role.REDUCE, Role.PARTIAL, Role.COMBINE) and is_float_sum(sink.tensor)
+        sink.role in (Role.REDUCE, Role.PARTIAL, Role.COMBINE, Role.SCAN)
+        and is_float_sum(sink.tensor)
         for sink in nest.sinks
     )
 
 
 def transposed_axis(
-    others: list[IterDomain], last: IterDomain, accesses: Accesses
+    others: Sequence[IterDomain], last: IterDomain, accesses: Accesses, nest: int = 0
 ) -> IterDomain | None:
-    """The axis along which an input is contiguous, if that input is strided along the lanes."""
-    for _, address in accesses.nests[0].loads:
+    """The axis along which an array is contiguous, if that array is strided along the lanes."""
+    accessed = accesses.nests[nest]
+    for _, address in accessed.loads + accessed.stores:
         stride = accesses.stride(address, last)
-        if stride is not None and (stride.constant is None or abs(stride.constant) > 4):
+        if stride is not None and (stride.constant is None or abs(stride.constant) > 2):
             for axis in others:
                 if accesses.stride(address, axis) == algebra.ONE:
                     return axis

@@ -1,13 +1,12 @@
-"""Map a segment's nests to threads and vector lanes.
-
-No choice here depends on the number of threads, so results do not either.
-"""
+"""Map a segment's nests to threads and vector lanes."""
 
 from __future__ import annotations
 
+from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter
-from fuser.ir.scalars import FALSE, ONE, ZERO, Scalar, apply, fold, integer
-from fuser.ir.sizes import all_of, ceil_div, compute, product, times
+from fuser.ir.scalars import FALSE, TRUE, ZERO, Scalar, apply, fold, integer
+from fuser.ir.sizes import all_of, any_of, ceil_div, compute, product, times
+from fuser.scheduling import cpu_tuning as tuning
 from fuser.scheduling.accesses import Accesses, NestAccesses
 from fuser.scheduling.choices import (
     adds_floats,
@@ -15,6 +14,7 @@ from fuser.scheduling.choices import (
     at_most,
     either,
     make_tasks,
+    round_up,
     share,
     transposed_axis,
 )
@@ -26,295 +26,227 @@ from fuser.scheduling.nests import (
     plan_scatter,
     points,
     reducing_nests,
+    row_width,
     second_stage,
 )
-from fuser.scheduling.reuse import keep_inputs, prefetch_in_tile, prefetch_next_row
-from fuser.scheduling.schedule import Nest, Role, Schedule
+from fuser.scheduling.prefetch import prefetch_next_row
+from fuser.scheduling.schedule import Nest, Role, Schedule, reducer_of
 from fuser.segmentation.groups import Group, Kind
-from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Cpu
 
-# Elements in one task of a pointwise loop, and the fewest in one chunk of a reduction.
-TASK_ELEMENTS = 4096
-CHUNK_ELEMENTS = 16384
-# A two-stage reduction has at most this many chunks, which bounds its partial results.
-MAX_CHUNKS = 64
-MIN_CHUNK_BLOCKS = 2
-# An accumulator takes this many plain additions before they go into a compensated total.
-BLOCK_STEPS = 32
-# Up to this many rows, a column reduction reads them all side by side, in one stage.
-FEW_ROWS = 16
-# From this length, each of that few rows is reduced in chunks.
-LONG_ROW_ELEMENTS = 4 * CHUNK_ELEMENTS
-# Columns that accumulate at once, so that their accumulators stay in the first cache.
-COLUMN_TILE = 2048
-# Rows that are added to a vector of those before it goes back to memory.
-ROWS_AT_ONCE = 8
-TRANSPOSE_TILE = 64
-# Rows of up to this many vectors are reduced side by side, one in each lane.
-SHORT_ROW_VECTORS = 3
-# Results larger than this would only push the inputs out of the caches.
-STREAMING_BYTES = 16 << 20
-# A loop that costs less than this waits on its accumulator, unless it has several.
-LATENCY_BOUND_COST = 12
-ACCUMULATORS = 4
-# A loop that costs less than this is unrolled, or its counting would show.
-TIGHT_COST = 14
-COPIES = 4
-# A reduction that costs less than this still gains from two turns in flight.
-PAIRED_COST = 48
-# Rough speeds of one core, in picoseconds for each element.
-PICOSECONDS_PER_OP = 25
-PICOSECONDS_PER_BYTE = 20
-
 
 def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Schedule]:
     """The launches of a segment, in order. Each runs if its `when` holds."""
-    scheduler = _Scheduler(segment, storage, cpu)
-    match segment.group.kind:
-        case Kind.COLUMNS:
-            return scheduler.columns()
-        case Kind.SCATTER:
-            return scheduler.scatter()
+    scheduler, group = _Scheduler(segment, storage, cpu), segment.group
+    lead = next(iter(group.outer))
+    match group.kind:
         case Kind.POINTWISE:
             return scheduler.elements()
-    lead = next(iter(segment.group.outer))
-    scans_down = segment.group.kind is Kind.SCAN and lead.order[-1] in segment.group.outer[lead]
-    return scheduler.elements() if scans_down else scheduler.rows()
-
-
-def _lane_bytes(segment: Segment) -> int:
-    """8 if most of the segment's work is 64 bits wide, else 4."""
-    balance = 0
-    for tensor in (*segment.inputs, *(op for anchor in segment.anchors for op in anchor.ops)):
-        dtype = tensor.dtype.real
-        if tensor.ndim and dtype.is_float:
-            balance += (1 if dtype.itemsize == 8 else -1) * 4 * (1 + cost_of(tensor))
-        elif tensor.ndim and dtype.is_integer:
-            balance += 1 if dtype.itemsize == 8 else -1
-    return 8 if balance > 0 else 4
+        case Kind.ROWS if group.finishers:
+            return scheduler.rows_and_columns()
+        case Kind.COLUMNS:
+            return scheduler.columns() if group.rank else scheduler.chunks_of_rows()
+        case Kind.SCAN if lead.order[-1] in group.outer[lead]:
+            return [scheduler.down_columns(scheduler.plan("columns")[0])]
+        case Kind.SCATTER:
+            return scheduler.scatter()
+    return scheduler.rows()
 
 
 class _Scheduler:
     def __init__(self, segment: Segment, storage: Storage, cpu: Cpu) -> None:
-        self.segment, self.storage = segment, storage
-        self.lane_bytes = _lane_bytes(segment)
+        self.segment, self.group, self.storage = segment, segment.group, storage
+        self.lane_bytes = tuning.lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self.lane_bytes
+
+    def plan(self, name: str) -> tuple[Schedule, Accesses]:
+        schedule = plan_nests(name, self.segment, self.group)
+        return schedule, self._prepare(schedule)
 
     def elements(self) -> list[Schedule]:
         """Lanes along the innermost axis or, where that is very short, across the next."""
-        schedule, accesses = self._plan("elements")
-        axes = list(schedule.outer.leaves)
-        if not any(nest.domain.leaves for nest in schedule.nests):
-            _unroll_if_tight(schedule.outer, accesses.nests[0])
-        if len(axes) < 2 or any(nest.domain.leaves for nest in schedule.nests):
-            self._vectorize_outer(schedule)
-            return [schedule]
-        *others, last = axes
-        narrow, _ = self._plan("short_rows")
-        narrow.outer.hand_over(narrow.outer.leaves[-1], narrow.nests[0].domain)
-        self._vectorize_outer(narrow)
-        self._vectorize_outer(schedule)
-        schedules = either(last.extent, self.lanes // 2, narrow, schedule)
-        transposed = transposed_axis(others, last, accesses)
-        if transposed is None or schedule not in schedules:
-            return schedules
-        # A tile thinner than a vector has no registers to transpose.
-        roomy = all_of(schedule.when, compute("le", self.lanes, transposed.extent))
-        if roomy is FALSE:
-            return schedules
-        tiles = self._transposing_tiles(others.index(transposed))
-        tiles.when = roomy
-        schedule.when = all_of(schedule.when, compute("lt", transposed.extent, self.lanes))
-        return [tiles, *(each for each in schedules if each.when is not FALSE)]
+        schedule, accesses = self.plan("elements")
+        if len(schedule.outer.leaves) < 2:
+            return [self._along_elements(schedule, accesses)]
+        narrow = compute(
+            "le", schedule.outer.leaves[-1].extent, min(tuning.NARROW_ROW, self.lanes - 1)
+        )
+        return either(
+            narrow, self._narrow_elements, lambda: self._along_elements(schedule, accesses)
+        )
 
-    def _transposing_tiles(self, rows_at: int) -> Schedule:
-        schedule, accesses = self._plan("tiles")
+    def _along_elements(self, schedule: Schedule, accesses: Accesses) -> Schedule:
         outer = schedule.outer
-        *others, last = outer.leaves
-        transposed = others.pop(rows_at)
-        prefetch_in_tile(schedule, accesses, transposed, last)
-        bands, rows = outer.split(transposed, TRANSPOSE_TILE, "band")
-        tiles, columns = outer.split(last, TRANSPOSE_TILE, "tile")
+        outer.copies = tuning.copies(accesses.nests[0])
+        others = outer.leaves[:-1]
+        if not others or not (across := transposed_axis(others, outer.leaves[-1], accesses)):
+            self._vectorize_outer(schedule, integer(tuning.TASK_ELEMENTS))
+            return schedule
+        schedule.name = "tiles"
+        others.remove(across)
+        tiles, columns = outer.split(outer.leaves[-1], tuning.TILE_COLUMNS, "tile")
+        bands, rows = outer.split(across, tuning.TILE_ROWS, "band")
         make_tasks(outer, *others, bands, tiles)
         outer.parallelize(rows, Parallel.TILE)
-        _unroll_if_tight(outer, accesses.nests[0])
         outer.vectorize(columns, self.lanes)
+        return schedule
+
+    def _narrow_elements(self) -> Schedule:
+        schedule, _ = self.plan("short_rows")
+        outer, last = schedule.outer, schedule.outer.leaves.pop()
+        self._vectorize_outer(schedule, integer(tuning.TILE_COLUMNS))
+        outer.leaves.insert(-2, last)
+        outer.parallelize(last, Parallel.TILE)
+        outer.masked = True
         return schedule
 
     def rows(self) -> list[Schedule]:
         """Lanes along each row or, where rows are short, across them."""
-        group = self.segment.group
-        schedule, accesses = self._plan("rows")
-        width = fold("maximum", {points(n.domain): 0 for n in schedule.nests if n.domain.root}, ONE)
-        prefetch_next_row(schedule, accesses)
-        for nest, accessed in zip(schedule.nests, accesses.nests, strict=True):
-            self._vectorize_nest(nest, accessed)
-        outer = schedule.outer
-        if group.finishers:
-            blocks, _ = outer.split(outer.merge(*outer.leaves), BLOCK_STEPS)
-            size = share(blocks.extent, integer(MAX_CHUNKS), integer(MIN_CHUNK_BLOCKS))
-            chunk, _ = outer.split(blocks, size, "chunk")
+        schedule, accesses = self.plan("rows")
+        if not schedule.outer.leaves:
+            return [self._along_rows(schedule, accesses)]
+        first, *later = schedule.nests
+        one_pass = first.has(Role.REDUCE) and not any(nest.domain.root for nest in later)
+        width = row_width(schedule)
+        limit = tuning.SHORT_SUM if one_pass and not _searches(first) else tuning.SHORT_ROW
+        # A few long rows make too few tasks, so reduce each in chunks.
+        few = compute("lt", points(schedule.outer), tuning.FEW_ROWS)
+        is_long = compute("le", tuning.LONG_ROW_ELEMENTS, width)
+        in_chunks = all_of(few, is_long) if one_pass else FALSE
+        if in_chunks is TRUE:
+            return self.chunks_of_rows()
+        short = compute("le", width, limit)
+        schedules = either(short, self._across_rows, lambda: self._along_rows(schedule, accesses))
+        if in_chunks is FALSE:
+            return schedules
+        schedule.when = all_of(schedule.when, apply("logical_not", in_chunks))
+        return schedules + self.chunks_of_rows(in_chunks)
+
+    def _along_rows(self, schedule: Schedule, accesses: Accesses) -> Schedule:
+        outer, tasks = schedule.outer, list(schedule.outer.leaves)
+        found = (
+            transposed_axis(tasks, nest.domain.leaves[-1], accesses, number)
+            for number, nest in enumerate(schedule.nests)
+            if nest.domain.leaves
+        )
+        if across := next(filter(None, found), None):
+            tasks.remove(across)
+            tasks.append(_transpose_in_bands(outer, across, row_width(schedule)))
+        make_tasks(outer, *tasks)
+        self._vectorize_nests(schedule, accesses)
+        return schedule
+
+    def _across_rows(self) -> Schedule:
+        schedule, _ = self.plan("short_rows")
+        _lay_side_by_side(schedule)
+        self._vectorize_outer(schedule, tuning.short_rows_in_tile(row_width(schedule)))
+        return schedule
+
+    def rows_and_columns(self) -> list[Schedule]:
+        """Each chunk of rows adds up its own columns, and a second stage joins the chunks."""
+        schedule, accesses = self.plan("rows")
+        width = row_width(schedule)
+        size = tuning.chunk_rows(points(schedule.outer), width, integer(tuning.MAX_CHUNKS))
+
+        def in_chunks(schedule: Schedule, block: int) -> IterDomain:
+            outer = schedule.outer
+            chunk, in_chunk = outer.split(outer.merge(*outer.leaves), size, "chunk")
             make_tasks(outer, chunk)
             allocate_partials(schedule, chunk, self.storage)
-            finishers = enumerate(group.finishers)
-            return [schedule, *(self._combine(g, schedule, f"combine_{n}") for n, g in finishers)]
-        if not outer.leaves:
-            return [schedule]
-        make_tasks(outer, *outer.leaves)
-        narrow, accesses = self._plan("short_rows")
-        keep_inputs(narrow, accesses)
-        self._vectorize_outer(narrow)
-        schedules = either(width, SHORT_ROW_VECTORS * self.lanes, narrow, schedule)
-        one_pass = not any(nest.domain.root for nest in schedule.nests[1:])
-        if group.kind is Kind.ROWS and one_pass and schedule.nests[0].has(Role.REDUCE):
-            return schedules + self._long_rows(schedule, width)
-        return schedules
+            return outer.split(in_chunk, block)[1]
 
-    def _long_rows(self, whole: Schedule, width: Scalar) -> list[Schedule]:
-        """A few long rows make too few tasks, so reduce each in chunks."""
-        few = compute("lt", points(whole.outer), FEW_ROWS)
-        when = all_of(few, compute("le", LONG_ROW_ELEMENTS, width))
-        if when is FALSE:
-            return []
-        chunked = self._reduce_in_chunks()
-        chunked.when, whole.when = when, all_of(whole.when, apply("logical_not", when))
-        return [chunked, self._combine(self.segment.group, chunked)]
+        def along() -> Schedule:
+            in_chunks(schedule, tuning.BLOCK_STEPS)
+            self._vectorize_nests(schedule, accesses)
+            return schedule
 
-    def columns(self) -> list[Schedule]:
-        group = self.segment.group
-        if not group.rank:
-            chunked = self._reduce_in_chunks()
-            return [chunked, self._combine(group, chunked)]
-        direct, _ = self._plan("few_rows")
-        self._vectorize_outer(direct)
-        rows = points(next(reducing_nests(direct)).domain)
-        schedules = either(rows, FEW_ROWS, direct, self._accumulate_columns())
-        return schedules + [self._combine(group, each) for each in schedules if each is not direct]
+        def across() -> Schedule:
+            short, _ = self.plan("short_rows")
+            _lay_side_by_side(short)
+            short.outer.vectorize(in_chunks(short, tuning.BLOCK_STEPS * self.lanes), self.lanes)
+            return short
 
-    def scatter(self) -> list[Schedule]:
-        base, _ = self._plan("base")
-        self._vectorize_outer(base)
-        (tensor,) = self.segment.outputs
-        assert isinstance(tensor.op, Scatter)
-        updates = plan_scatter("updates", tensor)
-        updates.lanes, updates.lane_bytes = self.lanes, self.lane_bytes
-        updates.work = times(product(tensor.producers[1].shape), integer(40 * PICOSECONDS_PER_OP))
-        make_tasks(updates.outer, *updates.outer.leaves)
-        inner = updates.nests[0].domain
-        # Lanes along `dim` could hit one element.
-        if len(inner.leaves) > 1:
-            inner.vectorize(inner.leaves[-1], self.lanes)
-        return [base, updates]
+        # Lanes cannot run across rows that take a division to find.
+        is_short = (
+            compute("le", width, tuning.SHORT_SUM) if len(schedule.outer.leaves) == 1 else FALSE
+        )
+        first, *others = schedules = either(is_short, across, along)
+        for other in others:
+            other.partials = first.partials
+        finishers = enumerate(self.group.finishers)
+        return schedules + [self._combine(group, first, f"combine_{n}") for n, group in finishers]
 
-    def _plan(self, name: str) -> tuple[Schedule, Accesses]:
-        schedule = plan_nests(name, self.segment, self.segment.group)
-        return schedule, self._prepare(schedule)
-
-    def _prepare(self, schedule: Schedule) -> Accesses:
-        accesses = Accesses(schedule, self.segment, self.storage)
-        schedule.lanes, schedule.lane_bytes = self.lanes, self.lane_bytes
-        per_row = [
-            times(points(nest.domain), integer(_picoseconds(accessed)))
-            for nest, accessed in zip(schedule.nests, accesses.nests, strict=True)
-        ]
-        per_row_bytes = [
-            times(points(nest.domain), integer(sum(t.dtype.itemsize for t, _ in accessed.stores)))
-            for nest, accessed in zip(schedule.nests, accesses.nests, strict=True)
-            if accessed.stores
-        ]
-        schedule.work = times(points(schedule.outer), fold("add", per_row, ZERO))
-        moved = fold("add", per_row_bytes, ZERO)
-        total = times(points(schedule.outer), moved)
-        schedule.streaming = apply("lt", STREAMING_BYTES, total)
-        accesses.merge_contiguous()
-        return accesses
-
-    def _vectorize_outer(self, schedule: Schedule) -> None:
-        """Lanes run along the innermost outer axis; tasks are tiles of about equal size."""
-        outer = schedule.outer
-        if not outer.leaves:
-            return
-        *others, columns = outer.leaves
-        inner = any(nest.domain.leaves for nest in schedule.nests)
-        size = TASK_ELEMENTS // 16 if inner else TASK_ELEMENTS
-        if others:
-            rows_per_task = ceil_div(integer(size), at_least_one(columns.extent))
-            others[-1], _ = outer.split(others[-1], rows_per_task, "band")
-        if not (others and at_most(columns.extent, size)):
-            tiles, columns = outer.split(columns, size, "tile")
-            others.append(tiles)
-        make_tasks(outer, *others)
-        outer.vectorize(columns, self.lanes)
-
-    def _vectorize_nest(self, nest: Nest, accessed: NestAccesses) -> None:
-        domain = nest.domain
-        if not domain.leaves:
-            return
-        last = domain.leaves[-1]
-        reductions = [sink for sink in nest.sinks if sink.role in (Role.REDUCE, Role.PARTIAL)]
-        unroll = 1
-        if reductions and accessed.cost < LATENCY_BOUND_COST:
-            unroll = max(1, ACCUMULATORS // len(reductions))
-        if at_most(last.extent, unroll * self.lanes):
-            unroll = 1
-        if adds_floats(nest):
-            block = BLOCK_STEPS * self.lanes * unroll
-            if not at_most(last.extent, block):
-                _, last = domain.split(last, block)
-            nest.block_loops = len(domain.leaves) - 1
-        domain.vectorize(last, self.lanes, unroll)
-        if reductions and not accessed.stores and accessed.cost < PAIRED_COST:
-            domain.copies = 2
-        if not nest.has(Role.SCAN):
-            _unroll_if_tight(domain, accessed)
-
-    def _reduce_in_chunks(self) -> Schedule:
-        schedule = plan_nests("chunks", self.segment, self.segment.group)
+    def chunks_of_rows(self, when: Scalar = TRUE) -> list[Schedule]:
+        schedule = plan_nests("chunks", self.segment, self.group)
         nest = first_stage(schedule, Role.PARTIAL)
         accesses = self._prepare(schedule)
-        domain = nest.domain
+        outer, domain = schedule.outer, nest.domain
         first, *rest = domain.leaves
-        width = at_least_one(product([axis.extent for axis in rest]))
-        fewest = ceil_div(integer(CHUNK_ELEMENTS), width)
-        size = share(first.extent, integer(MAX_CHUNKS), fewest)
-        if not rest:
-            size = times(ceil_div(size, integer(TASK_ELEMENTS)), integer(TASK_ELEMENTS))
-        chunk, _ = domain.split(first, size, "chunk")
-        domain.hand_over(chunk, schedule.outer)
-        make_tasks(schedule.outer, *schedule.outer.leaves[1:], chunk)
+        width = product([axis.extent for axis in rest])
+        across = rest and transposed_axis([first], rest[-1], accesses)
+        fewest = tuning.band_rows(width) if across else tuning.rows_in(tuning.CHUNK_ELEMENTS, width)
+        size = share(first.extent, integer(tuning.MAX_CHUNKS), fewest)
+        size = size if rest else round_up(size, tuning.TASK_ELEMENTS)
+        chunk, in_chunk = domain.split(first, size, "chunk")
+        domain.hand_over(chunk, outer)
+        if across:
+            _transpose_in_bands(domain, in_chunk, width)
+        make_tasks(outer, *outer.leaves[1:], chunk)
         self._vectorize_nest(nest, accesses.nests[0])
         allocate_partials(schedule, chunk, self.storage)
+        combine = self._combine(self.group, schedule)
+        schedule.when = combine.when = when
+        return [schedule, combine]
+
+    def columns(self) -> list[Schedule]:
+        """Walk down each column if the cache allows, and otherwise along the rows."""
+        direct, _ = self.plan("columns")
+        rows, width = points(next(reducing_nests(direct)).domain), direct.outer.leaves[-1].extent
+        small = compute("le", times(rows, width), tuning.SMALL_MATRIX)
+        schedules = either(
+            any_of(compute("le", rows, tuning.FEW_ROWS), small),
+            lambda: self.down_columns(direct),
+            self._accumulate_columns,
+        )
+        if (chunks := schedules[0]) is not direct:
+            schedules.append(self._combine(self.group, chunks))
+            schedules[-1].when = chunks.when
+        return schedules
+
+    def down_columns(self, schedule: Schedule) -> Schedule:
+        for nest in schedule.nests:
+            domain = nest.domain
+            nest.in_order = len(domain.leaves) == 1
+            if adds_floats(nest):
+                _add_in_blocks(nest, tuning.BLOCK_STEPS)
+        self._vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
         return schedule
 
     def _accumulate_columns(self) -> Schedule:
         """Walk the rows in memory order, and add each to a tile of accumulators."""
-        schedule = plan_nests("chunks", self.segment, self.segment.group)
+        schedule = plan_nests("chunks", self.segment, self.group)
         nest = first_stage(schedule, Role.ACCUMULATE)
         outer, inner = schedule.outer, nest.domain
-        _unroll_if_tight(inner, self._prepare(schedule).nests[0])
+        inner.copies = tuning.copies(self._prepare(schedule).nests[0])
         *batch, last = outer.leaves
-        tiles, columns = outer.split(last, COLUMN_TILE, "tile")
+        tiles, columns = outer.split(last, tuning.COLUMN_TILE, "tile")
         rows = inner.merge(*inner.leaves)
         inner.hand_over(rows, outer)
         inner.root.clear()
         outer.hand_over(columns, inner)
 
-        blocks, in_block = outer.split(rows, BLOCK_STEPS)
-        other_tasks = at_least_one(product([axis.extent for axis in (*batch, tiles)]))
-        fewest = ceil_div(integer(CHUNK_ELEMENTS // BLOCK_STEPS), at_least_one(last.extent))
-        wanted = ceil_div(integer(MAX_CHUNKS), other_tasks)
-        chunk, in_chunk = outer.split(
-            blocks,
-            share(blocks.extent, wanted, apply("maximum", fewest, MIN_CHUNK_BLOCKS)),
-            "chunk",
-        )
-        bands, in_band = outer.split(in_block, ROWS_AT_ONCE, "band")
-        outer.reorder(in_chunk, bands)
+        other_tasks = product([axis.extent for axis in (*batch, tiles)])
+        most = ceil_div(integer(tuning.MAX_CHUNKS), at_least_one(other_tasks))
+        size = round_up(tuning.chunk_rows(rows.extent, last.extent, most), tuning.ROWS_AT_ONCE)
+        chunk, in_chunk = outer.split(rows, size, "chunk")
+        blocks, in_block = outer.split(in_chunk, tuning.BLOCK_STEPS)
+        bands, in_band = outer.split(in_block, tuning.ROWS_AT_ONCE, "band")
+        outer.reorder(blocks, bands)
         outer.leaves.remove(in_band)
         inner.leaves.append(in_band)
+        inner.parallelize(in_band, Parallel.TILE)
         make_tasks(outer, *batch, chunk, tiles)
         inner.vectorize(columns, self.lanes)
         allocate_partials(schedule, chunk, self.storage)
@@ -323,18 +255,106 @@ class _Scheduler:
     def _combine(self, group: Group, first: Schedule, name: str = "combine") -> Schedule:
         schedule = second_stage(name, self.segment, group, first)
         self._prepare(schedule)
-        self._vectorize_outer(schedule)
-        for nest in schedule.nests:
-            if adds_floats(nest):
-                nest.domain.split(nest.domain.leaves[0], 8)
-                nest.block_loops = 1
+        self._vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
+        schedule.outer.masked = True
+        for nest in filter(adds_floats, schedule.nests):
+            _add_in_blocks(nest, tuning.FEWEST_CHUNKS)
         return schedule
 
+    def scatter(self) -> list[Schedule]:
+        base, _ = self.plan("base")
+        self._vectorize_outer(base, integer(tuning.TASK_ELEMENTS))
+        (tensor,) = self.segment.outputs
+        assert isinstance(tensor.op, Scatter)
+        updates = plan_scatter("updates", tensor)
+        updates.lanes, updates.lane_bytes = self.lanes, self.lane_bytes
+        each = integer(tuning.SCATTER_OPS * tuning.PICOSECONDS_PER_OP)
+        updates.work = times(product(tensor.producers[1].shape), each)
+        make_tasks(updates.outer, *updates.outer.leaves)
+        inner = updates.nests[0].domain
+        # Lanes along `dim` could hit one element.
+        if len(inner.leaves) > 1:
+            inner.vectorize(inner.leaves[-1], self.lanes)
+        return [base, updates]
 
-def _unroll_if_tight(domain: LoopDomain, accessed: NestAccesses) -> None:
-    if accessed.cost < TIGHT_COST:
-        domain.copies = COPIES
+    def _prepare(self, schedule: Schedule) -> Accesses:
+        accesses = Accesses(schedule, self.segment, self.storage)
+        schedule.lanes, schedule.lane_bytes = self.lanes, self.lane_bytes
+        turns = [(points(n.domain), a) for n, a in zip(schedule.nests, accesses.nests, strict=True)]
+        work = [times(count, integer(tuning.picoseconds(each))) for count, each in turns]
+        stored = [times(count, integer(each.stored_bytes)) for count, each in turns if each.stores]
+        rows = points(schedule.outer)
+        schedule.work = times(rows, fold("add", work, ZERO))
+        schedule.streaming = apply(
+            "lt", tuning.STREAMING_BYTES, times(rows, fold("add", stored, ZERO))
+        )
+        accesses.merge_contiguous()
+        return accesses
+
+    def _vectorize_outer(self, schedule: Schedule, tile: Scalar) -> None:
+        """Lanes run along the innermost outer axis; tasks are tiles of about equal size."""
+        outer = schedule.outer
+        if not outer.leaves:
+            return
+        *others, columns = outer.leaves
+        if others:
+            rows = tuning.rows_in(tuning.TASK_ELEMENTS, times(columns.extent, row_width(schedule)))
+            others[-1], _ = outer.split(others[-1], rows, "band")
+        if not others or compute("le", columns.extent, tile) is not TRUE:
+            tiles, columns = outer.split(columns, tile, "tile")
+            others.append(tiles)
+        make_tasks(outer, *others)
+        outer.vectorize(columns, self.lanes)
+
+    def _vectorize_nests(self, schedule: Schedule, accesses: Accesses) -> None:
+        prefetch_next_row(schedule, accesses)
+        for nest, accessed in zip(schedule.nests, accesses.nests, strict=True):
+            if nest.domain.leaves:
+                self._vectorize_nest(nest, accessed)
+
+    def _vectorize_nest(self, nest: Nest, accessed: NestAccesses) -> None:
+        domain = nest.domain
+        reductions = sum(sink.role in (Role.REDUCE, Role.PARTIAL) for sink in nest.sinks)
+        unroll = 1
+        if reductions and accessed.cost < tuning.LATENCY_BOUND_COST:
+            unroll = max(1, tuning.ACCUMULATORS // (reductions + _searches(nest)))
+        if at_most(domain.leaves[-1].extent, unroll * self.lanes):
+            unroll = 1
+        nest.in_order = len(domain.leaves) == 1
+        if adds_floats(nest):
+            _add_in_blocks(nest, tuning.BLOCK_STEPS * self.lanes * unroll)
+        elif nest.in_order and _searches(nest):
+            _add_in_blocks(nest, tuning.SEARCH_BLOCK)
+        domain.vectorize(domain.leaves[-1], self.lanes, unroll)
+        if reductions and not accessed.stores and accessed.cost < tuning.PAIRED_COST:
+            domain.copies = 2
+        if not nest.has(Role.SCAN):
+            domain.copies = max(domain.copies, tuning.copies(accessed))
 
 
-def _picoseconds(accessed: NestAccesses) -> int:
-    return (1 + accessed.cost) * PICOSECONDS_PER_OP + accessed.bytes * PICOSECONDS_PER_BYTE
+def _searches(nest: Nest) -> bool:
+    reduced = (sink.tensor for sink in nest.sinks if sink.role in (Role.REDUCE, Role.PARTIAL))
+    return any(reducer_of(tensor).positional for tensor in reduced)
+
+
+def _add_in_blocks(nest: Nest, size: int) -> None:
+    domain = nest.domain
+    if not at_most(domain.leaves[-1].extent, size):
+        domain.split(domain.leaves[-1], size)
+    nest.block_loops = len(domain.leaves) - 1
+
+
+def _lay_side_by_side(schedule: Schedule) -> None:
+    """With lanes across short rows, tiles turn the rows into columns."""
+    for nest in schedule.nests:
+        if nest.domain.leaves:
+            nest.domain.parallelize(nest.domain.leaves[-1], Parallel.TILE)
+            nest.in_order = len(nest.domain.leaves) == 1
+    schedule.outer.masked = True
+
+
+def _transpose_in_bands(domain: LoopDomain, axis: IterDomain, width: Scalar) -> IterDomain:
+    """Take whole rows a band at a time, for the arrays that lie across them. Gives the bands."""
+    bands, rows = domain.split(axis, tuning.band_rows(width), "band")
+    domain.parallelize(rows, Parallel.TILE)
+    return bands

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter
-from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, apply, integer
+from fuser.ir.scalars import FALSE, ONE, Scalar, apply, integer
 from fuser.ir.sizes import ceil_div, product, times
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import adds_floats, at_least_one, at_most, make_tasks, transposed_axis
@@ -115,7 +115,7 @@ class _Scheduler:
         outer = schedule.outer
         _over_grid(schedule, _flatten(outer, self.lanes) if outer.leaves else None)
         for nest in schedule.nests:
-            if adds_floats(nest):
+            if adds_floats(nest) and not nest.has(Role.SCAN):
                 _add_in_blocks(nest, nest.domain.leaves[-1], BLOCK_STEPS)
         return schedule
 
@@ -225,7 +225,6 @@ class _Scheduler:
 
     def _combine_columns(self, name: str, group: Group, first: Schedule) -> Schedule:
         schedule = second_stage(name, self.segment, group, first)
-        schedule.when = TRUE
         self._prepare(schedule)
         assert first.chunk
         # Many chunks make narrow tiles, since only the tiles give blocks here.

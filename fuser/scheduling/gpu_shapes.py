@@ -10,6 +10,7 @@ from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import FALSE, ONE, TRUE, Constant, Scalar, ScalarOp, apply, integer, walk
 from fuser.ir.sizes import ceil_div
 from fuser.scheduling.accesses import Accesses
+from fuser.scheduling.choices import opposite
 from fuser.scheduling.schedule import Role, Schedule, reducer_of
 from fuser.segmentation.segments import Segment
 
@@ -37,11 +38,8 @@ def variants(condition: Scalar, then: list[Schedule], otherwise: list[Schedule])
         return then if condition is TRUE else otherwise
     for schedule in then:
         schedule.when = condition
-    assert isinstance(condition, ScalarOp)
-    is_le = condition.op == "le"
-    opposite = apply("lt", *condition.operands[::-1]) if is_le else apply("logical_not", condition)
     for schedule in otherwise:
-        schedule.when = opposite
+        schedule.when = opposite(condition)
     return then + otherwise
 
 

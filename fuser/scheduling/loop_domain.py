@@ -18,7 +18,7 @@ class Parallel(enum.Enum):
     # Each turn has accumulators of its own.
     UNROLL = "unroll"
     VECTOR = "vector"
-    # With the vector loop inside it, a tile into which transposed inputs are staged.
+    # With the vector loop, it spans a tile: arrays that lie along it are staged, transposed.
     TILE = "tile"
     # Its turns are the threads of a GPU's block. There a TASK is a block, and a TILE is along y.
     THREAD_X = "threadIdx.x"
@@ -39,6 +39,7 @@ class LoopAxis(NamedTuple):
     steps: Parallel | None = None
     lockstep: bool = False
     copies: int = 1
+    masked: bool = False
 
 
 _THREADS = (Parallel.THREAD_X, Parallel.THREAD_Y)
@@ -56,6 +57,8 @@ class LoopDomain:
         self.lockstep = False
         # Above 1 if the innermost loop does so little that its own counting would show.
         self.copies = 1
+        # Whether the innermost loop has so much inside it that a mask on each turn would not show.
+        self.masked = False
         self._names = names
 
     def split(
@@ -134,7 +137,9 @@ class LoopDomain:
                         unroll=before.unroll * loop.unroll,
                     )
             loops.append(loop)
-        return [*loops[:-1], *(last._replace(copies=self.copies) for last in loops[-1:])]
+        if loops:
+            loops[-1] = loops[-1]._replace(copies=self.copies, masked=self.masked)
+        return loops
 
     def _axis(self, extent: Scalar, kind: AxisKind) -> IterDomain:
         return IterDomain(next(self._names), extent, kind)

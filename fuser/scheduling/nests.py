@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import Scan, Scatter, TensorView
-from fuser.ir.scalars import Scalar
+from fuser.ir.scalars import ONE, Scalar, fold
 from fuser.ir.sizes import product
 from fuser.scheduling.loop_domain import LoopDomain
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
@@ -156,9 +156,15 @@ def second_stage(name: str, segment: Segment, group: Group, first: Schedule) -> 
     ]
     chunk = IterDomain(nest.domain.root[0].name, first.chunk.extent, AxisKind.REDUCTION)
     nest.domain.root, nest.domain.leaves = [chunk], [chunk]
-    schedule.chunk, schedule.partials, schedule.when = chunk, first.partials, first.when
+    schedule.chunk, schedule.partials = chunk, first.partials
     return schedule
 
 
 def points(domain: LoopDomain) -> Scalar:
     return product([axis.extent for axis in domain.root])
+
+
+def row_width(schedule: Schedule) -> Scalar:
+    """The most turns that a nest takes."""
+    widths = {points(nest.domain): None for nest in schedule.nests if nest.domain.root}
+    return fold("maximum", widths, ONE)

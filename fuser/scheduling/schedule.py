@@ -49,6 +49,8 @@ class Nest:
     sinks: list[Sink] = field(default_factory=list)
     # Sums start afresh inside this many loops, and add up across them with compensation.
     block_loops: int = 0
+    # Whether it walks one axis from its start, and a block (or with none, the axis) is short.
+    in_order: bool = False
 
     def has(self, *roles: Role) -> bool:
         return any(sink.role in roles for sink in self.sinks)
@@ -69,8 +71,6 @@ class Schedule:
     work: Scalar = ONE
     # Holds when the results are too large to stay in the caches.
     streaming: Scalar | None = None
-    # A prefetch reads this many turns ahead along this root axis.
-    ahead: tuple[IterDomain, int] | None = None
     # The axis that numbers the chunks of a two-stage reduction.
     chunk: IterDomain | None = None
     # For each such reduction, one array of [chunk, *shape] for each part of its state.

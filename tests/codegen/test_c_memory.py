@@ -158,23 +158,30 @@ def test_streaming_stores_at_any_alignment(machine):
 
 
 @every_machine
-def test_transposes_with_ragged_edges(machine):
+@pytest.mark.parametrize("stored", [False, True])
+def test_transposes_with_ragged_edges(machine, stored):
     random, pitch = np.random.default_rng(0), 70
+    shapes = [(0, 40), (1, 1), (32, 64), (35, 64), (32, 67), (19, 37), (17, 2)]
+    shapes += [(rows, columns) for rows in (1, 2, 3, 4, 8) for columns in (33, 64)]
     routines, checks = [], []
     for dtype in SIZES:
-        source, target = Memory("source", dtype), Memory("target", dtype, written=True)
-        sizes = [size(name) for name in ("offset", "stride", "rows", "columns")]
-        body = [Transpose(target, pitch, source, *sizes)]
-        routines.append(routine(f"turn_{dtype.value}", [source, target, *sizes], body))
-        shapes = [(1, 1), (32, 64), (35, 64), (32, 67), (19, 37), (3, 33), (17, 2)]
-        for (rows, columns), sign in itertools.product(shapes, (1, -1)):
-            given = numbers(dtype, rows * columns, random).reshape(columns, rows)
-            result = numbers(dtype, rows * pitch, random).reshape(rows, pitch)
+        array, tile = Memory("p", dtype, written=stored), Memory("t", dtype, written=not stored)
+        sizes = [size(name) for name in ("pitch", "offset", "stride", "rows", "columns")]
+        body = [Transpose(tile, array, stored, *sizes)]
+        routines.append(routine(f"turn_{dtype.value}", [array, tile, *sizes], body))
+        for (rows, columns), sign, gap in itertools.product(shapes, (1, -1), (0, 1)):
+            lines = numbers(dtype, (rows + gap) * columns, random).reshape(columns, rows + gap)
+            turned = numbers(dtype, max(rows, 16) * pitch, random).reshape(-1, pitch)
+            offset = 0 if sign > 0 else lines.size - rows - gap
+            arguments = [lines, turned, pitch, offset, sign * (rows + gap), rows, columns]
+            # A load may spoil the tile's spare rows; a store spoils nothing.
+            result = lines if stored else turned[:rows]
             expected = result.copy()
-            expected[:, :columns] = given[::sign].T
-            offset = 0 if sign > 0 else given.size - rows
-            arguments = [given, result, offset, sign * rows, rows, columns]
-            checks.append((Call(routines[-1].name, arguments), expected))
-    machine.run(routines, [call for call, _ in checks])
-    for call, expected in checks:
-        assert call.arguments[1].tobytes() == expected.tobytes(), call
+            if stored:
+                expected[::sign, :rows] = turned[:rows, :columns].T
+            else:
+                expected[:, :columns] = lines[::sign, :rows].T
+            checks.append((Call(routines[-1].name, arguments), result, expected))
+    machine.run(routines, [call for call, _, _ in checks])
+    for call, result, expected in checks:
+        assert result.tobytes() == expected.tobytes(), call

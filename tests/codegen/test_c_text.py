@@ -41,7 +41,7 @@ def test_a_routine_reads_as_if_written_by_hand():
         """\
 static int32_t squares_tasks(const float *restrict T0, float *restrict T3, int64_t i0) {
     int64_t j = 0;
-    for (; j + 8 <= i0; j += 8) {
+    for (; j <= i0 - 8; j += 8) {
         const f32x8 t1 = load_f32x8(&T0[j]) - 0.1f;  // model.py:4
         store_f32x8(&T3[j], t1 * t1);  // model.py:5
     }

@@ -7,11 +7,12 @@ import pytest
 from compiling import assert_close, compiled, define, numpy_softmax, randn, softmax
 
 import fuser
-from fuser.scheduling.cpu import STREAMING_BYTES
+from fuser.scheduling import cpu_tuning
 
 SHAPES = [
     *[(0, 5), (5, 0), (2, 2), (9, 3), (16, 4), (17, 5), (33, 24), (31, 25), (65, 49)],
     *[(3, 1025), (2, 4097), (70, 2049), (4100, 3), (2100, 65)],
+    *[(700, 7), (600, 8), (300, 32), (90, 33), (1, 600), (600, 1), (64, 64), (64, 65), (530, 520)],
 ]
 
 
@@ -43,6 +44,10 @@ PROGRAMS = {
         lambda o, x, y: (o.cumsum(x, 0), o.cumsum(y, 1)),
         lambda x, y: (x.cumsum(0), y.cumsum(1)),
     ),
+    "searches": (
+        lambda o, x, y: (o.argmax(o.round(x), [1]), o.argmin(o.round(y), [0])),
+        lambda x, y: (x.round().argmax(1), y.round().argmin(0)),
+    ),
     "transpose": (lambda o, x, y: o.permute(x, [1, 0]) * 2.0, lambda x, y: x.T * 2),
     "cat": (rotate, lambda x, y: np.concatenate([x[:, 2:], -x[:, :2]], 1) * y),
     "flatten a transpose": (
@@ -62,7 +67,7 @@ LAYOUTS = {
 def test_every_size_is_right(name, layout):
     program, reference = PROGRAMS[name]
     fd = define(program, randn(2, 2), randn(2, 2))
-    for shape in SHAPES[::-1]:
+    for shape in [shape for shape in SHAPES[::-1] if all(shape) or name != "searches"]:
         x, y = LAYOUTS[layout](randn(*shape)), randn(*shape, seed=1)
         expected = reference(x.astype("f8"), y.astype("f8"))
         expected = expected if isinstance(expected, tuple) else (expected,)
@@ -127,7 +132,7 @@ def test_every_broadcast_takes_the_vector_path_with_alpha_on_the_right(a, b, swa
 def test_a_transposed_piece_is_read_only_where_it_exists():
     a, b = randn(300, 70), randn(5, 70)
     fd = define(lambda o, a, b: o.cat([o.permute(b, [1, 0]), o.permute(a, [1, 0])], 1), a, b)
-    assert "transpose_" not in compiled(fd, a, b).kernels[0].source
+    assert "load_transposed_" not in compiled(fd, a, b).kernels[0].source
     np.testing.assert_array_equal(fd.execute([a, b])[0], np.concatenate([b.T, a.T], 1))
 
 
@@ -217,9 +222,50 @@ def test_results_large_enough_to_stream_are_right(name):
     program, reference = PROGRAMS[name]
     # An odd width leaves some rows aligned for streaming stores, and most not.
     x, y = randn(2100, 2049), randn(2100, 2049, seed=1)
-    assert x.nbytes > STREAMING_BYTES
+    assert x.nbytes > cpu_tuning.STREAMING_BYTES
     results = define(program, x, y).execute([x, y])
     expected = reference(x.astype("f8"), y.astype("f8"))
     expected = expected if isinstance(expected, tuple) else (expected,)
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_a_search_finds_the_first_of_equals_in_any_block(dtype, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu_tuning, "SEARCH_BLOCK", 64)
+    worst, best = (-(2**31), 7) if dtype is np.int32 else (-np.inf, np.nan)
+    fd = define(lambda ops, x: ops.argmax(x, [1]), np.zeros((2, 2), dtype))
+    for width in (5, 31, 200):
+        x = np.full((width + 1, width), worst, dtype)
+        x[np.triu_indices(width)] = best
+        assert fd.execute([x])[0].tolist() == [*range(width), 0]
+
+
+@pytest.mark.parametrize("shape", [(40, 3), (70, 100), (33, 5000), (3000, 40)])
+def test_reductions_transpose_what_lies_across_their_rows(shape):
+    def program(ops, x, y):
+        products = [ops.segment_set(x) * ops.permute(y, [1, 0]) for _ in range(3)]
+        return softmax(ops, products[0]), ops.sum(products[1]), ops.sum(products[2], [0])
+
+    x, y = randn(*shape), randn(*shape[::-1], seed=1)
+    product = x.astype("f8") * y.T
+    expected = numpy_softmax(product), product.sum(), product.sum(0)
+    for actual, wanted in zip(define(program, x, y).execute([x, y]), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("dims", [[1], [0], [0, 1]])
+def test_no_reduction_gathers_a_transposed_operand(dims):
+    x, y = randn(70, 100), randn(100, 70)
+    fd = define(lambda ops, x, y: ops.sum(x * ops.permute(y, [1, 0]), dims), x, y)
+    source = compiled(fd, x, y).kernels[0].source
+    usual = source[source.index("static int32_t") :].split("\n}\n")[0]
+    assert "load_transposed_f32(" in usual and "load_strided" not in usual
+
+
+@pytest.mark.parametrize("shape", [(10**6, 3), (3, 10**6)])
+def test_long_scans_do_not_drift(shape):
+    x, axis = np.full(shape, 1 / 255, np.float32), int(np.argmax(shape))
+    (scanned,) = define(lambda ops, x: ops.cumsum(x, axis), x).execute([x])
+    np.testing.assert_allclose(scanned, x.cumsum(axis, "f8"), rtol=8 * np.finfo("f4").eps)

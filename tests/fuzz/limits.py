@@ -4,17 +4,21 @@ import contextlib
 from unittest import mock
 
 from fuser.lowering import index_width
-from fuser.scheduling import cpu, gpu
+from fuser.scheduling import cpu_tuning, gpu
 from fuser.segmentation import groups
 
 _LOW = {
-    cpu: {
+    cpu_tuning: {
         "STREAMING_BYTES": 64,
         "TASK_ELEMENTS": 256,
         "CHUNK_ELEMENTS": 64,
         "LONG_ROW_ELEMENTS": 64,
         "COLUMN_TILE": 32,
-        "TRANSPOSE_TILE": 16,
+        "TASK_COLUMNS": 32,
+        "SMALL_MATRIX": 64,
+        "SEARCH_BLOCK": 32,
+        "TILE_ROWS": 8,
+        "TILE_COLUMNS": 32,
         # Work that seems this slow is shared among threads.
         "PICOSECONDS_PER_OP": 25_000,
     },

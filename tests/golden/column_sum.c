@@ -14,6 +14,10 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) {
     return b == 0 ? 0 : a / b + (a % b > 0);
 }
 
+INLINE int64_t floor_div(int64_t a, int64_t b) {
+    return b == 0 ? 0 : a / b - (a % b < 0);
+}
+
 INLINE int64_t div_i64(int64_t a, int64_t b) {
     return b == 0 ? 0 : b == -1 ? -a : a / b;
 }
@@ -32,33 +36,6 @@ INLINE void store_f32x8(float *p, f32x8 x) {
 
 INLINE f32x8 splat_f32x8(float x) {
     return (f32x8){x, x, x, x, x, x, x, x};
-}
-
-INLINE f32x8 swap4_f32x8(f32x8 x) {
-    return __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
-}
-
-INLINE f32x8 swap2_f32x8(f32x8 x) {
-    return __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5);
-}
-
-INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
-    if (count == 8) {
-        *(f32x8 *)p = x;
-    }
-    if (count & 4) {
-        __builtin_memcpy(p, &x, 4 * sizeof *p);
-        p += 4;
-        x = swap4_f32x8(x);
-    }
-    if (count & 2) {
-        __builtin_memcpy(p, &x, 2 * sizeof *p);
-        p += 2;
-        x = swap2_f32x8(x);
-    }
-    if (count & 1) {
-        *p = x[0];
-    }
 }
 
 INLINE f32x8 load_f32x8(const float *p) {
@@ -88,6 +65,33 @@ INLINE f32x8 lost_in_sum_f32x8(f32x8 total, f32x8 part) {
     return select_f32x8(v0 - v0 == 0.0f, v0, splat_f32x8(0.0f));
 }
 
+INLINE f32x8 swap4_f32x8(f32x8 x) {
+    return __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
+}
+
+INLINE f32x8 swap2_f32x8(f32x8 x) {
+    return __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5);
+}
+
+INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
+    if (count == 8) {
+        *(f32x8 *)p = x;
+    }
+    if (count & 4) {
+        __builtin_memcpy(p, &x, 4 * sizeof *p);
+        p += 4;
+        x = swap4_f32x8(x);
+    }
+    if (count & 2) {
+        __builtin_memcpy(p, &x, 2 * sizeof *p);
+        p += 2;
+        x = swap2_f32x8(x);
+    }
+    if (count & 1) {
+        *p = x[0];
+    }
+}
+
 INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     if (stream && (uintptr_t)p % 32 == 0) {
 #ifdef __clang__
@@ -100,74 +104,80 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     }
 }
 
-// Runs if 16 < T0.size[0].
+// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
 static int32_t chunks_tasks(
     const float *restrict T0, float *restrict T1_partial, int64_t i0, int64_t i1,
-    int64_t chunk_size, int64_t begin, int64_t end, char *restrict scratch) {
+    int64_t size, int64_t begin, int64_t end, char *restrict scratch) {
     float *const T1_acc = (float *)scratch;
     const int64_t tiles = ceil_div(i1, 2048);
-    const int64_t blocks = ceil_div(i0, 32);
+    const int64_t v0 = size * 8;
+    const int64_t v1 = floor_div(v0 + 31, 32);
+    const int64_t v2 = floor_div(i0 + 7, 8);
     for (int64_t task = begin; task < end; task++) {
         const int64_t chunk = div_i64(task, tiles);
         const int64_t tile = mod_i64(task, tiles);
         const int64_t i_start = tile * 2048;
         const int64_t i_stop = min_i64(i_start + 2048, i1);
-        const int64_t row = chunk * i1;
         int64_t i = i_start;
-        for (; i + 8 <= i_stop; i += 8) {
-            store_f32x8(&T1_partial[row + i], splat_f32x8(0.0f));  // test_goldens.py:29
-            store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));
+        for (; i <= i_stop - 8; i += 8) {
+            store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));  // test_goldens.py:29
         }
         if (i < i_stop) {
-            const int64_t count = i_stop - i;
-            store_first_f32x8(&T1_partial[row + i], splat_f32x8(0.0f), count);
             store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));
         }
-        const int64_t block_start = chunk * chunk_size;
-        const int64_t block_stop = min_i64(chunk_size + block_start, blocks);
-        for (int64_t block = block_start; block < block_stop; block++) {
-            const int64_t v0 = block * 32;
-            for (int64_t band = 0; band < 4; band++) {
-                const int64_t j_start = v0 + band * 8;
-                const int64_t j_stop = min_i64(j_start + 8, i0);
-                for (i = i_start; i + 8 <= i_stop; i += 8) {
+        const int64_t v3 = chunk * size;
+        const int64_t v4 = v3 * 8;
+        const int64_t block_stop = min_i64(v1, floor_div(i0 - v4 + 31, 32));
+        const int64_t v5 = v2 - v3;
+        const int64_t v6 = v0 + v4;
+        const int64_t row = chunk * i1;
+        for (int64_t block = 0; block < block_stop; block++) {
+            const int64_t v7 = block * 4;
+            const int64_t band_stop = min_i64(min_i64(4, size - v7), v5 - v7);
+            const int64_t v8 = v4 + block * 32;
+            for (int64_t band = 0; band < band_stop; band++) {
+                const int64_t j_start = v8 + band * 8;
+                const int64_t j_stop = min_i64(min_i64(j_start + 8, v6), i0);
+                const int64_t whole_stop = j_stop - j_start == 8 ? i_stop : i_start;
+                for (i = i_start; i <= whole_stop - 8; i += 8) {
                     const int64_t offset = i - i_start;
-                    #pragma GCC unroll 4
-                    for (int64_t j = j_start; j < j_stop; j++) {
+                    #pragma GCC unroll 8
+                    for (int64_t u = 0; u < 8; u++) {
+                        const int64_t j = j_start + u;
                         const int64_t row_1 = j * i1;
-                        const f32x8 v1 = load_f32x8(&T1_acc[offset]) + load_f32x8(&T0[i + row_1]);
-                        store_f32x8(&T1_acc[offset], v1);
+                        const f32x8 v9 = load_f32x8(&T1_acc[offset]) + load_f32x8(&T0[i + row_1]);
+                        store_f32x8(&T1_acc[offset], v9);
                     }
                 }
-                if (i < i_stop) {
+                for (; i < i_stop; i += 8) {
                     const int64_t offset = i - i_start;
-                    const int64_t count = i_stop - i;
+                    const int64_t count = min_i64(i_stop - i, 8);
                     const mask8 in_range = first_of_8(count);
-                    #pragma GCC unroll 4
                     for (int64_t j = j_start; j < j_stop; j++) {
                         const int64_t row_1 = j * i1;
                         const f32x8 t0 = load_first_f32x8(&T0[i + row_1], count);
-                        const f32x8 v1 = select_f32x8(in_range, t0, splat_f32x8(0.0f));
-                        store_f32x8(&T1_acc[offset], load_f32x8(&T1_acc[offset]) + v1);
+                        const f32x8 v9 = select_f32x8(in_range, t0, splat_f32x8(0.0f));
+                        store_f32x8(&T1_acc[offset], load_f32x8(&T1_acc[offset]) + v9);
                     }
                 }
             }
-            for (i = i_start; i + 8 <= i_stop; i += 8) {
+            const bool v9 = 0 < block;
+            for (i = i_start; i <= i_stop - 8; i += 8) {
                 const int64_t offset = row + i;
-                const f32x8 v1 = load_f32x8(&T1_partial[offset]);
+                const f32x8 t1 = v9 ? load_f32x8(&T1_partial[offset]) : splat_f32x8(0.0f);
                 const int64_t offset_1 = i - i_start;
-                const f32x8 v2 = load_f32x8(&T1_acc[offset_1]);
-                store_f32x8(&T1_partial[offset], v1 + v2);
-                store_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(v1, v2));
+                const f32x8 v10 = load_f32x8(&T1_acc[offset_1]);
+                store_f32x8(&T1_partial[offset], t1 + v10);
+                store_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(t1, v10));
             }
             if (i < i_stop) {
                 const int64_t offset = row + i;
                 const int64_t count = i_stop - i;
-                const f32x8 v1 = load_first_f32x8(&T1_partial[offset], count);
+                const f32x8 t1 = v9 ? load_first_f32x8(&T1_partial[offset], count) : splat_f32x8(0.0f);
                 const int64_t offset_1 = i - i_start;
-                const f32x8 v2 = load_first_f32x8(&T1_acc[offset_1], count);
-                store_first_f32x8(&T1_partial[offset], v1 + v2, count);
-                store_first_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(v1, v2), count);
+                const f32x8 v10 = load_first_f32x8(&T1_acc[offset_1], count);
+                store_first_f32x8(&T1_partial[offset], t1 + v10, count);
+                store_first_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(t1, v10), count);
             }
         }
     }
@@ -180,32 +190,53 @@ int32_t chunks(const fuser_argument *arguments, int64_t begin, int64_t end, void
         arguments[3].integer, arguments[4].integer, begin, end, scratch);
 }
 
-// Runs if T0.size[0] <= 16.
-static int32_t few_rows_tasks(
+// Runs if T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096.
+static int32_t columns_tasks(
     const float *restrict T0, float *restrict T1, int64_t i0, int64_t i1, int64_t begin,
     int64_t end) {
+    const int64_t blocks = ceil_div(i0, 32);
     const bool stream = 0x1000000 < i1 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 256;
         const int64_t i_stop = min_i64(i_start + 256, i1);
         int64_t i = i_start;
-        for (; i + 8 <= i_stop; i += 8) {
+        for (; i <= i_stop - 8; i += 8) {
+            f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
-            for (int64_t j = 0; j < i0; j++) {
-                const int64_t row = j * i1;
-                t1_acc += load_f32x8(&T0[i + row]);  // test_goldens.py:29
+            for (int64_t block = 0; block < blocks; block++) {
+                const int64_t j_start = block * 32;
+                const int64_t j_stop = min_i64(j_start + 32, i0);
+                for (int64_t j = j_start; j < j_stop; j++) {
+                    const int64_t row = j * i1;
+                    t1_acc += load_f32x8(&T0[i + row]);  // test_goldens.py:29
+                }
+                if (block + 1 < blocks) {
+                    const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
+                    t1_total += t1_acc;
+                    t1_acc = v0;
+                }
             }
-            const f32x8 t1 = t1_acc;
+            const f32x8 t1 = t1_total + t1_acc;
             store_streaming_f32x8(&T1[i], t1, stream);
         }
         if (i < i_stop) {
+            f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
             const int64_t count = i_stop - i;
-            for (int64_t j = 0; j < i0; j++) {
-                const int64_t row = j * i1;
-                t1_acc += load_first_f32x8(&T0[i + row], count);
+            for (int64_t block = 0; block < blocks; block++) {
+                const int64_t j_start = block * 32;
+                const int64_t j_stop = min_i64(j_start + 32, i0);
+                for (int64_t j = j_start; j < j_stop; j++) {
+                    const int64_t row = j * i1;
+                    t1_acc += load_first_f32x8(&T0[i + row], count);
+                }
+                if (block + 1 < blocks) {
+                    const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
+                    t1_total += t1_acc;
+                    t1_acc = v0;
+                }
             }
-            const f32x8 t1 = t1_acc;
+            const f32x8 t1 = t1_total + t1_acc;
             store_first_f32x8(&T1[i], t1, count);
         }
     }
@@ -213,59 +244,41 @@ static int32_t few_rows_tasks(
     return 0;
 }
 
-int32_t few_rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
+int32_t columns(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
     (void)scratch;
-    return few_rows_tasks(
+    return columns_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
         arguments[3].integer, begin, end);
 }
 
-// Runs if 16 < T0.size[0].
+// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
 static int32_t combine_tasks(
     const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t blocks,
     int64_t size, int64_t begin, int64_t end) {
-    const bool stream = 0x1000000 < i1 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 256;
         const int64_t i_stop = min_i64(i_start + 256, i1);
-        int64_t i = i_start;
-        for (; i + 8 <= i_stop; i += 8) {
+        for (int64_t i = i_start; i < i_stop; i += 8) {
             f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
+            const int64_t count = min_i64(i_stop - i, 8);
             for (int64_t block = 0; block < blocks; block++) {
                 const int64_t j_start = block * 8;
                 const int64_t j_stop = min_i64(j_start + 8, size);
                 for (int64_t j = j_start; j < j_stop; j++) {
                     const int64_t row = j * i1;
-                    t1_acc += load_f32x8(&T1_partial[i + row]);  // test_goldens.py:29
+                    t1_acc += load_first_f32x8(&T1_partial[i + row], count);  // test_goldens.py:29
                 }
-                const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
-                t1_total += t1_acc;
-                t1_acc = v0;
-            }
-            const f32x8 t1 = t1_total;
-            store_streaming_f32x8(&T1[i], t1, stream);
-        }
-        if (i < i_stop) {
-            f32x8 t1_total = splat_f32x8(0.0f);
-            f32x8 t1_acc = splat_f32x8(0.0f);
-            const int64_t count = i_stop - i;
-            for (int64_t block = 0; block < blocks; block++) {
-                const int64_t j_start = block * 8;
-                const int64_t j_stop = min_i64(j_start + 8, size);
-                for (int64_t j = j_start; j < j_stop; j++) {
-                    const int64_t row = j * i1;
-                    t1_acc += load_first_f32x8(&T1_partial[i + row], count);
+                if (block + 1 < blocks) {
+                    const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
+                    t1_total += t1_acc;
+                    t1_acc = v0;
                 }
-                const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
-                t1_total += t1_acc;
-                t1_acc = v0;
             }
-            const f32x8 t1 = t1_total;
+            const f32x8 t1 = t1_total + t1_acc;
             store_first_f32x8(&T1[i], t1, count);
         }
     }
-    __builtin_ia32_sfence();  // Streaming stores are not ordered with others.
     return 0;
 }
 

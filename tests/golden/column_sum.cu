@@ -56,6 +56,8 @@ INLINE void store_f32x4(float *p, int count, f32x4 v) {
     }
 }
 
+INLINE index_t floor_div(index_t a, index_t b) { return b == 0 ? 0 : a / b - (a % b < 0); }
+
 INLINE float join_sum_f32(float a, float b) { return a + b; }
 
 INLINE void sum_into_f32(float &x, float y) { x = join_sum_f32(x, y); }
@@ -97,11 +99,13 @@ extern "C" __global__ void __launch_bounds__(256) columns(
                 const index_t row = j * i1;
                 t1_acc += load_f32x4(T0 + i + row, count);  // test_goldens.py:29
             }
-            const f32x4 v0 = lost_in_sum_f32x4(t1_total, t1_acc);
-            t1_total += t1_acc;
-            t1_acc = v0;
+            if (block + 1 < blocks) {
+                const f32x4 v0 = lost_in_sum_f32x4(t1_total, t1_acc);
+                t1_total += t1_acc;
+                t1_acc = v0;
+            }
         }
-        const f32x4 t1 = t1_total;
+        const f32x4 t1 = t1_total + t1_acc;
         store_f32x4(T1 + i, count, t1);
     }
 }
@@ -109,33 +113,37 @@ extern "C" __global__ void __launch_bounds__(256) columns(
 // Runs if not (T0.size[0] <= 16 or 540672 <= T0.size[1]).
 extern "C" __global__ void __launch_bounds__(256) chunks(
     const float *__restrict__ T0, float *__restrict__ T1_partial, index_t i0, index_t i1,
-    index_t tiles, index_t chunk_size, index_t chunks, index_t blocks, index_t tile_vectors) {
+    index_t tiles, index_t chunk_size, index_t chunks, index_t tile_vectors) {
     const index_t task_stop = chunks * tiles;
     const index_t v0 = threadIdx.x * 4;
-    const bool v1 = threadIdx.y == 0;
+    const index_t v1 = floor_div(chunk_size + 255, 256);
+    const bool v2 = threadIdx.y == 0;
     for (index_t task = blockIdx.x; task < task_stop; task += gridDim.x) {
         const index_t chunk = task / tiles;
         const index_t tile = task % tiles;
         const index_t i = tile * tile_vectors * 4 + v0;
         f32x4 t1_total = f32x4{};
         f32x4 t1_acc = f32x4{};
-        const index_t v2 = chunk * chunk_size;
-        const index_t v3 = chunk_size + v2;
+        const index_t v3 = chunk * chunk_size;
+        const index_t block_stop = lesser(v1, floor_div(i0 - v3 + 255, 256));
+        const index_t v4 = chunk_size + v3;
         const index_t count = lesser(i1 - i, 4);
-        for (index_t block = 0; block < blocks; block++) {
-            const index_t v4 = v2 + block * 256;
-            const index_t j_start = v4 + threadIdx.y;
-            const index_t j_stop = lesser(lesser(v4 + 256, v3), i0);
+        for (index_t block = 0; block < block_stop; block++) {
+            const index_t v5 = v3 + block * 256;
+            const index_t j_start = v5 + threadIdx.y;
+            const index_t j_stop = lesser(lesser(v5 + 256, v4), i0);
             for (index_t j = j_start; j < j_stop; j += blockDim.y) {
                 const index_t row = j * i1;
                 t1_acc += load_f32x4(T0 + i + row, count);  // test_goldens.py:29
             }
-            const f32x4 v5 = lost_in_sum_f32x4(t1_total, t1_acc);
-            t1_total += t1_acc;
-            t1_acc = v5;
+            if (block + 1 < block_stop) {
+                const f32x4 v6 = lost_in_sum_f32x4(t1_total, t1_acc);
+                t1_total += t1_acc;
+                t1_acc = v6;
+            }
         }
-        const f32x4 t1 = sum_down_column_f32x4(t1_total);
-        if (v1) {
+        const f32x4 t1 = sum_down_column_f32x4(t1_total + t1_acc);
+        if (v2) {
             const index_t row = chunk * i1;
             store_f32x4(T1_partial + row + i, count, t1);
         }
@@ -161,11 +169,13 @@ extern "C" __global__ void __launch_bounds__(256) combine(
                 const index_t row = j * i1;
                 t1_acc += load_f32x4(T1_partial + i + row, count);  // test_goldens.py:29
             }
-            const f32x4 v3 = lost_in_sum_f32x4(t1_total, t1_acc);
-            t1_total += t1_acc;
-            t1_acc = v3;
+            if (block + 1 < blocks) {
+                const f32x4 v3 = lost_in_sum_f32x4(t1_total, t1_acc);
+                t1_total += t1_acc;
+                t1_acc = v3;
+            }
         }
-        const f32x4 t1 = sum_down_column_f32x4(t1_total);
+        const f32x4 t1 = sum_down_column_f32x4(t1_total + t1_acc);
         if (v1) {
             store_f32x4(T1 + i, count, t1);
         }

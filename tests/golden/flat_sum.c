@@ -85,10 +85,10 @@ static int32_t elements_tasks(
         const int64_t cached_stop = v1 ? i_start : i_stop;
         int64_t i = i_start;
         #pragma GCC unroll 4
-        for (; i + 8 <= cached_stop; i += 8) {
+        for (; i <= cached_stop - 8; i += 8) {
             store_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]));  // test_goldens.py:20
         }
-        for (; i + 8 <= i_stop; i += 8) {
+        for (; i <= i_stop - 8; i += 8) {
             store_streaming_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]), true);
         }
         if (i < i_stop) {

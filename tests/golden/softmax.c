@@ -10,6 +10,7 @@ typedef float f32x8 __attribute__((vector_size(32), aligned(4)));
 typedef int32_t mask8 __attribute__((vector_size(32), aligned(4)));
 typedef int32_t i32x8 __attribute__((vector_size(32), aligned(4)));
 typedef long long llongx4 __attribute__((vector_size(32)));
+typedef float f32x4 __attribute__((vector_size(16), aligned(4)));
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) {
     return b == 0 ? 0 : a / b + (a % b > 0);
@@ -146,34 +147,113 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     }
 }
 
-INLINE f32x8 load_strided_f32x8(const float *p, int64_t stride) {
-    return (f32x8){
-        p[0 * stride], p[1 * stride], p[2 * stride], p[3 * stride], p[4 * stride], p[5 * stride],
-        p[6 * stride], p[7 * stride]};
+INLINE int64_t max_i64(int64_t a, int64_t b) {
+    return b < a ? a : b;
 }
 
-INLINE void store_strided_f32x8(float *p, f32x8 x, int64_t stride) {
-#pragma GCC unroll 8
-    for (int k = 0; k < 8; k++) {
-        p[k * stride] = x[k];
+// tile[i * pitch + j] = p[i + j * stride], for i < 4 and j < 8.
+INLINE void load_block_f32(float *tile, int64_t pitch, const float *p, int64_t stride) {
+    f32x8 v[4], mixed[4];
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) {
+        const f32x4 left = *(const f32x4 *)(p + k * stride);
+        const f32x4 right = *(const f32x4 *)(p + (k + 4) * stride);
+        v[k] = __builtin_shufflevector(left, right, 0, 1, 2, 3, 4, 5, 6, 7);
+    }
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; round++) {
+#pragma GCC unroll 2
+        for (int k = 0; k < 2; k++) {
+            const f32x8 a = v[k], b = v[k + 2];
+            mixed[2 * k] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+            mixed[2 * k + 1] = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+        }
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++) v[k] = mixed[k];
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) *(f32x8 *)(tile + k * pitch) = v[k];
+    
+}
+
+// tile[i * pitch + j] = p[i + j * stride], for i < rows and j < columns.
+static void load_transposed_f32(
+    float *tile, int64_t pitch, const float *p, int64_t stride, int64_t rows,
+    int64_t columns) {
+    int64_t j = 0;
+    if (rows > 4) {
+        for (; j + 8 <= columns; j += 8) {
+            for (int64_t top = 0; top < rows; top += 4) {
+                const int64_t i = top + 4 <= rows ? top : rows - 4;  // The last block overlaps.
+                load_block_f32(tile + i * pitch + j, pitch, p + i + j * stride, stride);
+            }
+        }
+    } else if (rows == 4 || (rows == stride && rows > 0)) {
+        // A short column runs into the next ones, so the last few are left out.
+        const int64_t safe = columns - 3 / rows;
+        for (; j + 8 <= safe; j += 8) {
+            load_block_f32(tile + j, pitch, p + j * stride, stride);
+        }
+    }
+    for (; j < columns; j++) {
+        for (int64_t i = 0; i < rows; i++) tile[i * pitch + j] = p[i + j * stride];
     }
 }
 
-INLINE f32x8 load_strided_first_f32x8(const float *p, int64_t stride, int64_t count) {
-    f32x8 v = {0};
-    for (int k = 0; k < count; k++) {
-        v[k] = p[k * stride];
+// p[i + j * stride] = tile[i * pitch + j], for i < 4 and j < 8.
+INLINE void store_block_f32(const float *tile, int64_t pitch, float *p, int64_t stride) {
+    f32x8 v[4], mixed[4];
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) {
+        v[k] = *(const f32x8 *)(tile + k * pitch);
     }
-    return v;
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; round++) {
+#pragma GCC unroll 2
+        for (int k = 0; k < 2; k++) {
+            const f32x8 a = v[k], b = v[k + 2];
+            mixed[2 * k] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+            mixed[2 * k + 1] = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+        }
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++) v[k] = mixed[k];
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++, p += stride) {
+        *(f32x4 *)p = __builtin_shufflevector(v[k], v[k], 0, 1, 2, 3);
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++, p += stride) {
+        *(f32x4 *)p = __builtin_shufflevector(v[k], v[k], 4, 5, 6, 7);
+    }
+    
 }
 
-INLINE void store_strided_first_f32x8(float *p, f32x8 x, int64_t stride, int64_t count) {
-    for (int k = 0; k < count; k++) {
-        p[k * stride] = x[k];
+// p[i + j * stride] = tile[i * pitch + j], for i < rows and j < columns.
+static void store_transposed_f32(
+    const float *tile, int64_t pitch, float *p, int64_t stride, int64_t rows,
+    int64_t columns) {
+    int64_t j = 0;
+    if (rows > 4) {
+        for (; j + 8 <= columns; j += 8) {
+            for (int64_t top = 0; top < rows; top += 4) {
+                const int64_t i = top + 4 <= rows ? top : rows - 4;  // The last block overlaps.
+                store_block_f32(tile + i * pitch + j, pitch, p + i + j * stride, stride);
+            }
+        }
+    } else if (rows == 4 || (rows == stride && rows > 0)) {
+        // A short column runs into the next ones, so the last few are left out.
+        const int64_t safe = columns - 3 / rows;
+        for (; j + 8 <= safe; j += 8) {
+            store_block_f32(tile + j, pitch, p + j * stride, stride);
+        }
+    }
+    for (; j < columns; j++) {
+        for (int64_t i = 0; i < rows; i++) p[i + j * stride] = tile[i * pitch + j];
     }
 }
 
-// Runs if 24 < T0.size[1].
+// Runs if 32 < T0.size[1].
 static int32_t rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
@@ -185,7 +265,7 @@ static int32_t rows_tasks(
         t1_acc[0] = t1_acc[1] = t1_acc[2] = t1_acc[3] = splat_f32x8(-INFINITY);
         const int64_t row = i * i1;
         int64_t j = 0;
-        for (; j + 32 <= i1; j += 32) {
+        for (; j <= i1 - 32; j += 32) {
             #pragma GCC unroll 4
             for (int64_t u = 0; u < 4; u++) {
                 // test_goldens.py:24
@@ -209,7 +289,7 @@ static int32_t rows_tasks(
             const int64_t j_start = block * 256;
             const int64_t j_stop = min_i64(j_start + 256, i1);
             #pragma GCC unroll 2
-            for (j = j_start; j + 8 <= j_stop; j += 8) {
+            for (j = j_start; j <= j_stop - 8; j += 8) {
                 __builtin_prefetch(&T0[row_1 + j]);
                 const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row + j]) - t1);
                 t5_acc += t4;  // test_goldens.py:25
@@ -222,16 +302,18 @@ static int32_t rows_tasks(
                 t5_acc += select_f32x8(in_range, t4, splat_f32x8(0.0f));
                 store_first_f32x8(&T4_row[j], t4, count);
             }
-            const f32x8 v2 = lost_in_sum_f32x8(t5_total, t5_acc);
-            t5_total += t5_acc;  // test_goldens.py:25
-            t5_acc = v2;
+            if (block + 1 < blocks) {
+                const f32x8 v2 = lost_in_sum_f32x8(t5_total, t5_acc);
+                t5_total += t5_acc;  // test_goldens.py:25
+                t5_acc = v2;
+            }
         }
-        const float t5 = sum_of_lanes_f32x8(t5_total);
+        const float t5 = sum_of_lanes_f32x8(t5_total + t5_acc);
         #pragma GCC unroll 4
-        for (j = 0; j + 8 <= cached_stop; j += 8) {
+        for (j = 0; j <= cached_stop - 8; j += 8) {
             store_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5);
         }
-        for (; j + 8 <= i1; j += 8) {
+        for (; j <= i1 - 8; j += 8) {
             store_streaming_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5, true);
         }
         if (j < i1) {
@@ -249,59 +331,42 @@ int32_t rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *
         arguments[3].integer, begin, end, scratch);
 }
 
-// Runs if T0.size[1] <= 24.
+// Runs if T0.size[1] <= 32.
 static int32_t short_rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
-    float *const T0_row = (float *)scratch;
-    float *const T4_row = (float *)(scratch + ceil_div(i1 * 8, 16) * 64);
+    float *const T4_row = (float *)scratch;
+    const int64_t v0 = ceil_div(i1 * 8, 16) * 64;
+    float *const T0_tile = (float *)(scratch + v0);
+    const int64_t v1 = ceil_div(32, max_i64(i1, 1));
+    const int64_t tile_size = v1 * 32;
+    const int64_t pitch = ceil_div(tile_size, 16) * 16 + 16;
+    float *const T7_tile = (float *)(scratch + (v0 + ceil_div(max_i64(i1, 4) * pitch, 16) * 64));
     for (int64_t tile = begin; tile < end; tile++) {
-        const int64_t i_start = tile * 256;
-        const int64_t i_stop = min_i64(i_start + 256, i0);
-        int64_t i = i_start;
-        for (; i + 8 <= i_stop; i += 8) {
+        const int64_t i_start = tile * v1 * 32;
+        const int64_t v2 = i_start * i1;
+        const int64_t i_stop = min_i64(tile_size + i_start, i0);
+        const int64_t v3 = i_stop - i_start;
+        load_transposed_f32(T0_tile, pitch, &T0[v2], i1, i1, v3);
+        for (int64_t i = i_start; i < i_stop; i += 8) {
             f32x8 t1_acc = splat_f32x8(-INFINITY);
-            const int64_t offset = i * i1;
             for (int64_t j = 0; j < i1; j++) {
-                const f32x8 t0 = load_strided_f32x8(&T0[offset + j], i1);
-                t1_acc = running_max_f32x8(t1_acc, t0);  // test_goldens.py:24
-                store_f32x8(&T0_row[j * 8], t0);  // test_goldens.py:40
-            }
-            const f32x8 t1 = t1_acc;  // test_goldens.py:24
-            f32x8 t5_acc = splat_f32x8(0.0f);
-            for (int64_t j = 0; j < i1; j++) {
-                const int64_t offset_1 = j * 8;
-                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_row[offset_1]) - t1);
-                t5_acc += t4;  // test_goldens.py:25
-                store_f32x8(&T4_row[offset_1], t4);  // test_goldens.py:24
-            }
-            const f32x8 t5 = t5_acc;  // test_goldens.py:25
-            for (int64_t j = 0; j < i1; j++) {
-                store_strided_f32x8(&T7[offset + j], load_f32x8(&T4_row[j * 8]) / t5, i1);
-            }
-        }
-        if (i < i_stop) {
-            f32x8 t1_acc = splat_f32x8(-INFINITY);
-            const int64_t offset = i * i1;
-            const int64_t count = i_stop - i;
-            for (int64_t j = 0; j < i1; j++) {
-                const f32x8 t0 = load_strided_first_f32x8(&T0[offset + j], i1, count);
-                t1_acc = running_max_f32x8(t1_acc, t0);
-                store_f32x8(&T0_row[j * 8], t0);
+                // test_goldens.py:24
+                t1_acc = running_max_f32x8(t1_acc, load_f32x8(&T0_tile[j * pitch - i_start + i]));
             }
             const f32x8 t1 = t1_acc;
             f32x8 t5_acc = splat_f32x8(0.0f);
             for (int64_t j = 0; j < i1; j++) {
-                const int64_t offset_1 = j * 8;
-                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_row[offset_1]) - t1);
-                t5_acc += t4;
-                store_f32x8(&T4_row[offset_1], t4);
+                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_tile[j * pitch - i_start + i]) - t1);
+                t5_acc += t4;  // test_goldens.py:25
+                store_f32x8(&T4_row[j * 8], t4);  // test_goldens.py:24
             }
-            const f32x8 t5 = t5_acc;
+            const f32x8 t5 = t5_acc;  // test_goldens.py:25
             for (int64_t j = 0; j < i1; j++) {
-                store_strided_first_f32x8(&T7[offset + j], load_f32x8(&T4_row[j * 8]) / t5, i1, count);
+                store_f32x8(&T7_tile[j * pitch - i_start + i], load_f32x8(&T4_row[j * 8]) / t5);
             }
         }
+        store_transposed_f32(T7_tile, pitch, &T7[v2], i1, i1, v3);
     }
     return 0;
 }

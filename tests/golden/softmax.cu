@@ -269,11 +269,13 @@ extern "C" __global__ void __launch_bounds__(512) rows(
                 const f32x4 t4 = exp_nonpositive_f32x4(load_f32x4(T0 + row + j, count) - t1);
                 t5_acc += select_f32x4(in_range, t4, 0.0f);  // test_goldens.py:25
             }
-            const f32x4 v1 = lost_in_sum_f32x4(t5_total, t5_acc);
-            t5_total += t5_acc;
-            t5_acc = v1;
+            if (block + 1 < blocks) {
+                const f32x4 v1 = lost_in_sum_f32x4(t5_total, t5_acc);
+                t5_total += t5_acc;
+                t5_acc = v1;
+            }
         }
-        const float t5 = sum_across_row_f32(sum_of_lanes_f32x4(t5_total));
+        const float t5 = sum_across_row_f32(sum_of_lanes_f32x4(t5_total + t5_acc));
         for (index_t j = j_start; j < i1; j += j_step) {
             const index_t offset = row + j;
             const index_t count = lesser(i1 - j, 4);

@@ -10,6 +10,7 @@ import numpy as np
 from fuser.codegen.c.expansions import COMPARISONS, bitcast, first_lanes, goes_through_double, half
 from fuser.codegen.c.helpers import Helpers
 from fuser.codegen.c.memory import Accesses, pointer
+from fuser.codegen.c.transposes import transpose
 from fuser.codegen.c.types import Types, storage
 from fuser.codegen.definitions import Definitions
 from fuser.codegen.printer import Show
@@ -80,7 +81,7 @@ class C:
         if isinstance(statement, Store):
             return self.accesses.store(statement, show)
         if isinstance(statement, Transpose):
-            return self.accesses.transpose(statement, show)
+            return transpose(statement, show, self.types, self.helpers)
         return f"__builtin_prefetch({pointer(statement.memory, statement.offset, show)});"
 
     def constant(self, value: Const) -> Code:

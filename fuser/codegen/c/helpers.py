@@ -59,11 +59,13 @@ class Helpers:
         body: Callable[[], str],
         note: str = "",
         key: Hashable = None,
+        *,
+        inline: bool = True,
     ) -> str:
         """`parameters` maps each name to its type. Gives the name to call."""
 
         def write(unique: str) -> str:
-            return self._lay_out(unique, result, parameters, body(), note)
+            return self._lay_out(unique, result, parameters, body(), note, inline)
 
         return self._definitions.helper(name, write, key)
 
@@ -88,16 +90,22 @@ class Helpers:
         )
 
     def _lay_out(
-        self, name: str, result: str, parameters: Mapping[str, str], body: str, note: str
+        self,
+        name: str,
+        result: str,
+        parameters: Mapping[str, str],
+        body: str,
+        note: str,
+        inline: bool = True,
     ) -> str:
         self._definitions.declare("#define INLINE static inline __attribute__((always_inline))")
+        head = f"{'INLINE' if inline else 'static'} {result} {name}"
         declared = [f"{c}{'' if c.endswith('*') else ' '}{n}" for n, c in parameters.items()]
         return fill(
             "c/helper.j2",
             comments=[comment(line) for line in textwrap.wrap(note, 96)],
-            result=result,
-            name=name,
-            parameters=wrapped(declared, COLUMNS - len(f"INLINE {result} {name}() {{")) or "void",
+            head=head,
+            parameters=wrapped(declared, COLUMNS - len(f"{head}() {{")) or "void",
             body="\n".join(s if s.startswith("#") else f"    {s}" for s in body.split("\n")),
         )
 

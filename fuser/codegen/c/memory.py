@@ -1,4 +1,4 @@
-"""Loads, stores and transposes in C.
+"""Loads and stores in C.
 
 A vector access calls a helper that is named for its form, such as `load_first_f32x8`. The helper
 takes a pointer to lane 0, and converts between the memory's type and the compute type.
@@ -23,11 +23,11 @@ from fuser.codegen.c.instructions import mask_bits, width, x86
 from fuser.codegen.c.types import Types, integer, storage
 from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
-from fuser.codegen.syntax import Code, call, listed, suffix, ternary
+from fuser.codegen.syntax import Code, call, suffix, ternary
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim
 from fuser.kernel.primitives import both, const, convert, ne, prim, splat
-from fuser.kernel.statements import Store, Transpose
+from fuser.kernel.statements import Store
 
 _LAYOUTS: dict[int | None, str] = {1: "", -1: "reversed", 2: "even"}
 
@@ -114,38 +114,6 @@ class Accesses:
                 self.streamed = True
             text = f"{call(self._storer(form), pointer, show(value), *arguments)};"
         return text if guard is None or guard.lanes > 1 else f"if ({show(guard)}) {text}"
-
-    def transpose(self, transpose: Transpose, show: Show) -> str:
-        dtype = transpose.source.dtype
-        element, size = self._types.name(storage(dtype)), dtype.itemsize
-        # Shuffles are cheapest within 16 bytes, so a wider register holds two tiles side by side.
-        side, tiles = 16 // size, 1 if self._types.register == 16 else 2
-        lane = dtype if dtype in (DataType.Float, DataType.Double) else integer(size, signed=False)
-
-        def interleave(first: int) -> str:
-            starts = [tile * side + first + k for tile in range(tiles) for k in range(side // 2)]
-            return listed(pick for start in starts for pick in (start, start + tiles * side))
-
-        def body() -> str:
-            return fill(
-                "c/transpose.j2",
-                side=side,
-                tiles=tiles,
-                rounds=side.bit_length() - 1,
-                piece=self._types.name(lane, side),
-                vector=self._types.name(lane, side * tiles),
-                joined=listed(range(side * tiles)),
-                low=interleave(0),
-                high=interleave(side // 2),
-            )
-
-        parameters = {"target": f"{element} *", "pitch": "int64_t", "source": f"const {element} *"}
-        parameters |= dict.fromkeys(("stride", "rows", "columns"), "int64_t")
-        note = "target[i * pitch + j] = source[i + j * stride], a tile of registers at a time."
-        name = self._helpers.define(f"transpose_{suffix(dtype, 1)}", "void", parameters, body, note)
-        source = pointer(transpose.source, transpose.offset, show)
-        sizes = map(show, (transpose.stride, transpose.rows, transpose.columns))
-        return f"{call(name, show(transpose.target), transpose.pitch, source, *sizes)};"
 
     def _classify(
         self, address: Address, lanes: int, show: Show, *, loading: bool

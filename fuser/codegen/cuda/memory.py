@@ -74,9 +74,9 @@ class Accesses:
         return f"{call(name, *self._place(address, lanes, show), show(value))};"
 
     def transpose(self, statement: Transpose, show: Show) -> str:
-        dtype, lanes, unit = statement.source.dtype, _TILE_LANES, self._unit
+        dtype, lanes, unit = statement.array.dtype, _TILE_LANES, self._unit
         parameters = {
-            "tile": f"{unit.stored(statement.target.dtype)} *",
+            "tile": f"{unit.stored(statement.tile.dtype)} *",
             "p": f"const {unit.stored(dtype)} *",
             "stride": "index_t",
             "rows": "int",
@@ -86,12 +86,13 @@ class Accesses:
             call(self._load(dtype, lanes), "p + j * stride + i", "rows - i"), dtype, lanes
         )
         kind = unit.name(dtype.compute, lanes)
-        body = fill("cuda/transpose.j2", type=kind, lanes=lanes, load=load, pitch=statement.pitch)
+        pitch = show(statement.pitch)
+        body = fill("cuda/transpose.j2", type=kind, lanes=lanes, load=load, pitch=pitch)
         note = "The block reads along the source's rows, and writes down the tile's columns."
         name = unit.define(f"transpose_{suffix(dtype, 1)}", "void", parameters, body, note)
-        source = _pointer(statement.source, statement.offset, show)
+        source = _pointer(statement.array, statement.offset, show)
         sizes = map(show, (statement.stride, statement.rows, statement.columns))
-        return f"{call(name, show(statement.target), source, *sizes)};"
+        return f"{call(name, show(statement.tile), source, *sizes)};"
 
     def widen(self, words: Code, dtype: DataType, lanes: int) -> Code:
         """Lanes as they lie in memory, in their compute type."""

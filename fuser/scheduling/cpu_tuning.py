@@ -1,0 +1,102 @@
+"""The sizes and costs by which CPU schedules are chosen.
+
+None depends on the number of threads, so results do not either.
+"""
+
+from __future__ import annotations
+
+from fuser.ir.scalars import Scalar, integer
+from fuser.ir.sizes import ceil_div, compute
+from fuser.scheduling.accesses import NestAccesses
+from fuser.scheduling.choices import at_least_one, share
+from fuser.segmentation.recomputation import cost_of
+from fuser.segmentation.segments import Segment
+
+# Elements in one task of a pointwise loop, and the fewest in one chunk of a reduction.
+TASK_ELEMENTS = 4096
+CHUNK_ELEMENTS = 16384
+# The columns of one task, where each has a loop of its own.
+TASK_COLUMNS = 256
+# A two-stage reduction has at most this many chunks, which bounds its partial results.
+MAX_CHUNKS = 64
+# A chunk of a column sum has this many rows, which repay its row of partial results, unless that
+# would leave fewer chunks than this.
+CHUNK_ROWS = 64
+FEWEST_CHUNKS = 8
+# An accumulator takes this many plain additions before they go into a compensated total.
+BLOCK_STEPS = 32
+# The positions of an argmax count from the start of a block of this many elements.
+SEARCH_BLOCK = 1 << 30
+# Up to this many rows, a column reduction reads them all side by side, in one stage.
+FEW_ROWS = 16
+# From this length, each of that few rows is reduced in chunks.
+LONG_ROW_ELEMENTS = 4 * CHUNK_ELEMENTS
+# A matrix of up to this many elements stays in the first cache while each column is walked.
+SMALL_MATRIX = 4096
+# Columns that accumulate at once, so that their accumulators stay in the first cache.
+COLUMN_TILE = 2048
+# Rows that are added to a vector of those before it goes back to memory.
+ROWS_AT_ONCE = 8
+# A transposed tile fits in the second cache, and its lines are long enough to stream.
+TILE_ROWS = 64
+TILE_COLUMNS = 512
+# Rows up to these lengths lie side by side, one in each lane: if they are not reduced, if one
+# pass adds them up, and otherwise.
+NARROW_ROW = 7
+SHORT_SUM = 24
+SHORT_ROW = 32
+# Results larger than this would only push the inputs out of the caches.
+STREAMING_BYTES = 16 << 20
+# A loop that costs less than this waits on its accumulator, unless it has several.
+LATENCY_BOUND_COST = 12
+ACCUMULATORS = 4
+# A loop that costs less than this is unrolled, or its counting would show.
+TIGHT_COST = 14
+COPIES = 4
+# A reduction that costs less than this still gains from two turns in flight.
+PAIRED_COST = 48
+# Rough speeds of one core, in picoseconds for each element.
+PICOSECONDS_PER_OP = 25
+PICOSECONDS_PER_BYTE = 20
+SCATTER_OPS = 40
+
+
+def lane_bytes(segment: Segment) -> int:
+    """8 if most of the segment's work is 64 bits wide, else 4."""
+    balance = 0
+    for tensor in (*segment.inputs, *(op for anchor in segment.anchors for op in anchor.ops)):
+        dtype = tensor.dtype.real
+        if tensor.ndim and dtype.is_float:
+            balance += (1 if dtype.itemsize == 8 else -1) * 4 * (1 + cost_of(tensor))
+        elif tensor.ndim and dtype.is_integer:
+            balance += 1 if dtype.itemsize == 8 else -1
+    return 8 if balance > 0 else 4
+
+
+def picoseconds(accessed: NestAccesses) -> int:
+    return (1 + accessed.cost) * PICOSECONDS_PER_OP + accessed.bytes * PICOSECONDS_PER_BYTE
+
+
+def copies(accessed: NestAccesses) -> int:
+    return COPIES if accessed.cost < TIGHT_COST else 1
+
+
+def rows_in(elements: int, width: Scalar) -> Scalar:
+    """How many rows hold at least that many elements."""
+    return ceil_div(integer(elements), at_least_one(width))
+
+
+def chunk_rows(rows: Scalar, width: Scalar, most: Scalar) -> Scalar:
+    """The rows in each of at most `most` chunks of a column sum."""
+    wanted = compute("minimum", ceil_div(rows, integer(FEWEST_CHUNKS)), CHUNK_ROWS)
+    return share(rows, most, compute("maximum", wanted, rows_in(CHUNK_ELEMENTS, width)))
+
+
+def band_rows(width: Scalar) -> Scalar:
+    """How many whole rows are transposed at once."""
+    return compute("minimum", rows_in(2 * TILE_ROWS * TILE_COLUMNS, width), TILE_ROWS // 2)
+
+
+def short_rows_in_tile(width: Scalar) -> Scalar:
+    """Whole blocks of the widest transpose, of about a thousand elements in all."""
+    return compute("mul", rows_in(SHORT_ROW, width), 32)

@@ -1,0 +1,36 @@
+"""Fetch the next row's inputs early, in kernels that pass over a row more than once."""
+
+from __future__ import annotations
+
+from fuser.ir.domains import IterDomain
+from fuser.scheduling.accesses import Accesses, NestAccesses
+from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
+
+
+def _row_inputs(
+    nest: Nest, accessed: NestAccesses, accesses: Accesses, rows: IterDomain
+) -> list[Sink]:
+    """The inputs of which this nest reads a whole new row on each turn of the outer loops."""
+    return [
+        Sink(Role.PREFETCH, read.tensor, axes)
+        for read in accessed.reads
+        if nest.domain.root and (axes := accesses.axes_of(read))
+        if len(wide := [a for a in axes if a]) == len(set(wide))
+        and {rows, *nest.domain.root} <= set(wide)
+    ]
+
+
+def prefetch_next_row(schedule: Schedule, accesses: Accesses) -> None:
+    """Later passes over a row find it in the cache, so they leave the memory bus idle."""
+    passes = [
+        pair for pair in zip(schedule.nests, accesses.nests, strict=True) if pair[0].domain.root
+    ]
+    if len(passes) < 2 or not schedule.outer.root:
+        return
+    (first, accessed), later = passes[0], passes[1:]
+    host = max(later, key=lambda pair: pair[1].cost)[0]
+    if [axis.extent for axis in host.domain.root] == [axis.extent for axis in first.domain.root]:
+        same = dict(zip(first.domain.root, host.domain.root, strict=True))
+        for sink in _row_inputs(first, accessed, accesses, schedule.outer.root[-1]):
+            axes = tuple(axis and same.get(axis, axis) for axis in sink.axes)
+            host.sinks.insert(0, Sink(Role.PREFETCH, sink.tensor, axes))
