@@ -31,7 +31,7 @@ from fuser.ir.nodes import (
 )
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
-from fuser.kernel.primitives import FALSE, TRUE, both, const, prim, select, splat
+from fuser.kernel.primitives import FALSE, TRUE, add, both, const, prim, select, splat
 from fuser.kernel.statements import Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
