@@ -33,7 +33,7 @@ def test_small_job_stays_on_the_calling_thread():
     assert set(ids) == {threading.get_native_id()}
 
 
-@pytest.mark.parametrize("threads", [1, 3, 2, 20])
+@pytest.mark.parametrize("threads", [1, 3, 2])
 def test_thread_count_is_obeyed(threads):
     fuser.configure(num_threads=threads)
     assert len(set(launcher(thread_ids_plan())([TASKS])[0])) == threads
@@ -86,11 +86,25 @@ def test_a_quota_lowers_only_the_default(monkeypatch):
         assert len(set(launch([TASKS])[0])) == expected
 
 
-def test_a_thread_meets_the_same_tasks_in_every_call():
-    fuser.configure(num_threads=3)
-    launch = launcher(thread_ids_plan())
-    middles = {tuple(launch([TASKS])[0][[16, 48, 80]]) for _ in range(4)}
-    assert len(middles) == 1 and len(set(*middles)) == 3
+@pytest.mark.parametrize("threads", [3, 20, 80])
+def test_each_thread_starts_on_the_same_share_in_every_call(threads):
+    fuser.configure(num_threads=threads)
+    w = PlanWriter((DataType.Int, 1, True), (DataType.Int, None))
+    # No thread leaves its first chunk until all have come, so none can take another's.
+    body = """
+    extern int gettid(void), usleep(unsigned);
+    int64_t *ids = a[0].pointer, threads = a[1].integer, *arrived = ids + threads;
+    if (__atomic_fetch_add(arrived, 1, __ATOMIC_SEQ_CST) < threads) ids[begin / 10] = gettid();
+    for (int i = 0; __atomic_load_n(arrived, __ATOMIC_SEQ_CST) < threads; i++, usleep(1000))
+        if (i == 20000) return 1;
+    """
+    count = w.op("int_argument", 1)
+    operands, tasks = [buffer(w.argument(0)), register(count)], w.op("mul", count, w.int(10))
+    w.launch(body, operands, tasks, HEAVY, failures=["a thread never came"])
+    launch, ids = launcher(w.plan()), np.zeros((4, threads + 1), np.int64)
+    for row in ids:
+        launch([row, threads])
+    assert len(set(ids[0, :-1]) - {0}) == threads and (ids == ids[0])[:, :-1].all()
 
 
 def test_callers_share_the_workers():

@@ -18,8 +18,9 @@ static int dtype_of(PyArray_Descr *descr) {
     case NPY_CFLOAT: return COMPLEX64;
     case NPY_CDOUBLE: return COMPLEX128;
     }
-    bool named = descr->typeobj && !strcmp(descr->typeobj->tp_name, "ml_dtypes.bfloat16");
-    return named ? BFLOAT16 : -1;
+    // Older releases of ml_dtypes leave the module out of the name.
+    const char *name = descr->typeobj ? descr->typeobj->tp_name : "";
+    return !strcmp(name, "ml_dtypes.bfloat16") || !strcmp(name, "bfloat16") ? BFLOAT16 : -1;
 }
 
 int read_array(Argument *argument) {
