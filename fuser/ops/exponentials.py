@@ -63,9 +63,9 @@ def ldexp(x: Term, shifted: Term) -> Term:
 
 
 def within_exp_range(x: Term) -> Term:
-    # At the lower clamp, `ldexp` multiplies by 0. A product that underflows is slow.
+    """Clamped so low that `ldexp` multiplies by 0, since a product that underflows is slow."""
     bias = FORMATS[x.dtype].bias
-    return clamp(x, -2 * bias * LN2, (bias + 3) * LN2).named("clamped")
+    return clamp(x, -2 * bias * LN2, (bias + 3) * LN2)
 
 
 @helper
@@ -77,12 +77,13 @@ def exp(x: Term) -> Term:
 
 @helper
 def exp_nonpositive(x: Term) -> Term:
-    """exp(x) = 2^(n + 64) exp(r) / 2^64 for x <= 0, where x = n ln 2 + r."""
-    # One factor reaches all the subnormals, and the bits are those of `exp`.
-    offset = FORMATS[x.dtype].bias + 64
+    """exp(x) = 2^(n + 63) exp(r) / 2^63 for x <= 0, where x = n ln 2 + r."""
+    # One factor reaches all the subnormals. The offset is even, as that of `exp` is, so that ties
+    # round alike and the two give the same bits.
+    offset = FORMATS[x.dtype].bias + 63
     r, shifted = _reduce(at_least(x, -offset * LN2), offset)
-    lowered = [2.0**-64 * c for c in coefficients.EXP[x.dtype]]
-    exp_r = fma(polynomial(r, lowered), r, 2.0**-64).named("exp_r")
+    lowered = [2.0**-63 * c for c in coefficients.EXP[x.dtype]]
+    exp_r = fma(polynomial(r, lowered), r, 2.0**-63).named("exp_r")
     return exp_r * power_of_two(shifted).named("scale")
 
 

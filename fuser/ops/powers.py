@@ -124,7 +124,7 @@ def _pow_double(n: Term, m: Term, y: Term) -> Term:
 @helper
 def _exp_of_sum(high: Term, low: Term) -> Term:
     """exp(high + low), where `low` is tiny unless `high` is out of range."""
-    x = within_exp_range(high)
+    x = within_exp_range(high).named("clamped")
     n, shifted = nearest_whole(x, LOG2_E, 2 * FORMATS[x.dtype].bias)
     # These operands' order drops the NaN that comes with an infinite `high`.
     low = primitive("min", primitive("max", low, -1e-4), 1e-4).named("tiny")

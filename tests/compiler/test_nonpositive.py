@@ -34,12 +34,3 @@ def test_only_a_proof_shortens_the_exponential(name):
     function = fuser.jit(lambda x, y: np.exp(exponent(x, y)))
     sources = "".join(kernel.source for kernel in function.inspect(x, y).kernels)
     assert ("exp_nonpositive" in sources) == (name in SHORT)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_both_exponentials_give_the_same_bits(dtype):
-    info = np.finfo(dtype)
-    sizes = np.linspace(0, 2.2 * np.log(info.max), 200_000)
-    x = np.concatenate([sizes, 2.0 ** -np.arange(140), [info.max, np.inf, np.nan]]).astype(dtype)
-    short, general = fuser.jit(lambda x: (np.exp(-np.abs(x)), np.exp(-x)))(x)
-    np.testing.assert_array_equal(short, general)

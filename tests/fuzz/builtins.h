@@ -27,5 +27,7 @@ static void check_lanes(void (*check)(const void *, uintptr_t), const char *star
 #define __builtin_ia32_maskstored256(...) STORE(__builtin_ia32_maskstored256, 4, __VA_ARGS__)
 #define __builtin_ia32_maskstoreq256(...) STORE(__builtin_ia32_maskstoreq256, 8, __VA_ARGS__)
 
+#define __builtin_ia32_vbroadcastf128_ps256(p) \
+    (__asan_loadN(p, 16), __builtin_ia32_vbroadcastf128_ps256(p))
 #define __builtin_ia32_movntdq(p, x) (__asan_storeN(p, 16), __builtin_ia32_movntdq(p, x))
 #define __builtin_ia32_movntdq256(p, x) (__asan_storeN(p, 32), __builtin_ia32_movntdq256(p, x))

@@ -35,7 +35,6 @@ def test_pow_is_within_one_ulp_up_to_overflow_and_underflow(dtype, cpu):
     x = np.concatenate(bases).astype(dtype.numpy)
     y = (exponents[1:].ravel() / np.log2(x)).astype(dtype.numpy)
     errors = ulps(compiled("pow", dtype, cpu)(x, y), x.astype(np.longdouble) ** y, dtype)
-    print(dtype.name, cpu.isa, errors.max())
     assert errors.max() < 1
 
 

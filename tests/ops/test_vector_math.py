@@ -86,6 +86,17 @@ def test_values_that_programs_rely_on_are_exact(dtype, cpu):
     assert all(abs(near[name]).max() == 1 for name in ("tanh", "erf", "sigmoid", "cos"))
 
 
+@pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.isa)
+@pytest.mark.parametrize("dtype", FLOATS, ids=lambda dtype: dtype.name)
+def test_both_exponentials_give_the_same_bits(dtype, cpu):
+    ties = ((np.arange(1100) + 0.5) * np.log(2)).astype(dtype.numpy)
+    x = -abs(np.concatenate([hard_inputs(dtype), ties]))
+    short = ElementwiseLoop(
+        lambda x: [(lower_op("exp", [x], [dtype], dtype, nonpositive=True), dtype)], [dtype], cpu
+    )
+    np.testing.assert_array_equal(short(x)[0], compiled(dtype, cpu)(x)["exp"])
+
+
 def test_erf_of_a_small_number_has_all_its_digits():
     assert compiled(DataType.Float, host_cpu())([1e-7])["erf"][0] == pytest.approx(
         1.128379e-7, rel=3e-7, abs=0
