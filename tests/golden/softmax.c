@@ -83,18 +83,18 @@ INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
 #endif
 }
 
-// exp(x) = 2^(n + 64) exp(r) / 2^64 for x <= 0, where x = n ln 2 + r.
+// exp(x) = 2^(n + 63) exp(r) / 2^63 for x <= 0, where x = n ln 2 + r.
 INLINE f32x8 exp_nonpositive_f32x8(f32x8 x) {
-    const f32x8 clamped = max_f32x8(splat_f32x8(-132.39111f), x);
-    const f32x8 shifted = fma_f32x8(clamped, splat_f32x8(1.442695f), splat_f32x8(12583103.0f));
-    const f32x8 n = shifted - 12583103.0f;
+    const f32x8 clamped = max_f32x8(splat_f32x8(-131.69797f), x);
+    const f32x8 shifted = fma_f32x8(clamped, splat_f32x8(1.442695f), splat_f32x8(12583102.0f));
+    const f32x8 n = shifted - 12583102.0f;
     const f32x8 v0 = fma_f32x8(n, splat_f32x8(-0.69314575f), clamped);
     const f32x8 r = fma_f32x8(n, splat_f32x8(-1.4286068e-06f), v0);
-    const f32x8 v1 = fma_f32x8(splat_f32x8(4.4938117e-22f), r, splat_f32x8(2.2713037e-21f));
-    const f32x8 v2 = fma_f32x8(v1, r, splat_f32x8(9.035551e-21f));
-    const f32x8 v3 = fma_f32x8(v2, r, splat_f32x8(2.7104592e-20f));
-    const f32x8 v4 = fma_f32x8(v3, r, splat_f32x8(5.4210092e-20f));
-    const f32x8 exp_r = fma_f32x8(v4, r, splat_f32x8(5.421011e-20f));
+    const f32x8 v1 = fma_f32x8(splat_f32x8(8.987623e-22f), r, splat_f32x8(4.5426073e-21f));
+    const f32x8 v2 = fma_f32x8(v1, r, splat_f32x8(1.8071101e-20f));
+    const f32x8 v3 = fma_f32x8(v2, r, splat_f32x8(5.4209185e-20f));
+    const f32x8 v4 = fma_f32x8(v3, r, splat_f32x8(1.08420185e-19f));
+    const f32x8 exp_r = fma_f32x8(v4, r, splat_f32x8(1.0842022e-19f));
     const f32x8 scale = (f32x8)((i32x8)shifted << 23);
     return exp_r * scale;
 }

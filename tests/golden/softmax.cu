@@ -103,15 +103,15 @@ INLINE f32x4 operator-(f32x4 a, float b) { RETURN_LANES(f32x4, a[k] - b); }
 
 INLINE int32_t shl_i32(int32_t a, int32_t b) { return (uint32_t)a << (b & 31); }
 
-// exp(x) = 2^(n + 64) exp(r) / 2^64 for x <= 0, where x = n ln 2 + r.
+// exp(x) = 2^(n + 63) exp(r) / 2^63 for x <= 0, where x = n ln 2 + r.
 INLINE float exp_nonpositive_f32(float x) {
-    const float clamped = max_f32(-132.39111f, x);
-    const float shifted = fmaf(clamped, 1.442695f, 12583103.0f);
-    const float n = shifted - 12583103.0f;
+    const float clamped = max_f32(-131.69797f, x);
+    const float shifted = fmaf(clamped, 1.442695f, 12583102.0f);
+    const float n = shifted - 12583102.0f;
     const float r = fmaf(n, -1.4286068e-06f, fmaf(n, -0.69314575f, clamped));
-    const float v0 = fmaf(4.4938117e-22f, r, 2.2713037e-21f);
-    const float v1 = fmaf(fmaf(v0, r, 9.035551e-21f), r, 2.7104592e-20f);
-    const float exp_r = fmaf(fmaf(v1, r, 5.4210092e-20f), r, 5.421011e-20f);
+    const float v0 = fmaf(8.987623e-22f, r, 4.5426073e-21f);
+    const float v1 = fmaf(fmaf(v0, r, 1.8071101e-20f), r, 5.4209185e-20f);
+    const float exp_r = fmaf(fmaf(v1, r, 1.08420185e-19f), r, 1.0842022e-19f);
     const float scale = __int_as_float(shl_i32(__float_as_int(shifted), 23));
     return exp_r * scale;
 }
