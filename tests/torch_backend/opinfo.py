@@ -47,6 +47,7 @@ DTYPES = ["float32", "bfloat16", "int64", "bool"]
 
 # The limits that docs/torch.md states. A sample that meets one must still match eager.
 _LIMITS = {
+    "a size or number depends on data",
     "it writes to a slice with a step",
     "its order is neither 1 nor 2",
     "its result is not dense in memory",
