@@ -14,6 +14,7 @@ from fuser.ir.nodes import Fusion
 from fuser.ir.scalars import (
     Constant,
     Number,
+    Opaque,
     Overlap,
     Scalar,
     ScalarInput,
@@ -56,6 +57,8 @@ def evaluator(arguments: Sequence[Argument]) -> Callable[[Scalar], Number]:
                 return tensor(scalar.position).shape[scalar.axis]
             case Stride():
                 return tensor(scalar.position).strides[scalar.axis]
+            case Opaque():
+                return evaluate(scalar.value)
             case Overlap():
                 return tensor(scalar.first).overlaps(tensor(scalar.second))
         assert isinstance(scalar, ScalarInput)

@@ -19,6 +19,7 @@ from fuser.ir.domains import AxisKind, IterDomain, Merge, Resize, Split, Transfo
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.scalars import (
     Constant,
+    Opaque,
     Overlap,
     Scalar,
     ScalarInput,
@@ -143,6 +144,8 @@ def _leaf(scalar: Scalar) -> str:
             return f"{'i' if scalar.dtype.is_integer else 's'}{scalar.name}"
         case Stride():
             return f"argument{scalar.position}.stride[{scalar.axis}]"
+        case Opaque():
+            return scalar.name
     assert isinstance(scalar, Overlap)
     return f"overlap(argument{scalar.first}, argument{scalar.second})"
 

@@ -25,6 +25,8 @@ def produced(step: Transform) -> tuple[IterDomain, ...]:
 def axes_of(tensor: TensorView) -> list[IterDomain]:
     """Each axis of the tensor's domain, once, from root to logical."""
     domain = tensor.domain
+    if not domain.transforms and domain.logical == domain.root:
+        return list(domain.root)
     made = [axis for step in domain.transforms for axis in produced(step)]
     return list(dict.fromkeys([*domain.root, *made, *domain.logical]))
 
@@ -87,6 +89,9 @@ def map_domain(
     domain: Domain, axis: Callable[[IterDomain], IterDomain], scalar: ScalarRule = _same
 ) -> Domain:
     """Replace each axis, and each bound of a `Resize`."""
+    if not domain.transforms and domain.logical == domain.root:
+        axes = tuple(map(axis, domain.root))
+        return domain if axes == domain.root else Domain(axes, (), axes)
     done: dict[IterDomain, IterDomain] = {}
 
     def new(old: IterDomain) -> IterDomain:

@@ -64,6 +64,14 @@ class Overlap(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Opaque(Scalar):
+    """A size that a kernel takes as `name`. Only the launcher sees how it comes about."""
+
+    name: str
+    value: Scalar
+
+
+@dataclass(frozen=True, eq=False)
 class ScalarOp(Scalar):
     """An op of the op table on scalars. `cast` converts to `dtype`."""
 

@@ -9,7 +9,7 @@ from fuser.analysis.algebra import Atom, Index
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir import scalars
-from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size, Stride
+from fuser.ir.scalars import Constant, Opaque, Scalar, ScalarInput, ScalarOp, Size, Stride
 from fuser.ir.sizes import times
 from fuser.kernel.expressions import Const, Expr, Memory, Prim, Space, Symbol
 from fuser.kernel.primitives import const, convert, prim
@@ -137,6 +137,8 @@ class Frame:
                 owner = self._argument_names.get(scalar.position, f"T{scalar.position}")
                 name = f"{owner}_stride{scalar.axis}"
                 return recast(self._leaf(scalar, name, INDEX, scalar), scalar.dtype)
+            case Opaque():
+                return recast(self._leaf(scalar, scalar.name, INDEX, scalar), scalar.dtype)
             case ScalarInput():
                 return self._input(scalar)
         assert isinstance(scalar, ScalarOp)

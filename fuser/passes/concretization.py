@@ -132,6 +132,7 @@ def _without_symbolic_axes(tensor: TensorView) -> TensorView:
     def plain(axis: IterDomain) -> IterDomain:
         return IterDomain(axis.name, axis.extent) if axis.kind is AxisKind.SYMBOLIC else axis
 
-    if all(axis.kind is not AxisKind.SYMBOLIC for axis in axes_of(tensor)):
+    if AxisKind.SYMBOLIC not in [axis.kind for axis in axes_of(tensor)]:
         return tensor
-    return replace(tensor, domain=map_domain(tensor.domain, plain))
+    domain = map_domain(tensor.domain, plain)
+    return TensorView(tensor.name, tensor.dtype, domain, tensor.op, tensor.operands, tensor.where)

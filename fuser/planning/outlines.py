@@ -17,18 +17,29 @@ from fuser.errors import InternalError
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Call, Input, TensorView
-from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size, Stride, operands_of
+from fuser.ir.scalars import (
+    Constant,
+    Opaque,
+    Scalar,
+    ScalarInput,
+    ScalarOp,
+    Size,
+    Stride,
+    operands_of,
+)
 from fuser.lowering.frame import ImaginaryPart, Source
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Storage
 
-# These reach only a kernel's comments, local names and error messages.
-_LABELS: dict[type, tuple[str, ...]] = {
+# These reach only a kernel's comments, local names and error messages, or only its launch.
+_LEFT_OUT: dict[type, tuple[str, ...]] = {
     TensorView: ("name", "where"),
     IterDomain: ("name",),
-    Allocation: ("name",),
+    # A kernel sees an allocation only through locations.
+    Allocation: ("name", "shape", "strides"),
     ScalarInput: ("name",),
     Size: ("name", "read_from"),
+    Opaque: ("value",),
 }
 # Which argument each of these stands for is the launch's business. All that a kernel can tell is
 # whether two of them stand for the same one.
@@ -110,7 +121,7 @@ def _describer(kind: type) -> Callable[[Outline, Any], Hashable]:
 
 @functools.cache
 def _field_names(kind: type) -> list[str]:
-    skipped = (*_LABELS.get(kind, ()), *(["position"] if kind in _OF_ARGUMENTS else []))
+    skipped = (*_LEFT_OUT.get(kind, ()), *(["position"] if kind in _OF_ARGUMENTS else []))
     return [field.name for field in dataclasses.fields(kind) if field.name not in skipped]
 
 

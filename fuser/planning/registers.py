@@ -6,6 +6,7 @@ from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir.scalars import (
     Constant,
+    Opaque,
     Overlap,
     Scalar,
     ScalarInput,
@@ -68,6 +69,8 @@ class Registers:
                 return self.emit("size", scalar.position, scalar.axis)
             case Stride():
                 return self.emit("stride", scalar.position, scalar.axis)
+            case Opaque():
+                return self[scalar.value]
             case Overlap():
                 return self.emit("overlap", scalar.first, scalar.second)
             case ScalarInput():

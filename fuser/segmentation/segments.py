@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuser.analysis.indexing import is_unit
 from fuser.ir.nodes import Call, Cat, TensorView
-from fuser.ir.scalars import ZERO, apply
+from fuser.ir.scalars import ZERO, Opaque, ScalarOp, apply, rewriter
 from fuser.ir.sizes import times
 from fuser.segmentation.anchors import Anchor, Read, describe_anchor
 from fuser.segmentation.groups import Group, Kind, Refusal, alone, join, paired_by
@@ -95,13 +95,21 @@ def segment(
 def _pieces(
     cat: TensorView, anchors: Mapping[TensorView, Anchor], storage: Storage
 ) -> Iterator[Segment]:
-    """Compute each piece of a cat straight into its slice of the result."""
+    """Compute each piece of a cat straight into its slice of the result.
+
+    Sums of the pieces' sizes are opaque, so that pieces which are alike share a kernel.
+    """
     assert isinstance(cat.op, Cat)
     whole, start = storage.locations[cat], ZERO
+    total = cat.shape[cat.op.dim]
+    hidden = Opaque(total.dtype, "total", total) if isinstance(total, ScalarOp) else total
+    strides = tuple(map(rewriter(lambda s: hidden if s is total else s), whole.layout.strides))
     for piece in cat.producers:
         copy = storage.copy(piece)
         offset = apply("add", whole.layout.offset, times(start, whole.layout.strides[cat.op.dim]))
-        layout = replace(whole.layout, offset=offset)
+        layout = replace(
+            whole.layout, strides=strides, offset=Opaque(offset.dtype, "start", offset)
+        )
         storage.locations[copy] = Location(whole.allocation, piece.shape, layout)
         anchor = describe_anchor(copy, anchors, storage)
         yield make_segment(alone(anchor), [anchor], {copy})

@@ -121,6 +121,14 @@ def test_a_repeat_has_its_own_numbers():
         np.testing.assert_array_equal(result, x * factor)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_pieces_of_a_long_cat_share_a_kernel(target):
+    pieces = [randn(3, width) for width in range(2, 12)]
+    fd = define(lambda ops, *tensors: ops.cat(tensors, 1), *pieces)
+    assert repeats(fd, pieces, target) >= 8
+    np.testing.assert_array_equal(fd.execute(pieces)[0], np.hstack(pieces))
+
+
 def test_a_bad_index_names_its_own_line():
     def program(ops, a, i, b, j):
         first = ops.index_select(a, i, 0)

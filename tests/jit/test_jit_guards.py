@@ -315,7 +315,9 @@ def test_a_masked_argument_is_refused_by_a_warm_function():
         jitted(np.ma.masked_array(X))
 
 
-def test_a_loop_past_the_budget_is_refused():
+def test_a_loop_past_the_budget_is_refused(monkeypatch):
+    monkeypatch.setattr("fuser.frontends.jit.trace.MAX_OPS", 1000)
+
     @fuser.jit
     def function(x):
         for _ in range(10**9):

@@ -70,14 +70,26 @@ def sweep(a, steps):
         a[i] += 0.5 * a[i - 1]
 
 
+SQUARES = tuple(n * n for n in range(50))
+
+
+def whole_numbers(x, steps):
+    counts = np.zeros(x.shape, np.int32)
+    for t in range(steps):
+        x = 0.1 * np.cos(x**2 + 0.5 * t)
+        counts = counts * 3 + SQUARES[t]
+    return x, counts
+
+
 @pytest.mark.parametrize(
     ("function", "arrays"),
     [
         (heat, [random(7, 9), random(7, 9, seed=1)]),
         (recurrence, [random(50, 5)]),
         (sweep, [random(50, 5)]),
+        (whole_numbers, [random(5)]),
     ],
-    ids=["heat", "recurrence", "sweep"],
+    ids=["heat", "recurrence", "sweep", "whole numbers"],
 )
 def test_iterations_of_a_long_loop_share_kernels(function, arrays):
     before = compilations()

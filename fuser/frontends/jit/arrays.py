@@ -55,7 +55,7 @@ class Array(Traced):
     def through(self, step: Step, order: Order | None, is_dense: bool) -> Array:
         self.check_alive()
         window = (*self.window, step)
-        view = Array(step.read(self.owner.b, self._model), order, self.memory)
+        view = Array(self.owner.view(self._model, step), order, self.memory)
         view.window, view.is_dense, view.is_writable = window, is_dense, self.is_writable
         return view
 

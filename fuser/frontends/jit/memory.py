@@ -62,14 +62,13 @@ class Memory:
         self.last_use = self._trace.tick()
 
     def _find(self, window: Window) -> TensorView:
-        b = self._trace.b
         for patch, value in reversed(self._patches.items()):
             if window[: len(patch)] == patch:
-                return windows.read(b, value, window[len(patch) :])
+                return windows.read(self._trace, value, window[len(patch) :])
             if not windows.are_apart(window, patch):
                 self._apply_patches()
                 break
-        return windows.read(b, self._base, window)
+        return windows.read(self._trace, self._base, window)
 
     def _apply_patches(self) -> None:
         b = self._trace.b

@@ -253,12 +253,12 @@ def as_scalar(value: Any, dtype: DataType) -> Scalar:
         converted = np.array(held, dtype.numpy) if type(held) is int else np.array(held)
         if type(value) is Counter and abs(held) < 2**63:
             return trace.b.cast(_counter_input(value), dtype)
-        if type(value) is not Number and trace.loops and isinstance(held, float) and held * 2 % 1:
-            # It may differ in each iteration. Whole numbers and halves fold, as exponents do.
-            held = float(held)
-            slot = trace.script.constant(held)
-            return trace.b.cast(trace.scalar_input(slot, held, DataType.Double), dtype)
         if type(value) is not Number:
+            is_whole = isinstance(held, int | np.integer) and abs(int(held)) < 2**63
+            if (is_whole or isinstance(held, float | np.float32)) and trace.may_vary(float(held)):
+                held = int(held) if is_whole else float(held)
+                slot, given = trace.script.constant(held), PYTHON_DTYPES[type(held)]
+                return trace.b.cast(trace.scalar_input(slot, held, given), dtype)
             return trace.b.constant(converted.astype(dtype.numpy).item(), dtype)
     if isinstance(value._size, Size) and not dtype.is_integer:
         return trace.b.cast(value._size, dtype)

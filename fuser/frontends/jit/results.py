@@ -43,7 +43,7 @@ def finish(trace: Trace, outside: Outside, returned: Any) -> tuple[Script, Execu
     for memory in trace.outer:
         _write_back(trace, memory)
     results = _Results(trace, outside, [returned, [effect[2] for effect in effects]])
-    executable = Executable(trace.b.finish())
+    executable = Executable(trace.fusion())
     script.end_guards()
     inputs = script.emit(Action.TUPLE, None, *trace.slots)
     results.launched = script.emit(Action.CALL, executable.launch, inputs)
@@ -118,7 +118,7 @@ def _write_back(trace: Trace, memory: Memory) -> None:
     for window, value in written.items():
         # A fresh tensor, since a result that is also written would be the argument itself.
         stored = trace.b.pointwise("set", value)
-        views.write(trace.b, stored, windows.read(trace.b, target, window))
+        views.write(trace.b, stored, windows.read(trace, target, window))
 
 
 class _Results:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import os
@@ -27,10 +28,11 @@ from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size
 
 if TYPE_CHECKING:
     from fuser.frontends.jit.memory import Memory
+    from fuser.frontends.jit.windows import Step
 
 # Loops are unrolled, so these bound the time to trace and to compile.
-MAX_OPS = 10_000
-MAX_SCRIPT_LINES = 100_000
+MAX_OPS = 100_000
+MAX_SCRIPT_LINES = 200_000
 # Iterations with fewer ops fuse in groups.
 MIN_OPS_BETWEEN_CUTS = 24
 
@@ -126,6 +128,36 @@ class Trace:
         self._varying: set[TensorView] = set()
         self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
         self._host: dict[Scalar, Slot] = {}
+        self._views: dict[tuple[TensorView, Step], TensorView] = {}
+        # Counts the iterations of long loops. For each line in them: the iteration that first
+        # reached it, and the numbers that it used then.
+        self._iteration = 0
+        self._numbers: dict[SourceLine, tuple[int, set[float]]] = {}
+
+    def fusion(self) -> Fusion:
+        fusion = self.b.finish()
+        # Most of these only gave an array its shape, and a view has no sizes that must agree.
+        unused = (tensor for tensor in fusion.unused if not isinstance(tensor.op, nodes.View))
+        return dataclasses.replace(fusion, unused=tuple(unused))
+
+    def view(self, x: TensorView, step: Step) -> TensorView:
+        if (x, step) not in self._views:
+            self._views[x, step] = step.read(self.b, x)
+        return self._views[x, step]
+
+    def may_vary(self, number: float) -> bool:
+        """Whether a long loop may have another number here in each iteration.
+
+        Whole numbers and halves may be exponents, which fold, so they count once they change.
+        """
+        if not self.loops:
+            return False
+        if number * 2 % 1:
+            return True
+        first, numbers = self._numbers.setdefault(user_line(), (self._iteration, set()))
+        if first == self._iteration:
+            numbers.add(number)
+        return number not in numbers
 
     def tick(self) -> int:
         """The next moment. It orders reads and writes."""
@@ -137,6 +169,7 @@ class Trace:
     def cut(self) -> None:
         """Keep the kernels of what follows apart from those of what came before."""
         self.tick()
+        self._iteration += 1
         if self.b.tensor_count - self._last_cut < MIN_OPS_BETWEEN_CUTS:
             return
         changed, since = list(self.changed), self._last_cut

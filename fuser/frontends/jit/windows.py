@@ -195,9 +195,9 @@ Step = Subscript | Permute | NewAxes | Reshape | Stretch
 Window = tuple[Step, ...]
 
 
-def read(b: Builder, x: TensorView, window: Window) -> TensorView:
+def read(trace: Trace, x: TensorView, window: Window) -> TensorView:
     for step in window:
-        x = step.read(b, x)
+        x = trace.view(x, step)
     return x
 
 
