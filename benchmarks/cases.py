@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from benchmarks.models import MODELS, Model
 from benchmarks.numpy_set import NUMPY_SET, multiply_add
+from benchmarks.programs import PROGRAMS, Program
 from fuser.tools.workloads import WORKLOADS, Operand, Problem, Shape, Workload
 
 MULTIPLY_ADD = Workload(
@@ -18,11 +19,12 @@ MULTIPLY_ADD = Workload(
     large=(16,),
 )
 
-PROBLEMS: dict[str, Problem | Model] = {
+PROBLEMS: dict[str, Problem | Model | Program] = {
     **WORKLOADS,
     **NUMPY_SET,
     MULTIPLY_ADD.name: MULTIPLY_ADD,
     **MODELS,
+    **PROGRAMS,
 }
 
 
@@ -31,7 +33,7 @@ class Case(NamedTuple):
     shape: Shape
 
     @property
-    def problem(self) -> Problem | Model:
+    def problem(self) -> Problem | Model | Program:
         return PROBLEMS[self.name]
 
     @property

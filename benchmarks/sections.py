@@ -33,6 +33,7 @@ from benchmarks.contenders import (
 from benchmarks.models import DECODE, MODELS, PROMPT
 from benchmarks.numpy_set import NUMPY_SET, TINY_SHAPES
 from benchmarks.processes import ContenderError, Pool, Process
+from benchmarks.programs import PROGRAMS
 from fuser.tools.workloads import AWKWARD_SHAPES, CORE, WIDE
 
 # By contender: {"rounds": [...]}, or {"error": why}. First calls have their own keys.
@@ -123,6 +124,15 @@ def _first_call_trial(case: Case, contender: Contender) -> dict[str, float]:
             raise ContenderError("it compiled again with a warm cache")
         trial["compilations"] = softmax["compilations"] - more["compilations"]
     return trial
+
+
+def large_program(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
+    """One first call, in a new process with an empty cache."""
+    with tempfile.TemporaryDirectory() as folder, Process(FUSER, Path(folder)) as process:
+        try:
+            return {FUSER.name: process.ask("large_program", *case)}
+        except ContenderError as error:
+            return {FUSER.name: {"error": str(error)}}
 
 
 def extra_memory(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
@@ -236,6 +246,12 @@ SECTIONS = {
         [Case("layer_norm", CORE["layer_norm"].medium)],
         (FUSER, COMPILE, JAX, NUMBA),
         first_calls,
+    ),
+    "programs": Section(
+        "the time to compile large programs and long loops",
+        [Case(name, (count,)) for name, program in PROGRAMS.items() for count in program.counts],
+        (FUSER,),
+        large_program,
     ),
     "memory": Section(
         "peak extra memory at size L", _CORE_LARGE, (FUSER, NUMPY, EAGER), extra_memory

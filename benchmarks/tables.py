@@ -146,6 +146,23 @@ def _latency(results: Results) -> str:
     return _NOT_MEASURED
 
 
+def _programs(results: Results) -> str:
+    lines = []
+    for case, row in results.rows("programs").items():
+        if "error" not in (ours := row["fuser"]):
+            at_once = ours["compilers"] / (ours["seconds"] - ours["python"])
+            lines.append(
+                [
+                    f"{case.shape[0]:,} {case.problem.title}",
+                    *(f"{ours[count]:,}" for count in ("ops", "sources", "lines")),
+                    *(_duration(ours[time]) for time in ("seconds", "python")),
+                    f"{at_once:.1f}",
+                ]
+            )
+    counts = ["Ops", "Kernels built", "Lines of the longest"]
+    return _table(["Program", *counts, "First call", "Of that, Python", "Compilers at once"], lines)
+
+
 def _memory(results: Results) -> str:
     def mebibytes(size):
         return _MISSING if size is None else f"{size / 2**20:.1f}"
@@ -244,6 +261,7 @@ BLOCKS = {
     "large": _large,
     "overhead": _overhead,
     "latency": _latency,
+    "programs": _programs,
     "memory": _memory,
     "scaling": _scaling,
     "models": _models,

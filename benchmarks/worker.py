@@ -9,7 +9,10 @@ import time
 import traceback
 from pathlib import Path
 
+import numpy as np
+
 import fuser
+from benchmarks import programs
 from benchmarks.cases import Case
 from benchmarks.checking import WrongResultError, check
 from benchmarks.peers import Call
@@ -53,6 +56,11 @@ class Worker:
             self._bind(case, inputs).run()
             seconds.append(time.perf_counter() - start)
         return {"seconds": seconds, "compilations": fuser.stats().compilations}
+
+    def large_program(self, name: str, shape: list[int]) -> dict:
+        """After a small program, which has paid for the imports."""
+        fuser.jit(lambda x: x + 1)(np.zeros(1))
+        return programs.first_call(name, *shape)
 
     def extra_memory(self, key: str) -> int:
         """How far one call raises resident memory, less its outputs."""
