@@ -315,4 +315,5 @@ _CALLS: dict[str, Callable[..., list[Array]]] = {
     "matmul": _matmul,
     "linear": _linear,
     "argsort": _argsort,
+    "numpy.sort": lambda x, dim: [np.sort(x, dim)],
 }

@@ -62,6 +62,7 @@ def are_alike(first: TensorView, second: TensorView) -> bool:
             return ()
         return zip(a.operands, b.operands, strict=False)
 
+    start: tuple[Value, Value] = first, second
     return all(
         a is b
         or (
@@ -69,7 +70,7 @@ def are_alike(first: TensorView, second: TensorView) -> bool:
             and isinstance(b, TensorView)
             and (structure(a), len(a.operands)) == (structure(b), len(b.operands))
         )
-        for a, b in postorder([(first, second)], operands)
+        for a, b in postorder([start], operands)
     )
 
 

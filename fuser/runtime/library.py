@@ -110,6 +110,13 @@ def _argsort(context: Context) -> None:
         out[...] = np.argsort(_widened(x), axis=dim, stable=True)
 
 
+def _sort(context: Context) -> None:
+    """Only `fuser.jit` makes this call. It is several times quicker than a stable argsort."""
+    (x,), (out,) = context.operands, context.results
+    out[...] = x
+    out.sort(context.attrs.get("dim", int))
+
+
 def _numpy_product(out: Any, a: Any, b: Any, bias: Any = None) -> None:
     a, b = _widened(a), _widened(b)
     total = rows = out if out.dtype == a.dtype else np.empty(out.shape, a.dtype)
@@ -148,7 +155,8 @@ def _detached(tensor: Any) -> Any:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-_OWN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort}
+# A dot keeps a name clear of those that users give to custom ops.
+_OWN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort, "numpy.sort": _sort}
 for _name, _function in _OWN.items():
     registry.declare(_name)
     registry.register(_name, registry.Entry("python", None, _function))

@@ -89,6 +89,7 @@ scipy.special.xlogy(k[:, None], abs(i)); np.einsum("iij->ji", t) + 0; np.einsum(
 np.vecdot(x * 1j, v); np.kron(x, v); np.linalg.vector_norm(t, axis=(0, 2), ord=1)
 np.rot90(x, n + 1); np.r_[v, 0, k]; np.r_[f[0], s]; np.c_[x, k]; np.r_[0:3]; np.indices(x.shape)
 np.logspace(0, s, n + 1); np.unravel_index(t.argmax(), t.shape); np.fix(x)
+np.einsum("abc,db->dca", t, x.T); np.einsum("ij,jk", x, i[:1]); np.sort(t, 0); np.sort(i, None)
 """
 NAMES = "x, v, t, i, f, k, n, s"
 
@@ -137,7 +138,7 @@ y = np.zeros((n, 4)); y[0] = v; y[1, 1:] = y[0, :-1]; x[:2] = y
 y = np.array([0.0, 1]); y[0] = s; v[:2] = y | y = x.T.reshape(-1); v[0] = y[1]
 np.copyto(x, 0, where=x < 0) | a, b = np.split(v, 2); a -= b
 x[x > 0] = x[x > 0] ** -1.5 | m = x < 0; x[m] += f[m] * 2 | x[k > 0, 1:] *= v[1:]
-y = x[x > 0]; m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y) | x[k < 1, 0] = np.sum(x[k < 1], 1)
+y = x[x > 0].copy(); m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y) | x[k < 1, 0] = np.sum(x[k < 1], 1)
 m = np.arange(len(v)) > 0; v[m] = v[m][::-1] | y = float(v[0]); y += 1; f *= y
 """
 

@@ -89,7 +89,7 @@ def _vdot(a: Any, b: Any) -> Array:
 def _vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     x, y = (moveaxis(as_array(each), axis, -1) for each in (x1, x2))
     _require_equal(x.extents[-1], y.extents[-1])
-    product = (np.conj(x) if x.dtype.kind == "c" else x) * y
+    product: Any = np.multiply(np.conj(x) if x.dtype.kind == "c" else x, y)
     return np.sum(product, -1, product.dtype)
 
 
@@ -118,7 +118,7 @@ def _cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
 
 @implements(np.einsum)
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
-    """A product and a sum, which fuse. A contraction of two matrices is quicker written with @."""
+    """A product and a sum, which fuse. A plain product of two matrices is a call instead."""
     if type(subscripts) is not str:
         refuse("fuser.jit takes einsum's subscripts as a string.")
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
@@ -134,6 +134,8 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     wanted = wanted.replace("...", batch)
     if [len(name) for name in names] != [x.ndim for x in terms] or set(wanted) - set(every):
         raise ValueError(f"einsum: the subscripts {subscripts!r} do not fit the operands")
+    if len(terms) == 2 and (contracted := _as_matrices(terms, names, wanted)) is not None:
+        return contracted
     letters = "".join(dict.fromkeys(wanted + every))
     dtype = np.result_type(*(x.dtype for x in terms))
     product: Any = None
@@ -147,3 +149,18 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
         term = term[tuple(slice(None) if c in name else None for c in letters)]
         product = term if product is None else product * term
     return np.sum(product, tuple(range(len(wanted), len(letters))), dtype)
+
+
+def _as_matrices(terms: list[Array], names: list[str], wanted: str) -> Array | None:
+    """The einsum, if it sums just the axes that the two share, and leaves some to each."""
+    (x, y), (ours, theirs) = terms, names
+    shared = [c for c in ours if c in theirs]
+    free = [c for c in ours + theirs if c not in shared]
+    is_plain = sorted(free) == sorted(wanted) and all(len(set(n)) == len(n) for n in names)
+    if not is_plain or not 0 < len(shared) < min(x.ndim, y.ndim):
+        return None
+    axes = [ours.index(c) for c in shared], [theirs.index(c) for c in shared]
+    # einsum stretches an axis of size 1, and a matrix product does not.
+    if any(x.shape[i] != y.shape[j] for i, j in zip(*axes, strict=True)):
+        return None
+    return Array(_tensordot(x, y, axes).transpose([free.index(c) for c in wanted]).read())

@@ -262,5 +262,7 @@ def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) ->
 
 @implements(np.sort)
 def _sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    x, axis = (np.ravel(a), -1) if axis is None else (a, axis)
-    return np.take_along_axis(x, np.argsort(x, axis), axis)
+    x = as_array(np.ravel(a) if axis is None else a)
+    dim = normalize_axis_index(-1 if axis is None else operator.index(axis), x.ndim)
+    results = [(data_type(x.dtype), x.extents)]
+    return Array(library.call(current().b, "numpy.sort", [x.read()], results, {"dim": dim})[0])

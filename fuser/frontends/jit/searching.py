@@ -110,7 +110,7 @@ def _histogram(
         dtype = result_type(low, high, x, 1.0)
         dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
         margin = np.where(as_array(low) == high, 0.5, 0).astype(result_type(low, high, 1.0))
-        edges = np.linspace(low - margin, high + margin, bins + 1, dtype=dtype)
+        edges: Any = np.linspace(low - margin, high + margin, bins + 1, dtype=dtype)
     else:
         edges = _vector("histogram", bins)
     count = edges.shape[0] - 1

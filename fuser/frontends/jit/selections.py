@@ -57,6 +57,9 @@ class Selection(Traced):
     def astype(self, *args: Any, **options: Any) -> Selection:
         return Selection(self.values.astype(*args, **options), self.mask)
 
+    def copy(self) -> Selection:
+        return self.astype(self.dtype)
+
     def chosen(self) -> TensorView:
         """The mask, with an axis for each of the values'."""
         return views.unsqueeze(self.owner.b, self.mask, range(1 - self.ndim, 0))
