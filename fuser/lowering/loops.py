@@ -11,13 +11,14 @@ from fuser.analysis import algebra
 from fuser.analysis.algebra import Index, Var
 from fuser.analysis.indexing import replay
 from fuser.ir.domains import IterDomain, Merge, Split, Transform
-from fuser.ir.sizes import known
+from fuser.ir.sizes import known, value_of
 from fuser.kernel import statements
 from fuser.kernel.expressions import Address, Expr, Symbol
 from fuser.kernel.primitives import TRUE, add, const, div, eq, lt, mul, prim, select, sub
 from fuser.kernel.statements import If, Let, Loop, Prefetch, Statement, Store
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX, Frame
+from fuser.lowering.pairs import interleaved
 from fuser.lowering.points import Point, Runs, Span, Vector
 from fuser.lowering.staging import Staging
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
@@ -71,6 +72,8 @@ class Loops:
         if not loops:
             return body(point)
         loop, *inner = loops
+        if loop.parallel is Parallel.WRITTEN_OUT:
+            return self._write_out(loop.axis, point, body)
         top, start, stops, offsets = self._extent(loop.axis, point)
         extent = point.algebra.extent(top.extent)
         # Variables are made from the outside in, and a run holds the loop that walks it.
@@ -102,6 +105,14 @@ class Loops:
         length = (stops[0] - start).constant if len(stops) == 1 else None
         limit = point.expression(stops[-1])
         return self._write(Opened(loop, index, span, limit, length, runs, point, rest))
+
+    def _write_out(self, axis: IterDomain, point: Point, body: Body) -> list[Statement]:
+        turns = []
+        for number in range(value_of(axis.extent)):
+            indices = point.known | {axis: Index.of(number)}
+            replay(point.algebra, self._transforms, indices)
+            turns.append(body(replace(point, known=indices)))
+        return interleaved(*turns) if len(turns) == 2 else [s for turn in turns for s in turn]
 
     def _variable(self, loop: LoopAxis, extent: Index) -> Var:
         return Var(extent)

@@ -17,12 +17,12 @@ from fuser.kernel.statements import If, Prefetch, Statement, Store
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner, Search
 from fuser.lowering.frame import INDEX, Frame, recast
 from fuser.lowering.loops import Loops
+from fuser.lowering.pairs import interleaved
 from fuser.lowering.points import Point
 from fuser.lowering.values import (
     KeptRow,
     Sources,
     Values,
-    interleaved,
     load,
     origin_of,
     part_offsets,
@@ -268,8 +268,9 @@ class NestLowering:
             else:
                 addresses = self._addresses(tensor, position, point)
                 stream = self._streaming(point)
-        pairs = interleaved(addresses, stored, point.lanes)
-        return [store(point, *pair, origin_of(tensor), stream) for pair in pairs]
+        pairs = zip(addresses, stored, strict=True)
+        stores: list[Statement] = [store(point, *pair, origin_of(tensor), stream) for pair in pairs]
+        return interleaved(stores[:1], stores[1:]) if tensor.dtype.is_complex else stores
 
     def _prefetch(self, sink: Sink, point: Point) -> list[Statement]:
         if point.vector is None or point.vector.count is not None:

@@ -36,6 +36,7 @@ class Lowered:
 
 
 def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
+    segment = schedule.stage or segment
     frame = _frame(schedule, segment, storage)
     begin, end = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
     domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]

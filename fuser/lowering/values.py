@@ -31,7 +31,7 @@ from fuser.ir.nodes import (
 )
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
-from fuser.kernel.primitives import FALSE, TRUE, add, both, const, prim, select, splat
+from fuser.kernel.primitives import FALSE, TRUE, both, const, prim, select, splat
 from fuser.kernel.statements import Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
@@ -96,28 +96,6 @@ def store(
 
 def part_offsets(offset: Index, dtype: DataType) -> list[Index]:
     return [offset * 2, offset * 2 + 1] if dtype.is_complex else [offset]
-
-
-def interleaved(
-    addresses: list[Address], values: tuple[Expr, ...], lanes: int
-) -> list[tuple[Address, Expr]]:
-    """What to store where. Whole vectors of adjacent complex numbers go as two plain vectors."""
-    first = addresses[0]
-    adjacent = Address(first.memory, first.offset, const(2, INDEX), None, None)
-    if len(values) == 1 or first is not adjacent or addresses[1].memory is not first.memory:
-        return list(zip(addresses, values, strict=True))
-    real, imag = (splat(value, lanes) for value in values)
-    picks = tuple(k // 2 + lanes * (k % 2) for k in range(2 * lanes))
-    return [
-        (
-            Address(first.memory, offset, const(1, INDEX), None, None),
-            prim("shuffle", real, imag, detail=half),
-        )
-        for offset, half in (
-            (first.offset, picks[:lanes]),
-            (add(first.offset, lanes), picks[lanes:]),
-        )
-    ]
 
 
 def choose(condition: Expr, a: Value, b: Value) -> Value:

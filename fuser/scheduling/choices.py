@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import FALSE, TRUE, Constant, Scalar, ScalarOp, apply, integer
-from fuser.ir.sizes import ceil_div, times, value_of
+from fuser.ir.sizes import all_of, ceil_div, times, value_of
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
+from fuser.segmentation.segments import Segment
 
 
 def either(
@@ -21,6 +22,28 @@ def either(
         return [special() if condition is TRUE else usual()]
     schedules = [usual(), special()]
     schedules[0].when, schedules[1].when = opposite(condition), condition
+    return schedules
+
+
+def fused_or_staged(
+    segment: Segment,
+    condition: Scalar,
+    fused: Callable[[], Schedule],
+    staged: Callable[[Segment], list[Schedule]],
+) -> list[Schedule]:
+    """One launch for the whole segment if the condition holds, else those of its stages."""
+    if condition is TRUE:
+        return [fused()]
+    otherwise = TRUE if condition is FALSE else opposite(condition)
+    schedules = []
+    for number, stage in enumerate(segment.stages, 1):
+        for schedule in staged(stage):
+            schedule.name, schedule.stage = f"pass{number}_{schedule.name}", stage
+            schedule.when = all_of(otherwise, schedule.when)
+            schedules.append(schedule)
+    if condition is not FALSE:
+        schedules.append(fused())
+        schedules[-1].when = condition
     return schedules
 
 

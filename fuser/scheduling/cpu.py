@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
-from fuser.ir.nodes import Scatter
+from fuser.ir.nodes import Cat, Scatter
 from fuser.ir.scalars import FALSE, TRUE, ZERO, Scalar, apply, fold, integer
 from fuser.ir.sizes import all_of, any_of, ceil_div, compute, product, times
 from fuser.scheduling import cpu_tuning as tuning
@@ -13,7 +13,9 @@ from fuser.scheduling.choices import (
     at_least_one,
     at_most,
     either,
+    fused_or_staged,
     make_tasks,
+    opposite,
     round_up,
     share,
     transposed_axis,
@@ -25,13 +27,14 @@ from fuser.scheduling.nests import (
     plan_nests,
     plan_scatter,
     points,
-    reducing_nests,
     row_width,
     second_stage,
 )
 from fuser.scheduling.prefetch import prefetch_next_row
 from fuser.scheduling.schedule import Nest, Role, Schedule, reducer_of
+from fuser.segmentation import groups
 from fuser.segmentation.groups import Group, Kind
+from fuser.segmentation.recomputation import MAX_INLINED_PIECES
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Cpu
@@ -58,6 +61,7 @@ def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Sched
 class _Scheduler:
     def __init__(self, segment: Segment, storage: Storage, cpu: Cpu) -> None:
         self.segment, self.group, self.storage = segment, segment.group, storage
+        self.cpu = cpu
         self.lane_bytes = tuning.lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self.lane_bytes
 
@@ -94,12 +98,17 @@ class _Scheduler:
         return schedule
 
     def _narrow_elements(self) -> Schedule:
-        schedule, _ = self.plan("short_rows")
+        schedule, accesses = self.plan("short_rows")
         outer, last = schedule.outer, schedule.outer.leaves.pop()
         self._vectorize_outer(schedule, integer(tuning.TILE_COLUMNS))
-        outer.leaves.insert(-2, last)
-        outer.parallelize(last, Parallel.TILE)
-        outer.masked = True
+        has_pieces = any(isinstance(tensor.op, Cat) for tensor in accesses.nests[0].ops)
+        if has_pieces and at_most(last.extent, MAX_INLINED_PIECES):
+            outer.leaves.append(last)
+            outer.parallelize(last, Parallel.WRITTEN_OUT)
+        else:
+            outer.leaves.insert(-2, last)
+            outer.parallelize(last, Parallel.TILE)
+            outer.masked = True
         return schedule
 
     def rows(self) -> list[Schedule]:
@@ -113,7 +122,7 @@ class _Scheduler:
         limit = tuning.SHORT_SUM if one_pass and not _searches(first) else tuning.SHORT_ROW
         # A few long rows make too few tasks, so reduce each in chunks.
         few = compute("lt", points(schedule.outer), tuning.FEW_ROWS)
-        is_long = compute("le", tuning.LONG_ROW_ELEMENTS, width)
+        is_long = compute("le", groups.LONG_ROW, width)
         in_chunks = all_of(few, is_long) if one_pass else FALSE
         if in_chunks is TRUE:
             return self.chunks_of_rows()
@@ -203,17 +212,28 @@ class _Scheduler:
     def columns(self) -> list[Schedule]:
         """Walk down each column if the cache allows, and otherwise along the rows."""
         direct, _ = self.plan("columns")
-        rows, width = points(next(reducing_nests(direct)).domain), direct.outer.leaves[-1].extent
+        rows, width = row_width(direct), direct.outer.leaves[-1].extent
         small = compute("le", times(rows, width), tuning.SMALL_MATRIX)
-        schedules = either(
-            any_of(compute("le", rows, tuning.FEW_ROWS), small),
-            lambda: self.down_columns(direct),
-            self._accumulate_columns,
-        )
-        if (chunks := schedules[0]) is not direct:
-            schedules.append(self._combine(self.group, chunks))
-            schedules[-1].when = chunks.when
-        return schedules
+        few = tuning.FEW_ROWS_IN_PASSES if self.segment.stages else tuning.FEW_ROWS
+        fits = any_of(compute("le", rows, few), small)
+        if self.segment.stages:
+            return fused_or_staged(
+                self.segment, fits, lambda: self.down_columns(direct), self._stage
+            )
+        if fits is TRUE:
+            return [self.down_columns(direct)]
+        schedules = self._chunks_of_columns()
+        if fits is FALSE:
+            return schedules
+        for schedule in schedules:
+            schedule.when = opposite(fits)
+        direct.when = fits
+        return [*schedules, self.down_columns(direct)]
+
+    def _stage(self, stage: Segment) -> list[Schedule]:
+        scheduler = _Scheduler(stage, self.storage, self.cpu)
+        is_pointwise = stage.group.kind is Kind.POINTWISE
+        return scheduler.elements() if is_pointwise else scheduler._chunks_of_columns()
 
     def down_columns(self, schedule: Schedule) -> Schedule:
         for nest in schedule.nests:
@@ -224,7 +244,7 @@ class _Scheduler:
         self._vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
         return schedule
 
-    def _accumulate_columns(self) -> Schedule:
+    def _chunks_of_columns(self) -> list[Schedule]:
         """Walk the rows in memory order, and add each to a tile of accumulators."""
         schedule = plan_nests("chunks", self.segment, self.group)
         nest = first_stage(schedule, Role.ACCUMULATE)
@@ -250,7 +270,7 @@ class _Scheduler:
         make_tasks(outer, *batch, chunk, tiles)
         inner.vectorize(columns, self.lanes)
         allocate_partials(schedule, chunk, self.storage)
-        return schedule
+        return [schedule, self._combine(self.group, schedule)]
 
     def _combine(self, group: Group, first: Schedule, name: str = "combine") -> Schedule:
         schedule = second_stage(name, self.segment, group, first)

@@ -27,16 +27,17 @@ FEWEST_CHUNKS = 8
 BLOCK_STEPS = 32
 # The positions of an argmax count from the start of a block of this many elements.
 SEARCH_BLOCK = 1 << 30
-# Up to this many rows, a column reduction reads them all side by side, in one stage.
+# Up to this many rows, a column reduction reads them all side by side, in one stage, and a row
+# reduction cuts long rows into chunks.
 FEW_ROWS = 16
-# From this length, each of that few rows is reduced in chunks.
-LONG_ROW_ELEMENTS = 4 * CHUNK_ELEMENTS
+# Twice as many are worth it where that also saves passes over memory.
+FEW_ROWS_IN_PASSES = 32
 # A matrix of up to this many elements stays in the first cache while each column is walked.
 SMALL_MATRIX = 4096
 # Columns that accumulate at once, so that their accumulators stay in the first cache.
 COLUMN_TILE = 2048
 # Rows that are added to a vector of those before it goes back to memory.
-ROWS_AT_ONCE = 8
+ROWS_AT_ONCE = 4
 # A transposed tile fits in the second cache, and its lines are long enough to stream.
 TILE_ROWS = 64
 TILE_COLUMNS = 512

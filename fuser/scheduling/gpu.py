@@ -6,12 +6,21 @@ with atomics, so the order of a sum depends on the sizes and the device alone.
 
 from __future__ import annotations
 
+import functools
+
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter
 from fuser.ir.scalars import FALSE, ONE, Scalar, apply, integer
-from fuser.ir.sizes import ceil_div, product, times
+from fuser.ir.sizes import ceil_div, compute, product, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, at_least_one, at_most, make_tasks, transposed_axis
+from fuser.scheduling.choices import (
+    adds_floats,
+    at_least_one,
+    at_most,
+    fused_or_staged,
+    make_tasks,
+    transposed_axis,
+)
 from fuser.scheduling.gpu_shapes import (
     BLOCK,
     LINE_THREADS,
@@ -31,6 +40,7 @@ from fuser.scheduling.nests import (
     plan_nests,
     plan_scatter,
     points,
+    row_width,
     second_stage,
 )
 from fuser.scheduling.schedule import Nest, Role, Schedule
@@ -63,6 +73,11 @@ def schedule_for_gpu(segment: Segment, storage: Storage, gpu: Gpu) -> list[Sched
             schedules = scheduler.elements("elements")
         case Kind.ROWS:
             schedules = scheduler.rows()
+        case Kind.COLUMNS if segment.stages:
+            fused = scheduler.thread_per_vector("columns")
+            few = compute("le", row_width(fused), FEW_ROWS)
+            staged = functools.partial(schedule_for_gpu, storage=storage, gpu=gpu)
+            schedules = fused_or_staged(segment, few, lambda: fused, staged)
         case Kind.COLUMNS:
             schedules = scheduler.columns() if group.rank else scheduler.chunks_of_rows()
         case Kind.SCAN if lead.order[-1] in group.outer[lead]:

@@ -18,6 +18,8 @@ class Parallel(enum.Enum):
     # Each turn has accumulators of its own.
     UNROLL = "unroll"
     VECTOR = "vector"
+    # A few turns, each lowered with its index as a constant, which settles the tests on it.
+    WRITTEN_OUT = "written out"
     # With the vector loop, it spans a tile: arrays that lie along it are staged, transposed.
     TILE = "tile"
     # Its turns are the threads of a GPU's block. There a TASK is a block, and a TILE is along y.

@@ -12,6 +12,7 @@ from fuser.ir.printer import axis_name, scalar_formatter
 from fuser.ir.scalars import ONE, TRUE, Scalar, apply
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
+from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Location
 
 
@@ -71,6 +72,8 @@ class Schedule:
     work: Scalar = ONE
     # Holds when the results are too large to stay in the caches.
     streaming: Scalar | None = None
+    # The stage that it computes, if not the whole segment.
+    stage: Segment | None = None
     # The axis that numbers the chunks of a two-stage reduction.
     chunk: IterDomain | None = None
     # For each such reduction, one array of [chunk, *shape] for each part of its state.

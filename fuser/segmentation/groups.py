@@ -18,6 +18,10 @@ from fuser.segmentation.recomputation import is_barrier, is_long_cat
 MAX_KERNEL_OPS = 256
 # A reduction of everything is one row for one task, if it is known to be no longer than this.
 MAX_LONE_ROW = 32768
+# Rows that are known to be this few and this long are cut at each reduction, so that threads can
+# share a row.
+FEW_LONG_ROWS = 4
+LONG_ROW = 65536
 
 
 class Kind(enum.Enum):
@@ -35,6 +39,10 @@ class Kind(enum.Enum):
 
 class Refusal(Exception):
     """Why two groups cannot be one kernel, in plain words."""
+
+
+class LaterPass(Refusal):
+    """One needs whole columns of the other, so a kernel for both would pass over them twice."""
 
 
 @dataclass(eq=False)
@@ -83,7 +91,12 @@ def paired_by(read: Read, producer: Anchor) -> dict[int, int]:
 
 
 def join(
-    first: Group, second: Group, ours: Anchor, theirs: Anchor, pairs: Mapping[int, int]
+    first: Group,
+    second: Group,
+    ours: Anchor,
+    theirs: Anchor,
+    pairs: Mapping[int, int],
+    one_pass: bool = True,
 ) -> Group:
     """One group for both, given which axes of `ours` (in `first`) are which of `theirs`."""
     for group in (first, second):
@@ -106,6 +119,7 @@ def join(
         else:
             group = _join_outer(first, second, theirs, shared)
     _check_reads(group)
+    _check_passes(group, one_pass)
     return group
 
 
@@ -198,7 +212,29 @@ def _check_read(
     inner = group.inner(producer)
     if inner and not producer.reduced and not read.plain:
         raise Refusal(f"{read.tensor} would be computed again for each place that it is read from")
-    if group.kind is Kind.COLUMNS and group.inner(reader) and (producer.reduced or not inner):
-        raise Refusal(f"{read.tensor} is complete only after every row has been read")
     if group.kind is Kind.SCAN and inner and not group.inner(reader):
         raise Refusal(f"{read.tensor} exists only while the scan passes")
+
+
+def _check_passes(group: Group, one_pass: bool) -> None:
+    """Refuse a second pass over the inner axes where the first needs two stages."""
+    for home in (group, *group.finishers):
+        results = {a.tensor for a in home.outer if a.reduced or not home.inner(a)}
+        later = (r.tensor for a in home.outer if home.inner(a) for r in a.reads)
+        if (result := next((tensor for tensor in later if tensor in results), None)) is None:
+            continue
+        if home.kind is Kind.ROWS and not group.finishers and _has_few_long_rows(home):
+            raise Refusal(f"threads share the few long rows behind {result}")
+        if home.kind is Kind.COLUMNS:
+            reason = f"{result} is complete only after every row has been read"
+            if home is not group or not group.rank:
+                raise Refusal(reason)
+            if one_pass:
+                raise LaterPass(reason)
+
+
+def _has_few_long_rows(group: Group) -> bool:
+    lead = next(anchor for anchor in group.outer if anchor.reduced)
+    rows = known(product(lead.space[axis].extent for axis in group.outer[lead]))
+    width = known(product(lead.space[axis].extent for axis in lead.reduced))
+    return rows is not None and width is not None and rows <= FEW_LONG_ROWS and width >= LONG_ROW

@@ -11,7 +11,7 @@ from fuser.ir.nodes import Call, Cat, TensorView
 from fuser.ir.scalars import ZERO, Opaque, ScalarOp, apply, rewriter
 from fuser.ir.sizes import times
 from fuser.segmentation.anchors import Anchor, Read, describe_anchor
-from fuser.segmentation.groups import Group, Kind, Refusal, alone, join, paired_by
+from fuser.segmentation.groups import Group, Kind, LaterPass, Refusal, alone, join, paired_by
 from fuser.segmentation.storage import Location, Storage
 
 # These two keep segmentation linear in the size of the program.
@@ -28,6 +28,9 @@ class Segment:
     anchors: tuple[Anchor, ...]
     inputs: tuple[TensorView, ...]
     outputs: tuple[TensorView, ...]
+    # For a kernel that passes over its columns more than once: the same work as kernels of one
+    # pass, which run in its place if the columns are too long for the caches.
+    stages: tuple[Segment, ...] = ()
 
 
 class Cut(NamedTuple):
@@ -61,35 +64,52 @@ def segment(
     nodes = _nodes(anchors)
     columns = {anchor for anchor, node in nodes.items() if node.group.kind is Kind.COLUMNS}
     links = list(_links(anchors))
-    reasons: dict[tuple[Anchor, Anchor], str] = {}
-    # Column reductions come last, so that they find whole row loops to run beside.
-    for link in sorted(links, key=lambda link: link.first in columns or link.second in columns):
+    refusals: dict[tuple[Anchor, Anchor], Refusal] = {}
+
+    def try_to_join(link: _Link, one_pass: bool) -> None:
         first, second = nodes[link.first], nodes[link.second]
         if first is not second:
             try:
-                group = join(first.group, second.group, link.first, link.second, link.pairs)
-                merged = _merge(first, second, group)
-                nodes.update(dict.fromkeys(group.anchors, merged))
+                group = join(
+                    first.group, second.group, link.first, link.second, link.pairs, one_pass
+                )
+                nodes.update(dict.fromkeys(group.anchors, _merge(first, second, group)))
             except Refusal as refusal:
-                reasons.setdefault((link.first, link.second), str(refusal))
+                refusals.setdefault((link.first, link.second), refusal)
 
-    cuts = {
-        Cut(first.tensor, second.tensor, reasons[first, second]): None
-        for first, second, _, reads in links
-        if reads and nodes[first] is not nodes[second]
-    }
-    stored = {*storage.outputs, *(cut.producer for cut in cuts)}
-    members: dict[_Node, list[Anchor]] = {}
-    for anchor in anchors.values():
-        members.setdefault(nodes[anchor], []).append(anchor)
-    ordered = sorted(members, key=lambda node: node.position)
-    segments: list[Segment] = []
-    for node in ordered:
-        if node.group.kind is Kind.CAT:
-            segments += _pieces(members[node][0].tensor, anchors, storage)
+    def segments() -> tuple[list[Segment], list[Cut]]:
+        cuts = {
+            Cut(first.tensor, second.tensor, str(refusals[first, second])): None
+            for first, second, _, reads in links
+            if reads and nodes[first] is not nodes[second]
+        }
+        stored = {*storage.outputs, *(cut.producer for cut in cuts)}
+        members: dict[_Node, list[Anchor]] = {}
+        for anchor in anchors.values():
+            members.setdefault(nodes[anchor], []).append(anchor)
+        ordered = sorted(members, key=lambda node: node.position)
+        return [make_segment(node.group, members[node], stored) for node in ordered], list(cuts)
+
+    # Column reductions come last, so that they find whole row loops to run beside.
+    for link in sorted(links, key=lambda link: link.first in columns or link.second in columns):
+        try_to_join(link, one_pass=True)
+    stages, _ = segments()
+    for link in links:
+        if isinstance(refusals.get((link.first, link.second)), LaterPass):
+            try_to_join(link, one_pass=False)
+    joined, cuts = segments()
+
+    stages_of: dict[Group, list[Segment]] = {}
+    for stage in stages:
+        stages_of.setdefault(nodes[stage.anchors[0]].group, []).append(stage)
+    result: list[Segment] = []
+    for each in joined:
+        if each.group.kind is Kind.CAT:
+            result += _pieces(each.anchors[0].tensor, anchors, storage)
         else:
-            segments.append(make_segment(node.group, members[node], stored))
-    return segments, list(cuts)
+            own = stages_of[each.group]
+            result.append(replace(each, stages=tuple(own)) if len(own) > 1 else each)
+    return result, cuts
 
 
 def _pieces(

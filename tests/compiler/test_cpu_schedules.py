@@ -20,6 +20,11 @@ def norm_backward(ops, x, y):
     return x - ops.sum(x * y, [1], keepdim=True), ops.sum(x * y, [0]), ops.max(y, [0])
 
 
+def column_softmax(ops, x):
+    e = ops.exp(x - ops.max(x, [0], keepdim=True))
+    return e / ops.sum(e, [0], keepdim=True)
+
+
 def rotate(ops, x, y):
     rows, width = x.shape()
     left, right = ops.slice(x, [0, 0], [rows, 2]), ops.slice(x, [0, 2], [rows, 2**62])
@@ -34,6 +39,10 @@ PROGRAMS = {
     "softmax": (
         lambda o, x, y: softmax(o, x),
         lambda x, y: numpy_softmax(x) if x.size else x,
+    ),
+    "softmax of columns": (
+        lambda o, x, y: column_softmax(o, x) * y,
+        lambda x, y: numpy_softmax(x.T).T * y if x.size else x,
     ),
     "everything": (lambda o, x, y: o.sum(x * x), lambda x, y: (x * x).sum()),
     "rows and columns": (
@@ -269,3 +278,32 @@ def test_long_scans_do_not_drift(shape):
     x, axis = np.full(shape, 1 / 255, np.float32), int(np.argmax(shape))
     (scanned,) = define(lambda ops, x: ops.cumsum(x, axis), x).execute([x])
     np.testing.assert_allclose(scanned, x.cumsum(axis, "f8"), rtol=8 * np.finfo("f4").eps)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(5, 1), (32, 1), (33, 5), (900, 5)])
+def test_passes_over_short_columns_are_one_launch(rows, launches):
+    x = randn(rows, 300)
+    (kernel,) = define(column_softmax, x).inspect([x]).kernels
+    assert len(kernel.launches) == launches
+
+
+def test_threads_share_a_few_long_rows_of_known_size():
+    x = randn(2, 70_000)
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(softmax(fd.ops, fd.define_tensor(shape=[2, 70_000], contiguity=True)))
+    assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8")))
+    assert [k.schedules[0].name for k in compiled(fd, x).kernels] == [
+        "chunks",
+        "chunks",
+        "elements",
+    ]
+
+
+@pytest.mark.parametrize("pieces", [2, 3])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.complex64])
+def test_a_stack_along_the_last_axis_tests_nothing(pieces, dtype):
+    stack = fuser.jit(lambda *arrays: np.stack(arrays, -1))
+    arrays = [(9 * randn(5, 37, seed=seed)).astype(dtype) for seed in range(pieces)]
+    np.testing.assert_array_equal(stack(*arrays), np.stack(arrays, -1))
+    source = stack.inspect(*arrays).kernels[0].source
+    assert " ? " not in source[source.index("static int32_t") :]

@@ -12,7 +12,7 @@ from fuser.runtime import nvrtc
 from fuser.runtime.cuda.launcher import serves
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
-from tests.compiler.compiling import assert_close, define, randn, softmax
+from tests.compiler.compiling import assert_close, define, numpy_softmax, randn, softmax
 from tests.cuda.emulation import emulated
 from tests.fuzz.compare import check
 from tests.fuzz.generate import generate
@@ -70,6 +70,19 @@ def test_a_row_takes_part_of_a_warp_or_a_block_and_streams_when_long():
 
 def test_a_few_long_rows_are_reduced_in_two_stages():
     assert functions(run("row_sum", [(3, 40001), (3, 4001)])) == ["chunks", "combine", "rows"]
+
+
+@pytest.mark.parametrize(("rows", "one_launch"), [(7, True), (90, False)])
+def test_passes_over_columns(rows, one_launch):
+    def program(ops, x):
+        e = ops.exp(x - ops.max(x, [0], keepdim=True))
+        return e / ops.sum(e, [0], keepdim=True)
+
+    x = randn(rows, 70)
+    fd = define(program, x)
+    with emulated():
+        assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8").T).T)
+    assert (fd.inspect([x], target="cuda").kernels[0].launches == ("columns",)) == one_launch
 
 
 def test_a_transpose_has_no_bank_conflicts():

@@ -12,10 +12,10 @@ _LOW = {
         "STREAMING_BYTES": 64,
         "TASK_ELEMENTS": 256,
         "CHUNK_ELEMENTS": 64,
-        "LONG_ROW_ELEMENTS": 64,
         "COLUMN_TILE": 32,
         "TASK_COLUMNS": 32,
         "SMALL_MATRIX": 64,
+        "FEW_ROWS_IN_PASSES": 4,
         "SEARCH_BLOCK": 32,
         "TILE_ROWS": 8,
         "TILE_COLUMNS": 32,
@@ -23,7 +23,7 @@ _LOW = {
         "PICOSECONDS_PER_OP": 25_000,
     },
     gpu: {"MAX_BLOCKS": 3},
-    groups: {"MAX_LONE_ROW": 8},
+    groups: {"MAX_LONE_ROW": 8, "LONG_ROW": 64},
     index_width: {"LIMIT": 64},
 }
 

@@ -110,9 +110,9 @@ static int32_t chunks_tasks(
     int64_t size, int64_t begin, int64_t end, char *restrict scratch) {
     float *const T1_acc = (float *)scratch;
     const int64_t tiles = ceil_div(i1, 2048);
-    const int64_t v0 = size * 8;
+    const int64_t v0 = size * 4;
     const int64_t v1 = floor_div(v0 + 31, 32);
-    const int64_t v2 = floor_div(i0 + 7, 8);
+    const int64_t v2 = floor_div(i0 + 3, 4);
     for (int64_t task = begin; task < end; task++) {
         const int64_t chunk = div_i64(task, tiles);
         const int64_t tile = mod_i64(task, tiles);
@@ -126,23 +126,23 @@ static int32_t chunks_tasks(
             store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));
         }
         const int64_t v3 = chunk * size;
-        const int64_t v4 = v3 * 8;
+        const int64_t v4 = v3 * 4;
         const int64_t block_stop = min_i64(v1, floor_div(i0 - v4 + 31, 32));
         const int64_t v5 = v2 - v3;
         const int64_t v6 = v0 + v4;
         const int64_t row = chunk * i1;
         for (int64_t block = 0; block < block_stop; block++) {
-            const int64_t v7 = block * 4;
-            const int64_t band_stop = min_i64(min_i64(4, size - v7), v5 - v7);
+            const int64_t v7 = block * 8;
+            const int64_t band_stop = min_i64(min_i64(8, size - v7), v5 - v7);
             const int64_t v8 = v4 + block * 32;
             for (int64_t band = 0; band < band_stop; band++) {
-                const int64_t j_start = v8 + band * 8;
-                const int64_t j_stop = min_i64(min_i64(j_start + 8, v6), i0);
-                const int64_t whole_stop = j_stop - j_start == 8 ? i_stop : i_start;
+                const int64_t j_start = v8 + band * 4;
+                const int64_t j_stop = min_i64(min_i64(j_start + 4, v6), i0);
+                const int64_t whole_stop = j_stop - j_start == 4 ? i_stop : i_start;
                 for (i = i_start; i <= whole_stop - 8; i += 8) {
                     const int64_t offset = i - i_start;
-                    #pragma GCC unroll 8
-                    for (int64_t u = 0; u < 8; u++) {
+                    #pragma GCC unroll 4
+                    for (int64_t u = 0; u < 4; u++) {
                         const int64_t j = j_start + u;
                         const int64_t row_1 = j * i1;
                         const f32x8 v9 = load_f32x8(&T1_acc[offset]) + load_f32x8(&T0[i + row_1]);
@@ -188,6 +188,44 @@ int32_t chunks(const fuser_argument *arguments, int64_t begin, int64_t end, void
     return chunks_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
         arguments[3].integer, arguments[4].integer, begin, end, scratch);
+}
+
+// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
+static int32_t combine_tasks(
+    const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t blocks,
+    int64_t size, int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; tile++) {
+        const int64_t i_start = tile * 256;
+        const int64_t i_stop = min_i64(i_start + 256, i1);
+        for (int64_t i = i_start; i < i_stop; i += 8) {
+            f32x8 t1_total = splat_f32x8(0.0f);
+            f32x8 t1_acc = splat_f32x8(0.0f);
+            const int64_t count = min_i64(i_stop - i, 8);
+            for (int64_t block = 0; block < blocks; block++) {
+                const int64_t j_start = block * 8;
+                const int64_t j_stop = min_i64(j_start + 8, size);
+                for (int64_t j = j_start; j < j_stop; j++) {
+                    const int64_t row = j * i1;
+                    t1_acc += load_first_f32x8(&T1_partial[i + row], count);  // test_goldens.py:29
+                }
+                if (block + 1 < blocks) {
+                    const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
+                    t1_total += t1_acc;
+                    t1_acc = v0;
+                }
+            }
+            const f32x8 t1 = t1_total + t1_acc;
+            store_first_f32x8(&T1[i], t1, count);
+        }
+    }
+    return 0;
+}
+
+int32_t combine(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
+    (void)scratch;
+    return combine_tasks(
+        arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
+        arguments[3].integer, arguments[4].integer, begin, end);
 }
 
 // Runs if T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096.
@@ -249,42 +287,4 @@ int32_t columns(const fuser_argument *arguments, int64_t begin, int64_t end, voi
     return columns_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
         arguments[3].integer, begin, end);
-}
-
-// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
-static int32_t combine_tasks(
-    const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t blocks,
-    int64_t size, int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; tile++) {
-        const int64_t i_start = tile * 256;
-        const int64_t i_stop = min_i64(i_start + 256, i1);
-        for (int64_t i = i_start; i < i_stop; i += 8) {
-            f32x8 t1_total = splat_f32x8(0.0f);
-            f32x8 t1_acc = splat_f32x8(0.0f);
-            const int64_t count = min_i64(i_stop - i, 8);
-            for (int64_t block = 0; block < blocks; block++) {
-                const int64_t j_start = block * 8;
-                const int64_t j_stop = min_i64(j_start + 8, size);
-                for (int64_t j = j_start; j < j_stop; j++) {
-                    const int64_t row = j * i1;
-                    t1_acc += load_first_f32x8(&T1_partial[i + row], count);  // test_goldens.py:29
-                }
-                if (block + 1 < blocks) {
-                    const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
-                    t1_total += t1_acc;
-                    t1_acc = v0;
-                }
-            }
-            const f32x8 t1 = t1_total + t1_acc;
-            store_first_f32x8(&T1[i], t1, count);
-        }
-    }
-    return 0;
-}
-
-int32_t combine(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
-    (void)scratch;
-    return combine_tasks(
-        arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
-        arguments[3].integer, arguments[4].integer, begin, end);
 }
