@@ -374,4 +374,4 @@ def varied(seed):
     if seed % 2:
         state = re.compile(r", rng_seed=[^,]+, rng_offset=\d+")
         lines = tuple(replace(line, source=state.sub("", line.source)) for line in lines)
-    return replace(program, lines=lines, has_low_limits=seed % 3 == 0, as_shipped=seed % 19 == 0)
+    return replace(program, lines=lines, has_low_limits=seed % 3 == 0, as_shipped=seed % 37 == 0)
