@@ -81,7 +81,7 @@ class Executable:
                 variant = loader.load(plan)
                 return variant if variant.serves(inputs) else None
 
-            with self._reporting_bugs(arguments), collector.paused():
+            with self._reporting_bugs(arguments):
                 toolchain = find_toolchain()
                 plan, variant = self._find_plan(toolchain.cpu, arguments, load)
                 if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
@@ -109,7 +109,7 @@ class Executable:
         with locks.no_fork:
             from fuser.runtime.cuda.launcher import serves
 
-        with self._reporting_bugs(arguments), collector.paused():
+        with self._reporting_bugs(arguments):
             plan, _ = self._find_plan(gpu, arguments, lambda plan: serves(plan, arguments))
             self.gpu_variants.append((gpu, arguments))
             return bind(plan, gpu, arguments)
@@ -120,7 +120,7 @@ class Executable:
         """From the cache or the compiler. `load` gives None for a plan that does not serve."""
         cache, options = Cache.current(), settings.options()
         if self._fingerprint is None:
-            with locks.no_fork:
+            with locks.no_fork, collector.paused():
                 self._fingerprint = make_key(fingerprint(self.fusion))
         switches = dataclasses.asdict(options) | {
             "disabled_passes": sorted(options.disabled_passes)
@@ -133,7 +133,7 @@ class Executable:
             if found := _find_cached(cache, folder, load):
                 return found
             # The pipeline imports as it goes, and its interned nodes are shared by all threads.
-            with locks.no_fork:
+            with locks.no_fork, collector.paused():
                 from fuser.pipeline import compile_fusion
 
                 plan = compile_fusion(self.fusion, arguments, target, options).plan

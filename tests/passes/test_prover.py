@@ -119,7 +119,7 @@ def test_divisibility():
     assert prover.divides(successor, mul(successor, B))
 
 
-def test_common_programs_never_import_sympy():
+def test_common_programs_import_neither_sympy_nor_networkx():
     script = """
 import sys
 from fuser.ir.reference import describe
@@ -130,6 +130,8 @@ from fuser.frontends.dsl.definition import fusion_of
 for workload in CORE.values():
     fusion = fusion_of(workload.define())
     optimize(fusion, describe(fusion, workload.make_inputs((4,) * len(workload.medium))), Options())
-assert "sympy" not in sys.modules
+import fuser, numpy
+fuser.jit(lambda u: u[:-2] + u[1:-1] + u[2:])(numpy.ones(5))
+assert not {"sympy", "networkx"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=__file__.rsplit("/", 3)[0])
