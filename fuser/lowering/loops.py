@@ -35,7 +35,7 @@ class Opened(NamedTuple):
     axis: LoopAxis
     symbol: Symbol
     span: Span
-    # The end of the whole axis, of which the span may be a piece.
+    # The end of the axis, or the piece of one, that the span is a part of.
     limit: Expr
     # The number of turns, if it is fixed.
     length: int | None
@@ -44,11 +44,25 @@ class Opened(NamedTuple):
     body: Body
 
 
+class _Piece(NamedTuple):
+    """The part of an axis that is left by the loops around it."""
+
+    whole: IterDomain
+    start: Index
+    stop: Expr
+    # The end of the next larger piece, if that may cut this one short.
+    limit: Expr
+    # Its length, if that is fixed.
+    turns: int | None
+    # Where it and each larger piece start.
+    starts: dict[IterDomain, Index]
+
+
 class Loops:
     def __init__(self, domains: Sequence[LoopDomain], begin: Expr, end: Expr) -> None:
         self._transforms = sorted((t for d in domains for t in d.transforms), key=_age)
-        self._splits = {t.inner: t for t in self._transforms if isinstance(t, Split)}
-        self._counts = {split.outer: split for split in self._splits.values()}
+        self._by_inner = {t.inner: t for t in self._transforms if isinstance(t, Split)}
+        self._by_outer = {split.outer: split for split in self._by_inner.values()}
         self._labels = {axis: label for d in domains for axis, label in d.labels.items()}
         # Merges that only number the tasks. No address runs along one.
         self._task_merges: dict[IterDomain, Merge] = {}
@@ -62,7 +76,7 @@ class Loops:
         self.staging = Staging()
 
     def name_extents(self, frame: Frame) -> None:
-        for split in self._splits.values():
+        for split in self._by_inner.values():
             label = self._labels[split.outer]
             frame.name(frame.extent(split.inner.extent, f"{label}_size"), f"{label}_size")
             frame.name(frame.extent(split.outer.extent, f"{label}s"), f"{label}s")
@@ -74,21 +88,40 @@ class Loops:
         loop, *inner = loops
         if loop.parallel is Parallel.WRITTEN_OUT:
             return self._write_out(loop.axis, point, body)
-        top, start, stops, offsets = self._extent(loop.axis, point)
-        extent = point.algebra.extent(top.extent)
+        # The outer part of a split goes by where each inner part starts: `for (...; block += 32)`.
+        split = self._by_outer.get(loop.axis)
+        if split and (loop != LoopAxis(loop.axis, Parallel.SERIAL) or split.inner in point.known):
+            split = None
+        piece = self._piece(split.source if split else loop.axis, point)
+        step = point.algebra.extent(split.inner.extent) if split else algebra.ONE
+        extent = point.algebra.extent(piece.whole.extent)
         # Variables are made from the outside in, and a run holds the loop that walks it.
         runs = Runs(Var(extent)) if loop.lanes > 1 else None
         variable = self._variable(loop, extent)
-        index = Symbol(INDEX, 1, self._name(top, point))
-        ends = (point.expression(start), _least(point.expression(stop) for stop in stops))
-        ends = self._tasks if loop.parallel is Parallel.TASK else ends
-        span = Span(variable, *ends, loop.axis.extent, top.extent, start.variables)
-        indices = point.known | {axis: Index.of(variable) - by for axis, by in offsets.items()}
+        index = Symbol(INDEX, 1, self._name(loop.axis if split else piece.whole, point))
+        ends = (point.expression(piece.start), piece.stop)
+        span = Span(
+            variable,
+            *(self._tasks if loop.parallel is Parallel.TASK else ends),
+            step,
+            loop.axis.extent,
+            piece.whole.extent,
+            piece.start.variables,
+        )
+        if split:
+            turn = point.algebra.divide(Index.of(variable) - piece.start, step)
+            indices, starts = {loop.axis: turn}, {split.inner: Index.of(variable)}
+        else:
+            indices, starts = {a: Index.of(variable) - by for a, by in piece.starts.items()}, {}
         tile = span if loop.parallel is Parallel.TILE else point.tile
-        point = replace(point, known=indices, span=span, tile=tile).binding(variable, index, index)
+        point = replace(
+            point, known=point.known | indices, starts=point.starts | starts, span=span, tile=tile
+        ).binding(variable, index, index)
         decoding: list[Statement] = []
-        if not runs:
-            decoding, point = self._decode(top, index, point)
+        if split:
+            point.frame.name(point.expression(Index.of(variable) + step), f"next_{index.name}")
+        elif not runs:
+            decoding, point = self._decode(piece.whole, index, point)
         overruns = tuple(
             point.algebra.extent(split.source.extent) - 1 - point.known[split.source]
             for split in replay(point.algebra, self._transforms, point.known)
@@ -102,9 +135,7 @@ class Loops:
             block = [*before, *block, *after]
             return [*decoding, *(block if in_range is TRUE else [If(in_range, tuple(block))])]
 
-        length = (stops[0] - start).constant if len(stops) == 1 else None
-        limit = point.expression(stops[-1])
-        return self._write(Opened(loop, index, span, limit, length, runs, point, rest))
+        return self._write(Opened(loop, index, span, piece.limit, piece.turns, runs, point, rest))
 
     def _write_out(self, axis: IterDomain, point: Point, body: Body) -> list[Statement]:
         turns = []
@@ -119,14 +150,15 @@ class Loops:
 
     def _write(self, opened: Opened) -> list[Statement]:
         loop, index, span, _, length, runs, point, rest = opened
-        point.frame.name(span.start, f"{index.name}_start")
-        point.frame.name(span.stop, f"{index.name}_stop")
+        if span.step == algebra.ONE:
+            point.frame.name(span.start, f"{index.name}_start")
+            point.frame.name(span.stop, f"{index.name}_stop")
         if runs:
             vector = Vector(span, loop.lanes, runs)
             return _VectorLoop(index, point, vector, loop, rest).statements(length)
         body, turns = tuple(rest(point)), known(span.length)
         if loop.copies == 1 or not point.vector or turns is None or length is not None:
-            return [Loop(index, *span.range, _ONE, body, copies=loop.copies)]
+            return [Loop(index, *span.range, point.expression(span.step), body, copies=loop.copies)]
         if point.vector.count:
             return [Loop(index, *span.range, _ONE, body)]
         # Whole vectors take only whole pieces of this axis, whose turns need no counting.
@@ -135,34 +167,24 @@ class Loops:
         body = (Let(index, add(span.start, turn)), *body)
         return [Loop(turn, const(0, INDEX), const(turns, INDEX), _ONE, body, unroll=True)]
 
-    def _extent(
-        self, axis: IterDomain, point: Point
-    ) -> tuple[IterDomain, Index, list[Index], dict[IterDomain, Index]]:
-        """Loop over a piece of a split by the index of the whole: `for (i = 32 * block; ...)`.
-
-        Gives that whole, the start, the stops, and how far each piece's index is behind.
-        """
-        start, stops = algebra.ZERO, [point.algebra.extent(axis.extent)]
-        offsets = {axis: algebra.ZERO}
-        if (split := self._counts.get(axis)) and self._is_piece(split.source, point):
-            # The last piece of an axis may be short, and then has fewer parts.
-            _, first, ends, _ = self._extent(split.source, point)
-            part = point.algebra.extent(split.inner.extent)
-            stops = [point.algebra.divide(end - first + part - 1, part) for end in ends]
-        while self._is_piece(axis, point):
-            split = self._splits[axis]
-            factor = point.algebra.extent(axis.extent)
-            shift = point.known[split.outer] * factor
-            axis = split.source
-            whole = point.algebra.extent(axis.extent)
-            start, stops = start + shift, [stop + shift for stop in stops]
-            if not (whole.constant and factor.constant and whole.constant % factor.constant == 0):
-                stops.append(whole)
-            offsets = {piece: by + shift for piece, by in offsets.items()} | {axis: algebra.ZERO}
-        return axis, start, stops, offsets
-
-    def _is_piece(self, axis: IterDomain, point: Point) -> bool:
-        return axis in self._splits and self._splits[axis].outer in point.known
+    def _piece(self, axis: IterDomain, point: Point) -> _Piece:
+        """A part of a split is walked by the index of the whole: `for (i = 32 * tile; ...)`."""
+        size, split = point.algebra.extent(axis.extent), self._by_inner.get(axis)
+        if split is None or split.outer not in point.known:
+            stop = point.expression(size)
+            return _Piece(axis, algebra.ZERO, stop, stop, size.constant, {axis: algebra.ZERO})
+        around = self._piece(split.source, point)
+        if around.whole is not split.source:
+            label = self._labels[self._by_inner[split.source].outer]
+            point.frame.name(point.expression(around.start), f"{label}_start")
+            point.frame.name(around.stop, f"{label}_stop")
+        start = point.starts.get(axis) or around.start + point.known[split.outer] * size
+        starts, stop = around.starts | {axis: start}, point.expression(start + size)
+        if around.turns and size.constant and around.turns % size.constant == 0:
+            return _Piece(around.whole, start, stop, stop, size.constant, starts)
+        return _Piece(
+            around.whole, start, prim("min", stop, around.stop), around.stop, None, starts
+        )
 
     def _decode(self, axis: IterDomain, index: Expr, point: Point) -> tuple[list[Statement], Point]:
         """Take a task's number apart into the indices that were merged into it."""

@@ -12,7 +12,7 @@ from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import apply, integer
 from fuser.ir.sizes import times
 from fuser.kernel.expressions import Address, Expr, Load
-from fuser.kernel.primitives import add, const, eq, lane, lt, select, splat
+from fuser.kernel.primitives import const, eq, lane, select, splat
 from fuser.kernel.statements import If, Prefetch, Statement, Store
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner, Search
 from fuser.lowering.frame import INDEX, Frame, recast
@@ -120,9 +120,7 @@ class NestLowering:
                 and not any(isinstance(a, Search) for a in accumulators.values())
             ):
                 # Most rows are one block, and a result takes in what its last block leaves.
-                assert point.span is not None
-                is_early = lt(add(point.bound[point.span.variable][0], 1), point.span.stop)
-                ends = [If(is_early, tuple(ends))]
+                ends = [If(point.has_next_turn, tuple(ends))]
             return body + ends
 
         statements = [s for each in accumulators.values() for s in each.declare()]
@@ -165,12 +163,13 @@ class NestLowering:
     def end_block(self, point: Point) -> list[Statement]:
         """Move the accumulators of the column reductions into the chunk's partial results."""
         # A chunk's first block finds nothing there, and is often the only one.
-        is_later = point.holds((point.known[self._schedule.outer.loops()[1].axis] - 1,))
+        is_first = point.is_first_turn
+        point.frame.name(is_first, "is_first")
 
         def flush(sink: Sink, point: Point) -> list[Statement]:
             reduction, partials = Reduction(sink.tensor), self._partials(sink, point)
             pairs = zip(partials, reduction.identity, strict=True)
-            lets, before = reduction.bind([select(is_later, load(point, a), i) for a, i in pairs])
+            lets, before = reduction.bind([select(is_first, i, load(point, a)) for a, i in pairs])
             total, carried = reduction.flushed(before, self._read_columns(sink, point))
             stores = (
                 store(point, *pair, reduction.origin) for pair in zip(partials, total, strict=True)

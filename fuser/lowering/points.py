@@ -23,6 +23,7 @@ from fuser.kernel.primitives import (
     const,
     convert,
     div,
+    eq,
     lane,
     le,
     lt,
@@ -59,6 +60,7 @@ class Span(NamedTuple):
     variable: Var
     start: Expr
     stop: Expr
+    step: Index
     # The most turns that it has, and the extent of the whole axis.
     length: Scalar
     whole: Scalar
@@ -94,6 +96,8 @@ class Point:
     # The type of an integer as wide as a lane.
     lane_type: DataType
     known: dict[IterDomain, Index] = field(default_factory=dict)
+    # Where the inner part of a split starts, if a loop steps from one to the next.
+    starts: dict[IterDomain, Index] = field(default_factory=dict)
     # The value of each variable at lane 0, and the loop index that it follows.
     bound: dict[Var, tuple[Expr, Symbol]] = field(default_factory=dict)
     vector: Vector | None = None
@@ -106,6 +110,18 @@ class Point:
 
     def binding(self, variable: Var, value: Expr, symbol: Symbol) -> Point:
         return replace(self, bound=self.bound | {variable: (value, symbol)})
+
+    @property
+    def is_first_turn(self) -> Expr:
+        """Of the innermost loop."""
+        assert self.span is not None
+        return eq(self.bound[self.span.variable][0], self.span.start)
+
+    @property
+    def has_next_turn(self) -> Expr:
+        assert self.span is not None
+        following = self.expression(Index.of(self.span.variable) + self.span.step)
+        return lt(following, self.span.stop)
 
     @property
     def lanes(self) -> int:

@@ -129,7 +129,7 @@ def _known_before(serial: int, span: Span, point: Point) -> Span:
     if all(variable.serial < serial for variable in span.needs):
         return span
     whole = point.frame.extent(span.whole)
-    return Span(span.variable, const(0, INDEX), whole, span.whole, span.whole, frozenset())
+    return span._replace(start=const(0, INDEX), stop=whole, length=span.whole, needs=frozenset())
 
 
 def _transpose(point: Point, copy: _Copy, tile: Memory, pitch: Expr) -> Transpose:
@@ -138,4 +138,6 @@ def _transpose(point: Point, copy: _Copy, tile: Memory, pitch: Expr) -> Transpos
     terms = [point.expression(copy.corner), top, left if left is zero else mul(left, stride)]
     first = reduce(add, [term for term in terms if term is not zero] or [zero])
     rows, columns = since(bottom, top), since(right, left)
+    for value, name in ((first, "corner"), (rows, "height"), (columns, "width")):
+        point.frame.name(value, name)
     return Transpose(tile, copy.memory, copy.stored, pitch, first, stride, rows, columns)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import FALSE, TRUE, Constant, Scalar, ScalarOp, apply, integer
-from fuser.ir.sizes import all_of, ceil_div, times, value_of
+from fuser.ir.sizes import all_of, ceil_div, compute, times, value_of
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
@@ -54,7 +54,8 @@ def opposite(condition: Scalar) -> Scalar:
 
 
 def round_up(size: Scalar, step: int) -> Scalar:
-    return times(ceil_div(size, integer(step)), integer(step))
+    """To a whole number of steps, and at least one."""
+    return compute("maximum", times(ceil_div(size, integer(step)), integer(step)), step)
 
 
 def at_most(extent: Scalar, limit: int) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from fuser.ir.scalars import Scalar, integer
 from fuser.ir.sizes import ceil_div, compute
 from fuser.scheduling.accesses import NestAccesses
-from fuser.scheduling.choices import at_least_one, share
+from fuser.scheduling.choices import at_least_one, round_up, share
 from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
 
@@ -100,4 +100,4 @@ def band_rows(width: Scalar) -> Scalar:
 
 def short_rows_in_tile(width: Scalar) -> Scalar:
     """Whole blocks of the widest transpose, of about a thousand elements in all."""
-    return compute("mul", rows_in(SHORT_ROW, width), 32)
+    return round_up(rows_in(TASK_ELEMENTS // 4, width), 32)

@@ -247,7 +247,6 @@ class _Scheduler:
         make_tasks(schedule.outer, *self._tile_columns(schedule, ceil_div(integer(BLOCK), tallest)))
         for nest in _passes(schedule):
             self._down_columns(schedule, nest, nest.domain.leaves[0])
-        schedule.passed[first.chunk.extent] = "chunks"
         return schedule
 
     def _tile_columns(self, schedule: Schedule, widest: Scalar) -> list[IterDomain]:

@@ -157,6 +157,7 @@ def second_stage(name: str, segment: Segment, group: Group, first: Schedule) -> 
     chunk = IterDomain(nest.domain.root[0].name, first.chunk.extent, AxisKind.REDUCTION)
     nest.domain.root, nest.domain.leaves = [chunk], [chunk]
     schedule.chunk, schedule.partials = chunk, first.partials
+    schedule.passed[chunk.extent] = "chunks"
     return schedule
 
 

@@ -65,6 +65,12 @@ CASES = {
     "column mean": (
         lambda o, x, y: x - o.sum(x, [0], keepdim=True),
         lambda x, y: x - x.sum(0),
+        1,
+        None,
+    ),
+    "mean of everything": (
+        lambda o, x, y: x - o.sum(x, [0, 1], keepdim=True),
+        lambda x, y: x - x.sum(),
         2,
         "only after every row",
     ),

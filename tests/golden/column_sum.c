@@ -14,10 +14,6 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) {
     return b == 0 ? 0 : a / b + (a % b > 0);
 }
 
-INLINE int64_t floor_div(int64_t a, int64_t b) {
-    return b == 0 ? 0 : a / b - (a % b < 0);
-}
-
 INLINE int64_t div_i64(int64_t a, int64_t b) {
     return b == 0 ? 0 : b == -1 ? -a : a / b;
 }
@@ -107,12 +103,9 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
 // Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
 static int32_t chunks_tasks(
     const float *restrict T0, float *restrict T1_partial, int64_t i0, int64_t i1,
-    int64_t size, int64_t begin, int64_t end, char *restrict scratch) {
+    int64_t chunk_size, int64_t begin, int64_t end, char *restrict scratch) {
     float *const T1_acc = (float *)scratch;
     const int64_t tiles = ceil_div(i1, 2048);
-    const int64_t v0 = size * 4;
-    const int64_t v1 = floor_div(v0 + 31, 32);
-    const int64_t v2 = floor_div(i0 + 3, 4);
     for (int64_t task = begin; task < end; task++) {
         const int64_t chunk = div_i64(task, tiles);
         const int64_t tile = mod_i64(task, tiles);
@@ -125,59 +118,55 @@ static int32_t chunks_tasks(
         if (i < i_stop) {
             store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));
         }
-        const int64_t v3 = chunk * size;
-        const int64_t v4 = v3 * 4;
-        const int64_t block_stop = min_i64(v1, floor_div(i0 - v4 + 31, 32));
-        const int64_t v5 = v2 - v3;
-        const int64_t v6 = v0 + v4;
+        const int64_t chunk_start = chunk * chunk_size;
+        const int64_t chunk_stop = min_i64(chunk_size + chunk_start, i0);
         const int64_t row = chunk * i1;
-        for (int64_t block = 0; block < block_stop; block++) {
-            const int64_t v7 = block * 8;
-            const int64_t band_stop = min_i64(min_i64(8, size - v7), v5 - v7);
-            const int64_t v8 = v4 + block * 32;
-            for (int64_t band = 0; band < band_stop; band++) {
-                const int64_t j_start = v8 + band * 4;
-                const int64_t j_stop = min_i64(min_i64(j_start + 4, v6), i0);
-                const int64_t whole_stop = j_stop - j_start == 4 ? i_stop : i_start;
+        for (int64_t block = chunk_start; block < chunk_stop; block += 32) {
+            const int64_t next_block = block + 32;
+            const int64_t block_stop = min_i64(next_block, chunk_stop);
+            for (int64_t band = block; band < block_stop; band += 4) {
+                const int64_t next_band = band + 4;
+                const int64_t j_stop = min_i64(next_band, block_stop);
+                const int64_t whole_stop = j_stop - band == 4 ? i_stop : i_start;
                 for (i = i_start; i <= whole_stop - 8; i += 8) {
                     const int64_t offset = i - i_start;
                     #pragma GCC unroll 4
                     for (int64_t u = 0; u < 4; u++) {
-                        const int64_t j = j_start + u;
+                        const int64_t j = band + u;
                         const int64_t row_1 = j * i1;
-                        const f32x8 v9 = load_f32x8(&T1_acc[offset]) + load_f32x8(&T0[i + row_1]);
-                        store_f32x8(&T1_acc[offset], v9);
+                        const f32x8 v0 = load_f32x8(&T1_acc[offset]) + load_f32x8(&T0[i + row_1]);
+                        store_f32x8(&T1_acc[offset], v0);
                     }
                 }
                 for (; i < i_stop; i += 8) {
                     const int64_t offset = i - i_start;
                     const int64_t count = min_i64(i_stop - i, 8);
                     const mask8 in_range = first_of_8(count);
-                    for (int64_t j = j_start; j < j_stop; j++) {
+                    for (int64_t j = band; j < j_stop; j++) {
                         const int64_t row_1 = j * i1;
                         const f32x8 t0 = load_first_f32x8(&T0[i + row_1], count);
-                        const f32x8 v9 = select_f32x8(in_range, t0, splat_f32x8(0.0f));
-                        store_f32x8(&T1_acc[offset], load_f32x8(&T1_acc[offset]) + v9);
+                        const f32x8 v0 = select_f32x8(in_range, t0, splat_f32x8(0.0f));
+                        store_f32x8(&T1_acc[offset], load_f32x8(&T1_acc[offset]) + v0);
                     }
                 }
             }
-            const bool v9 = 0 < block;
+            const bool is_first = block == chunk_start;
             for (i = i_start; i <= i_stop - 8; i += 8) {
                 const int64_t offset = row + i;
-                const f32x8 t1 = v9 ? load_f32x8(&T1_partial[offset]) : splat_f32x8(0.0f);
+                const f32x8 t1 = is_first ? splat_f32x8(0.0f) : load_f32x8(&T1_partial[offset]);
                 const int64_t offset_1 = i - i_start;
-                const f32x8 v10 = load_f32x8(&T1_acc[offset_1]);
-                store_f32x8(&T1_partial[offset], t1 + v10);
-                store_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(t1, v10));
+                const f32x8 v0 = load_f32x8(&T1_acc[offset_1]);
+                store_f32x8(&T1_partial[offset], t1 + v0);
+                store_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(t1, v0));
             }
             if (i < i_stop) {
                 const int64_t offset = row + i;
                 const int64_t count = i_stop - i;
-                const f32x8 t1 = v9 ? load_first_f32x8(&T1_partial[offset], count) : splat_f32x8(0.0f);
+                const f32x8 t1 = is_first ? splat_f32x8(0.0f) : load_first_f32x8(&T1_partial[offset], count);
                 const int64_t offset_1 = i - i_start;
-                const f32x8 v10 = load_first_f32x8(&T1_acc[offset_1], count);
-                store_first_f32x8(&T1_partial[offset], t1 + v10, count);
-                store_first_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(t1, v10), count);
+                const f32x8 v0 = load_first_f32x8(&T1_acc[offset_1], count);
+                store_first_f32x8(&T1_partial[offset], t1 + v0, count);
+                store_first_f32x8(&T1_acc[offset_1], lost_in_sum_f32x8(t1, v0), count);
             }
         }
     }
@@ -192,8 +181,8 @@ int32_t chunks(const fuser_argument *arguments, int64_t begin, int64_t end, void
 
 // Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
 static int32_t combine_tasks(
-    const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t blocks,
-    int64_t size, int64_t begin, int64_t end) {
+    const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t chunks,
+    int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 256;
         const int64_t i_stop = min_i64(i_start + 256, i1);
@@ -201,14 +190,14 @@ static int32_t combine_tasks(
             f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
             const int64_t count = min_i64(i_stop - i, 8);
-            for (int64_t block = 0; block < blocks; block++) {
-                const int64_t j_start = block * 8;
-                const int64_t j_stop = min_i64(j_start + 8, size);
-                for (int64_t j = j_start; j < j_stop; j++) {
+            for (int64_t block = 0; block < chunks; block += 8) {
+                const int64_t next_block = block + 8;
+                const int64_t j_stop = min_i64(next_block, chunks);
+                for (int64_t j = block; j < j_stop; j++) {
                     const int64_t row = j * i1;
                     t1_acc += load_first_f32x8(&T1_partial[i + row], count);  // test_goldens.py:29
                 }
-                if (block + 1 < blocks) {
+                if (next_block < chunks) {
                     const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
                     t1_total += t1_acc;
                     t1_acc = v0;
@@ -225,14 +214,13 @@ int32_t combine(const fuser_argument *arguments, int64_t begin, int64_t end, voi
     (void)scratch;
     return combine_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
-        arguments[3].integer, arguments[4].integer, begin, end);
+        arguments[3].integer, begin, end);
 }
 
 // Runs if T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096.
 static int32_t columns_tasks(
     const float *restrict T0, float *restrict T1, int64_t i0, int64_t i1, int64_t begin,
     int64_t end) {
-    const int64_t blocks = ceil_div(i0, 32);
     const bool stream = 0x1000000 < i1 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 256;
@@ -241,14 +229,14 @@ static int32_t columns_tasks(
         for (; i <= i_stop - 8; i += 8) {
             f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
-            for (int64_t block = 0; block < blocks; block++) {
-                const int64_t j_start = block * 32;
-                const int64_t j_stop = min_i64(j_start + 32, i0);
-                for (int64_t j = j_start; j < j_stop; j++) {
+            for (int64_t block = 0; block < i0; block += 32) {
+                const int64_t next_block = block + 32;
+                const int64_t j_stop = min_i64(next_block, i0);
+                for (int64_t j = block; j < j_stop; j++) {
                     const int64_t row = j * i1;
                     t1_acc += load_f32x8(&T0[i + row]);  // test_goldens.py:29
                 }
-                if (block + 1 < blocks) {
+                if (next_block < i0) {
                     const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
                     t1_total += t1_acc;
                     t1_acc = v0;
@@ -261,14 +249,14 @@ static int32_t columns_tasks(
             f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
             const int64_t count = i_stop - i;
-            for (int64_t block = 0; block < blocks; block++) {
-                const int64_t j_start = block * 32;
-                const int64_t j_stop = min_i64(j_start + 32, i0);
-                for (int64_t j = j_start; j < j_stop; j++) {
+            for (int64_t block = 0; block < i0; block += 32) {
+                const int64_t next_block = block + 32;
+                const int64_t j_stop = min_i64(next_block, i0);
+                for (int64_t j = block; j < j_stop; j++) {
                     const int64_t row = j * i1;
                     t1_acc += load_first_f32x8(&T0[i + row], count);
                 }
-                if (block + 1 < blocks) {
+                if (next_block < i0) {
                     const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
                     t1_total += t1_acc;
                     t1_acc = v0;

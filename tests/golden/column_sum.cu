@@ -22,8 +22,6 @@ template <typename T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) :
 typedef Vec<float, 4> f32x4;
 extern __shared__ __align__(16) char scratch[];
 
-INLINE index_t ceil_div(index_t a, index_t b) { return b == 0 ? 0 : a / b + (a % b > 0); }
-
 INLINE index_t lesser(index_t a, index_t b) { return a < b ? a : b; }
 
 INLINE f32x4 operator+(f32x4 a, f32x4 b) { RETURN_LANES(f32x4, a[k] + b[k]); }
@@ -56,8 +54,6 @@ INLINE void store_f32x4(float *p, int count, f32x4 v) {
     }
 }
 
-INLINE index_t floor_div(index_t a, index_t b) { return b == 0 ? 0 : a / b - (a % b < 0); }
-
 INLINE float join_sum_f32(float a, float b) { return a + b; }
 
 INLINE void sum_into_f32(float &x, float y) { x = join_sum_f32(x, y); }
@@ -87,19 +83,18 @@ extern "C" __global__ void __launch_bounds__(256) columns(
     const float *__restrict__ T0, float *__restrict__ T1, index_t i0, index_t i1) {
     const index_t i_start = (blockIdx.x * blockDim.x + threadIdx.x) * 4;
     const index_t i_step = gridDim.x * blockDim.x * 4;
-    const index_t blocks = ceil_div(i0, 32);
     for (index_t i = i_start; i < i1; i += i_step) {
         f32x4 t1_total = f32x4{};
         f32x4 t1_acc = f32x4{};
         const index_t count = lesser(i1 - i, 4);
-        for (index_t block = 0; block < blocks; block++) {
-            const index_t j_start = block * 32;
-            const index_t j_stop = lesser(j_start + 32, i0);
-            for (index_t j = j_start; j < j_stop; j++) {
+        for (index_t block = 0; block < i0; block += 32) {
+            const index_t next_block = block + 32;
+            const index_t j_stop = lesser(next_block, i0);
+            for (index_t j = block; j < j_stop; j++) {
                 const index_t row = j * i1;
                 t1_acc += load_f32x4(T0 + i + row, count);  // test_goldens.py:29
             }
-            if (block + 1 < blocks) {
+            if (next_block < i0) {
                 const f32x4 v0 = lost_in_sum_f32x4(t1_total, t1_acc);
                 t1_total += t1_acc;
                 t1_acc = v0;
@@ -116,34 +111,32 @@ extern "C" __global__ void __launch_bounds__(256) chunks(
     index_t tiles, index_t chunk_size, index_t chunks, index_t tile_vectors) {
     const index_t task_stop = chunks * tiles;
     const index_t v0 = threadIdx.x * 4;
-    const index_t v1 = floor_div(chunk_size + 255, 256);
-    const bool v2 = threadIdx.y == 0;
+    const bool v1 = threadIdx.y == 0;
     for (index_t task = blockIdx.x; task < task_stop; task += gridDim.x) {
         const index_t chunk = task / tiles;
         const index_t tile = task % tiles;
         const index_t i = tile * tile_vectors * 4 + v0;
         f32x4 t1_total = f32x4{};
         f32x4 t1_acc = f32x4{};
-        const index_t v3 = chunk * chunk_size;
-        const index_t block_stop = lesser(v1, floor_div(i0 - v3 + 255, 256));
-        const index_t v4 = chunk_size + v3;
+        const index_t chunk_start = chunk * chunk_size;
+        const index_t chunk_stop = lesser(chunk_size + chunk_start, i0);
         const index_t count = lesser(i1 - i, 4);
-        for (index_t block = 0; block < block_stop; block++) {
-            const index_t v5 = v3 + block * 256;
-            const index_t j_start = v5 + threadIdx.y;
-            const index_t j_stop = lesser(lesser(v5 + 256, v4), i0);
+        for (index_t block = chunk_start; block < chunk_stop; block += 256) {
+            const index_t j_start = block + threadIdx.y;
+            const index_t next_block = block + 256;
+            const index_t j_stop = lesser(next_block, chunk_stop);
             for (index_t j = j_start; j < j_stop; j += blockDim.y) {
                 const index_t row = j * i1;
                 t1_acc += load_f32x4(T0 + i + row, count);  // test_goldens.py:29
             }
-            if (block + 1 < block_stop) {
-                const f32x4 v6 = lost_in_sum_f32x4(t1_total, t1_acc);
+            if (next_block < chunk_stop) {
+                const f32x4 v2 = lost_in_sum_f32x4(t1_total, t1_acc);
                 t1_total += t1_acc;
-                t1_acc = v6;
+                t1_acc = v2;
             }
         }
         const f32x4 t1 = sum_down_column_f32x4(t1_total + t1_acc);
-        if (v2) {
+        if (v1) {
             const index_t row = chunk * i1;
             store_f32x4(T1_partial + row + i, count, t1);
         }
@@ -153,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(256) chunks(
 // Runs if not (T0.size[0] <= 16 or 540672 <= T0.size[1]).
 extern "C" __global__ void __launch_bounds__(256) combine(
     const float *__restrict__ T1_partial, float *__restrict__ T1, index_t i1, index_t tiles,
-    index_t blocks, index_t tile_vectors, index_t chunks) {
+    index_t tile_vectors, index_t chunks) {
     const index_t v0 = threadIdx.x * 4;
     const bool v1 = threadIdx.y == 0;
     for (index_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
@@ -161,18 +154,18 @@ extern "C" __global__ void __launch_bounds__(256) combine(
         f32x4 t1_total = f32x4{};
         f32x4 t1_acc = f32x4{};
         const index_t count = lesser(i1 - i, 4);
-        for (index_t block = 0; block < blocks; block++) {
-            const index_t v2 = block * 256;
-            const index_t j_start = v2 + threadIdx.y;
-            const index_t j_stop = lesser(v2 + 256, chunks);
+        for (index_t block = 0; block < chunks; block += 256) {
+            const index_t j_start = block + threadIdx.y;
+            const index_t next_block = block + 256;
+            const index_t j_stop = lesser(next_block, chunks);
             for (index_t j = j_start; j < j_stop; j += blockDim.y) {
                 const index_t row = j * i1;
                 t1_acc += load_f32x4(T1_partial + i + row, count);  // test_goldens.py:29
             }
-            if (block + 1 < blocks) {
-                const f32x4 v3 = lost_in_sum_f32x4(t1_total, t1_acc);
+            if (next_block < chunks) {
+                const f32x4 v2 = lost_in_sum_f32x4(t1_total, t1_acc);
                 t1_total += t1_acc;
-                t1_acc = v3;
+                t1_acc = v2;
             }
         }
         const f32x4 t1 = sum_down_column_f32x4(t1_total + t1_acc);

@@ -12,10 +12,6 @@ typedef int32_t i32x8 __attribute__((vector_size(32), aligned(4)));
 typedef long long llongx4 __attribute__((vector_size(32)));
 typedef float f32x4 __attribute__((vector_size(16), aligned(4)));
 
-INLINE int64_t ceil_div(int64_t a, int64_t b) {
-    return b == 0 ? 0 : a / b + (a % b > 0);
-}
-
 INLINE f32x8 splat_f32x8(float x) {
     return (f32x8){x, x, x, x, x, x, x, x};
 }
@@ -147,6 +143,10 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     }
 }
 
+INLINE int64_t ceil_div(int64_t a, int64_t b) {
+    return b == 0 ? 0 : a / b + (a % b > 0);
+}
+
 INLINE int64_t max_i64(int64_t a, int64_t b) {
     return b < a ? a : b;
 }
@@ -173,7 +173,6 @@ INLINE void load_block_f32(float *tile, int64_t pitch, const float *p, int64_t s
     }
 #pragma GCC unroll 4
     for (int k = 0; k < 4; k++) *(f32x8 *)(tile + k * pitch) = v[k];
-    
 }
 
 // tile[i * pitch + j] = p[i + j * stride], for i < rows and j < columns.
@@ -226,7 +225,6 @@ INLINE void store_block_f32(const float *tile, int64_t pitch, float *p, int64_t 
     for (int k = 0; k < 4; k++, p += stride) {
         *(f32x4 *)p = __builtin_shufflevector(v[k], v[k], 4, 5, 6, 7);
     }
-    
 }
 
 // p[i + j * stride] = tile[i * pitch + j], for i < rows and j < columns.
@@ -258,7 +256,6 @@ static int32_t rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
-    const int64_t blocks = ceil_div(i1, 256);
     const int64_t cached_stop = 0x1000000 < i0 * (i1 * 4) ? 0 : i1;
     for (int64_t i = begin; i < end; i++) {
         f32x8 t1_acc[4];
@@ -285,11 +282,11 @@ static int32_t rows_tasks(
         f32x8 t5_total = splat_f32x8(0.0f);
         f32x8 t5_acc = splat_f32x8(0.0f);
         const int64_t row_1 = i1 + row;
-        for (int64_t block = 0; block < blocks; block++) {
-            const int64_t j_start = block * 256;
-            const int64_t j_stop = min_i64(j_start + 256, i1);
+        for (int64_t block = 0; block < i1; block += 256) {
+            const int64_t next_block = block + 256;
+            const int64_t j_stop = min_i64(next_block, i1);
             #pragma GCC unroll 2
-            for (j = j_start; j <= j_stop - 8; j += 8) {
+            for (j = block; j <= j_stop - 8; j += 8) {
                 __builtin_prefetch(&T0[row_1 + j]);
                 const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row + j]) - t1);
                 t5_acc += t4;  // test_goldens.py:25
@@ -302,7 +299,7 @@ static int32_t rows_tasks(
                 t5_acc += select_f32x8(in_range, t4, splat_f32x8(0.0f));
                 store_first_f32x8(&T4_row[j], t4, count);
             }
-            if (block + 1 < blocks) {
+            if (next_block < i1) {
                 const f32x8 v2 = lost_in_sum_f32x8(t5_total, t5_acc);
                 t5_total += t5_acc;  // test_goldens.py:25
                 t5_acc = v2;
@@ -333,21 +330,20 @@ int32_t rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *
 
 // Runs if T0.size[1] <= 32.
 static int32_t short_rows_tasks(
-    const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
-    int64_t end, char *restrict scratch) {
+    const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t pitch,
+    int64_t begin, int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
     const int64_t v0 = ceil_div(i1 * 8, 16) * 64;
     float *const T0_tile = (float *)(scratch + v0);
-    const int64_t v1 = ceil_div(32, max_i64(i1, 1));
-    const int64_t tile_size = v1 * 32;
-    const int64_t pitch = ceil_div(tile_size, 16) * 16 + 16;
     float *const T7_tile = (float *)(scratch + (v0 + ceil_div(max_i64(i1, 4) * pitch, 16) * 64));
+    const int64_t v1 = ceil_div(ceil_div(1024, max_i64(i1, 1)), 32) * 32;
+    const int64_t tile_size = max_i64(v1, 32);
     for (int64_t tile = begin; tile < end; tile++) {
-        const int64_t i_start = tile * v1 * 32;
-        const int64_t v2 = i_start * i1;
+        const int64_t i_start = tile * tile_size;
+        const int64_t corner = i_start * i1;
         const int64_t i_stop = min_i64(tile_size + i_start, i0);
-        const int64_t v3 = i_stop - i_start;
-        load_transposed_f32(T0_tile, pitch, &T0[v2], i1, i1, v3);
+        const int64_t width = i_stop - i_start;
+        load_transposed_f32(T0_tile, pitch, &T0[corner], i1, i1, width);
         for (int64_t i = i_start; i < i_stop; i += 8) {
             f32x8 t1_acc = splat_f32x8(-INFINITY);
             for (int64_t j = 0; j < i1; j++) {
@@ -366,7 +362,7 @@ static int32_t short_rows_tasks(
                 store_f32x8(&T7_tile[j * pitch - i_start + i], load_f32x8(&T4_row[j * 8]) / t5);
             }
         }
-        store_transposed_f32(T7_tile, pitch, &T7[v2], i1, i1, v3);
+        store_transposed_f32(T7_tile, pitch, &T7[corner], i1, i1, width);
     }
     return 0;
 }
@@ -374,5 +370,5 @@ static int32_t short_rows_tasks(
 int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
     return short_rows_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
-        arguments[3].integer, begin, end, scratch);
+        arguments[3].integer, arguments[4].integer, begin, end, scratch);
 }

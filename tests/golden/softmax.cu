@@ -244,7 +244,6 @@ extern "C" __global__ void __launch_bounds__(512) rows(
     const index_t j_start = threadIdx.x * 4;
     const index_t j_step = blockDim.x * 4;
     const index_t vectors = ceil_div(i1, 4);
-    const index_t blocks = ceil_div(vectors, 16384);
     for (index_t i = i_start; i < i0; i += i_step) {
         f32x4 t1_acc = splat_f32x4(-INFINITY);
         const index_t row = i * i1;
@@ -258,10 +257,10 @@ extern "C" __global__ void __launch_bounds__(512) rows(
         const float t1 = max_across_row_f32(max_of_lanes_f32x4(t1_acc));
         f32x4 t5_total = f32x4{};
         f32x4 t5_acc = f32x4{};
-        for (index_t block = 0; block < blocks; block++) {
-            const index_t v0 = block * 16384;
-            const index_t vector_start = v0 + threadIdx.x;
-            const index_t vector_stop = lesser(v0 + 16384, vectors);
+        for (index_t block = 0; block < vectors; block += 16384) {
+            const index_t vector_start = block + threadIdx.x;
+            const index_t next_block = block + 16384;
+            const index_t vector_stop = lesser(next_block, vectors);
             for (index_t vector = vector_start; vector < vector_stop; vector += blockDim.x) {
                 const index_t j = vector * 4;
                 const index_t count = lesser(i1 - j, 4);
@@ -269,10 +268,10 @@ extern "C" __global__ void __launch_bounds__(512) rows(
                 const f32x4 t4 = exp_nonpositive_f32x4(load_f32x4(T0 + row + j, count) - t1);
                 t5_acc += select_f32x4(in_range, t4, 0.0f);  // test_goldens.py:25
             }
-            if (block + 1 < blocks) {
-                const f32x4 v1 = lost_in_sum_f32x4(t5_total, t5_acc);
+            if (next_block < vectors) {
+                const f32x4 v0 = lost_in_sum_f32x4(t5_total, t5_acc);
                 t5_total += t5_acc;
-                t5_acc = v1;
+                t5_acc = v0;
             }
         }
         const float t5 = sum_across_row_f32(sum_of_lanes_f32x4(t5_total + t5_acc));

@@ -68,4 +68,4 @@ def _block(dtype: DataType, side: int, width: int, stored: bool, types: Types) -
         vector=types.name(lane, width),
         low=interleave(0),
         high=interleave(side // 2),
-    )
+    ).rstrip()
