@@ -74,9 +74,7 @@ class _Scheduler:
         schedule, accesses = self.plan("elements")
         if len(schedule.outer.leaves) < 2:
             return [self._along_elements(schedule, accesses)]
-        narrow = compute(
-            "le", schedule.outer.leaves[-1].extent, min(tuning.NARROW_ROW, self.lanes - 1)
-        )
+        narrow = self._is_narrow(schedule.outer.leaves[-1])
         return either(
             narrow, self._narrow_elements, lambda: self._along_elements(schedule, accesses)
         )
@@ -100,14 +98,16 @@ class _Scheduler:
     def _narrow_elements(self) -> Schedule:
         schedule, accesses = self.plan("short_rows")
         outer, last = schedule.outer, schedule.outer.leaves.pop()
-        self._vectorize_outer(schedule, integer(tuning.TILE_COLUMNS))
+        self._vectorize_long_axis(schedule, integer(tuning.TILE_COLUMNS))
         has_pieces = any(isinstance(tensor.op, Cat) for tensor in accesses.nests[0].ops)
         if has_pieces and at_most(last.extent, MAX_INLINED_PIECES):
             outer.leaves.append(last)
             outer.parallelize(last, Parallel.WRITTEN_OUT)
         else:
             outer.leaves.insert(-2, last)
-            outer.parallelize(last, Parallel.TILE)
+            # Bytes are transposed in blocks of 16, too many for so thin a tile.
+            if any(tensor.dtype.itemsize > 1 for tensor in self.segment.outputs):
+                outer.parallelize(last, Parallel.TILE)
             outer.masked = True
         return schedule
 
@@ -150,7 +150,7 @@ class _Scheduler:
     def _across_rows(self) -> Schedule:
         schedule, _ = self.plan("short_rows")
         _lay_side_by_side(schedule)
-        self._vectorize_outer(schedule, tuning.short_rows_in_tile(row_width(schedule)))
+        self._vectorize_long_axis(schedule, tuning.short_rows_in_tile(row_width(schedule)))
         return schedule
 
     def rows_and_columns(self) -> list[Schedule]:
@@ -160,11 +160,10 @@ class _Scheduler:
         size = tuning.chunk_rows(points(schedule.outer), width, integer(tuning.MAX_CHUNKS))
 
         def in_chunks(schedule: Schedule, block: int) -> IterDomain:
-            outer = schedule.outer
-            chunk, in_chunk = outer.split(outer.merge(*outer.leaves), size, "chunk")
-            make_tasks(outer, chunk)
-            allocate_partials(schedule, chunk, self.storage)
-            return outer.split(in_chunk, block)[1]
+            rows = schedule.outer.merge(*schedule.outer.leaves)
+            chunk, in_block = self._in_chunks(schedule, rows, size, block)
+            make_tasks(schedule.outer, chunk)
+            return in_block
 
         def along() -> Schedule:
             in_chunks(schedule, tuning.BLOCK_STEPS)
@@ -181,16 +180,11 @@ class _Scheduler:
         is_short = (
             compute("le", width, tuning.SHORT_SUM) if len(schedule.outer.leaves) == 1 else FALSE
         )
-        first, *others = schedules = either(is_short, across, along)
-        for other in others:
-            other.partials = first.partials
-        finishers = enumerate(self.group.finishers)
-        return schedules + [self._combine(group, first, f"combine_{n}") for n, group in finishers]
+        return self._with_second_stages(either(is_short, across, along), self.group.finishers)
 
     def chunks_of_rows(self, when: Scalar = TRUE) -> list[Schedule]:
-        schedule = plan_nests("chunks", self.segment, self.group)
-        nest = first_stage(schedule, Role.PARTIAL)
-        accesses = self._prepare(schedule)
+        schedule, accesses = self._plan_chunks("chunks", Role.PARTIAL)
+        (nest,) = schedule.nests
         outer, domain = schedule.outer, nest.domain
         first, *rest = domain.leaves
         width = product([axis.extent for axis in rest])
@@ -226,7 +220,7 @@ class _Scheduler:
         if fits is FALSE:
             return schedules
         for schedule in schedules:
-            schedule.when = opposite(fits)
+            schedule.when = all_of(opposite(fits), schedule.when)
         direct.when = fits
         return [*schedules, self.down_columns(direct)]
 
@@ -246,31 +240,70 @@ class _Scheduler:
 
     def _chunks_of_columns(self) -> list[Schedule]:
         """Walk the rows in memory order, and add each to a tile of accumulators."""
-        schedule = plan_nests("chunks", self.segment, self.group)
-        nest = first_stage(schedule, Role.ACCUMULATE)
-        outer, inner = schedule.outer, nest.domain
-        inner.copies = tuning.copies(self._prepare(schedule).nests[0])
+        schedule, accesses = self._plan_chunks("chunks")
+        *batch, last = schedule.outer.leaves
+        rows = schedule.nests[0].domain.leaves
+        tiles = ceil_div(last.extent, integer(tuning.COLUMN_TILE))
+        other_tasks = product([*(axis.extent for axis in batch), tiles])
+        most = ceil_div(integer(tuning.MAX_CHUNKS), at_least_one(other_tasks))
+        size = tuning.chunk_rows(product([axis.extent for axis in rows]), last.extent, most)
+        size = round_up(size, tuning.ROWS_AT_ONCE)
+        # Lanes cannot run across rows that take a division to find.
+        narrow = self._is_narrow(last) if len(rows) == 1 else FALSE
+        schedules = either(
+            narrow,
+            lambda: self._narrow_columns(size),
+            lambda: self._wide_columns(schedule, accesses, size),
+        )
+        return self._with_second_stages(schedules, [self.group])
+
+    def _wide_columns(self, schedule: Schedule, accesses: Accesses, size: Scalar) -> Schedule:
+        outer, inner = schedule.outer, schedule.nests[0].domain
         *batch, last = outer.leaves
         tiles, columns = outer.split(last, tuning.COLUMN_TILE, "tile")
-        rows = inner.merge(*inner.leaves)
-        inner.hand_over(rows, outer)
-        inner.root.clear()
-        outer.hand_over(columns, inner)
-
-        other_tasks = product([axis.extent for axis in (*batch, tiles)])
-        most = ceil_div(integer(tuning.MAX_CHUNKS), at_least_one(other_tasks))
-        size = round_up(tuning.chunk_rows(rows.extent, last.extent, most), tuning.ROWS_AT_ONCE)
-        chunk, in_chunk = outer.split(rows, size, "chunk")
-        blocks, in_block = outer.split(in_chunk, tuning.BLOCK_STEPS)
-        bands, in_band = outer.split(in_block, tuning.ROWS_AT_ONCE, "band")
-        outer.reorder(blocks, bands)
+        rows = _swap_rows_and_columns(schedule, columns)
+        chunk, in_block = self._in_chunks(schedule, rows, size, tuning.BLOCK_STEPS)
+        make_tasks(outer, *batch, chunk, tiles)
+        _, in_band = outer.split(in_block, tuning.ROWS_AT_ONCE, "band")
         outer.leaves.remove(in_band)
         inner.leaves.append(in_band)
         inner.parallelize(in_band, Parallel.TILE)
-        make_tasks(outer, *batch, chunk, tiles)
         inner.vectorize(columns, self.lanes)
+        inner.copies = tuning.copies(accesses.nests[0])
+        return schedule
+
+    def _narrow_columns(self, size: Scalar) -> Schedule:
+        schedule, _ = self._plan_chunks("short_rows")
+        *batch, last = schedule.outer.leaves
+        rows = _swap_rows_and_columns(schedule, last)
+        chunk, in_block = self._in_chunks(schedule, rows, size, tuning.BLOCK_STEPS * self.lanes)
+        make_tasks(schedule.outer, *batch, chunk)
+        _lay_side_by_side(schedule)
+        schedule.outer.vectorize(in_block, self.lanes)
+        return schedule
+
+    def _plan_chunks(self, name: str, role: Role = Role.ACCUMULATE) -> tuple[Schedule, Accesses]:
+        schedule = plan_nests(name, self.segment, self.group)
+        first_stage(schedule, role)
+        return schedule, self._prepare(schedule)
+
+    def _in_chunks(
+        self, schedule: Schedule, rows: IterDomain, size: Scalar, block: int
+    ) -> tuple[IterDomain, IterDomain]:
+        """Split the rows into chunks of blocks. Gives the chunks, and the rows of a block."""
+        chunk, in_chunk = schedule.outer.split(rows, size, "chunk")
         allocate_partials(schedule, chunk, self.storage)
-        return [schedule, self._combine(self.group, schedule)]
+        return chunk, schedule.outer.split(in_chunk, block)[1]
+
+    def _with_second_stages(self, firsts: list[Schedule], groups: list[Group]) -> list[Schedule]:
+        """`firsts` are forms of one first stage, with the same chunks."""
+        for other in firsts[1:]:
+            other.partials = firsts[0].partials
+        names = ["combine"] if len(groups) == 1 else [f"combine_{n}" for n in range(len(groups))]
+        return firsts + [self._combine(g, firsts[0], n) for g, n in zip(groups, names, strict=True)]
+
+    def _is_narrow(self, axis: IterDomain) -> Scalar:
+        return compute("le", axis.extent, min(tuning.NARROW_ROW, self.lanes - 1))
 
     def _combine(self, group: Group, first: Schedule, name: str = "combine") -> Schedule:
         schedule = second_stage(name, self.segment, group, first)
@@ -326,6 +359,14 @@ class _Scheduler:
         make_tasks(outer, *others)
         outer.vectorize(columns, self.lanes)
 
+    def _vectorize_long_axis(self, schedule: Schedule, tile: Scalar) -> None:
+        """The same, but lanes that are strided anyway pass over axes known to be short."""
+        leaves, short = schedule.outer.leaves, []
+        while len(leaves) > 1 and at_most(leaves[-1].extent, self.lanes // 2):
+            short.append(leaves.pop())
+        self._vectorize_outer(schedule, tile)
+        schedule.outer.leaves[-2:-2] = reversed(short)
+
     def _vectorize_nests(self, schedule: Schedule, accesses: Accesses) -> None:
         prefetch_next_row(schedule, accesses)
         for nest, accessed in zip(schedule.nests, accesses.nests, strict=True):
@@ -362,6 +403,16 @@ def _add_in_blocks(nest: Nest, size: int) -> None:
     if not at_most(domain.leaves[-1].extent, size):
         domain.split(domain.leaves[-1], size)
     nest.block_loops = len(domain.leaves) - 1
+
+
+def _swap_rows_and_columns(schedule: Schedule, columns: IterDomain) -> IterDomain:
+    """Make a column reduction's rows its last outer loop, and give them."""
+    inner = schedule.nests[0].domain
+    rows = inner.merge(*inner.leaves)
+    inner.hand_over(rows, schedule.outer)
+    inner.root.clear()
+    schedule.outer.hand_over(columns, inner)
+    return rows
 
 
 def _lay_side_by_side(schedule: Schedule) -> None:

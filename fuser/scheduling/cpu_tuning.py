@@ -90,7 +90,8 @@ def rows_in(elements: int, width: Scalar) -> Scalar:
 def chunk_rows(rows: Scalar, width: Scalar, most: Scalar) -> Scalar:
     """The rows in each of at most `most` chunks of a column sum."""
     wanted = compute("minimum", ceil_div(rows, integer(FEWEST_CHUNKS)), CHUNK_ROWS)
-    return share(rows, most, compute("maximum", wanted, rows_in(CHUNK_ELEMENTS, width)))
+    fewest = compute("maximum", rows_in(CHUNK_ELEMENTS, width), 2)
+    return share(rows, most, compute("maximum", wanted, fewest))
 
 
 def band_rows(width: Scalar) -> Scalar:

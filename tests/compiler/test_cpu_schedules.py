@@ -7,6 +7,7 @@ import pytest
 from compiling import assert_close, compiled, define, numpy_softmax, randn, softmax
 
 import fuser
+from fuser.ir.sizes import known
 from fuser.scheduling import cpu_tuning
 
 SHAPES = [
@@ -307,3 +308,20 @@ def test_a_stack_along_the_last_axis_tests_nothing(pieces, dtype):
     np.testing.assert_array_equal(stack(*arrays), np.stack(arrays, -1))
     source = stack.inspect(*arrays).kernels[0].source
     assert " ? " not in source[source.index("static int32_t") :]
+
+
+def test_lanes_pass_over_axes_that_are_known_to_be_short():
+    with fuser.FusionDefinition() as fd:
+        a = fd.define_tensor(shape=[-1, 3, 4, 1], contiguity=True)
+        b = fd.define_tensor(shape=[-1, 1, 4, 2], contiguity=True)
+        fd.add_output(fd.ops.segment_set(a) + b)
+        c = fd.define_tensor(shape=[-1, 3, 2, 4], contiguity=True)
+        fd.add_output(fd.ops.sum(c * fd.ops.permute(b, [0, 1, 3, 2]), [3]))
+    arrays = a, b, c = randn(75, 3, 4, 1), randn(75, 1, 4, 2, seed=1), randn(75, 3, 2, 4, seed=2)
+    total, products = fd.execute(list(arrays))
+    np.testing.assert_array_equal(total, a + b)
+    assert_close(products, (c.astype("f8") * b.transpose(0, 1, 3, 2)).sum(3))
+    for kernel in compiled(fd, *arrays).kernels[1:]:
+        (schedule,) = kernel.schedules
+        assert "tile" in schedule.outer.labels.values()
+        assert known(schedule.outer.loops()[-2].axis.extent) in (2, 4)
