@@ -78,17 +78,17 @@ class Outline:
         return tuple(node.where for node in self.nodes if type(node) is TensorView)
 
     def _describe(self, value: Any) -> Hashable:
-        return _describer(type(value))(self, value)
+        return _describer(value.__class__)(self, value)
 
     def _itself(self, value: Hashable) -> Hashable:
         return value
 
     def _text(self, value: object) -> Hashable:
         """For numbers that compare equal to others: True and 1, or 0.0 and -0.0."""
-        return type(value), repr(value)
+        return ..., repr(value)
 
     def _items(self, values: Sequence[Any]) -> Hashable:
-        return tuple([_describer(type(value))(self, value) for value in values])
+        return tuple([_describer(value.__class__)(self, value) for value in values])
 
     def _entries(self, values: dict[Any, Any]) -> Hashable:
         return self._items(list(values.items()))

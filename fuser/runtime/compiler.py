@@ -78,7 +78,7 @@ def _run(units: Sequence[str], compiler: Sequence[str]) -> bytes | str:
             objects = {path: path.with_suffix(".o") for path in inputs}
             compiled = _call([[*command, "-c", c, "-o", o] for c, o in objects.items()], log)
             inputs = list(objects.values())
-        link = [*command, "-shared", *inputs, "-o", output, *_LIBRARIES]
+        link: list[str | Path] = [*command, "-shared", *inputs, "-o", output, *_LIBRARIES]
         if compiled and _call([link], log) and output.exists():
             return output.read_bytes()
         return log.read_text(errors="replace")[:4000]
