@@ -143,7 +143,8 @@ class Accumulator:
 class Search(Accumulator):
     """An argmax or argmin whose lanes meet their elements in order, so that ties need no test.
 
-    A position counts from the start of its block, so it is no wider than a lane.
+    A position is no wider than a lane. Along lanes it counts from the start of its block; with
+    lanes across rows, the rows are short.
     """
 
     def __init__(self, tensor: TensorView, point: Point, lanes: int, unroll: int) -> None:
@@ -161,7 +162,9 @@ class Search(Accumulator):
 
     def update(self, point: Point, state: State, across_lanes: bool) -> Statement:
         assert point.span is not None
-        self._start, width = point.span.start, point.lane_type
+        if across_lanes:
+            self._start = point.span.start
+        width = point.lane_type
         position = convert(since(point.bound[point.span.variable][0], self._start), width)
         if across_lanes:
             position = add(position, lane(width, point.lanes))

@@ -20,9 +20,7 @@ def either(
     """The schedule that a condition picks or, if only a call can tell, both with their tests."""
     if condition is TRUE or condition is FALSE:
         return [special() if condition is TRUE else usual()]
-    schedules = [usual(), special()]
-    schedules[0].when, schedules[1].when = opposite(condition), condition
-    return schedules
+    return only_if(opposite(condition), [usual()]) + only_if(condition, [special()])
 
 
 def fused_or_staged(
@@ -34,16 +32,19 @@ def fused_or_staged(
     """One launch for the whole segment if the condition holds, else those of its stages."""
     if condition is TRUE:
         return [fused()]
-    otherwise = TRUE if condition is FALSE else opposite(condition)
-    schedules = []
+    schedules = [] if segment.stages else staged(segment)
     for number, stage in enumerate(segment.stages, 1):
         for schedule in staged(stage):
             schedule.name, schedule.stage = f"pass{number}_{schedule.name}", stage
-            schedule.when = all_of(otherwise, schedule.when)
             schedules.append(schedule)
-    if condition is not FALSE:
-        schedules.append(fused())
-        schedules[-1].when = condition
+    if condition is FALSE:
+        return schedules
+    return only_if(opposite(condition), schedules) + only_if(condition, [fused()])
+
+
+def only_if(condition: Scalar, schedules: list[Schedule]) -> list[Schedule]:
+    for schedule in schedules:
+        schedule.when = all_of(condition, schedule.when)
     return schedules
 
 

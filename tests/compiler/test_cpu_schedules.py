@@ -8,7 +8,7 @@ from compiling import assert_close, compiled, define, numpy_softmax, randn, soft
 
 import fuser
 from fuser.ir.sizes import known
-from fuser.scheduling import cpu_tuning
+from fuser.scheduling.cpu import tuning
 
 SHAPES = [
     *[(0, 5), (5, 0), (2, 2), (9, 3), (16, 4), (17, 5), (33, 24), (31, 25), (65, 49)],
@@ -232,7 +232,7 @@ def test_results_large_enough_to_stream_are_right(name):
     program, reference = PROGRAMS[name]
     # An odd width leaves some rows aligned for streaming stores, and most not.
     x, y = randn(2100, 2049), randn(2100, 2049, seed=1)
-    assert x.nbytes > cpu_tuning.STREAMING_BYTES
+    assert x.nbytes > tuning.STREAMING_BYTES
     results = define(program, x, y).execute([x, y])
     expected = reference(x.astype("f8"), y.astype("f8"))
     expected = expected if isinstance(expected, tuple) else (expected,)
@@ -243,7 +243,7 @@ def test_results_large_enough_to_stream_are_right(name):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
 def test_a_search_finds_the_first_of_equals_in_any_block(dtype, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu_tuning, "SEARCH_BLOCK", 64)
+    monkeypatch.setattr(tuning, "SEARCH_BLOCK", 64)
     worst, best = (-(2**31), 7) if dtype is np.int32 else (-np.inf, np.nan)
     fd = define(lambda ops, x: ops.argmax(x, [1]), np.zeros((2, 2), dtype))
     for width in (5, 31, 200):
@@ -325,3 +325,13 @@ def test_lanes_pass_over_axes_that_are_known_to_be_short():
         (schedule,) = kernel.schedules
         assert "tile" in schedule.outer.labels.values()
         assert known(schedule.outer.loops()[-2].axis.extent) in (2, 4)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_search_beside_a_sum_counts_from_the_start_of_its_axis(dim):
+    fd = define(lambda ops, x: (ops.sum(x, [dim]), ops.argmax(x, [dim])), randn(2, 2))
+    for shape in [(100, 20), (1000, 3), (20, 3000)]:
+        x = randn(*shape)
+        total, position = fd.execute([x])
+        assert_close(total, x.sum(dim, "f8"))
+        np.testing.assert_array_equal(position, x.argmax(dim))

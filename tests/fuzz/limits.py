@@ -4,11 +4,12 @@ import contextlib
 from unittest import mock
 
 from fuser.lowering import index_width
-from fuser.scheduling import cpu_tuning, gpu
+from fuser.scheduling import gpu
+from fuser.scheduling.cpu import tuning
 from fuser.segmentation import groups
 
 _LOW = {
-    cpu_tuning: {
+    tuning: {
         "STREAMING_BYTES": 64,
         "TASK_ELEMENTS": 256,
         "CHUNK_ELEMENTS": 64,

@@ -8,6 +8,7 @@ typedef union fuser_argument { void *pointer; int64_t integer; double real; } fu
 typedef float f32x8 __attribute__((vector_size(32), aligned(4)));
 typedef int32_t mask8 __attribute__((vector_size(32), aligned(4)));
 typedef int32_t i32x8 __attribute__((vector_size(32), aligned(4)));
+typedef float f32x4 __attribute__((vector_size(16), aligned(4)));
 typedef long long llongx4 __attribute__((vector_size(32)));
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) {
@@ -88,6 +89,71 @@ INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
     }
 }
 
+// tile[i * pitch + j] = p[i + j * stride], for i < 4 and j < 8.
+INLINE void load_block_f32(float *tile, int64_t pitch, const float *p, int64_t stride) {
+    f32x8 v[4], mixed[4];
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) {
+        const f32x4 left = *(const f32x4 *)(p + k * stride);
+        const f32x4 right = *(const f32x4 *)(p + (k + 4) * stride);
+        v[k] = __builtin_shufflevector(left, right, 0, 1, 2, 3, 4, 5, 6, 7);
+    }
+#pragma GCC unroll 2
+    for (int round = 0; round < 2; round++) {
+#pragma GCC unroll 2
+        for (int k = 0; k < 2; k++) {
+            const f32x8 a = v[k], b = v[k + 2];
+            mixed[2 * k] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+            mixed[2 * k + 1] = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+        }
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++) v[k] = mixed[k];
+    }
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; k++) *(f32x8 *)(tile + k * pitch) = v[k];
+}
+
+// tile[i * pitch + j] = p[i + j * stride], for i < rows and j < columns.
+static void load_transposed_f32(
+    float *tile, int64_t pitch, const float *p, int64_t stride, int64_t rows,
+    int64_t columns) {
+    int64_t j = 0;
+    if (rows > 4) {
+        for (; j + 8 <= columns; j += 8) {
+            for (int64_t top = 0; top < rows; top += 4) {
+                const int64_t i = top + 4 <= rows ? top : rows - 4;  // The last block overlaps.
+                load_block_f32(tile + i * pitch + j, pitch, p + i + j * stride, stride);
+            }
+        }
+    } else if (rows == 4 || (rows == stride && rows > 0)) {
+        // A short column runs into the next ones, so the last few are left out.
+        const int64_t safe = columns - 3 / rows;
+        for (; j + 8 <= safe; j += 8) {
+            load_block_f32(tile + j, pitch, p + j * stride, stride);
+        }
+    }
+    for (; j < columns; j++) {
+        for (int64_t i = 0; i < rows; i++) tile[i * pitch + j] = p[i + j * stride];
+    }
+}
+
+INLINE f32x8 swap1_f32x8(f32x8 x) {
+    return __builtin_shufflevector(x, x, 1, 0, 3, 2, 5, 4, 7, 6);
+}
+
+// The sum of the lanes, taken in pairs.
+INLINE float sum_of_lanes_f32x8(f32x8 x) {
+    const f32x8 v0 = x + swap4_f32x8(x);
+    const f32x8 v1 = v0 + swap2_f32x8(v0);
+    return (v1 + swap1_f32x8(v1))[0];
+}
+
+// What rounding takes from `part` in `total + part`; 0 if that is not finite.
+INLINE float lost_in_sum_f32(float total, float part) {
+    const float v0 = part - (total + part - total);
+    return v0 - v0 == 0.0f ? v0 : 0.0f;
+}
+
 INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     if (stream && (uintptr_t)p % 32 == 0) {
 #ifdef __clang__
@@ -100,7 +166,7 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     }
 }
 
-// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096).
+// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096) and 7 < T0.size[1].
 static int32_t chunks_tasks(
     const float *restrict T0, float *restrict T1_partial, int64_t i0, int64_t i1,
     int64_t chunk_size, int64_t begin, int64_t end, char *restrict scratch) {
@@ -175,6 +241,58 @@ static int32_t chunks_tasks(
 
 int32_t chunks(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
     return chunks_tasks(
+        arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
+        arguments[3].integer, arguments[4].integer, begin, end, scratch);
+}
+
+// Runs if not (T0.size[0] <= 16 or T0.size[0] * T0.size[1] <= 4096) and T0.size[1] <= 7.
+static int32_t short_rows_tasks(
+    const float *restrict T0, float *restrict T1_partial, int64_t i0, int64_t i1,
+    int64_t chunk_size, int64_t begin, int64_t end, char *restrict scratch) {
+    float *const T1_acc = (float *)scratch;
+    float *const T0_tile = (float *)(scratch + ceil_div(i1 * 8 + 8, 16) * 64);
+    const mask8 mask = (i32x8){0, 1, 2, 3, 4, 5, 6, 7} == 0;
+    for (int64_t chunk = begin; chunk < end; chunk++) {
+        for (int64_t i = 0; i < i1; i++) {
+            store_f32x8(&T1_acc[i * 8], splat_f32x8(0.0f));  // test_goldens.py:29
+        }
+        const int64_t chunk_start = chunk * chunk_size;
+        const int64_t chunk_stop = min_i64(chunk_size + chunk_start, i0);
+        const int64_t offset = chunk * i1;
+        for (int64_t block = chunk_start; block < chunk_stop; block += 256) {
+            const int64_t corner = block * i1;
+            const int64_t next_block = block + 256;
+            const int64_t i_stop = min_i64(next_block, chunk_stop);
+            const int64_t width = i_stop - block;
+            load_transposed_f32(T0_tile, 272, &T0[corner], i1, i1, width);
+            for (int64_t i = block; i < i_stop; i += 8) {
+                const int64_t count = min_i64(i_stop - i, 8);
+                const mask8 in_range = first_of_8(count);
+                for (int64_t j = 0; j < i1; j++) {
+                    const int64_t offset_1 = j * 8;
+                    const f32x8 t0 = load_f32x8(&T0_tile[j * 272 - block + i]);
+                    const f32x8 v0 = select_f32x8(in_range, t0, splat_f32x8(0.0f));
+                    store_f32x8(&T1_acc[offset_1], load_f32x8(&T1_acc[offset_1]) + v0);
+                }
+            }
+            const bool is_first = block == chunk_start;
+            for (int64_t i = 0; i < i1; i++) {
+                const int64_t offset_1 = offset + i;
+                const float t1 = is_first ? 0.0f : T1_partial[offset_1];
+                const int64_t offset_2 = i * 8;
+                const float v0 = sum_of_lanes_f32x8(load_f32x8(&T1_acc[offset_2]));
+                const float v1 = lost_in_sum_f32(t1, v0);
+                const f32x8 v2 = select_f32x8(mask, splat_f32x8(v1), splat_f32x8(0.0f));
+                T1_partial[offset_1] = t1 + v0;
+                store_f32x8(&T1_acc[offset_2], v2);
+            }
+        }
+    }
+    return 0;
+}
+
+int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
+    return short_rows_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
         arguments[3].integer, arguments[4].integer, begin, end, scratch);
 }

@@ -10,7 +10,7 @@ from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import FALSE, ONE, TRUE, Constant, Scalar, ScalarOp, apply, integer, walk
 from fuser.ir.sizes import ceil_div
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import opposite
+from fuser.scheduling.choices import only_if, opposite
 from fuser.scheduling.schedule import Role, Schedule, reducer_of
 from fuser.segmentation.segments import Segment
 
@@ -36,11 +36,7 @@ def variants(condition: Scalar, then: list[Schedule], otherwise: list[Schedule])
     condition = folded(condition)
     if condition is TRUE or condition is FALSE:
         return then if condition is TRUE else otherwise
-    for schedule in then:
-        schedule.when = condition
-    for schedule in otherwise:
-        schedule.when = opposite(condition)
-    return then + otherwise
+    return only_if(condition, then) + only_if(opposite(condition), otherwise)
 
 
 def lanes_for(segment: Segment) -> int:

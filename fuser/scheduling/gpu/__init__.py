@@ -21,7 +21,7 @@ from fuser.scheduling.choices import (
     make_tasks,
     transposed_axis,
 )
-from fuser.scheduling.gpu_shapes import (
+from fuser.scheduling.gpu.shapes import (
     BLOCK,
     LINE_THREADS,
     WARP,

@@ -1,0 +1,27 @@
+"""Map a segment's nests to a CPU's threads and vector lanes."""
+
+from __future__ import annotations
+
+from fuser.scheduling.cpu import columns, elements, rows
+from fuser.scheduling.cpu.mapper import Mapper
+from fuser.scheduling.schedule import Schedule
+from fuser.segmentation.groups import Kind
+from fuser.segmentation.segments import Segment
+from fuser.segmentation.storage import Storage
+from fuser.targets import Cpu
+
+
+def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Schedule]:
+    """The launches of a segment, in order. Each runs if its `when` holds."""
+    mapper, group = Mapper(segment, storage, cpu), segment.group
+    lead = next(iter(group.outer))
+    match group.kind:
+        case Kind.POINTWISE:
+            return elements.pointwise(mapper)
+        case Kind.SCATTER:
+            return elements.scatter(mapper)
+        case Kind.COLUMNS:
+            return columns.columns(mapper) if group.rank else rows.in_chunks(mapper)
+        case Kind.SCAN if lead.order[-1] in group.outer[lead]:
+            return [columns.down_columns(mapper, mapper.plan("columns")[0])]
+    return rows.with_columns(mapper) if group.finishers else rows.rows(mapper)
