@@ -42,17 +42,17 @@ from fuser.ops.table import OPS, Rule
 MAX_RANK = 32
 MAX_OPS = 100_000
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _BOOL_RULES = (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL)
 _COMPLEX = {DataType.Float: DataType.ComplexFloat, DataType.Double: DataType.ComplexDouble}
 # Ops whose result is not negative if no operand is.
 _KEEP_SIGN = ("minimum", "maximum", "div", "floor_divide", "ceildiv", "mod", "remainder")
 
 
-def user_line() -> SourceLine:
-    """The innermost line on the stack that is not fuser's own."""
+def user_line(skipped: tuple[str, ...] = (PACKAGE,)) -> SourceLine:
+    """The innermost line on the stack that is in none of these folders."""
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(skipped) and frame.f_back is not None:
         frame = frame.f_back
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 

@@ -14,7 +14,7 @@ from fuser.ir.scalars import ONE, Scalar
 
 
 class Editor(Builder):
-    """Its nodes have unused names and no symbolic axes. Set `line` before each edit."""
+    """Its nodes have unused names, and no new symbolic axes. Set `line` before each edit."""
 
     def __init__(self, fusion: Fusion) -> None:
         super().__init__()

@@ -167,6 +167,15 @@ class TensorView:
     def producers(self) -> list[TensorView]:
         return [operand for operand in self.operands if isinstance(operand, TensorView)]
 
+    @property
+    def site(self) -> object:
+        """What the results of one call have in common. Any other tensor is its own."""
+        op = self.op
+        if not isinstance(op, Call):
+            return self
+        # The text tells 1 from True, and 0.0 from -0.0.
+        return op.name, repr(op.attributes), op.results, self.operands
+
     def paired_axes(self) -> Iterator[tuple[int, IterDomain, IterDomain]]:
         """Yield (operand number, its axis, root axis) wherever the op lines the two up."""
         op = self.op

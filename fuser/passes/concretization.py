@@ -15,12 +15,13 @@ from dataclasses import replace
 
 from fuser.analysis.prover import Prover, is_op
 from fuser.arguments import Argument
-from fuser.errors import SourceLine
-from fuser.ir.domains import AxisKind, Domain, IterDomain
+from fuser.ir import views
+from fuser.ir.domains import AxisKind, IterDomain
+from fuser.ir.editor import Editor
 from fuser.ir.evaluate_scalars import evaluator
-from fuser.ir.nodes import Check, Expand, Fusion, Gather, Guard, Pointwise, TensorView, View
+from fuser.ir.nodes import Check, Expand, Fusion, Gather, Guard, Pointwise, TensorView
 from fuser.ir.printer import op_name
-from fuser.ir.rewrite import axes_of, map_domain, rewrite, unused_names
+from fuser.ir.rewrite import axes_of, map_domain, rewrite
 from fuser.ir.scalars import ONE, Scalar, apply, operands_of, rewriter
 from fuser.ir.sizes import is_placeholder_test
 from fuser.passes.overflow import forbid_overflow
@@ -46,7 +47,7 @@ class _Concretizer:
         # It assumes nothing, because guards are evaluated before checks.
         self.prover = Prover()
         self._evaluate = evaluator(arguments)
-        self._tensor_names, self._axis_names = unused_names(fusion)
+        self._editor = Editor(fusion)
         self._reasons: dict[Scalar, str | None] = {}
 
     def guards(self) -> list[Guard]:
@@ -87,7 +88,7 @@ class _Concretizer:
     def stretch_operands(self, tensor: TensorView) -> TensorView:
         if not isinstance(tensor.op, Pointwise | Expand | Gather):
             return tensor
-        stretched: dict[int, list[IterDomain]] = {}
+        stretched: dict[int, list[int]] = {}
         for number, theirs, ours in tensor.paired_axes():
             if theirs.kind is AxisKind.SYMBOLIC and theirs.extent is not ours.extent:
                 subject = (
@@ -95,37 +96,16 @@ class _Concretizer:
                     f"in {op_name(tensor)} at {tensor.where},"
                 )
                 if self._stretches(theirs.extent, ours.extent, subject):
-                    stretched.setdefault(number, []).append(theirs)
+                    stretched.setdefault(number, []).append(tensor.root.index(ours))
         if not stretched:
             return tensor
         operands = list(tensor.operands)
-        for number, axes in stretched.items():
+        self._editor.line = tensor.where
+        for number, dims in stretched.items():
             operand = operands[number]
             assert isinstance(operand, TensorView)
-            operands[number] = self._as_broadcast(operand, axes, tensor.where)
+            operands[number] = views.as_broadcast(self._editor, operand, dims, op_name(tensor))
         return replace(tensor, operands=tuple(operands))
-
-    def _as_broadcast(
-        self, tensor: TensorView, axes: list[IterDomain], where: SourceLine
-    ) -> TensorView:
-        def like(axis: IterDomain) -> IterDomain:
-            return replace(axis, name=next(self._axis_names))
-
-        def view(name: str, source: TensorView, domain: Domain) -> TensorView:
-            number = next(self._tensor_names)
-            return TensorView(number, source.dtype, domain, View(name), (source,), where)
-
-        root = {axis: like(axis) for axis in tensor.logical}
-        kept = [axis for axis in tensor.logical if axis not in axes]
-        domain = Domain(tuple(root.values()), (), tuple(root[axis] for axis in kept))
-        squeezed = view("squeeze", tensor, domain)
-
-        root = {axis: like(axis) for axis in kept}
-        logical = tuple(
-            root.get(axis) or IterDomain(next(self._axis_names), ONE, AxisKind.BROADCAST)
-            for axis in tensor.logical
-        )
-        return view("broadcast", squeezed, Domain(tuple(root.values()), (), logical))
 
 
 def _without_symbolic_axes(tensor: TensorView) -> TensorView:

@@ -82,7 +82,7 @@ class _Plan:
                 for producer in tensor.producers:
                     if producer in self._computed or is_view(producer):
                         regions.union(producer, tensor)
-            for producer in dict.fromkeys(tensor.producers):
+            for producer in dict.fromkeys(tensor.producers if tensor in self._computed else ()):
                 self._readers[producer].append(tensor)
 
         reducing = {regions[tensor] for tensor in tensors if isinstance(tensor.op, Reduce)}
@@ -173,8 +173,11 @@ def _splits(coarse: TensorView, fine: TensorView) -> bool:
 
 
 def _pairs(producer: TensorView, reader: TensorView) -> dict[IterDomain, IterDomain]:
-    paired = reader.paired_axes()
-    return {theirs: ours for n, theirs, ours in paired if reader.operands[n] is producer}
+    """Unlike `paired_axes`, this looks at one piece of a long cat and not at all of them."""
+    pairs = dict(zip(producer.logical, reader.root, strict=True))
+    if isinstance(reader.op, Cat):
+        del pairs[producer.logical[reader.op.dim]]
+    return pairs
 
 
 def _carried(runs: list[_Run], pairs: Mapping[IterDomain, IterDomain]) -> list[_Run]:

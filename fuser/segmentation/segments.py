@@ -150,9 +150,7 @@ def _nodes(anchors: Mapping[TensorView, Anchor]) -> dict[Anchor, _Node]:
         node = _Node(alone(anchor), position)
         if isinstance(op := anchor.tensor.op, Call):
             # The results of one call are one step.
-            # The text tells 1 from True, and 0.0 from -0.0.
-            site = (op.name, repr(op.attributes), op.results, anchor.tensor.operands)
-            shared = calls.setdefault(site, node)
+            shared = calls.setdefault(anchor.tensor.site, node)
             if all(other.tensor.op != op for other in shared.group.outer):
                 shared.group.outer[anchor] = anchor.order
                 node = shared

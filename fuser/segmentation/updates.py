@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from fuser.analysis.layout import Layout, dense_order, is_view, view_chain
-from fuser.ir.domains import Domain, IterDomain
-from fuser.ir.nodes import Call, Fusion, Gather, Guard, Input, Pointwise, Scatter, TensorView
-from fuser.ir.rewrite import rewrite, unused_names
+from fuser.ir.editor import Editor
+from fuser.ir.nodes import Call, Fusion, Gather, Guard, Input, Scatter, TensorView
+from fuser.ir.rewrite import rewrite
 from fuser.segmentation.overlaps import Evaluate, may_overlap
 from fuser.segmentation.storage import Storage
 
@@ -49,14 +49,6 @@ def place_updates(
     return fusion, storage, guards
 
 
-def _site(tensor: TensorView) -> object:
-    """What the results of one call have in common."""
-    op = tensor.op
-    if not isinstance(op, Call):
-        return tensor
-    return op.name, repr(op.attributes), op.results, tensor.operands
-
-
 def _updated_by(tensor: TensorView) -> TensorView | None:
     op = tensor.op
     if not isinstance(op, Call) or op.index not in dict(op.aliases):
@@ -71,8 +63,8 @@ def _calls(fusion: Fusion) -> dict[int, object]:
     repeats: Counter[object] = Counter()
     steps: dict[int, object] = {}
     for tensor in fusion.tensors():
-        place = _site(tensor), getattr(tensor.op, "index", 0)
-        steps[tensor.name] = _site(tensor), repeats[place]
+        place = tensor.site, getattr(tensor.op, "index", 0)
+        steps[tensor.name] = tensor.site, repeats[place]
         repeats[place] += 1
     return steps
 
@@ -120,7 +112,7 @@ def _direct_arguments(
 
 
 def _with_copies(fusion: Fusion, is_private: Callable[[TensorView], bool]) -> Fusion:
-    tensor_names, axis_names = unused_names(fusion)
+    b = Editor(fusion)
     steps = _calls(fusion)
     copies: dict[object, TensorView] = {}
 
@@ -132,9 +124,8 @@ def _with_copies(fusion: Fusion, is_private: Callable[[TensorView], bool]) -> Fu
             x = operands[number]
             assert isinstance(x, TensorView)
             if not is_private(x):
-                axes = tuple(IterDomain(next(axis_names), a.extent, a.kind) for a in x.logical)
-                domain, name = Domain(axes, (), axes), next(tensor_names)
-                copy = TensorView(name, x.dtype, domain, Pointwise("set"), (x,), tensor.where)
+                b.line = tensor.where
+                copy = b.pointwise("set", x)
                 operands[number] = copies.setdefault((steps[tensor.name], number), copy)
         return replace(tensor, operands=tuple(operands))
 

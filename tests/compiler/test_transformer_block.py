@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 from compiling import assert_close, compiled, define, randn, softmax
 
@@ -35,7 +34,7 @@ def dense(ops, x, weight):
 
 
 def attend(ops, qkv):
-    batch, length, width = qkv.shape()
+    batch, length, _ = qkv.shape()
     heads = ops.reshape(qkv, [batch, length, 3, HEADS, -1])
     q, k, v = (ops.permute(heads[:, :, n], [0, 2, 1, 3]) for n in range(3))
     scale = ops.rsqrt(ops.cast(q.size(3), fuser.DataType.Float))

@@ -138,7 +138,8 @@ y = np.zeros((n, 4)); y[0] = v; y[1, 1:] = y[0, :-1]; x[:2] = y
 y = np.array([0.0, 1]); y[0] = s; v[:2] = y | y = x.T.reshape(-1); v[0] = y[1]
 np.copyto(x, 0, where=x < 0) | a, b = np.split(v, 2); a -= b
 x[x > 0] = x[x > 0] ** -1.5 | m = x < 0; x[m] += f[m] * 2 | x[k > 0, 1:] *= v[1:]
-y = x[x > 0].copy(); m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y) | x[k < 1, 0] = np.sum(x[k < 1], 1)
+y = x[x > 0].copy(); m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y)
+x[k < 1, 0] = np.sum(x[k < 1], 1)
 m = np.arange(len(v)) > 0; v[m] = v[m][::-1] | y = float(v[0]); y += 1; f *= y
 """
 

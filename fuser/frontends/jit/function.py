@@ -18,7 +18,7 @@ from fuser.runtime._native import Dispatcher
 if TYPE_CHECKING:
     from fuser.executable import Executable
     from fuser.frontends.jit.outside import History
-    from fuser.frontends.jit.tracing import Traced
+    from fuser.frontends.jit.tracing import TracedCall
 
 _PICKLE_FORMAT = 1
 _REMEMBERED_TRACES = 64
@@ -57,7 +57,7 @@ class Jitted(Dispatcher):
             "Pass that value as an argument."
         )
 
-    def _trace(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Traced:
+    def _trace(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> TracedCall:
         # Not imported with `fuser`, for the sake of those who use only the DSL.
         with locks.no_fork:
             from fuser.frontends.jit.outside import History

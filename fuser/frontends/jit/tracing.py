@@ -28,7 +28,7 @@ from fuser.frontends.jit.trace import Trace, refuse, tracing
 from fuser.runtime._native import Script
 
 
-class Traced(NamedTuple):
+class TracedCall(NamedTuple):
     script: Script
     executable: Executable
     # The fusion's inputs in the call that was traced.
@@ -37,7 +37,7 @@ class Traced(NamedTuple):
 
 def trace_call(
     function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], history: History
-) -> Traced:
+) -> TracedCall:
     for merged in (False, True):
         with contextlib.suppress(SharedMemory):
             with contextlib.suppress(NeedsPositions):
@@ -56,7 +56,7 @@ def _trace(
     history: History,
     merged: bool,
     finds_positions: bool,
-) -> Traced:
+) -> TracedCall:
     values = [*args, *keywords.values()]
     trace = Trace(Writer(len(values), tuple(keywords)))
     trace.finds_positions = finds_positions
@@ -75,4 +75,4 @@ def _trace(
         if trace.refusal:
             raise trace.refusal
         script, executable = finish(trace, outside, returned)
-    return Traced(script, executable, trace.values)
+    return TracedCall(script, executable, trace.values)
