@@ -81,11 +81,13 @@ class NestLowering:
         lanes = max(point.lanes, self._own_lanes)
         unroll = max((axis.unroll for axis in self._axes), default=1)
         blocks = self._nest.block_loops
+        reduced = self._sinks(*_IN_REGISTERS)
+        searches = [s for s in reduced if self._nest.in_order and reducer_of(s.tensor).positional]
         accumulators = {
             sink: Search(sink.tensor, point, lanes, unroll)
-            if self._nest.in_order and reducer_of(sink.tensor).positional
+            if sink in searches
             else Accumulator(sink.tensor, lanes, unroll, blocked=blocks > 0)
-            for sink in self._sinks(*_IN_REGISTERS)
+            for sink in reduced
         }
         threaded = self._threads is not None
         scanners = {
@@ -114,11 +116,7 @@ class NestLowering:
             body = self._loops.open(self._axes[blocks:], point, turn)
             ends = [s for each in accumulators.values() for s in each.end_block()]
             ends += [s for each in scanners.values() if blocks for s in each.end_block()]
-            if (
-                blocks == 1
-                and ends
-                and not any(isinstance(a, Search) for a in accumulators.values())
-            ):
+            if blocks == 1 and ends and not searches:
                 # Most rows are one block, and a result takes in what its last block leaves.
                 ends = [If(point.has_next_turn, tuple(ends))]
             return body + ends

@@ -15,9 +15,10 @@ from fuser.kernel.expressions import Const, Expr, Prim, Symbol
 from fuser.kernel.primitives import add, const, le, lt, mul, prim, sub
 from fuser.kernel.statements import Break, If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX
-from fuser.lowering.loops import Loops, Opened, end_of_run
+from fuser.lowering.loops import Loops, Opened
 from fuser.lowering.points import Runs, Vector
 from fuser.lowering.staging import SharedStaging
+from fuser.lowering.vector_loops import end_of_run
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 from fuser.scheduling.schedule import Schedule
 
