@@ -97,6 +97,19 @@ def test_iterations_of_a_long_loop_share_kernels(function, arrays):
     assert compilations() - before <= 8
 
 
+def test_a_while_loop_needs_no_kernel_for_each_stretch_of_it():
+    def function(x, steps):
+        state, t, row = x[0], 0.0, 0
+        while row < steps:
+            state = 0.5 * np.abs(state - t) + x[row]
+            t, row = t + 0.25, row + 1
+        return state
+
+    before = compilations()
+    check(function, random(1000, 5), 1000)
+    assert compilations() - before <= 10
+
+
 def test_a_body_called_with_a_changing_index_compiles_once():
     def body(a, i):
         a[i, 1:] += a[i - 1, :-1] * i

@@ -38,6 +38,8 @@ class Memory:
         self._trace = current()
         self._base, self.origin = tensor, origin
         self._patches: dict[Window, TensorView] = {}
+        # For each axis on which every patch has a constant position, those positions.
+        self._patched: dict[int, set[int]] = {}
         self._reads: dict[Window, TensorView] = {}
         # Every write that is still visible, oldest first.
         self.written: dict[Window, TensorView] = {}
@@ -62,7 +64,9 @@ class Memory:
         self.last_use = self._trace.tick()
 
     def _find(self, window: Window) -> TensorView:
-        for patch, value in reversed(self._patches.items()):
+        patched, constants = self._patched, _constants(window)
+        is_clear = any(dim in patched and at not in patched[dim] for dim, at in constants.items())
+        for patch, value in () if is_clear else reversed(self._patches.items()):
             if window[: len(patch)] == patch:
                 return windows.read(self._trace, value, window[len(patch) :])
             if not windows.are_apart(window, patch):
@@ -94,6 +98,11 @@ class Memory:
         if not window:
             self._base, self._patches, self.written = value, {}, {(): value}
             return
+        constants = _constants(window)
+        patched = self._patched if self._patches else {dim: set() for dim in constants}
+        self._patched = {dim: rows for dim, rows in patched.items() if dim in constants}
+        for dim, rows in self._patched.items():
+            rows.add(constants[dim])
         for log in (self._patches, self.written):
             log.pop(window, None)
             log[window] = value
@@ -110,7 +119,7 @@ class Memory:
 
         def stored(tensor: TensorView) -> TensorView:
             is_free = isinstance(tensor.op, nodes.Input | nodes.Call) or not tensor.producers
-            if is_free or tensor.name < since or tensor.op == nodes.Pointwise("segment_set"):
+            if is_free or tensor.name < since or tensor.op == nodes.BARRIER:
                 return tensor
             return self._trace.b.pointwise("segment_set", tensor)
 
@@ -125,6 +134,13 @@ class Memory:
 
 
 Patch = tuple[Window, TensorView]
+
+
+def _constants(window: Window) -> dict[int, int]:
+    """The axes at which the window has a constant position, counted from the start."""
+    if not window or not isinstance(step := window[0], Subscript):
+        return {}
+    return {dim: at for dim, (_, at) in step.positions.items() if at is not None and at >= 0}
 
 
 def _row_of(window: Window) -> tuple[int, int] | None:

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuser.frontends.jit import arrays
 from fuser.frontends.jit.arrays import Array, as_array
-from fuser.frontends.jit.numbers import Number, as_size, example, is_number
+from fuser.frontends.jit.numbers import Counter, Number, as_size, example, is_number
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.selections import ADVICE, Selection
 from fuser.frontends.jit.trace import current, refuse
@@ -67,16 +67,17 @@ def _range(bounds: slice) -> Range:
     return Range(None if start is ZERO and step is ONE else start, stop, step)
 
 
+def _position(index: Any) -> Position:
+    if type(index) is Number:
+        return Position(as_size(index), None)
+    varies = type(index) is not Counter and 0 <= index < 2**63 and current().may_vary(int(index))
+    return Position(as_size(Counter(index) if varies else index), int(index))
+
+
 def _basic(x: Array, entries: list[Any]) -> Array:
     entries = [entry for entry in entries if entry is not ...]
     step = Subscript(
-        tuple(
-            _range(e)
-            if type(e) is slice
-            else Position(as_size(e), None if type(e) is Number else int(e))
-            for e in entries
-            if e is not None
-        )
+        tuple(_range(e) if type(e) is slice else _position(e) for e in entries if e is not None)
     )
     kept = [dim for dim, entry in enumerate(step.entries) if isinstance(entry, Range)]
     if step.ranges or step.positions:

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import operator
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,13 +14,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-import fuser
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, SourceLine
 from fuser.frontends.jit.script import Action, Slot, Test, Writer
 from fuser.graphs import postorder
-from fuser.ir import evaluate_scalars, nodes, reference, scalars
+from fuser.ir import builder, evaluate_scalars, nodes, reference, scalars
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import Fusion, Result, TensorView
 from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size
@@ -35,14 +33,15 @@ MAX_OPS = 100_000
 MAX_SCRIPT_LINES = 200_000
 # Iterations with fewer ops fuse in groups.
 MIN_OPS_BETWEEN_CUTS = 24
+# A `while` loop or a loop over a list goes unseen. A trace this long is taken to be in one, and a
+# line that is reached this much later to be in another iteration.
+MAX_OPS_WITHOUT_LOOP = 512
+MAX_OPS_ON_A_LINE = 64
 
 NumPyArray = np.ndarray[Any, np.dtype[Any]]
 
 _SITE = os.path.dirname(os.path.dirname(np.__file__))
-_LIBRARIES = tuple(
-    folder + os.sep
-    for folder in (os.path.dirname(fuser.__file__), f"{_SITE}/numpy", f"{_SITE}/scipy")
-)
+_LIBRARIES = (builder.PACKAGE, *(os.path.join(_SITE, name, "") for name in ("numpy", "scipy")))
 _DTYPES = {dtype.value: dtype for dtype in DataType}
 _HOST_ARITHMETIC: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -54,10 +53,7 @@ _HOST_ARITHMETIC: dict[str, Callable[..., int]] = {
 
 
 def user_line() -> SourceLine:
-    frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
-        frame = frame.f_back
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+    return builder.user_line(_LIBRARIES)
 
 
 def refuse(message: str, where: SourceLine | None = None) -> NoReturn:
@@ -129,10 +125,10 @@ class Trace:
         self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
         self._host: dict[Scalar, Slot] = {}
         self._views: dict[tuple[TensorView, Step], TensorView] = {}
-        # Counts the iterations of long loops. For each line in them: the iteration that first
-        # reached it, and the numbers that it used then.
+        # Counts the iterations of long loops. For each line in them: the iteration and the count of
+        # tensors when it was first reached, and the numbers that it used then.
         self._iteration = 0
-        self._numbers: dict[SourceLine, tuple[int, set[float]]] = {}
+        self._numbers: dict[SourceLine, tuple[int, int, set[float]]] = {}
 
     def fusion(self) -> Fusion:
         fusion = self.b.finish()
@@ -148,14 +144,16 @@ class Trace:
     def may_vary(self, number: float) -> bool:
         """Whether a long loop may have another number here in each iteration.
 
-        Whole numbers and halves may be exponents, which fold, so they count once they change.
+        Whole numbers and halves may be exponents, which fold, so they count only once they change.
         """
-        if not self.loops:
+        count = self.b.tensor_count
+        if not self.loops and count < MAX_OPS_WITHOUT_LOOP:
             return False
-        if number * 2 % 1:
+        if self.loops and number * 2 % 1:
             return True
-        first, numbers = self._numbers.setdefault(user_line(), (self._iteration, set()))
-        if first == self._iteration:
+        fresh: tuple[int, int, set[float]] = (self._iteration, count, set())
+        first, then, numbers = self._numbers.setdefault(user_line(), fresh)
+        if first == self._iteration and (self.loops or count < then + MAX_OPS_ON_A_LINE):
             numbers.add(number)
         return number not in numbers
 
