@@ -58,7 +58,7 @@ def pipeline_runs(monkeypatch, cold_cache):
         ([1.5, 1], "Argument 0 is the float 1.5, but LINE"),
         (["x", 1], "Argument 0 is of type str, but LINE"),
         ([[[1.0]], 1], "Argument 0 is of type list, but LINE"),
-        ([X, X], "Argument 1 is a tensor of dtype float32 and rank 1, but the fusion takes a"),
+        ([X, X], "Argument 1 is a tensor of dtype float32 and rank 1, but LINE defines it"),
         ([X, 1j], "Argument 1 is the complex 1j"),
     ],
 )
