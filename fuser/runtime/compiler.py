@@ -28,8 +28,7 @@ _DECLARE_STATIC = (
 
 def compile_library(source: Source, toolchain: Toolchain, processes: int = 1) -> bytes:
     """Give the contents of a shared library, made by at most this many compilers side by side."""
-    # Generated code needs nothing of the C library's headers, which take a while to read.
-    compiler = [*toolchain.command, *([] if source.custom_op else ["-ffreestanding"])]
+    compiler = [*toolchain.command, *([] if source.custom_op else toolchain.generated_flags)]
     count = min(processes, len(source.functions))
     # This can fail where one command would not, as with clang's -Werror and a linker's flag.
     if count > 1 and isinstance(outcome := _run(_units(source, count), compiler), bytes):

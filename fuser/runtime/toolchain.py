@@ -15,6 +15,12 @@ COMMON_FLAGS = (
     *("-O2", "-fwrapv", "-ffp-contract=off"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
+# These passes take a fifth of gcc's time, and find nothing in code that is vectorized already.
+_IDLE_GCC_PASSES = (
+    "tree-vectorize schedule-insns2 tree-vrp expensive-optimizations ipa-cp ipa-sra ipa-icf "
+    "partial-inlining cse-follow-jumps rerun-cse-after-loop thread-jumps code-hoisting "
+    "tree-tail-merge crossjumping store-merging"
+)
 _AVX2 = "-mavx2 -mfma -mf16c -mbmi -mbmi2"
 _ISA_FLAGS = {
     "avx512": f"{_AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq",
@@ -53,6 +59,12 @@ class Toolchain:
     command: tuple[str, ...]
     # The path, size and date of each program in CC. Asking for a version would start a process.
     identity: tuple[tuple[str, int, int], ...]
+
+    @property
+    def generated_flags(self) -> list[str]:
+        """Further flags that save time on fuser's own code, which reads no C library's headers."""
+        is_gcc = any("gcc" in os.path.basename(path) for path, _, _ in self.identity)
+        return ["-ffreestanding", *(f"-fno-{name}" for name in _IDLE_GCC_PASSES.split() if is_gcc)]
 
 
 def find_toolchain() -> Toolchain:

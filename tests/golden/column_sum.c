@@ -91,26 +91,30 @@ INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
 
 // tile[i * pitch + j] = p[i + j * stride], for i < 4 and j < 8.
 INLINE void load_block_f32(float *tile, int64_t pitch, const float *p, int64_t stride) {
-    f32x8 v[4], mixed[4];
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; k++) {
-        const f32x4 left = *(const f32x4 *)(p + k * stride);
-        const f32x4 right = *(const f32x4 *)(p + (k + 4) * stride);
-        v[k] = __builtin_shufflevector(left, right, 0, 1, 2, 3, 4, 5, 6, 7);
-    }
-#pragma GCC unroll 2
-    for (int round = 0; round < 2; round++) {
-#pragma GCC unroll 2
-        for (int k = 0; k < 2; k++) {
-            const f32x8 a = v[k], b = v[k + 2];
-            mixed[2 * k] = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
-            mixed[2 * k + 1] = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
-        }
-#pragma GCC unroll 4
-        for (int k = 0; k < 4; k++) v[k] = mixed[k];
-    }
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; k++) *(f32x8 *)(tile + k * pitch) = v[k];
+    const f32x8 a0 = __builtin_shufflevector(
+        *(const f32x4 *)(p + 0 * stride), *(const f32x4 *)(p + 4 * stride),
+        0, 1, 2, 3, 4, 5, 6, 7);
+    const f32x8 a1 = __builtin_shufflevector(
+        *(const f32x4 *)(p + 1 * stride), *(const f32x4 *)(p + 5 * stride),
+        0, 1, 2, 3, 4, 5, 6, 7);
+    const f32x8 a2 = __builtin_shufflevector(
+        *(const f32x4 *)(p + 2 * stride), *(const f32x4 *)(p + 6 * stride),
+        0, 1, 2, 3, 4, 5, 6, 7);
+    const f32x8 a3 = __builtin_shufflevector(
+        *(const f32x4 *)(p + 3 * stride), *(const f32x4 *)(p + 7 * stride),
+        0, 1, 2, 3, 4, 5, 6, 7);
+    const f32x8 b0 = __builtin_shufflevector(a0, a2, 0, 8, 1, 9, 4, 12, 5, 13);
+    const f32x8 b1 = __builtin_shufflevector(a0, a2, 2, 10, 3, 11, 6, 14, 7, 15);
+    const f32x8 b2 = __builtin_shufflevector(a1, a3, 0, 8, 1, 9, 4, 12, 5, 13);
+    const f32x8 b3 = __builtin_shufflevector(a1, a3, 2, 10, 3, 11, 6, 14, 7, 15);
+    const f32x8 c0 = __builtin_shufflevector(b0, b2, 0, 8, 1, 9, 4, 12, 5, 13);
+    const f32x8 c1 = __builtin_shufflevector(b0, b2, 2, 10, 3, 11, 6, 14, 7, 15);
+    const f32x8 c2 = __builtin_shufflevector(b1, b3, 0, 8, 1, 9, 4, 12, 5, 13);
+    const f32x8 c3 = __builtin_shufflevector(b1, b3, 2, 10, 3, 11, 6, 14, 7, 15);
+    *(f32x8 *)(tile + 0 * pitch) = c0;
+    *(f32x8 *)(tile + 1 * pitch) = c1;
+    *(f32x8 *)(tile + 2 * pitch) = c2;
+    *(f32x8 *)(tile + 3 * pitch) = c3;
 }
 
 // tile[i * pitch + j] = p[i + j * stride], for i < rows and j < columns.

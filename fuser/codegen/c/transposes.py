@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from fuser.codegen.c.helpers import Helpers
 from fuser.codegen.c.memory import pointer
 from fuser.codegen.c.types import Types, integer, storage
@@ -63,7 +65,7 @@ def _block(dtype: DataType, side: int, width: int, stored: bool, types: Types) -
         stored=stored,
         side=side,
         squares=[listed(range(square, square + side)) for square in range(0, width, side)],
-        rounds=side.bit_length() - 1,
+        rounds=list(pairwise("abcde"[: side.bit_length()])),
         piece=types.name(lane, side),
         vector=types.name(lane, width),
         low=interleave(0),
