@@ -22,6 +22,8 @@ _MOST_WEIGHTS = 1 << 22
 # Weights that take turns through this much memory are out of the caches when they are read.
 _MOST_MEMORY = 1 << 27
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 25, 0.05
+# Between a model's products, a kernel that finishes one costs about this many copies of it here.
+_FINISH_COPIES = 4
 # Finishing a smaller result adds nothing to the fusion that reads it.
 _FREE_BYTES = 1 << 16
 # How many times faster a form must be than a simpler one.
@@ -142,5 +144,7 @@ def _seconds(form: Form, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | 
 
     y = form.multiply(op, x, w, bias)
     if form.finish and y.nbytes >= _FREE_BYTES:
-        op(torch.ops.aten.clone.default, y)  # stands for the fused ops: one pass over the result
+        start = time.perf_counter()
+        y.clone()
+        seconds += _FINISH_COPIES * (time.perf_counter() - start)
     return seconds
