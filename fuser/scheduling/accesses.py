@@ -115,7 +115,7 @@ class Accesses:
                 self._indices.append(self.address(Access(tensor, kept)))
             if sink.role is Role.COMBINE or (sink.role is Role.STORE and tensor in self._ready):
                 continue
-            if isinstance(tensor.op, Reduce) and sink.role is Role.STORE:
+            if isinstance(tensor.op, Reduce) and sink.role in (Role.STORE, Role.KEEP):
                 starts.append(Access(tensor, position))
                 continue
             starts += first_accesses(self._algebra, tensor, position, own)

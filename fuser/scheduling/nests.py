@@ -46,7 +46,7 @@ def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = T
         axes = dict(zip(group.beside.get(anchor) or group.outer[anchor], roots, strict=True))
         axes.update(zip(group.inner(anchor), nest.domain.root, strict=False))
         sink = Sink(role, anchor.tensor, tuple(axes.get(n) for n in range(len(anchor.space))))
-        if role is Role.STORE:
+        if role in (Role.STORE, Role.KEEP):
             logical = (sink.axes[anchor.axis_of(n)] for n in range(anchor.tensor.ndim))
             sink = replace(sink, axes=tuple(logical))
         nest.sinks.append(sink)

@@ -20,3 +20,12 @@ def test_an_expanded_copy_does_not_become_a_view_of_the_input():
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.expand(fd.ops.set(fd.define_tensor([1])), [9]))
     check(fd, [array("float32", (1,))])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sum_over_an_axis_of_one_can_be_kept_for_a_later_pass(axis):
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, 1, -1], True)
+        same = fd.ops.sum(fd.ops.exp(x), [1])
+        fd.add_output(same / fd.ops.sum(same, [axis], keepdim=True))
+    check(fd, [array("float32", (19, 1, 45))])
