@@ -4,26 +4,36 @@ from __future__ import annotations
 
 from collections import Counter
 
-from fuser.analysis.algebra import Algebra
-from fuser.analysis.indexing import Access, operand_accesses
+from fuser.analysis.algebra import ZERO, Algebra, Index, Var
+from fuser.analysis.indexing import is_unit, operand_accesses
 from fuser.ir.nodes import Expand, Pointwise, Reduce, TensorView, Value, View
 from fuser.ir.scalars import Constant, Scalar
+from fuser.ops.table import OPS
 
 # How many ops back a proof may look.
 _DEPTH = 6
 
 
-def is_nonpositive(algebra: Algebra, access: Access) -> bool:
-    """Whether a real element is at most 0, or NaN, whatever the inputs are."""
-    return _sign(access.tensor, _DEPTH) < 0 or _is_below_maximum(algebra, access)
+def takes_nonpositive(tensor: TensorView) -> bool:
+    """Whether its op has a shorter form for an operand that is at most 0, or NaN, and gets one.
+
+    The proof may lead through other kernels.
+    """
+    if not isinstance(tensor.op, Pointwise) or OPS[tensor.op.name].lower_nonpositive is None:
+        return False
+    return any(_sign(x, _DEPTH) < 0 or _is_below_maximum(x) for x in tensor.producers)
 
 
-def _is_below_maximum(algebra: Algebra, access: Access) -> bool:
+def _is_below_maximum(tensor: TensorView) -> bool:
     """Whether this is x minus a maximum that was taken over x, among others."""
-    tensor = access.tensor
     if tensor.op != Pointwise("sub") or len(tensor.producers) != 2:
         return False
-    element, top = operand_accesses(algebra, tensor, access.position)
+    algebra = Algebra()
+    anywhere = tuple(
+        ZERO if is_unit(axis) else Index.of(Var(algebra.extent(axis.extent)))
+        for axis in tensor.logical
+    )
+    element, top = operand_accesses(algebra, tensor, anywhere)
     while isinstance(top.tensor.op, View | Expand) and top.tensor.producers:
         (top,) = operand_accesses(algebra, top.tensor, top.position)
     if top.tensor.op != Reduce("max"):

@@ -15,7 +15,7 @@ from fuser.analysis.indexing import (
     replaced,
     row_major,
 )
-from fuser.analysis.signs import is_nonpositive
+from fuser.analysis.signs import takes_nonpositive
 from fuser.dtypes import DataType
 from fuser.ir.nodes import (
     Cat,
@@ -37,7 +37,6 @@ from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
 from fuser.lowering.staging import Staging
 from fuser.ops.lower import lower_op
-from fuser.ops.table import OPS
 from fuser.ops.values import Value, constant, from_parts, parts
 from fuser.scheduling.schedule import reducer_of
 from fuser.segmentation.storage import Location
@@ -188,8 +187,7 @@ class Values:
             return point.holds((condition,))
         if isinstance(op, Pointwise):
             dtypes = [operand.dtype for operand in tensor.operands]
-            shortens = OPS[op.name].lower_nonpositive is not None
-            nonpositive = shortens and any(is_nonpositive(point.algebra, a) for a in direct)
+            nonpositive = takes_nonpositive(tensor)
             return lower_op(op.name, values, dtypes, tensor.dtype, nonpositive=nonpositive)
         if isinstance(op, Pad):
             return choose(point.holds(direct[0].conditions), *values)

@@ -13,6 +13,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from fuser.analysis.signs import takes_nonpositive
 from fuser.errors import InternalError
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
@@ -68,6 +69,8 @@ class Outline:
                     op = type(node.op) if isinstance(node.op, Input | Call) else node.op
                     parts.append(self._describe((node.dtype, node.logical, op)))
                     continue
+                # All that a kernel takes from how its inputs were computed.
+                parts.append(takes_nonpositive(node))
             elif kind in _OF_ARGUMENTS and node.position >= 0:
                 parts.append(self._positions.setdefault(node.position, len(self._positions)))
             parts.append(self._fields(node))

@@ -110,6 +110,26 @@ def test_another_layout_is_no_repeat(other):
     assert side_by_side(add, add, X, X, X, other) == 0
 
 
+@pytest.mark.parametrize(
+    ("proven", "unproven"),
+    [
+        (lambda o, a, b: a - o.max(a), lambda o, a, b: a - o.max(b)),
+        (lambda o, a, b: a * a * -o.sum(o.abs(b)), lambda o, a, b: a * a * -o.sum(-b)),
+    ],
+)
+def test_a_proof_from_outside_a_kernel_does_not_pass_to_its_repeat(proven, unproven):
+    def program(ops, a, b, c, d):
+        return ops.exp(proven(ops, a, b)), ops.exp(unproven(ops, c, d))
+
+    large, one = np.float32([70, 8.5, -3]), np.float32([1, 0])
+    inputs = [large, one, large, one]
+    fd = define(program, *inputs)
+    repeats(fd, inputs)
+    with np.errstate(over="ignore"):
+        expected = np.exp(unproven(np, large, one))
+    np.testing.assert_allclose(fd.execute(inputs)[1], expected, rtol=1e-6)
+
+
 def test_a_repeat_has_its_own_numbers():
     with FusionDefinition() as fd:
         for _ in range(3):
