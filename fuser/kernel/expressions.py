@@ -31,8 +31,6 @@ class Memory:
     written: bool = False
     # Read and written again and again, as an accumulator is: its loads stay where they are.
     volatile: bool = False
-    # Another parameter may point to the same memory.
-    aliased: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -233,12 +233,10 @@ class _Placer:
         first = len(self.values)
         builders += [self.store(store) for store in run[1:]]
         written = {store.address.memory for store in run}
-        aliased = any(memory.aliased for memory in written)
         # Written in place, these loads would come after a store that may change them.
         for value in self.values[first:]:
             if isinstance(value.expr, Load):
-                memory = value.expr.address.memory
-                value.bound |= aliased or memory.aliased or memory in written
+                value.bound |= value.expr.address.memory in written
         self.open[-1].items += builders
         self.forget(self.fleeting)
         self.overwrite(written)

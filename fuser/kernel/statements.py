@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from fuser.errors import SourceLine
 from fuser.kernel.expressions import Address, Element, Expr, Memory, Symbol, Variable
 
+# The side of the square that a CPU transposes in registers.
 TRANSPOSE_BYTES = 16
 
 

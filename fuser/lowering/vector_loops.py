@@ -119,8 +119,8 @@ class VectorLoop:
             if unroll > 1:
                 slot = Symbol(INDEX, 1, "u")
                 turn = lower(add(index, mul(slot, lanes)), None, slot)
-                zero, turns, one = (const(number, INDEX) for number in (0, unroll, 1))
-                body: tuple[Statement, ...] = (Loop(slot, zero, turns, one, turn, unroll=True),)
+                zero, turns = const(0, INDEX), const(unroll, INDEX)
+                body: tuple[Statement, ...] = (Loop(slot, zero, turns, ONE, turn, unroll=True),)
             else:
                 body = lower(index, None, None)
             end = select(runs.whole, stop, start)

@@ -80,6 +80,14 @@ def make_tasks(domain: LoopDomain, *axes: IterDomain) -> None:
         domain.parallelize(domain.merge(*axes), Parallel.TASK)
 
 
+def reduce_in_blocks(nest: Nest, axis: IterDomain, size: int) -> IterDomain:
+    """Start the accumulators afresh every `size` turns of `axis`. Gives the turns of one block."""
+    if not at_most(axis.extent, size):
+        _, axis = nest.domain.split(axis, size)
+    nest.block_loops = nest.domain.leaves.index(axis)
+    return axis
+
+
 def adds_floats(nest: Nest) -> bool:
     return any(
         sink.role in (Role.REDUCE, Role.PARTIAL, Role.COMBINE, Role.SCAN)

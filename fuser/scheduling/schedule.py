@@ -40,7 +40,8 @@ class Role(enum.Enum):
 class Sink:
     role: Role
     tensor: TensorView
-    # The root loop axis for each axis of the tensor's space; None where the index is 0.
+    # The root loop axis for each axis of the tensor's space or, to store or keep it, of the
+    # tensor itself; None where the index is 0.
     axes: tuple[IterDomain | None, ...]
 
 
@@ -48,9 +49,10 @@ class Sink:
 class Nest:
     domain: LoopDomain
     sinks: list[Sink] = field(default_factory=list)
-    # Sums start afresh inside this many loops, and add up across them with compensation.
+    # Float sums and searches start afresh inside this many loops, and keep a total across them.
     block_loops: int = 0
-    # Whether it walks one axis from its start, and a block (or with none, the axis) is short.
+    # Whether it walks one axis from its start. A search or a scan of floats then has short blocks,
+    # or a short axis.
     in_order: bool = False
 
     def has(self, *roles: Role) -> bool:

@@ -86,8 +86,7 @@ def _declaration(parameter: Memory | Symbol, name: str, dialect: C) -> str:
     if isinstance(parameter, Symbol):
         return f"{dialect.types.of(parameter)} {name}"
     element = dialect.types.name(storage(parameter.dtype))
-    restrict = "" if parameter.aliased else "restrict "
-    return f"{'' if parameter.written else 'const '}{element} *{restrict}{name}"
+    return f"{'' if parameter.written else 'const '}{element} *restrict {name}"
 
 
 def _argument(parameter: Memory | Symbol, position: int) -> str:

@@ -46,7 +46,7 @@ def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
         name = printer.names[parameter]
         if isinstance(parameter, Memory):
             element = ("" if parameter.written else "const ") + dialect.unit.stored(parameter.dtype)
-            parameters.append(f"{element} *{'' if parameter.aliased else '__restrict__ '}{name}")
+            parameters.append(f"{element} *__restrict__ {name}")
         elif parameter.dtype is DataType.Float:
             parameters.append(f"double {name}_f64")
             singles.append(name)

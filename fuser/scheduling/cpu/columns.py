@@ -12,15 +12,14 @@ from fuser.scheduling.choices import (
     either,
     fused_or_staged,
     make_tasks,
+    reduce_in_blocks,
     round_up,
 )
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.cpu.elements import pointwise
-from fuser.scheduling.cpu.mapper import Mapper, add_in_blocks, lay_side_by_side
+from fuser.scheduling.cpu.mapper import Mapper, lay_side_by_side
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import (
-    row_width,
-)
+from fuser.scheduling.nests import row_width
 from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
@@ -44,7 +43,7 @@ def down_columns(mapper: Mapper, schedule: Schedule) -> Schedule:
     for nest in schedule.nests:
         nest.in_order = len(nest.domain.leaves) == 1
         if adds_floats(nest):
-            add_in_blocks(nest, tuning.BLOCK_STEPS)
+            reduce_in_blocks(nest, nest.domain.leaves[-1], tuning.BLOCK_STEPS)
     mapper.vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
     return schedule
 

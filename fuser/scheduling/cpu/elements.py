@@ -6,18 +6,11 @@ from fuser.ir.nodes import Cat, Scatter
 from fuser.ir.scalars import FALSE, integer
 from fuser.ir.sizes import product, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import (
-    at_most,
-    either,
-    make_tasks,
-    transposed_axis,
-)
+from fuser.scheduling.choices import at_most, either, make_tasks, transposed_axis
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import (
-    plan_scatter,
-)
+from fuser.scheduling.nests import plan_scatter
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.recomputation import MAX_INLINED_PIECES
 

@@ -6,11 +6,7 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import TRUE, ZERO, Scalar, apply, fold, integer
 from fuser.ir.sizes import compute, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import (
-    adds_floats,
-    at_most,
-    make_tasks,
-)
+from fuser.scheduling.choices import adds_floats, at_most, make_tasks, reduce_in_blocks
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import (
@@ -21,7 +17,7 @@ from fuser.scheduling.nests import (
     row_width,
     second_stage,
 )
-from fuser.scheduling.schedule import Nest, Role, Schedule
+from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.groups import Group
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
@@ -90,7 +86,7 @@ class Mapper:
         self.vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
         schedule.outer.masked = True
         for nest in filter(adds_floats, schedule.nests):
-            add_in_blocks(nest, tuning.FEWEST_CHUNKS)
+            reduce_in_blocks(nest, nest.domain.leaves[-1], tuning.FEWEST_CHUNKS)
         return schedule
 
     def _prepare(self, schedule: Schedule) -> Accesses:
@@ -105,13 +101,6 @@ class Mapper:
         schedule.streaming = apply("lt", tuning.STREAMING_BYTES, stored_bytes)
         accesses.merge_contiguous()
         return accesses
-
-
-def add_in_blocks(nest: Nest, size: int) -> None:
-    domain = nest.domain
-    if not at_most(domain.leaves[-1].extent, size):
-        domain.split(domain.leaves[-1], size)
-    nest.block_loops = len(domain.leaves) - 1
 
 
 def lay_side_by_side(schedule: Schedule) -> None:

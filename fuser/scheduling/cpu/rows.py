@@ -13,19 +13,16 @@ from fuser.scheduling.choices import (
     make_tasks,
     only_if,
     opposite,
+    reduce_in_blocks,
     round_up,
     share,
     transposed_axis,
 )
 from fuser.scheduling.cpu import tuning
-from fuser.scheduling.cpu.mapper import Mapper, add_in_blocks, lay_side_by_side
+from fuser.scheduling.cpu.mapper import Mapper, lay_side_by_side
 from fuser.scheduling.cpu.prefetch import prefetch_next_row
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
-from fuser.scheduling.nests import (
-    allocate_partials,
-    points,
-    row_width,
-)
+from fuser.scheduling.nests import allocate_partials, points, row_width
 from fuser.scheduling.schedule import Nest, Role, Schedule, reducer_of
 from fuser.segmentation import groups
 
@@ -141,9 +138,9 @@ def _vectorize(nest: Nest, accessed: NestAccesses, lanes: int) -> None:
         unroll = 1
     nest.in_order = len(domain.leaves) == 1
     if adds_floats(nest):
-        add_in_blocks(nest, tuning.BLOCK_STEPS * lanes * unroll)
+        reduce_in_blocks(nest, domain.leaves[-1], tuning.BLOCK_STEPS * lanes * unroll)
     elif nest.in_order and _searches(nest):
-        add_in_blocks(nest, tuning.SEARCH_BLOCK)
+        reduce_in_blocks(nest, domain.leaves[-1], tuning.SEARCH_BLOCK)
     domain.vectorize(domain.leaves[-1], lanes, unroll)
     if reductions and not accessed.stores and accessed.cost < tuning.PAIRED_COST:
         domain.copies = 2

@@ -16,9 +16,10 @@ from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import (
     adds_floats,
     at_least_one,
-    at_most,
     fused_or_staged,
     make_tasks,
+    reduce_in_blocks,
+    share,
     transposed_axis,
 )
 from fuser.scheduling.gpu.shapes import (
@@ -131,7 +132,7 @@ class _Scheduler:
         _over_grid(schedule, _flatten(outer, self.lanes) if outer.leaves else None)
         for nest in schedule.nests:
             if adds_floats(nest) and not nest.has(Role.SCAN):
-                _add_in_blocks(nest, nest.domain.leaves[-1], BLOCK_STEPS)
+                reduce_in_blocks(nest, nest.domain.leaves[-1], BLOCK_STEPS)
         return schedule
 
     def rows(self) -> list[Schedule]:
@@ -173,7 +174,7 @@ class _Scheduler:
         first = schedules[0]
         # Accumulators take so many registers that only a part of the threads are resident.
         teams = ceil_div(integer(self.busy_threads // 4), block[0])
-        size = _chunk_size(points(first.outer), teams, integer(STEPS))
+        size = folded(share(points(first.outer), teams, integer(STEPS)))
         for schedule in schedules:
             outer = schedule.outer
             rows = outer.merge(*outer.leaves)
@@ -198,7 +199,7 @@ class _Scheduler:
         outer, domain = schedule.outer, nest.domain
         vectors = _flatten(domain, self.lanes)
         wanted = self._chunks_for(points(outer))
-        steps = _chunk_size(ceil_div(vectors.extent, integer(BLOCK)), wanted, integer(STEPS))
+        steps = folded(share(ceil_div(vectors.extent, integer(BLOCK)), wanted, integer(STEPS)))
         chunk, in_chunk = domain.split(vectors, times(steps, integer(BLOCK)), "chunk")
         domain.hand_over(chunk, outer)
         make_tasks(outer, *outer.leaves[1:], chunk)
@@ -226,7 +227,7 @@ class _Scheduler:
         outer, domain = schedule.outer, nest.domain
         tiles = self._tile_columns(schedule, integer(WARP))
         wanted = self._chunks_for(product([axis.extent for axis in tiles]))
-        size = _chunk_size(rows, wanted, times(schedule.block[1], integer(STEPS)))
+        size = folded(share(rows, wanted, times(schedule.block[1], integer(STEPS))))
         chunk, in_chunk = domain.split(domain.merge(*domain.leaves), size, "chunk")
         domain.hand_over(chunk, outer)
         make_tasks(outer, *tiles[:-1], chunk, tiles[-1])
@@ -265,7 +266,7 @@ class _Scheduler:
 
     def _down_columns(self, schedule: Schedule, nest: Nest, rows: IterDomain) -> None:
         if adds_floats(nest):
-            rows = _add_in_blocks(nest, rows, BLOCK_STEPS * BLOCK // WARP)
+            rows = reduce_in_blocks(nest, rows, BLOCK_STEPS * BLOCK // WARP)
         nest.domain.distribute(rows, schedule.block[1], Parallel.THREAD_Y)
 
     def scan(self) -> Schedule:
@@ -306,7 +307,7 @@ class _Scheduler:
 
     def _stream(self, nest: Nest, vectors: IterDomain, threads: Scalar, most: int) -> None:
         if adds_floats(nest):
-            vectors = _add_in_blocks(nest, vectors, BLOCK_STEPS * most)
+            vectors = reduce_in_blocks(nest, vectors, BLOCK_STEPS * most)
         nest.domain.distribute(vectors, threads, Parallel.THREAD_X)
 
     def _chunks_for(self, tasks: Scalar) -> Scalar:
@@ -332,17 +333,6 @@ def _flatten(domain: LoopDomain, lanes: int) -> IterDomain:
     if others:
         domain.labels[vectors] = "item"
     return vectors
-
-
-def _add_in_blocks(nest: Nest, axis: IterDomain, size: int) -> IterDomain:
-    if not at_most(axis.extent, size):
-        _, axis = nest.domain.split(axis, size)
-    nest.block_loops = nest.domain.leaves.index(axis)
-    return axis
-
-
-def _chunk_size(extent: Scalar, chunks: Scalar, least: Scalar) -> Scalar:
-    return folded(apply("maximum", ceil_div(extent, chunks), least))
 
 
 def _over_grid(schedule: Schedule, axis: IterDomain | None) -> None:
