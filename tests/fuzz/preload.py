@@ -31,6 +31,8 @@ def restart_with_asan():
     query = [COMPILER[0], "-print-file-name=libasan.so"]
     library = subprocess.run(query, check=True, capture_output=True, text=True).stdout.strip()
     changes = {"LD_PRELOAD": library, "ASAN_OPTIONS": ASAN_OPTIONS, "OPENBLAS_NUM_THREADS": "1"}
+    # glibc then keeps freed memory, which it would otherwise have to fault in again.
+    changes |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
     os.execve(sys.executable, sys.orig_argv, os.environ | changes)
 
 
@@ -38,7 +40,8 @@ def install_runtime(folder):
     """Make fuser use a sanitized build of its extension, with `blocks.c` as its allocator."""
     package = Path(importlib.util.find_spec("fuser").origin).parent
     sources = shutil.copytree(package / "runtime/native", folder / "native")
-    shutil.copy(HERE / "blocks.c", sources)
+    for source in HERE.glob("*.c"):
+        shutil.copy(source, sources)
     with open(sources / "blocks.h", "a") as header:
         header.write("#undef POOLED_BYTES\n#define POOLED_BYTES 1\n")
     library = folder / "_native.so"

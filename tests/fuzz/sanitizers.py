@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 
 from fuser import FusionDefinition
-from fuser.runtime import kernels, toolchain
+from fuser.runtime import _native, kernels, toolchain
+from tests.fuzz import compare
 from tests.fuzz.preload import COMPILER, HERE
 
 _FLAGS = (
@@ -145,3 +146,20 @@ def fence_arguments():
                 _poison(start, stop, "unpoison")
 
     FusionDefinition.execute = fenced
+    _watch_only_arguments()
+
+
+def _watch_only_arguments():
+    """Of NumPy's own arrays, kernels see only the clones. The rest need no red zones."""
+    use_plain_arrays, clones = ctypes.PyDLL(_native.__file__).use_plain_arrays, compare.clones
+    use_plain_arrays.restype = ctypes.py_object
+
+    def watched_clones(*arguments, **keywords):
+        use_plain_arrays(False)
+        try:
+            return clones(*arguments, **keywords)
+        finally:
+            use_plain_arrays(True)
+
+    use_plain_arrays(True)
+    compare.clones = watched_clones
