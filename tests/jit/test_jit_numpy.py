@@ -90,6 +90,16 @@ np.vecdot(x * 1j, v); np.kron(x, v); np.linalg.vector_norm(t, axis=(0, 2), ord=1
 np.rot90(x, n + 1); np.r_[v, 0, k]; np.r_[f[0], s]; np.c_[x, k]; np.r_[0:3]; np.indices(x.shape)
 np.logspace(0, s, n + 1); np.unravel_index(t.argmax(), t.shape); np.fix(x)
 np.einsum("abc,db->dca", t, x.T); np.einsum("ij,jk", x, i[:1]); np.sort(t, 0); np.sort(i, None)
+np.piecewise(v, [(v > 0) * 1], [1, 2]); np.piecewise(v, np.array([v > 0, v < -1]), [1, 2])
+np.c_[t, t]; np.trapezoid(t, dx=v, axis=0); np.trapezoid(t, x, axis=-2); np.trapezoid(x, k, axis=0)
+np.nanvar(np.log(x), 1, ddof=2); np.nanstd(f, 0, None, None, 3); np.nancumsum([v, v])
+np.quantile(np.append(v, np.inf), 1); (float(v[0]) < 9) + (float(v[1]) < 9); float(v[0]) > 0
+f * (2.0 * (float(v[0]) < 9)); i * -(math.exp(v[0]) > 0); (float(v[0]) < 9) & (s > 0)
+np.quantile(np.arange(n + 4), 0.3, method="nearest"); np.histogram(np.arange(n + 4), "auto")
+np.interp(np.arange(n), [0, 1], [1, 2], period=3); np.median(np.arange(n + 4) > 1)
+np.unravel_index(np.arange(n), (2, 3), order="F"); np.logspace(0, 1, n, axis=0)
+np.logspace(0, s, 2, base=[2, 3]); np.vecdot(np.ones(n), np.ones(n), keepdims=True)
+scipy.special.logsumexp(np.arange(n), b=np.ones(n))
 """
 NAMES = "x, v, t, i, f, k, n, s"
 
@@ -141,6 +151,10 @@ x[x > 0] = x[x > 0] ** -1.5 | m = x < 0; x[m] += f[m] * 2 | x[k > 0, 1:] *= v[1:
 y = x[x > 0].copy(); m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y)
 x[k < 1, 0] = np.sum(x[k < 1], 1)
 m = np.arange(len(v)) > 0; v[m] = v[m][::-1] | y = float(v[0]); y += 1; f *= y
+y = x[x[:, 0].argmax()]; y += 1 | y = x[:, v.argmax()]; x *= 2; v[0] = y[0] | x[k[0]] += 1
+y = t[k[0], :, k[2]]; y[1:] = 0; t += 1; y[0] *= 2 | x[k[0]], x[k[2]] = x[k[2]], x[k[0]]
+y = x[k[0]].copy(); x[k[0]] = x[0]; x[0] = y | y = x[np.asarray(k[0])]; y += 1
+y = t[np.unravel_index(n, t.shape[:2])]; y -= v
 """
 
 

@@ -46,6 +46,14 @@ def relative_to_the_top(x):
     return x / top, top
 
 
+def pivot_rows(a):
+    for k in range(10):
+        row = a[abs(a[:, k]).argmax()]
+        row /= 2
+        a += row / 8
+    return row.sum()
+
+
 @pytest.mark.parametrize(
     ("function", "first", "second"),
     [
@@ -54,6 +62,7 @@ def relative_to_the_top(x):
         (k_means, (random(50, 3), random(2, 3)), (random(70, 5), random(2, 5))),
         (resampled_slope, (random(50), random(9)), (random(33), random(14))),
         (robust_scores, (random(30, 4),), (random(41, 19),)),
+        (pivot_rows, (random(5, 12),), (random(9, 17),)),
         (relative_to_the_top, (random(9, dtype="f4"),), (random(70, dtype="f4"),)),
     ],
 )
@@ -62,6 +71,16 @@ def test_it_matches_numpy_and_another_size_compiles_nothing(function, first, sec
     before = fuser.stats().compilations
     check(function, *second, jitted=jitted)
     assert fuser.stats().compilations == before
+
+
+def test_a_full_bin_of_narrow_weights_keeps_its_digits():
+    weights = np.full(300_000, 0.1, np.float32)
+    check(lambda x: np.histogram(x, 1, (0, 1), weights=x)[0], weights)
+
+
+def test_a_histogram_refuses_a_range_that_falls():
+    with pytest.raises(ValueError, match="max must be larger"):
+        fuser.jit(lambda x: np.histogram(x, 2, (1, -1)))(random(5))
 
 
 @pytest.mark.parametrize(

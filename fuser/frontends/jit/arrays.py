@@ -21,6 +21,7 @@ from fuser.ir.nodes import TensorView
 # The axes, from outermost in memory to innermost.
 Order = tuple[int, ...]
 
+_PYTHON_TYPES: dict[np.dtype[Any], type] = {np.dtype(kind): kind for kind in (bool, int, float)}
 _PRINTING = (
     "an array has no values while it is traced. Return it, or set FUSER_DISABLE_JIT=1 to print "
     "and debug in plain NumPy."
@@ -49,7 +50,7 @@ class Array(Traced):
         self.window: Window = ()
         self.order = order or tuple(range(tensor.ndim))
         self.is_dense, self.is_writable, self.is_scalar = True, True, False
-        # A scalar that stands for a Python float, whose dtype gives way to another operand's.
+        # A scalar that stands for a Python number, whose dtype gives way to another operand's.
         self.is_python = False
 
     def through(self, step: Step, order: Order | None, is_dense: bool) -> Array:
@@ -91,7 +92,9 @@ class Array(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return float if self.is_python else self.dtype.type if self.is_scalar else np.ndarray
+        if self.is_python:
+            return _PYTHON_TYPES[self.dtype]
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def extents(self) -> tuple[Any, ...]:
@@ -274,19 +277,22 @@ def as_float(x: Array) -> Any:
     """Python's `float` of a scalar."""
     if x.ndim or x.dtype.kind == "c" or x.owner.is_constant(x.read()):
         return float(x)
-    return _python_float(x.astype(np.float64))
+    return _as_python(x.astype(np.float64))
 
 
-def _python_float(x: Array) -> Array:
+def _as_python(x: Array) -> Array:
     x.is_scalar = x.is_python = True
     return x
 
 
 def of_python_numbers(value: Any, operands: Sequence[Any]) -> Any:
-    """`value`, as a Python float if Python would have made one of these operands."""
-    kinds = (numbers.example(each).__class__ for each in operands)
-    is_python = type(value) is Array and all(kind in (bool, int, float) for kind in kinds)
-    return _python_float(value) if is_python and value.dtype == np.float64 else value
+    """`value`, as a Python number if Python would have made one of these operands."""
+    is_python = type(value) is Array and _are_python_numbers(operands)
+    return _as_python(value) if is_python else value
+
+
+def _are_python_numbers(operands: Sequence[Any]) -> bool:
+    return all(numbers.example(each).__class__ in _PYTHON_TYPES.values() for each in operands)
 
 
 def constant(values: NumPyArray) -> Array:
@@ -356,7 +362,20 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda *operands: of_python_numbers(ufunc(*operands), operands)
+    def operate(*operands: Any) -> Any:
+        if not _are_python_numbers(operands):
+            return ufunc(*operands)
+        # Python's bools count as integers, where NumPy's would add as a logical or.
+        if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+            operands = tuple(map(_counted, operands))
+        return of_python_numbers(ufunc(*operands), operands)
+
+    return operate
+
+
+def _counted(value: Any) -> Any:
+    is_bool = type(value) is Array and value.dtype == np.bool_
+    return _as_python(value.astype(np.int64)) if is_bool else value
 
 
 def _reflected(ufunc: np.ufunc) -> Callable[..., Any]:

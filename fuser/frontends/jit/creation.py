@@ -14,7 +14,7 @@ from fuser.frontends.jit.arrays import Array, Order, as_array
 from fuser.frontends.jit.numbers import as_size, example, is_number, on_host
 from fuser.frontends.jit.registry import implements, replaces
 from fuser.frontends.jit.shapes import as_shape
-from fuser.frontends.jit.trace import current, data_type
+from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.frontends.jit.ufuncs import as_tensor, convert, operand, result_type
 from fuser.ir import views
 
@@ -161,11 +161,12 @@ def _linspace(
     return (values, step if gaps > 0 else math.nan) if retstep else values
 
 
-@replaces(np.logspace)
 @implements(np.logspace)
 def _logspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None
 ) -> Any:
+    if np.ndim(base):
+        refuse("fuser.jit has no logspace with several bases. Write base ** np.linspace(...).")
     values = np.power(base, _linspace(start, stop, num, endpoint))
     return values if dtype is None else values.astype(dtype)
 
@@ -191,8 +192,12 @@ class _Joiner:
         return self._join([np.atleast_1d(as_array(piece)) for piece in pieces]).astype(dtype)
 
 
+def _join_columns(pieces: list[Any]) -> Any:
+    return np.concatenate([piece[:, None] if piece.ndim == 1 else piece for piece in pieces], -1)
+
+
 replaces(np.r_)(_Joiner(np.r_, np.concatenate))
-replaces(np.c_)(_Joiner(np.c_, np.column_stack))
+replaces(np.c_)(_Joiner(np.c_, _join_columns))
 
 
 def _band(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from fuser.errors import DefinitionError
 from fuser.frontends.jit import arrays, numbers, selections
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements, replaced
-from fuser.frontends.jit.trace import refuse
+from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.ufuncs import on_constants
 
 RANDOM = (
@@ -137,6 +138,26 @@ def call_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
         return numbers.on_host(np.int64, numbers.product(args[0]))
     if ours is None:
         return on_constants(function, function.__name__, args, options)
+    trace = current()
+    earlier = trace.refusal
+    try:
+        return _call_ours(ours, function.__name__, args, options)
+    except DefinitionError:
+        # NumPy can still do for constants what ours refuses, but for writing to them.
+        writes = function in (np.copyto, np.fill_diagonal) or options.get("out") is not None
+        if trace.refusal is earlier or writes or not _is_constant([*args, *options.values()]):
+            raise
+    trace.refusal = earlier
+    return on_constants(function, function.__name__, args, options)
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_constant, value))
+    return type(value) is not arrays.Array or current().is_constant(value.read())
+
+
+def _call_ours(ours: Callable[..., Any], name: str, args: Any, options: dict[str, Any]) -> Any:
     try:
         return ours(*args, **options)
     except TypeError as error:
@@ -144,7 +165,7 @@ def call_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
             raise
         cause = str(error).partition("() ")[2]
     refuse(
-        f"fuser.jit does not support these arguments of `{function.__name__}`, which {cause}. "
+        f"fuser.jit does not support these arguments of `{name}`, which {cause}. "
         "Leave it out, or make the call outside the function."
     )
 

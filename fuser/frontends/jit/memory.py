@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fuser.frontends.jit import windows
@@ -131,6 +132,37 @@ class Memory:
             if value.name < since:
                 break
             self._patches[window] = self.written[window] = stored(value)
+
+
+class Picked(Memory):
+    """The part of an array at a position that a kernel computes, which NumPy gives as a view.
+
+    No window can lead there, so it is looked up again whenever the array has changed.
+    """
+
+    def __init__(
+        self,
+        source: Callable[[], TensorView],
+        pick: Callable[[], TensorView],
+        put: Callable[[TensorView], None],
+        subscript: tuple[object, object],
+    ) -> None:
+        super().__init__(pick())
+        self._source, self._pick, self._put = source, pick, put
+        self._seen, self._subscript = source(), subscript
+
+    def is_at(self, array: object, key: object) -> bool:
+        return self._subscript[0] is array and self._subscript[1] is key
+
+    def _use(self) -> None:
+        super()._use()
+        if (contents := self._source()) is not self._seen:
+            self._seen, self._base, self._patches, self._reads = contents, self._pick(), {}, {}
+
+    def write(self, window: Window, value: TensorView) -> None:
+        super().write(window, value)
+        self._put(self.read(()))
+        self._seen = self._source()
 
 
 Patch = tuple[Window, TensorView]

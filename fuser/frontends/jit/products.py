@@ -14,7 +14,7 @@ from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.shapes import moveaxis
 from fuser.frontends.jit.trace import current, refuse
-from fuser.frontends.jit.ufuncs import convert, store
+from fuser.frontends.jit.ufuncs import convert, on_constants, store
 from fuser.ir import library, sizes
 
 
@@ -86,7 +86,10 @@ def _vdot(a: Any, b: Any) -> Array:
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def _vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
+def _vecdot(x1: Any, x2: Any, *, axis: Any = -1, **options: Any) -> Any:
+    if options:
+        name = f"vecdot with {', '.join(options)}"
+        return on_constants(np.vecdot, name, (x1, x2), options | {"axis": axis})
     x, y = (moveaxis(as_array(each), axis, -1) for each in (x1, x2))
     _require_equal(x.extents[-1], y.extents[-1])
     product: Any = np.multiply(np.conj(x) if x.dtype.kind == "c" else x, y)

@@ -198,7 +198,7 @@ class _Results:
         for step in window:
             slot = step.replay(self._trace, slot)
         if array.is_python:
-            return script.emit(Action.CALL, float, slot)
+            return script.emit(Action.CALL, array.__class__, slot)
         return script.emit(Action.ITEM, (), slot) if array.is_scalar else slot
 
 

@@ -107,6 +107,8 @@ def _histogram(
         refuse(f"how many bins {bins!r} gives depends on the contents of an array. Pass a number.")
     if numbers.is_number(bins):
         low, high = (x.min(), x.max()) if range is None else map(operand, range)
+        if numbers.is_number(low) and numbers.is_number(high) and not low <= high:
+            raise ValueError("max must be larger than min in range parameter.")
         dtype = result_type(low, high, x, 1.0)
         dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
         margin = np.where(as_array(low) == high, 0.5, 0).astype(result_type(low, high, 1.0))
@@ -117,6 +119,8 @@ def _histogram(
     # What falls outside goes into one more bin. The last edge belongs to the bin below it.
     found = _searchsorted(edges[:-1], x, "right") - 1
     found = np.where((found >= 0) & (x <= edges[-1]), found, count)
-    terms = 1 if weights is None else as_array(weights).ravel()
-    totals = _count(found, terms, count + 1, "histogram")[:count]
+    terms = as_array(1) if weights is None else as_array(weights).ravel()
+    # A bin adds its terms one by one, which is too coarse in a narrow float.
+    wide = np.result_type(terms.dtype, np.float64 if terms.dtype.kind in "fc" else np.bool_)
+    totals = _count(found, terms.astype(wide), count + 1, "histogram")[:count].astype(terms.dtype)
     return (totals / np.diff(edges).astype(np.float64) / totals.sum() if density else totals), edges

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from fuser.frontends.jit.arrays import as_array
 from fuser.frontends.jit.reductions import inexact
 from fuser.frontends.jit.registry import replaces_special
-from fuser.frontends.jit.trace import refuse
+from fuser.frontends.jit.ufuncs import on_constants
 
 
 def _finite_top(x: Any, axis: Any) -> Any:
@@ -36,7 +37,8 @@ def logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:
     if b is not None or return_sign:
-        refuse("fuser.jit has no logsumexp with weights or a sign. Add np.log(b) to the terms.")
+        original, name = sys.modules["scipy.special"].logsumexp, "logsumexp with weights or a sign"
+        return on_constants(original, name, (a, axis, b, keepdims, return_sign), {})
     x = np.atleast_1d(inexact(as_array(a)))
     top = _finite_top(x, axis)
     total = np.log(np.sum(np.exp(x - top), axis, keepdims=True)) + top

@@ -14,7 +14,7 @@ from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.reductions import as_rows, axes_of, inexact
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.trace import refuse
-from fuser.frontends.jit.ufuncs import operand
+from fuser.frontends.jit.ufuncs import operand, store
 
 
 @implements(np.ptp)
@@ -42,15 +42,17 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = F
 
 def _skipping_nan(function: Callable[..., Any]) -> Callable[..., Any]:
     def skipping(a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
-        present = ~np.isnan(a)
-        return function(a, *args, where=present if where is True else present & where, **options)
+        x = as_array(a)
+        present = ~np.isnan(x)
+        return function(x, *args, where=present if where is True else present & where, **options)
 
     return skipping
 
 
 def _replacing_nan(function: Callable[..., Any], value: int) -> Callable[..., Any]:
     def replacing(a: Any, *args: Any, **options: Any) -> Any:
-        return function(np.where(np.isnan(a), a.dtype.type(value), a), *args, **options)
+        x = as_array(a)
+        return function(np.where(np.isnan(x), x.dtype.type(value), x), *args, **options)
 
     return replacing
 
@@ -66,7 +68,35 @@ def _extreme_of_numbers(function: Callable[..., Any], worst: float) -> Callable[
     return extreme
 
 
-for _name in ("sum", "prod", "mean", "var", "std"):
+@implements(np.nanvar)
+def _nanvar(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    correction: Any = None,
+) -> Any:
+    """Unlike `var`, it is NaN and not infinite where too few numbers are left."""
+    x, fewer = as_array(a), ddof if correction is None else correction
+    present = ~np.isnan(x) & where
+    value = np.var(x, axis, dtype, ddof=fewer, keepdims=keepdims, where=present)
+    if x.dtype.kind in "fc":
+        value = np.where(np.sum(present, axis, keepdims=keepdims) > fewer, value, math.nan)[()]
+    return store(value, out, "unsafe")
+
+
+@implements(np.nanstd)
+def _nanstd(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
+) -> Any:
+    return store(np.sqrt(_nanvar(a, axis, dtype, None, *args, **options)), out, "unsafe")
+
+
+for _name in ("sum", "prod", "mean"):
     implements(getattr(np, f"nan{_name}"))(_skipping_nan(getattr(np, _name)))
 implements(np.nancumsum)(_replacing_nan(np.cumsum, 0))
 implements(np.nancumprod)(_replacing_nan(np.cumprod, 1))
@@ -113,6 +143,8 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any
     last = ordered.shape[0] - 1
     place = as_array(q).astype(np.float64) * last
     below = np.floor(place).astype(np.int64)
+    if as_array(q).dtype.kind in "biu":
+        return _unless_nan(ordered[below].astype(dtype), ordered, dims, keepdims)
     low, high = (ordered[at].astype(dtype) for at in (below, np.minimum(below + 1, last)))
     share = as_array(place - below).astype(dtype)[(..., *[None] * (ordered.ndim - 1))]
     value = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))

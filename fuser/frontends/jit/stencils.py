@@ -77,11 +77,14 @@ def _slopes(y: Any, spacing: Any, edge_order: Any) -> Any:
 
 @implements(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
-    heights = moveaxis(as_array(y), axis, -1)
-    if x is not None:
-        points = as_array(x)
-        dx = np.diff(points if points.ndim == 1 else moveaxis(points, axis, -1))
-    return np.sum(dx * (heights[..., 1:] + heights[..., :-1]) / 2.0, -1)
+    heights = as_array(y)
+    dim = normalize_axis_index(operator.index(axis), heights.ndim)
+    if x is not None and as_array(x).ndim == 1:
+        dx = np.diff(as_array(x))[(..., *[None] * (heights.ndim - 1 - dim))]
+    elif x is not None:
+        dx = np.diff(as_array(x), axis=axis)
+    sums = along(heights, dim, slice(1, None)) + along(heights, dim, slice(-1))
+    return np.sum(dx * sums / 2.0, axis)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)

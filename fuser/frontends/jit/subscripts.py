@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuser.frontends.jit import arrays
 from fuser.frontends.jit.arrays import Array, as_array
+from fuser.frontends.jit.memory import Picked
 from fuser.frontends.jit.numbers import Counter, Number, as_size, example, is_number
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.selections import ADVICE, Selection
@@ -136,6 +137,9 @@ class _Lookup(NamedTuple):
         whole = sizes.product(shape[self.dim : end])
         return reshape(current().b, self.source.read(), [*shape[: self.dim], whole, *shape[end:]])
 
+    def taken(self) -> TensorView:
+        return indexing.take(current().b, self.merged(), self.positions, self.dim, "indexing")
+
 
 def _wrapped(name: str, index: Any, size: Scalar, dim: int) -> Any:
     position = convert(index, np.int64)
@@ -176,6 +180,16 @@ def _under_mask(x: Array, entries: list[Any]) -> tuple[Array, TensorView] | None
     return _basic(x, [slice(None)] * mask.ndim + rest), mask.read()
 
 
+def _picked(x: Array, key: Any, entries: list[Any]) -> Array:
+    memory = Picked(
+        x.read,
+        lambda: _lookup("indexing", x, entries).taken(),
+        lambda value: _scatter(x, entries, value, accumulate=False),
+        (x, key),
+    )
+    return Array(memory.read(()), None, memory)
+
+
 @implements(operator.getitem)
 def _getitem(x: Array, key: Any) -> Any:
     entries = _entries(x, key)
@@ -185,8 +199,11 @@ def _getitem(x: Array, key: Any) -> Any:
     entries = _without_masks(x, entries)
     if any(type(entry) is Array for entry in entries):
         found = _lookup("indexing", x, entries)
-        taken = indexing.take(current().b, found.merged(), found.positions, found.dim, "indexing")
-        array = arrays.result(taken)
+        is_view = all(entry.is_scalar for entry in entries if type(entry) is Array)
+        if is_view and found.source.ndim > found.width:
+            array = _picked(x, key, entries)
+        else:
+            array = arrays.result(found.taken())
         array.is_dense = found.dim == 0 and found.source.is_row_major
         return array
     view = _basic(arrays.Array(x.read()) if x.is_scalar else x, entries)
@@ -199,6 +216,10 @@ def _getitem(x: Array, key: Any) -> Any:
 def _setitem(x: Array, key: Any, value: Any) -> None:
     if x.is_scalar:
         raise TypeError(f"'numpy.{x.dtype}' object does not support item assignment")
+    # `x[key] += 1` has written through the view already.
+    is_picked = type(value) is Array and isinstance(value.memory, Picked)
+    if is_picked and not value.window and value.memory.is_at(x, key):
+        return
     entries = _entries(x, key)
     if type(value) is Selection:
         view, chosen = _under_mask(x, entries) or value.refuse()

@@ -140,10 +140,12 @@ def _kind(value: Any) -> Any:
 
 
 def result_type(*values: Any) -> np.dtype[Any]:
-    kinds = (
-        example(v) if type(v) is not Array else 0.0 if v.is_python else v.dtype for v in values
-    )
-    return np.result_type(*kinds)
+    def kind(value: Any) -> Any:
+        if type(value) is not Array:
+            return example(value)
+        return value.__class__() if value.is_python else value.dtype
+
+    return np.result_type(*map(kind, values))
 
 
 def convert(value: Any, dtype: Any) -> Any:
@@ -313,9 +315,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 @implements(np.piecewise)
 def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
     x = as_array(x)
-    conditions: list[Any] = [
-        *map(as_array, condlist if type(condlist) in (list, tuple) else [condlist])
-    ]
+    is_several = type(condlist) in (list, tuple) or np.ndim(condlist) > x.ndim
+    conditions = [as_array(c).astype(bool) for c in (condlist if is_several else [condlist])]
     if len(funclist) == len(conditions) + 1:
         conditions.append(~functools.reduce(np.logical_or, conditions))
     result = np.zeros_like(x)
