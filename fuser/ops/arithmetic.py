@@ -107,7 +107,7 @@ def sign(x: Term) -> Term:
 
 
 def with_sign(size: Term, x: Term) -> Term:
-    """`copysign`, for a `size` whose sign bit is clear."""
+    """`copysign`, for a `size` whose sign bit is clear or is that of `x`."""
     return (size.bits | (x.bits ^ abs(x).bits)).view(x.dtype)
 
 

@@ -110,9 +110,9 @@ def log1p(x: Term) -> Term:
     total = (1 + x).named("total")
     n, m = decompose(total.bits)
     scale = (x.like(1).bits - (total.bits - m.bits)).view(x.dtype).named("scale")
-    # The negations keep the sign of -0.
-    f = fma(x, scale, -(1 - scale))
-    usual = (-fma(n, -LN2, -_log_near_one(f, f + 2))).named("usual")
+    f = fma(x, scale, scale - 1)
+    # The result has the sign of x, but the sums lose that of -0.
+    usual = with_sign(fma(n, LN2, _log_near_one(f, f + 2)), x).named("usual")
     inside = ((total > 0) & (total < 2.0 ** (FORMATS[x.dtype].bias - 2))).named("inside")
     return branch(~inside, select(inside, usual, log(total)), usual)
 

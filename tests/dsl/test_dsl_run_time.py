@@ -7,6 +7,7 @@ from dsl_programs import assert_equal, counting, define
 import fuser
 from fuser import DataType, FusionDefinition
 from fuser.errors import DefinitionError, InputError
+from fuser.frontends.dsl.module import open_definitions
 
 HERE = r"test_dsl_run_time.py:\d+"
 
@@ -107,6 +108,7 @@ def test_an_axis_that_a_view_passes_on_stretches_at_size_one(view):
 
 
 def test_the_module_of_ops_acts_on_the_open_definition():
+    open_definitions.set(())  # a test of errors leaves one open
     with FusionDefinition() as fd:
         with FusionDefinition() as inner:
             inner.add_output(fuser.ops.iota(2))
