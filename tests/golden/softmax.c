@@ -186,6 +186,10 @@ static void load_transposed_f32(
     int64_t j = 0;
     if (rows > 4) {
         for (; j + 8 <= columns; j += 8) {
+            // Columns are too short for the processor to see a stream in them.
+            for (int64_t k = j + 16; stride > 4 * rows && k < j + 24; k++) {
+                for (int64_t i = 0; i <= rows; i += 16) __builtin_prefetch(p + i + k * stride);
+            }
             for (int64_t top = 0; top < rows; top += 4) {
                 const int64_t i = top + 4 <= rows ? top : rows - 4;  // The last block overlaps.
                 load_block_f32(tile + i * pitch + j, pitch, p + i + j * stride, stride);

@@ -37,7 +37,7 @@ def transpose(statement: Transpose, show: Show, types: Types, helpers: Helpers) 
             lambda: _block(dtype, side, width, stored, types),
             f"{move}, for i < {side} and j < {width}.",
         )
-        return fill("c/transpose.j2", block=block, side=side, width=width, move=move)
+        return fill("c/transpose.j2", block=block, side=side, width=width, move=move, stored=stored)
 
     name = helpers.define(
         f"{verb}_transposed_{suffix(dtype, 1)}",
