@@ -93,7 +93,7 @@ np.einsum("abc,db->dca", t, x.T); np.einsum("ij,jk", x, i[:1]); np.sort(t, 0); n
 np.piecewise(v, [(v > 0) * 1], [1, 2]); np.piecewise(v, np.array([v > 0, v < -1]), [1, 2])
 np.c_[t, t]; np.trapezoid(t, dx=v, axis=0); np.trapezoid(t, x, axis=-2); np.trapezoid(x, k, axis=0)
 np.nanvar(np.log(x), 1, ddof=2); np.nanstd(f, 0, None, None, 3); np.nancumsum([v, v])
-np.quantile(np.append(v, np.inf), 1); (float(v[0]) < 9) + (float(v[1]) < 9); float(v[0]) > 0
+(float(v[0]) < 9) + (float(v[1]) < 9); float(v[0]) > 0
 f * (2.0 * (float(v[0]) < 9)); i * -(math.exp(v[0]) > 0); (float(v[0]) < 9) & (s > 0)
 np.quantile(np.arange(n + 4), 0.3, method="nearest"); np.histogram(np.arange(n + 4), "auto")
 np.interp(np.arange(n), [0, 1], [1, 2], period=3); np.median(np.arange(n + 4) > 1)
@@ -226,3 +226,8 @@ def test_what_numpy_rejects_is_an_error(text, error):
         function_of(text)(*arguments())
     with pytest.raises(error), interpreted():
         fuser.jit(function_of(text))(*arguments())
+
+
+def test_the_last_quantile_is_the_largest_value_even_if_infinite():
+    # NumPy 2.0 gives NaN here, so it cannot be the oracle.
+    assert fuser.jit(lambda v: np.quantile(v, 1))(np.array([1.0, np.inf, 2.0])) == np.inf
