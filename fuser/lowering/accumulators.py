@@ -114,9 +114,9 @@ class Accumulator:
         return statements + [self._assign(slot, self.reduction.identity) for slot in others]
 
     def result(self, across_lanes: bool) -> State:
-        state = (
-            self.reduction.combine(self._totals, self._joined()) if self._totals else self._joined()
-        )
+        state = self._joined()
+        if self._totals:
+            state = self.reduction.combine(self._totals, state)
         return self.reduction.across_lanes(state) if across_lanes else state
 
     def _slot(self, slot: Expr | None) -> tuple[Variable | Element, ...]:
@@ -152,8 +152,8 @@ class Search(Accumulator):
         *values, position = self._parts
         self._parts = (*values, replace(position, dtype=point.lane_type))
         self._first = (*self.reduction.identity[:-1], const(0, point.lane_type))
-        self._across = lanes > point.lanes
-        self._totals = self.reduction.variables("total", point.lanes) if self._across else ()
+        if lanes > point.lanes:
+            self._totals = self.reduction.variables("total", point.lanes)
         self._start = const(0, INDEX)
 
     def declare(self) -> list[Statement]:
@@ -175,7 +175,7 @@ class Search(Accumulator):
         return self._assign(slot, later)
 
     def end_block(self) -> list[Statement]:
-        if not self._across:
+        if not self._totals:
             return []
         reduction = self.reduction
         *best, position = reduction.across_lanes(self._joined())

@@ -95,8 +95,9 @@ class Staging:
         pitch = compute("add", round_up(columns, _PADDING), _PADDING)
         fewest = TRANSPOSE_BYTES // memory.dtype.itemsize
         length = times(compute("maximum", rows, fewest), pitch)
-        frame.name(frame.extent(pitch, "pitch"), "pitch")
-        return frame.reserve(f"{memory.name}_tile", memory.dtype, length), frame.extent(pitch)
+        step = frame.extent(pitch, "pitch")
+        frame.name(step, "pitch")
+        return frame.reserve(f"{memory.name}_tile", memory.dtype, length), step
 
     def _count(self, count: Expr | None) -> Expr | None:
         return None

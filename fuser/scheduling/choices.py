@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
-from fuser.ir.scalars import FALSE, TRUE, Constant, Scalar, ScalarOp, apply, integer
-from fuser.ir.sizes import all_of, ceil_div, compute, times, value_of
+from fuser.ir.scalars import FALSE, TRUE, Scalar, ScalarOp, apply, integer
+from fuser.ir.sizes import all_of, ceil_div, compute, times
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
@@ -60,13 +60,11 @@ def round_up(size: Scalar, step: int) -> Scalar:
 
 
 def at_most(extent: Scalar, limit: int) -> bool:
-    return isinstance(extent, Constant) and value_of(extent) <= limit
+    return compute("le", extent, limit) is TRUE
 
 
 def at_least_one(extent: Scalar) -> Scalar:
-    if isinstance(extent, Constant):
-        return integer(max(1, value_of(extent)))
-    return apply("maximum", extent, 1)
+    return compute("maximum", extent, 1)
 
 
 def share(extent: Scalar, parts: Scalar, fewest: Scalar) -> Scalar:

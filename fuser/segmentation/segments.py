@@ -93,11 +93,13 @@ def segment(
     # Column reductions come last, so that they find whole row loops to run beside.
     for link in sorted(links, key=lambda link: link.first in columns or link.second in columns):
         try_to_join(link, one_pass=True)
-    stages, _ = segments()
-    for link in links:
-        if isinstance(refusals.get((link.first, link.second)), LaterPass):
-            try_to_join(link, one_pass=False)
-    joined, cuts = segments()
+    stages, cuts = segments()
+    later = [
+        link for link in links if isinstance(refusals.get((link.first, link.second)), LaterPass)
+    ]
+    for link in later:
+        try_to_join(link, one_pass=False)
+    joined, cuts = segments() if later else (stages, cuts)
 
     stages_of: dict[Group, list[Segment]] = {}
     for stage in stages:
