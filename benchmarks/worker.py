@@ -16,6 +16,7 @@ from benchmarks import programs
 from benchmarks.cases import Case
 from benchmarks.checking import WrongResultError, check
 from benchmarks.peers import Call
+from fuser.runtime import backlog
 
 # A call longer than this needs no other to wake the threads and fill the caches.
 _LONG_CALL = 0.01
@@ -34,6 +35,7 @@ class Worker:
         case = Case.from_key(key)
         call = self._bind(case, case.problem.make_inputs(case.shape))
         check(case, [call.to_numpy(y) for y in call.run()], Path(reference))
+        backlog.finish()
         self._timer = call.timer()
         self._estimate = self._timer.timeit(1)
 

@@ -24,7 +24,7 @@ from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.hooks import OnGpu
 from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wrong_count
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.toolchain import Toolchain, find_toolchain
 from fuser.targets import Gpu, Target
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
@@ -41,6 +41,7 @@ class LoadedPlan:
     # The arguments of the call that it was first needed for.
     arguments: tuple[Argument, ...]
     variant: Variant
+    toolchain: Toolchain
 
 
 class Executable:
@@ -82,12 +83,16 @@ class Executable:
                 return variant if variant.serves(inputs) else None
 
             with self._reporting_bugs(arguments):
+                for known in self.variants:
+                    if known.variant.serves(inputs):  # but these sizes pick other routines
+                        loader.link(known.variant, known.plan, known.toolchain, inputs)
+                        return
                 toolchain = find_toolchain()
                 plan, variant = self._find_plan(toolchain.cpu, arguments, load)
                 if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
                     plan, variant = bound, loader.load(bound)
-                loader.link(variant, plan, toolchain)
-            self.variants.append(LoadedPlan(plan, arguments, variant))
+                loader.link(variant, plan, toolchain, inputs)
+            self.variants.append(LoadedPlan(plan, arguments, variant, toolchain))
             self.launcher.add(variant)
 
     def _explain(self, error: Exception, inputs: Sequence[object]) -> None:

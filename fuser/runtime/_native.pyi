@@ -37,14 +37,20 @@ class Variant:
     def serves(self, inputs: Sequence[object], /) -> bool:
         """Whether the inputs match the parameters and pass the guards."""
 
-    def link(self, steps: tuple[tuple[int, object] | Function, ...], /) -> None:
-        """Give each launch its (address, owner of the code), and each library call its function."""
+    def picks(self, inputs: Sequence[object], /) -> list[int]:
+        """The numbers of the launches whose `when` holds, for inputs that the variant serves."""
+
+    def link(self, steps: tuple[tuple[int, object] | Function | None, ...], /) -> None:
+        """Give each launch its (address, owner of the code), and each library call its function.
+
+        A launch that gets None can be linked later. Until then, a call that picks it is a miss.
+        """
 
 @final
 class Launcher:
     """Runs the variant that serves a call.
 
-    If there is none, it calls `miss` with the flattened inputs. That must add one, or raise.
+    If there is none, it calls `miss` with the flattened inputs. That must provide one, or raise.
     A call that raises `signal` goes to `elsewhere(inputs, device)` instead.
     If a variant raises `InputError`, `explain(error, inputs)` may reword it first.
     """

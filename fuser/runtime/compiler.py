@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
@@ -26,14 +26,16 @@ _DECLARE_STATIC = (
 )
 
 
-def compile_library(source: Source, toolchain: Toolchain, processes: int = 1) -> bytes:
-    """Give the contents of a shared library, made by at most this many compilers side by side."""
+def compile_library(
+    source: Source, toolchain: Toolchain, processes: int, omitted: Set[str]
+) -> bytes:
+    """Give a shared library with all but the `omitted` functions, from at most `processes`."""
     compiler = [*toolchain.command, *([] if source.custom_op else toolchain.generated_flags)]
-    count = min(processes, len(source.functions))
+    count = min(processes, len(source.functions) - len(omitted))
     # This can fail where one command would not, as with clang's -Werror and a linker's flag.
-    if count > 1 and isinstance(outcome := _run(_units(source, count), compiler), bytes):
+    if count > 1 and isinstance(outcome := _run(_units(source, omitted, count), compiler), bytes):
         return outcome
-    outcome = _run([source.text], compiler)
+    outcome = _run(_units(source, omitted, 1) if omitted else [source.text], compiler)
     if isinstance(outcome, bytes):
         return outcome
     command = shlex.join(toolchain.command)
@@ -47,11 +49,12 @@ def compile_library(source: Source, toolchain: Toolchain, processes: int = 1) ->
     raise InternalError(f"`{command}` rejected a generated kernel:\n{outcome}")
 
 
-def _units(source: Source, count: int) -> list[str]:
+def _units(source: Source, omitted: Set[str], count: int) -> list[str]:
     """Translation units that share the source's functions out about evenly."""
     shares: list[dict[str, int]] = [{} for _ in range(count)]
     for name, lines in sorted(source.functions, key=lambda function: -function[1]):
-        min(shares, key=lambda share: sum(share.values()))[name] = lines
+        if name not in omitted:
+            min(shares, key=lambda share: sum(share.values()))[name] = lines
     return [
         "#include <stdint.h>\nunion fuser_argument;\n"
         + "".join(_DECLARE_STATIC.format(name) for name, _ in source.functions if name not in share)

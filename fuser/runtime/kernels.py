@@ -1,22 +1,32 @@
-"""Turns sources into loaded libraries: from this process, the disk cache or the compiler."""
+"""Turns sources into loaded libraries: from this process, the disk cache or the compiler.
+
+A source is built in at most two parts: the functions that its first call runs, and later the rest.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
+import marshal
 import os
-import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fuser import settings
-from fuser.errors import ToolchainError
+from fuser.errors import FuserError, ToolchainError
 from fuser.plan import Source
-from fuser.runtime import _native, container, locks, statistics
+from fuser.runtime import _native, backlog, container, locks, statistics
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.toolchain import Toolchain
 
+# Shared libraries of one source, each under the names of the functions that it leaves out.
+Parts = dict[frozenset[str], bytes]
+
+_WHOLE: frozenset[str] = frozenset()
+_MARSHAL_VERSION = 4
 _serial_numbers = itertools.count(1)
 
 
@@ -37,93 +47,149 @@ class Library:
         except OSError as error:
             raise ToolchainError(f"Cannot load a compiled kernel: {error}") from error
 
-    def function(self, name: str) -> tuple[int, Library]:
-        return _native.find_symbol(self._handle, name), self
+    def function(self, name: str) -> int:
+        return _native.find_symbol(self._handle, name)
 
 
-_loaded: weakref.WeakValueDictionary[tuple[Path, str], Library] = weakref.WeakValueDictionary()
+class Kernel:
+    """What this process has loaded of one source."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[frozenset[str], Library] = {}
+        self.is_counted = False
+
+    def add(self, parts: Parts) -> None:
+        for omitted, binary in parts.items():
+            if omitted not in self._libraries:
+                self._libraries.setdefault(omitted, Library(binary))
+                _recent.append(self)
+
+    def lacks(self, names: Set[str]) -> bool:
+        return bool(frozenset(names).intersection(*self._libraries))
+
+    def function(self, name: str) -> tuple[int, Kernel] | None:
+        for omitted, library in list(self._libraries.items()):
+            if name not in omitted:
+                return library.function(name), self
+        return None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A source's place in the cache."""
+
+    cache: Cache
+    key: str
+    source: Source = field(compare=False)
+    toolchain: Toolchain = field(compare=False)
+
+    @staticmethod
+    def of(cache: Cache, source: Source, toolchain: Toolchain) -> _Entry:
+        key = make_key(source.key, toolchain.command, toolchain.identity)
+        return _Entry(cache, key, source, toolchain)
+
+    @property
+    def functions(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.source.functions)
+
+    def read(self) -> Parts:
+        stored = self.cache.read(f"kernels/{self.key}")
+        parts: Parts = marshal.loads(stored) if stored else {}
+        return parts
+
+    def write(self, parts: Parts) -> None:
+        self.cache.write(f"kernels/{self.key}", marshal.dumps(parts, _MARSHAL_VERSION))
+
+    def compile(self, omitted: frozenset[str], processes: int) -> Parts:
+        with locks.no_fork:
+            from fuser.runtime.compiler import compile_library
+
+        return {omitted: compile_library(self.source, self.toolchain, processes, omitted)}
+
+    def completed(self, parts: Parts, processes: int) -> Parts:
+        built = self.functions - self.functions.intersection(*parts)
+        return {**parts, **self.compile(built, processes)}
+
+    def __call__(self, is_awaited: bool) -> None:
+        """Complete the entry, as a job of the backlog."""
+
+        def can_be_replaced() -> bool:
+            return os.access(self.cache.root / "kernels" / self.key, os.W_OK)
+
+        if not can_be_replaced():
+            return
+        command = self.toolchain.command if is_awaited else ("nice", *self.toolchain.command)
+        entry = replace(self, toolchain=replace(self.toolchain, command=command))
+        # A call that needs these functions will try again, and get the error.
+        with self.cache.locked(self.key), contextlib.suppress(FuserError):
+            if (parts := self.read()) and self.functions.intersection(*parts):
+                parts = entry.completed(parts, processes=1)
+                if can_be_replaced():
+                    self.write(parts)
+
+
+_loaded: weakref.WeakValueDictionary[tuple[Path, str], Kernel] = weakref.WeakValueDictionary()
 # These outlive their variants, for definitions that are made afresh in a loop.
-_recent: collections.deque[Library] = collections.deque(maxlen=64)
+_recent: collections.deque[Kernel] = collections.deque(maxlen=64)
 
 
-def load(sources: Sequence[Source], toolchain: Toolchain) -> list[Library]:
-    """Give a library for each source. Those that must be compiled are compiled side by side."""
+def load(
+    sources: Sequence[Source], needed: Sequence[Set[str]], toolchain: Toolchain
+) -> list[Kernel]:
+    """Give a kernel for each source, with at least the functions that are `needed` of it.
+
+    Those that must be compiled are compiled side by side.
+    """
     cache = Cache.current()
-    keys = [_key(source, toolchain) for source in sources]
-    distinct = dict(zip(keys, sources, strict=True))
-    libraries = {key: library for key in distinct if (library := _find(cache, key))}
-    missing = [key for key in distinct if key not in libraries]
+    entries = [_Entry.of(cache, source, toolchain) for source in sources]
+    wanted: dict[_Entry, set[str]] = {}
+    for entry, names in zip(entries, needed, strict=True):
+        wanted.setdefault(entry, set()).update(names or entry.functions)
+    with locks.exclusive(Kernel):
+        kernels = {e: _loaded.setdefault((cache.root, e.key), Kernel()) for e in wanted}
+    absent = [entry for entry, names in wanted.items() if kernels[entry].lacks(names)]
+    for entry in absent:
+        kernels[entry].add(entry.read())
+    missing = [entry for entry in absent if kernels[entry].lacks(wanted[entry])]
     # The longest first, so that none is left to finish alone.
-    missing.sort(key=lambda key: -len(distinct[key].text))
-
-    def build(key: str) -> None:
-        with cache.locked(key):
-            libraries[key] = _find(cache, key) or _open(
-                cache, key, _compile(cache, key, distinct[key], toolchain, len(missing))
-            )
-
-    _run_in_parallel(build, missing)
-    return [libraries[key] for key in keys]
+    missing.sort(key=lambda entry: -len(entry.source.text))
+    backlog.run_in_parallel(lambda e: _build(e, kernels[e], wanted[e], len(missing)), missing)
+    for entry in absent:
+        if kernels[entry].lacks(entry.functions):
+            backlog.add(entry)
+    return [kernels[entry] for entry in entries]
 
 
 def contents(source: Source, toolchain: Toolchain) -> bytes:
-    """Give the bytes of a source's shared library, without loading it."""
-    cache, key = Cache.current(), _key(source, toolchain)
-    with cache.locked(key):
-        return cache.read(f"kernels/{key}") or _compile(cache, key, source, toolchain)
+    """Give the bytes of one shared library with all of a source, without loading it."""
+    entry = _Entry.of(Cache.current(), source, toolchain)
+    with entry.cache.locked(entry.key):
+        parts = entry.read()
+        if _WHOLE not in parts:
+            if not parts:
+                statistics.count_compilation()
+            entry.write(parts := entry.compile(_WHOLE, _processes()))
+        return parts[_WHOLE]
 
 
-def _key(source: Source, toolchain: Toolchain) -> str:
-    return make_key(source.key, toolchain.command, toolchain.identity)
-
-
-def _find(cache: Cache, key: str) -> Library | None:
-    if library := _loaded.get((cache.root, key)):
-        return library
-    binary = cache.read(f"kernels/{key}")
-    return None if binary is None else _open(cache, key, binary)
-
-
-def _compile(
-    cache: Cache, key: str, source: Source, toolchain: Toolchain, sources: int = 1
-) -> bytes:
+def _build(entry: _Entry, kernel: Kernel, needed: Set[str], sources: int) -> None:
     """`sources` counts all that are being compiled, which share the cores."""
-    with locks.no_fork:
-        from fuser.runtime.compiler import compile_library
+    with entry.cache.locked(entry.key):
+        kernel.add(parts := entry.read())
+        if not kernel.lacks(needed):
+            return
+        processes = _processes() // sources
+        if parts or kernel.is_counted or not backlog.has_room():
+            parts = entry.completed(parts, processes)
+        else:
+            parts = entry.compile(entry.functions - needed, processes)
+        if not kernel.is_counted:
+            kernel.is_counted = True
+            statistics.count_compilation()
+        entry.write(parts)
+        kernel.add(parts)
 
+
+def _processes() -> int:
     cores = container.usable_cpus()
-    allowed = min(cores, settings.num_threads() or settings.openmp_threads() or cores)
-    binary = compile_library(source, toolchain, processes=allowed // sources)
-    statistics.count_compilation()
-    cache.write(f"kernels/{key}", binary)
-    return binary
-
-
-def _open(cache: Cache, key: str, binary: bytes) -> Library:
-    library = _loaded[cache.root, key] = Library(binary)
-    _recent.append(library)
-    return library
-
-
-def _run_in_parallel(function: Callable[[str], None], keys: list[str]) -> None:
-    # concurrent.futures refuses work once the main thread has ended, though others may run on.
-    remaining = iter(keys)
-    errors: list[BaseException] = []
-
-    def work() -> None:
-        try:
-            while not errors and (key := next(remaining, None)):
-                function(key)
-        except BaseException as error:
-            errors.append(error)
-
-    count = min(len(keys), container.usable_cpus()) if keys else 0
-    threads = [threading.Thread(target=work, name="fuser-compile") for _ in range(count - 1)]
-    for thread in threads:
-        thread.start()
-    work()
-    for thread in threads:
-        if not errors:
-            thread.join()
-    if errors:
-        raise errors[0]
+    return min(cores, settings.num_threads() or settings.openmp_threads() or cores)

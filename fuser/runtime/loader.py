@@ -46,12 +46,21 @@ def load(plan: Plan) -> Variant:
     )
 
 
-def link(variant: Variant, plan: Plan, toolchain: Toolchain) -> None:
-    """Find or build the plan's kernels, and the functions of its library calls."""
-    libraries = kernels.load(plan.sources, toolchain)
+def link(
+    variant: Variant, plan: Plan, toolchain: Toolchain, inputs: Sequence[object] | None = None
+) -> None:
+    """Find or build the plan's kernels, and the functions of its library calls.
+
+    With `inputs`, launches that a call on them would skip may be left for a later `link`.
+    """
+    needed: list[set[str]] = [set() for _ in plan.sources]
+    for number in range(len(plan.steps)) if inputs is None else variant.picks(inputs):
+        if isinstance(step := plan.steps[number], Launch):
+            needed[step.source].add(step.function)
+    loaded = kernels.load(plan.sources, needed, toolchain)
     variant.link(
         tuple(
-            libraries[step.source].function(step.function)
+            loaded[step.source].function(step.function)
             if isinstance(step, Launch)
             else library.function_of(step, toolchain.cpu)
             for step in plan.steps

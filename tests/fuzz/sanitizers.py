@@ -53,7 +53,7 @@ class Builder:
     def order(self, fd, inputs):
         """Plan a call, so that its kernels are built along with the next that are needed."""
 
-        def postpone(sources, _):
+        def postpone(sources, *_):
             self._waiting |= {source.key: source for source in sources}
             raise _Postponed
 
@@ -66,7 +66,7 @@ class Builder:
             self._build(self._waiting.values())
 
     def building(self):
-        def load(sources, _):
+        def load(sources, *_):
             self._build([source for source in sources if source.key not in self._libraries])
             return [self._libraries[source.key] for source in sources]
 

@@ -7,12 +7,19 @@ from pathlib import Path
 import pytest
 
 from fuser import settings
+from fuser.runtime import backlog
 
 
 @pytest.fixture(autouse=True)
 def restore_settings():
     yield
     settings.configure(**dict.fromkeys(settings._Changes.__optional_keys__))
+
+
+@pytest.fixture(autouse=True)
+def no_backlog():
+    """These tests count files and compilers, which earlier tests' kernels must not add to."""
+    backlog._jobs.clear()
 
 
 @pytest.fixture

@@ -207,7 +207,7 @@ def test_libraries_are_unloaded_and_never_confused():
     assert compilations() == 0
     before = usage()
     libraries = [kernels.Library(contents) for _ in range(200)]
-    assert len({library.function("kernel")[0] for library in libraries}) == 200
+    assert len({library.function("kernel") for library in libraries}) == 200
     del libraries
     assert usage() == before
 
@@ -261,13 +261,12 @@ print("parent", fuser.stats().compilations)
     assert output.splitlines() == ["child 0", "parent 1"]
 
 
-def softmax_at_two_lengths():
-    """Each length takes a routine of its own."""
-    workload = CORE["softmax"]
+def sum_in_two_stages():
+    """Each stage is a routine of its own."""
+    workload = CORE["column_sum"]
     fd, before = workload.define(), fuser.stats().compilations
-    for shape in ((9, 3), (9, 100)):
-        inputs = workload.make_inputs(shape)
-        np.testing.assert_allclose(fd.execute(inputs), workload.reference(inputs), rtol=1e-5)
+    inputs = workload.make_inputs((100, 100))
+    np.testing.assert_allclose(fd.execute(inputs), workload.reference(inputs), atol=1e-4)
     assert fuser.stats().compilations == before + 1
 
 
@@ -291,10 +290,10 @@ def test_routines_compile_side_by_side(tmp_path, two_cores, compiler, threads, c
     for i in $(seq 600); do [ $mode = -c -a $(wc -l < log) = 1 ] || break; sleep 0.05; done
     [ $i != 600 ] || exit 1"""
     fuser.configure(cc=wrapped_compiler(tmp_path, meet))
-    softmax_at_two_lengths()
+    sum_in_two_stages()
     assert (tmp_path / "log").read_text().split() == commands
 
 
 def test_a_compiler_that_can_only_link_gets_the_whole_source(tmp_path, two_cores):
     fuser.configure(cc=wrapped_compiler(tmp_path, 'for w; do [ "$w" != -c ] || exit 1; done'))
-    softmax_at_two_lengths()
+    sum_in_two_stages()

@@ -200,10 +200,10 @@ static int run_steps(Call *call) {
     const Step *last = call->variant->steps + call->variant->step_count;
     for (const Step *begin = call->variant->steps, *end; begin < last; begin = end) {
         end = begin + 1;
-        while (begin->kernel && end < last && end->kernel) end++;
+        while (!begin->function && end < last && !end->function) end++;
         for (const Step *step = begin; step < end; step++)
             if (acquire_objects(call, step) < 0) return -1;
-        if ((begin->kernel ? run_launches(call, begin, end) : call_library(call, begin)) < 0)
+        if ((begin->function ? call_library(call, begin) : run_launches(call, begin, end)) < 0)
             return -1;
         for (const Step *step = begin; step < end; step++) release_objects(call, step);
     }

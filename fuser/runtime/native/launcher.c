@@ -14,7 +14,7 @@ static Variant *find_variant(Launcher *self, const Arguments *arguments) {
     PyObject **variants = PySequence_Fast_ITEMS(self->variants);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->variants); i++) {
         PyObject *variant = variants[i];
-        if (!variant_serves((Variant *)variant, arguments)) continue;
+        if (!variant_can_run((Variant *)variant, arguments)) continue;
         for (; i > 0; i--) variants[i] = variants[i - 1];
         variants[0] = variant;
         return (Variant *)variant;

@@ -141,7 +141,7 @@ typedef struct {
 typedef enum { BUFFER_OPERAND, INTEGER_OPERAND, REAL_OPERAND } OperandKind;
 
 typedef struct {
-    Kernel kernel;       // a launch has this,
+    Kernel kernel;       // a launch has this once it is linked,
     PyObject *function;  // and a library call this
     List operands;       // (OperandKind, number) pairs
     List results;
@@ -159,12 +159,13 @@ typedef struct {
     Buffer *buffers;
     Step *steps;
     Py_ssize_t parameter_count, buffer_count, step_count, most_operands;
+    Py_ssize_t unlinked;  // launches whose code is not there yet
     List results;
 } Variant;
 
 extern PyTypeObject VariantType, LauncherType;
 
-bool variant_serves(Variant *variant, const Arguments *arguments);
+bool variant_can_run(Variant *variant, const Arguments *arguments);
 
 // dispatch.c
 
@@ -177,5 +178,5 @@ bool evaluate(Program *program, const Argument *arguments);
 
 // call.c
 
-// Must follow `variant_serves` with no Python code in between.
+// Must follow `variant_can_run` with no Python code in between.
 PyObject *run_variant(Variant *variant, const Arguments *arguments);

@@ -77,7 +77,7 @@ static PyObject *variant_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     }
     self->parameter_count = PyTuple_GET_SIZE(parameters);
     self->buffer_count = PyTuple_GET_SIZE(buffers);
-    self->step_count = PyTuple_GET_SIZE(steps);
+    self->unlinked = self->step_count = PyTuple_GET_SIZE(steps);
     for (Py_ssize_t i = 0; i < self->step_count; i++)
         self->most_operands = Py_MAX(self->most_operands, self->steps[i].operands.count / 2);
     return (PyObject *)self;
@@ -110,11 +110,22 @@ static bool fits(const Parameter *parameter, const Argument *argument) {
     return argument->integer >= parameter->lowest && argument->integer <= parameter->highest;
 }
 
-bool variant_serves(Variant *self, const Arguments *arguments) {
+static bool variant_serves(Variant *self, const Arguments *arguments) {
     if (arguments->count != self->parameter_count) return false;
     for (Py_ssize_t i = 0; i < arguments->count; i++)
         if (!fits(&self->parameters[i], &arguments->items[i])) return false;
     return evaluate(&self->program, arguments->items);
+}
+
+static bool is_picked(const Variant *self, const Step *step) {
+    return !step->function && self->program.registers[step->when].integer;
+}
+
+bool variant_can_run(Variant *self, const Arguments *arguments) {
+    if (!variant_serves(self, arguments)) return false;
+    for (Py_ssize_t i = 0; self->unlinked && i < self->step_count; i++)
+        if (!self->steps[i].kernel && is_picked(self, &self->steps[i])) return false;
+    return true;
 }
 
 static PyObject *serves(Variant *self, PyObject *inputs) {
@@ -126,22 +137,43 @@ static PyObject *serves(Variant *self, PyObject *inputs) {
     return answer;
 }
 
-static PyObject *link_steps(Variant *self, PyObject *links) {
-    if (self->links || !PyTuple_Check(links) || PyTuple_GET_SIZE(links) != self->step_count)
-        return PyErr_Format(InternalError, "A variant is linked once, with one entry a step.");
-    for (Py_ssize_t i = 0; i < self->step_count; i++) {
-        PyObject *link = PyTuple_GET_ITEM(links, i), *owner;
-        unsigned long long address = 0;
-        if (PyTuple_Check(link) && !PyArg_ParseTuple(link, "KO", &address, &owner)) return NULL;
-        self->steps[i].kernel = (Kernel)(uintptr_t)address;
-        self->steps[i].function = address ? NULL : link;
+static PyObject *picks(Variant *self, PyObject *inputs) {
+    Arguments arguments;
+    PyObject *numbers = read_arguments(inputs, &arguments) == 0 ? PyList_New(0) : NULL;
+    bool served = numbers && variant_serves(self, &arguments);
+    for (Py_ssize_t i = 0; served && numbers && i < self->step_count; i++) {
+        if (!is_picked(self, &self->steps[i])) continue;
+        PyObject *number = PyLong_FromSsize_t(i);
+        if (!number || PyList_Append(numbers, number) < 0) Py_CLEAR(numbers);
+        Py_XDECREF(number);
     }
-    self->links = Py_NewRef(links);
+    release_arguments(&arguments);
+    return numbers;
+}
+
+// Other threads may be running the steps that are linked already, so those never change.
+static PyObject *link_steps(Variant *self, PyObject *links) {
+    if (!PyTuple_Check(links) || PyTuple_GET_SIZE(links) != self->step_count)
+        return PyErr_Format(InternalError, "A variant is linked with one entry a step.");
+    if (!self->links && !(self->links = PyList_New(0))) return NULL;
+    if (PyList_Append(self->links, links) < 0) return NULL;
+    for (Py_ssize_t i = 0; i < self->step_count; i++) {
+        Step *step = &self->steps[i];
+        PyObject *link = PyTuple_GET_ITEM(links, i), *owner;
+        unsigned long long address;
+        if (step->kernel || step->function || link == Py_None) continue;
+        if (!PyTuple_Check(link)) step->function = link;
+        else if (PyArg_ParseTuple(link, "KO", &address, &owner))
+            step->kernel = (Kernel)(uintptr_t)address;
+        else return NULL;
+        self->unlinked--;
+    }
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"serves", (PyCFunction)serves, METH_O},
+    {"picks", (PyCFunction)picks, METH_O},
     {"link", (PyCFunction)link_steps, METH_O},
     {NULL},
 };

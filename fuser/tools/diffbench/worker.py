@@ -32,6 +32,7 @@ from fuser.executable import Executable, describe
 from fuser.frontends.dsl.definition import executable_of
 from fuser.ir.nodes import Call as LibraryCall
 from fuser.ir.printer import fingerprint
+from fuser.runtime import backlog
 from fuser.runtime.torch_tensors import as_tensor
 from fuser.tools.common.arrays import row_major
 from fuser.tools.common.recording import Call, Recorder
@@ -130,9 +131,11 @@ class Worker:
             self._is_warm = True
         fusion.cache, fusion.executable = tempfile.mkdtemp(), Executable(fusion.executable.fusion)
         arrays = self._prepare(fusion, inputs)
+        backlog.finish()
         with _no_collections():
             start = _cpu_seconds()
             fusion.executable.launch(arrays)
+            backlog.finish()
             return {"seconds": _cpu_seconds() - start}
 
     def _code(self, fusion: _Fusion, target: str, **_: object) -> Reply:
@@ -152,6 +155,7 @@ class Worker:
     def _run(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
         arrays = self._prepare(fusion, inputs)
         outputs = fusion.executable.launch(arrays)
+        backlog.finish()
         parameters = fusion.executable.variants[0].plan.parameters
         outputs += [array for array, p in zip(arrays, parameters, strict=True) if p.written]
         saved = []

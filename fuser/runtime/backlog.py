@@ -1,0 +1,107 @@
+"""Compiles that no call waits for. They start when the others pause, or when the program ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from fuser.runtime import container, locks
+
+T = TypeVar("T")
+# Its argument says whether somebody is waiting for it.
+Job = Callable[[bool], None]
+
+# Compiles come in bursts, and even at low priority one slows another that shares its physical core.
+_PAUSE_SECONDS = 1.0
+# This bounds the wait at exit.
+_MOST_JOBS = 64
+
+_jobs: dict[Job, None] = {}
+_thread: threading.Thread | None = None
+_start_time = 0.0
+
+
+def has_room() -> bool:
+    return len(_jobs) < _MOST_JOBS and threading.main_thread().is_alive()
+
+
+def add(job: Job) -> None:
+    """Queue a job, unless an equal one is there, and put them all off for a while."""
+    global _thread, _start_time
+    with locks.exclusive(__name__):
+        _jobs[job] = None
+        _start_time = time.monotonic() + _PAUSE_SECONDS
+        if _thread is None:
+            # The interpreter waits for it, as does a worker of `multiprocessing`.
+            thread = threading.Thread(target=_work, name="fuser-backlog", daemon=False)
+            thread.start()
+            _thread = thread
+
+
+def finish() -> None:
+    """Do all the jobs now, so that none disturbs what is about to be timed."""
+    run_in_parallel(lambda job: _run(job, True), list(_jobs))
+
+
+def _run(job: Job, is_awaited: bool) -> None:
+    try:
+        job(is_awaited)
+    finally:
+        with locks.exclusive(__name__):
+            _jobs.pop(job, None)
+
+
+def _work() -> None:
+    global _thread
+    main = threading.main_thread()
+    while True:
+        with locks.exclusive(__name__):
+            if (job := next(iter(_jobs), None)) is None:
+                _thread = None
+                return
+        if not main.is_alive():
+            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+                return
+            finish()
+        elif (seconds := _start_time - time.monotonic()) > 0:
+            main.join(seconds)
+        else:
+            _run(job, False)
+
+
+def run_in_parallel(function: Callable[[T], None], items: Sequence[T]) -> None:
+    # concurrent.futures refuses work once the main thread has ended, though others may run on.
+    remaining = iter(items)
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not errors and (item := next(remaining, None)):
+                function(item)
+        except BaseException as error:
+            errors.append(error)
+
+    count = min(len(items), container.usable_cpus()) if len(items) > 1 else 1
+    threads = [threading.Thread(target=work, name="fuser-compile") for _ in range(count - 1)]
+    for thread in threads:
+        thread.start()
+    work()
+    for thread in threads:
+        if not errors:
+            thread.join()
+    if errors:
+        raise errors[0]
+
+
+def _start_child() -> None:
+    """The jobs are the parent's."""
+    global _thread
+    _jobs.clear()
+    _thread = None
+
+
+os.register_at_fork(after_in_child=_start_child)

@@ -1,0 +1,200 @@
+"""A first call waits only for the routines that it runs, and the others follow."""
+
+import os
+import shlex
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fuser
+from fuser.errors import InternalError
+from fuser.runtime import backlog, compiler, kernels
+from fuser.runtime.toolchain import find_toolchain
+from fuser.tools.workloads import CORE
+
+pytestmark = pytest.mark.usefixtures("cold_cache")
+
+# Each picks one of the two routines of a softmax.
+LONG, SHORT = (9, 100), (9, 3)
+
+SCRIPT = f"""
+import multiprocessing, os, sys, numpy as np, fuser
+from fuser.runtime import backlog
+from fuser.tools.workloads import CORE
+backlog._PAUSE_SECONDS = 1000
+LONG, SHORT = {LONG}, {SHORT}
+fd = CORE["softmax"].define()
+def run(shape):
+    inputs = CORE["softmax"].make_inputs(shape)
+    np.testing.assert_allclose(fd.execute(inputs), CORE["softmax"].reference(inputs), rtol=1e-5)
+def report():
+    print(fuser.stats().compilations, "fuser.runtime.compiler" in sys.modules, flush=True)
+"""
+
+
+def run(fd, shape):
+    inputs = CORE["softmax"].make_inputs(shape)
+    np.testing.assert_allclose(fd.execute(inputs), CORE["softmax"].reference(inputs), rtol=1e-5)
+
+
+def has_function(library, name):
+    try:
+        return library.function(name) != 0
+    except InternalError:
+        return False
+
+
+@pytest.fixture
+def softmax():
+    return CORE["softmax"].define()
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The routines of each library that is compiled. The backlog waits until it is told."""
+    libraries, real = [], compiler.compile_library
+
+    def compile_library(source, toolchain, processes, omitted):
+        binary = real(source, toolchain, processes, omitted)
+        library = kernels.Library(binary)
+        libraries.append([name for name, _ in source.functions if has_function(library, name)])
+        return binary
+
+    monkeypatch.setattr(compiler, "compile_library", compile_library)
+    monkeypatch.setattr(backlog, "add", lambda job: backlog._jobs.setdefault(job))
+    return libraries
+
+
+@pytest.mark.parametrize("has_time", [False, True])
+def test_other_routines_come_later_and_count_for_nothing(softmax, built, has_time):
+    before = fuser.stats().compilations
+    run(softmax, LONG)
+    assert built == [["rows"]]
+    if has_time:
+        backlog.finish()
+        assert len(built) == 2
+    for shape in (SHORT, LONG, SHORT):
+        run(softmax, shape)
+    backlog.finish()
+    assert built == [["rows"], ["short_rows"]]
+    assert fuser.stats().compilations == before + 1
+    assert len(softmax._executable.variants) == 1
+
+
+def test_threads_that_need_different_routines(softmax, built):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda shape: run(softmax, shape), [LONG, SHORT] * 16))
+    assert sorted(built) == [["rows"], ["short_rows"]]
+
+
+def test_later_routines_keep_the_settings_of_the_first(softmax, built):
+    run(softmax, LONG)
+    fuser.configure(cflags="--no-such-flag")
+    run(softmax, SHORT)
+    assert built == [["rows"], ["short_rows"]]
+
+
+def test_a_full_backlog_makes_the_call_build_everything(softmax, built, monkeypatch):
+    monkeypatch.setattr(backlog, "_MOST_JOBS", 0)
+    run(softmax, LONG)
+    assert (built, backlog._jobs) == ([["rows", "short_rows"]], {})
+
+
+def test_tools_get_the_whole_kernel(softmax, built):
+    run(softmax, LONG)
+    (source,) = softmax._executable.variants[0].plan.sources
+    library = kernels.Library(kernels.contents(source, find_toolchain()))
+    assert library.function("rows") != library.function("short_rows")
+    backlog.finish()
+    run(softmax, SHORT)
+    assert built == [["rows"], ["rows", "short_rows"]]
+
+
+def test_a_removed_cache_is_not_made_again_by_the_backlog(softmax, built, cold_cache):
+    before = fuser.stats().compilations
+    run(softmax, LONG)
+    shutil.rmtree(cold_cache)
+    backlog.finish()
+    assert not cold_cache.exists()
+    run(softmax, SHORT)
+    assert fuser.stats().compilations == before + 1
+
+
+def test_an_error_reaches_the_call_that_needs_the_routine(softmax, built, tmp_path):
+    script = tmp_path / "cc.sh"
+    script.write_text(
+        'for word; do case $word in *.c) [ -e "$0.broken" ] && grep -q rows "$word" &&\n'
+        '{ echo it broke; exit 1; };; esac; done\nexec "$@"\n'
+    )
+    fuser.configure(cc=shlex.join(["sh", str(script), *find_toolchain().command]))
+    run(softmax, LONG)
+    (tmp_path / "cc.sh.broken").touch()
+    backlog.finish()
+    with pytest.raises(InternalError, match="it broke"):
+        run(softmax, SHORT)
+    run(softmax, LONG)
+    (tmp_path / "cc.sh.broken").unlink()
+    run(softmax, SHORT)
+
+
+def test_a_pause_starts_the_backlog_at_low_priority(run_python, tmp_path):
+    (tmp_path / "cc.sh").write_text('nice >> "$0.log"\nexec "$@"\n')
+    script = """
+import threading, time
+backlog._PAUSE_SECONDS = 0.01
+run(LONG)
+while threading.active_count() > 1:
+    time.sleep(0.01)
+os._exit(0)
+"""
+    run_python(SCRIPT + script, CC=shlex.join(["sh", str(tmp_path / "cc.sh"), "cc"]))
+    levels = list(map(int, (tmp_path / "cc.sh.log").read_text().split()))
+    assert levels == [os.nice(0), min(os.nice(0) + 10, 19)]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "run(LONG)",
+        "run(LONG); sys.exit()",
+        "multiprocessing.get_context('fork').Process(target=run, args=[LONG]).start()",
+        "run(LONG); os.fork() and os.wait()",
+    ],
+)
+def test_a_short_program_leaves_every_size_in_the_cache(run_python, tmp_path, first):
+    run_python(SCRIPT + first, TMPDIR=str(tmp_path))
+    assert not list(tmp_path.glob("fuser-*"))
+    assert run_python(SCRIPT + "run(SHORT); run(LONG); report()") == "0 False"
+
+
+def test_a_forked_child_builds_what_it_needs_itself(run_python):
+    script = """
+run(LONG)
+if os.fork() == 0:
+    run(SHORT)
+    os._exit(7)
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python(SCRIPT + script) == "7"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_next_process_finishes_what_a_signal_cut_short(start_python, run_python, number):
+    script = """
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+run(LONG)
+report()
+time.sleep(100)
+"""
+    process = start_python(SCRIPT + script)
+    assert process.stdout.readline() == "1 True\n"
+    time.sleep(0.05)
+    process.send_signal(number)
+    process.communicate(timeout=60)
+    assert run_python(SCRIPT + "run(LONG); report(); print(len(backlog._jobs))") == "0 False\n1"
+    assert run_python(SCRIPT + "run(SHORT); report()") == "0 False"
