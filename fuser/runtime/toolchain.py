@@ -19,7 +19,10 @@ COMMON_FLAGS = (
 _IDLE_GCC_PASSES = (
     "tree-vectorize schedule-insns2 tree-vrp expensive-optimizations ipa-cp ipa-sra ipa-icf "
     "partial-inlining cse-follow-jumps rerun-cse-after-loop thread-jumps code-hoisting "
-    "tree-tail-merge crossjumping store-merging"
+    "tree-tail-merge crossjumping store-merging ipa-modref ipa-pure-const ipa-reference "
+    "ipa-profile ipa-vrp ipa-bit-cp dse tree-bit-ccp tree-loop-distribute-patterns ssa-backprop "
+    "optimize-strlen reorder-blocks-and-partition isolate-erroneous-paths-dereference "
+    "tree-phiprop tree-copy-prop shrink-wrap if-conversion2 tree-switch-conversion"
 )
 _AVX2 = "-mavx2 -mfma -mf16c -mbmi -mbmi2"
 _ISA_FLAGS = {
