@@ -22,6 +22,7 @@ from fuser.runtime import collector, loader, locks, plan_json
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.custom.binding import bind
+from fuser.runtime.head_starts import HeadStarts
 from fuser.runtime.hooks import OnGpu
 from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wrong_count
 from fuser.runtime.toolchain import Toolchain, find_toolchain
@@ -88,10 +89,11 @@ class Executable:
                         loader.link(known.variant, known.plan, known.toolchain, inputs)
                         return
                 toolchain = find_toolchain()
-                plan, variant = self._find_plan(toolchain.cpu, arguments, load)
-                if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
-                    plan, variant = bound, loader.load(bound)
-                loader.link(variant, plan, toolchain, inputs)
+                with HeadStarts(toolchain) as ahead:
+                    plan, variant = self._find_plan(toolchain.cpu, arguments, load, ahead)
+                    if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
+                        plan, variant = bound, loader.load(bound)
+                    loader.link(variant, plan, toolchain, inputs, ahead.take)
             self.variants.append(LoadedPlan(plan, arguments, variant, toolchain))
             self.launcher.add(variant)
 
@@ -120,7 +122,11 @@ class Executable:
             return bind(plan, gpu, arguments)
 
     def _find_plan(
-        self, target: Target, arguments: tuple[Argument, ...], load: Callable[[Plan], T | None]
+        self,
+        target: Target,
+        arguments: tuple[Argument, ...],
+        load: Callable[[Plan], T | None],
+        ahead: HeadStarts | None = None,
     ) -> tuple[Plan, T]:
         """From the cache or the compiler. `load` gives None for a plan that does not serve."""
         cache, options = Cache.current(), settings.options()
@@ -141,7 +147,7 @@ class Executable:
             with locks.no_fork, collector.paused():
                 from fuser.pipeline import compile_fusion
 
-                plan = compile_fusion(self.fusion, arguments, target, options).plan
+                plan = compile_fusion(self.fusion, arguments, target, options, compiler=ahead).plan
             loaded = load(plan)
             if loaded is None:
                 raise InternalError("A new plan does not serve the call that it was compiled for.")

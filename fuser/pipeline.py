@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from fuser.analysis.layout import general_layout, input_layout
 from fuser.arguments import Argument, TensorInfo
@@ -15,9 +17,9 @@ from fuser.kernel.statements import Kernel
 from fuser.lowering.index_width import choose_index_bits
 from fuser.lowering.routines import lower
 from fuser.passes import optimize
-from fuser.plan import Plan
+from fuser.plan import Plan, Source
 from fuser.planning.outlines import Counterparts, Outline
-from fuser.planning.planner import CompiledKernel, make_plan
+from fuser.planning.planner import CompiledKernel, make_plan, make_source
 from fuser.scheduling.cpu import schedule_for_cpu
 from fuser.scheduling.gpu import schedule_for_gpu
 from fuser.segmentation.anchors import find_anchors
@@ -29,6 +31,18 @@ from fuser.segmentation.storage import Storage
 from fuser.segmentation.updates import place_updates
 from fuser.settings import Options
 from fuser.targets import Cpu, Gpu, Target
+
+
+class Compiler(Protocol):
+    """A C compiler that can work beside these stages."""
+
+    def is_idle(self) -> bool: ...
+
+    def start(self, part: Source) -> None:
+        """Begin on the routines of a kernel that the arguments pick."""
+
+    def name(self, whole: Source) -> None:
+        """Learn which source the last part belongs to."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +72,7 @@ def compile_fusion(
     made_up: bool = False,
     general: bool = False,
     share: bool = True,
+    compiler: Compiler | None = None,
 ) -> Compilation:
     """Arguments that are `made_up` need not pass the fusion's checks.
 
@@ -84,7 +99,7 @@ def compile_fusion(
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
     guards += [*view_guards, *update_guards, *overlap_guards]
 
-    kernels = _Kernels(storage, target, evaluate, share and len(segments) > 1)
+    kernels = _Kernels(storage, target, evaluate, share and len(segments) > 1, compiler)
     steps = [each if each.group.kind is Kind.CALL else kernels.of(each) for each in segments]
     fusion = replace(fusion, guards=(*guards, *kernels.guards))
     plan = make_plan(fusion, storage, steps)
@@ -95,9 +110,15 @@ class _Kernels:
     """Compiles segments. With `share`, one that repeats an earlier one takes its kernel."""
 
     def __init__(
-        self, storage: Storage, target: Target, evaluate: Callable[[Scalar], Number], share: bool
+        self,
+        storage: Storage,
+        target: Target,
+        evaluate: Callable[[Scalar], Number],
+        share: bool,
+        compiler: Compiler | None,
     ) -> None:
         self._storage, self._target, self._evaluate, self._share = storage, target, evaluate, share
+        self._compiler = compiler
         self._firsts: dict[Hashable, tuple[Outline, CompiledKernel, list[Guard]]] = {}
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
@@ -124,9 +145,29 @@ class _Kernels:
 
     def _compile(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
         if isinstance(self._target, Cpu):
-            return _compile_for_cpu(segment, self._storage, self._target), []
+            return self._compile_for_cpu(segment, self._target), []
         kernel, guard = _compile_for_gpu(segment, self._storage, self._target, self._evaluate)
         return kernel, [guard]
+
+    def _compile_for_cpu(self, segment: Segment, target: Cpu) -> CompiledKernel:
+        schedules = schedule_for_cpu(segment, self._storage, target)
+        lower_one = functools.cache(lambda number: lower(schedules[number], segment, self._storage))
+
+        @functools.cache
+        def compiled(*numbers: int) -> CompiledKernel:
+            lowered = tuple(map(lower_one, numbers))
+            kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered))
+            text, _, functions = c.render_with_map(kernel, target)
+            own = tuple(schedules[number] for number in numbers)
+            return CompiledKernel(segment, own, lowered, kernel, text, functions)
+
+        every = range(len(schedules))
+        if self._compiler and self._compiler.is_idle():
+            part = compiled(*(n for n in every if self._evaluate(schedules[n].when)))
+            self._compiler.start(Source("", part.source, functions=part.functions))
+            whole = compiled(*every)
+            self._compiler.name(make_source(whole.source, whole.functions))
+        return compiled(*every)
 
 
 def _compile_for_gpu(
@@ -137,14 +178,6 @@ def _compile_for_gpu(
     bits, guard = choose_index_bits([each.frame for each in lowered], evaluate)
     kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered), bits)
     return CompiledKernel(segment, schedules, lowered, kernel, cuda.render(kernel)), guard
-
-
-def _compile_for_cpu(segment: Segment, storage: Storage, target: Cpu) -> CompiledKernel:
-    schedules = tuple(schedule_for_cpu(segment, storage, target))
-    lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
-    kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered))
-    text, _, functions = c.render_with_map(kernel, target)
-    return CompiledKernel(segment, schedules, lowered, kernel, text, functions)
 
 
 def _describe(segment: Segment) -> tuple[str, ...]:

@@ -145,6 +145,10 @@ class Source:
     # The C functions that can be compiled apart from each other, each with its number of lines.
     functions: tuple[tuple[str, int], ...] = ()
 
+    @property
+    def function_names(self) -> frozenset[str]:
+        return frozenset(name for name, _ in self.functions)
+
 
 @dataclass(frozen=True)
 class Plan:

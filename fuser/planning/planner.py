@@ -60,6 +60,10 @@ def source_key(text: str) -> str:
     return hashlib.sha256(" ".join(code.split()).replace("( ", "(").encode()).hexdigest()
 
 
+def make_source(text: str, functions: tuple[tuple[str, int], ...]) -> Source:
+    return Source(source_key(text), text, functions=functions)
+
+
 def make_plan(fusion: Fusion, storage: Storage, steps: Sequence[CompiledKernel | Segment]) -> Plan:
     """`steps` holds a kernel or a library call's segment for each segment, in order."""
     return _Planner(fusion, storage).plan(steps)
@@ -116,7 +120,7 @@ class _Planner:
         return tuple(self._registers[scalar] for scalar in scalars)
 
     def _add_source(self, text: str, functions: tuple[tuple[str, int], ...]) -> int:
-        source = Source(source_key(text), text, functions=functions)
+        source = make_source(text, functions)
         return self._sources.setdefault(source.key, (len(self._sources), source))[0]
 
     def _launches(self, kernel: CompiledKernel) -> list[Launch]:

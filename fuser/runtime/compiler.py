@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
@@ -16,7 +17,8 @@ from fuser.plan import Source
 from fuser.runtime import locks
 from fuser.runtime.toolchain import Toolchain
 
-_LIBRARIES = ("-lm", "-lgcc")
+_Command = Sequence[str | Path]
+
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
 # A function that is declared static stays so when it is defined. Nothing calls this one, so the
 # compiler drops it before it has spent any time on it.
@@ -30,16 +32,14 @@ def compile_library(
     source: Source, toolchain: Toolchain, processes: int, omitted: Set[str]
 ) -> bytes:
     """Give a shared library with all but the `omitted` functions, from at most `processes`."""
-    compiler = [*toolchain.command, *([] if source.custom_op else toolchain.generated_flags)]
-    count = min(processes, len(source.functions) - len(omitted))
-    # This can fail where one command would not, as with clang's -Werror and a linker's flag.
-    if count > 1 and isinstance(outcome := _run(_units(source, omitted, count), compiler), bytes):
-        return outcome
-    outcome = _run(_units(source, omitted, 1) if omitted else [source.text], compiler)
+    outcome = start_library(source, toolchain, processes, omitted).finish()
+    # Several commands can fail where one would not, as with clang's -Werror and a linker's flag.
+    if isinstance(outcome, str) and len(_units(source, omitted, processes)) > 1:
+        outcome = start_library(source, toolchain, 1, omitted).finish()
     if isinstance(outcome, bytes):
         return outcome
     command = shlex.join(toolchain.command)
-    if isinstance(log := _run([_PROBE], toolchain.command), str):
+    if isinstance(log := Build([_PROBE], toolchain.command).finish(), str):
         raise ToolchainError(
             f"`{command}` cannot build even an empty library. Check CC and FUSER_CFLAGS, and that "
             f"the C library's headers are installed (libc6-dev on Debian). It said:\n{log}"
@@ -49,8 +49,21 @@ def compile_library(
     raise InternalError(f"`{command}` rejected a generated kernel:\n{outcome}")
 
 
-def _units(source: Source, omitted: Set[str], count: int) -> list[str]:
-    """Translation units that share the source's functions out about evenly."""
+def start_library(
+    source: Source, toolchain: Toolchain, processes: int, omitted: Set[str] = frozenset()
+) -> Build:
+    units = _units(source, omitted, processes)
+    if source.custom_op:
+        return Build(units, toolchain.command, ["-lm"])
+    # Python has loaded libm, and reading it would take a third of the linker's time.
+    return Build(units, [*toolchain.command, *toolchain.generated_flags])
+
+
+def _units(source: Source, omitted: Set[str], most: int) -> list[str]:
+    """Translation units that share the source's other functions out about evenly."""
+    count = max(1, min(most, len(source.functions) - len(omitted)))
+    if count == 1 and not omitted:
+        return [source.text]
     shares: list[dict[str, int]] = [{} for _ in range(count)]
     for name, lines in sorted(source.functions, key=lambda function: -function[1]):
         if name not in omitted:
@@ -63,55 +76,75 @@ def _units(source: Source, omitted: Set[str], count: int) -> list[str]:
     ]
 
 
-def _run(units: Sequence[str], compiler: Sequence[str]) -> bytes | str:
-    """Give the library, or the compiler's complaints."""
-    folder = None
-    try:
-        # Not TemporaryDirectory: a forked child would remove it on exit.
-        with locks.no_fork:
-            folder = Path(tempfile.mkdtemp(prefix="fuser-"))
-        output, log = folder / "kernel.so", folder / "log"
-        inputs = [folder / f"kernel{number or ''}.c" for number in range(len(units))]
-        for path, text in zip(inputs, units, strict=True):
-            path.write_text(text, encoding="utf-8", errors="replace")
-        command = [*compiler, "-pipe", "-fPIC"]
-        compiled = True
-        if len(inputs) > 1:
-            objects = {path: path.with_suffix(".o") for path in inputs}
-            compiled = _call([[*command, "-c", c, "-o", o] for c, o in objects.items()], log)
-            inputs = list(objects.values())
-        link: list[str | Path] = [*command, "-shared", *inputs, "-o", output, *_LIBRARIES]
-        if compiled and _call([link], log) and output.exists():
-            return output.read_bytes()
-        return log.read_text(errors="replace")[:4000]
-    except OSError as error:
-        raise ToolchainError(f"Cannot run the C compiler: {error}") from error
-    finally:
+class Build:
+    """Compilers at work on one shared library, one for each unit."""
+
+    def __init__(
+        self, units: Sequence[str], compiler: Sequence[str], libraries: Sequence[str] = ()
+    ) -> None:
+        self._folder: Path | None = None
+        self._processes: list[subprocess.Popen[bytes]] = []
+        with self._closed_on_error():
+            # Not TemporaryDirectory: a forked child would remove it on exit.
+            with locks.no_fork:
+                folder = self._folder = Path(tempfile.mkdtemp(prefix="fuser-"))
+            self._output, self._log = folder / "kernel.so", folder / "log"
+            inputs = [folder / f"kernel{number or ''}.c" for number in range(len(units))]
+            for path, text in zip(inputs, units, strict=True):
+                path.write_text(text, encoding="utf-8", errors="replace")
+            command = [*compiler, "-pipe", "-fPIC"]
+            objects = {path: path.with_suffix(".o") for path in inputs if len(inputs) > 1}
+            linked = objects.values() or inputs
+            link: _Command = [*command, "-shared", *linked, "-o", self._output, *libraries, "-lgcc"]
+            self._link = link if objects else None
+            self._start([[*command, "-c", c, "-o", o] for c, o in objects.items()] or [link])
+
+    def running(self) -> int:
+        return sum(process.poll() is None for process in self._processes)
+
+    def finish(self) -> bytes | str:
+        """Give the library, or the compiler's complaints."""
+        with self._closed_on_error(), contextlib.closing(self):
+            if self._succeeds() and self._link:
+                self._start([self._link])
+            if self._succeeds() and self._output.exists():
+                return self._output.read_bytes()
+            return self._log.read_text(errors="replace")[:4000]
+
+    def close(self) -> None:
+        for process in self._processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        folder, self._folder = self._folder, None
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _succeeds(self) -> bool:
+        return all(process.wait() == 0 for process in self._processes)
 
-def _call(commands: Sequence[Sequence[str | Path]], log: Path) -> bool:
-    """Run the commands side by side, and say whether all succeeded."""
-    processes = []
-    try:
+    def _start(self, commands: Sequence[_Command]) -> None:
         # A child forked meanwhile would hold any pipe open, so we use a file, and Popen's own
         # pipe is closed before the lock is released.
-        with log.open("ab") as file, locks.no_fork:
+        with self._log.open("ab") as file, locks.no_fork:
             for command in commands:
-                processes.append(
+                self._processes.append(
                     subprocess.Popen(
                         command,
                         stdin=subprocess.DEVNULL,
                         stdout=file,
                         stderr=file,
-                        env={**os.environ, "TMPDIR": str(log.parent)},
+                        env={**os.environ, "TMPDIR": str(self._log.parent)},
                         process_group=0,
                     )
                 )
-        return all(process.wait() == 0 for process in processes)
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise ToolchainError(f"Cannot run the C compiler: {error}") from error
+            raise

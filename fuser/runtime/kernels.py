@@ -11,7 +11,7 @@ import itertools
 import marshal
 import os
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,6 +24,9 @@ from fuser.runtime.toolchain import Toolchain
 
 # Shared libraries of one source, each under the names of the functions that it leaves out.
 Parts = dict[frozenset[str], bytes]
+
+# Waits for what was started on a source ahead of time, if anything was.
+Started = Callable[[Source], Parts]
 
 _WHOLE: frozenset[str] = frozenset()
 _MARSHAL_VERSION = 4
@@ -88,9 +91,8 @@ class _Entry:
         key = make_key(source.key, toolchain.command, toolchain.identity)
         return _Entry(cache, key, source, toolchain)
 
-    @property
-    def functions(self) -> frozenset[str]:
-        return frozenset(name for name, _ in self.source.functions)
+    def left_out(self, parts: Parts) -> frozenset[str]:
+        return self.source.function_names.intersection(*parts)
 
     def read(self) -> Parts:
         stored = self.cache.read(f"kernels/{self.key}")
@@ -107,7 +109,7 @@ class _Entry:
         return {omitted: compile_library(self.source, self.toolchain, processes, omitted)}
 
     def completed(self, parts: Parts, processes: int) -> Parts:
-        built = self.functions - self.functions.intersection(*parts)
+        built = self.source.function_names - self.left_out(parts)
         return {**parts, **self.compile(built, processes)}
 
     def __call__(self, is_awaited: bool) -> None:
@@ -122,7 +124,7 @@ class _Entry:
         entry = replace(self, toolchain=replace(self.toolchain, command=command))
         # A call that needs these functions will try again, and get the error.
         with self.cache.locked(self.key), contextlib.suppress(FuserError):
-            if (parts := self.read()) and self.functions.intersection(*parts):
+            if (parts := self.read()) and self.left_out(parts):
                 parts = entry.completed(parts, processes=1)
                 if can_be_replaced():
                     self.write(parts)
@@ -134,7 +136,10 @@ _recent: collections.deque[Kernel] = collections.deque(maxlen=64)
 
 
 def load(
-    sources: Sequence[Source], needed: Sequence[Set[str]], toolchain: Toolchain
+    sources: Sequence[Source],
+    needed: Sequence[Set[str]],
+    toolchain: Toolchain,
+    started: Started | None,
 ) -> list[Kernel]:
     """Give a kernel for each source, with at least the functions that are `needed` of it.
 
@@ -144,7 +149,7 @@ def load(
     entries = [_Entry.of(cache, source, toolchain) for source in sources]
     wanted: dict[_Entry, set[str]] = {}
     for entry, names in zip(entries, needed, strict=True):
-        wanted.setdefault(entry, set()).update(names or entry.functions)
+        wanted.setdefault(entry, set()).update(names or entry.source.function_names)
     with locks.exclusive(Kernel):
         kernels = {e: _loaded.setdefault((cache.root, e.key), Kernel()) for e in wanted}
     absent = [entry for entry, names in wanted.items() if kernels[entry].lacks(names)]
@@ -153,11 +158,18 @@ def load(
     missing = [entry for entry in absent if kernels[entry].lacks(wanted[entry])]
     # The longest first, so that none is left to finish alone.
     missing.sort(key=lambda entry: -len(entry.source.text))
-    backlog.run_in_parallel(lambda e: _build(e, kernels[e], wanted[e], len(missing)), missing)
+    backlog.run_in_parallel(
+        lambda entry: _build(entry, kernels[entry], wanted[entry], len(missing), started), missing
+    )
     for entry in absent:
-        if kernels[entry].lacks(entry.functions):
+        if kernels[entry].lacks(entry.source.function_names):
             backlog.add(entry)
     return [kernels[entry] for entry in entries]
+
+
+def is_built(source: Source, toolchain: Toolchain) -> bool:
+    entry = _Entry.of(Cache.current(), source, toolchain)
+    return bool(entry.read())
 
 
 def contents(source: Source, toolchain: Toolchain) -> bytes:
@@ -168,21 +180,26 @@ def contents(source: Source, toolchain: Toolchain) -> bytes:
         if _WHOLE not in parts:
             if not parts:
                 statistics.count_compilation()
-            entry.write(parts := entry.compile(_WHOLE, _processes()))
+            entry.write(parts := entry.compile(_WHOLE, most_compilers()))
         return parts[_WHOLE]
 
 
-def _build(entry: _Entry, kernel: Kernel, needed: Set[str], sources: int) -> None:
+def _build(
+    entry: _Entry, kernel: Kernel, needed: Set[str], sources: int, started: Started | None
+) -> None:
     """`sources` counts all that are being compiled, which share the cores."""
     with entry.cache.locked(entry.key):
         kernel.add(parts := entry.read())
         if not kernel.lacks(needed):
             return
-        processes = _processes() // sources
-        if parts or kernel.is_counted or not backlog.has_room():
-            parts = entry.completed(parts, processes)
-        else:
-            parts = entry.compile(entry.functions - needed, processes)
+        if started and not parts:
+            kernel.add(parts := started(entry.source))
+        if kernel.lacks(needed):
+            processes = most_compilers() // sources
+            if parts or kernel.is_counted or not backlog.has_room():
+                parts = entry.completed(parts, processes)
+            else:
+                parts = entry.compile(entry.source.function_names - needed, processes)
         if not kernel.is_counted:
             kernel.is_counted = True
             statistics.count_compilation()
@@ -190,6 +207,6 @@ def _build(entry: _Entry, kernel: Kernel, needed: Set[str], sources: int) -> Non
         kernel.add(parts)
 
 
-def _processes() -> int:
+def most_compilers() -> int:
     cores = container.usable_cpus()
     return min(cores, settings.num_threads() or settings.openmp_threads() or cores)

@@ -47,7 +47,11 @@ def load(plan: Plan) -> Variant:
 
 
 def link(
-    variant: Variant, plan: Plan, toolchain: Toolchain, inputs: Sequence[object] | None = None
+    variant: Variant,
+    plan: Plan,
+    toolchain: Toolchain,
+    inputs: Sequence[object] | None = None,
+    started: kernels.Started | None = None,
 ) -> None:
     """Find or build the plan's kernels, and the functions of its library calls.
 
@@ -57,7 +61,7 @@ def link(
     for number in range(len(plan.steps)) if inputs is None else variant.picks(inputs):
         if isinstance(step := plan.steps[number], Launch):
             needed[step.source].add(step.function)
-    loaded = kernels.load(plan.sources, needed, toolchain)
+    loaded = kernels.load(plan.sources, needed, toolchain, started)
     variant.link(
         tuple(
             loaded[step.source].function(step.function)

@@ -209,7 +209,7 @@ def test_repro_scripts_rebuild_the_inputs():
 
 
 def test_an_internal_error_carries_a_script(monkeypatch):
-    monkeypatch.setattr("fuser.pipeline.compile_fusion", lambda *args: 1 / 0)
+    monkeypatch.setattr("fuser.pipeline.compile_fusion", lambda *_, **__: 1 / 0)
     fd = define(lambda ops, x: ops.rand_like(x) + 12345, counting(3))
     with pytest.raises(fuser.FuserError) as caught:
         fd.execute([counting(3)])

@@ -35,6 +35,11 @@ class _Postponed(BaseException):
     pass
 
 
+def _loading_by(load):
+    # With no compilers to spare, none gets a head start.
+    return mock.patch.multiple(kernels, load=load, most_compilers=lambda: 0)
+
+
 class _Library:
     def __init__(self, shared, prefix):
         self._shared, self._prefix = shared, prefix
@@ -57,7 +62,7 @@ class Builder:
             self._waiting |= {source.key: source for source in sources}
             raise _Postponed
 
-        with mock.patch.object(kernels, "load", postpone), contextlib.suppress(_Postponed):
+        with _loading_by(postpone), contextlib.suppress(_Postponed):
             fd.execute(inputs)
 
     def build_ordered(self):
@@ -70,7 +75,7 @@ class Builder:
             self._build([source for source in sources if source.key not in self._libraries])
             return [self._libraries[source.key] for source in sources]
 
-        return mock.patch.object(kernels, "load", load)
+        return _loading_by(load)
 
     def _build(self, sources):
         prefixes = {source: f"kernel{n}_" for n, source in enumerate(sources)}

@@ -53,18 +53,19 @@ def softmax():
     return CORE["softmax"].define()
 
 
-@pytest.fixture
-def built(monkeypatch):
+@pytest.fixture(params=[1, 2], ids=["one core", "a core for head starts"])
+def built(monkeypatch, request):
     """The routines of each library that is compiled. The backlog waits until it is told."""
-    libraries, real = [], compiler.compile_library
+    libraries, real = [], compiler.Build.finish
 
-    def compile_library(source, toolchain, processes, omitted):
-        binary = real(source, toolchain, processes, omitted)
-        library = kernels.Library(binary)
-        libraries.append([name for name, _ in source.functions if has_function(library, name)])
-        return binary
+    def finish(build):
+        if isinstance(outcome := real(build), bytes):
+            library = kernels.Library(outcome)
+            libraries.append([n for n in ("rows", "short_rows") if has_function(library, n)])
+        return outcome
 
-    monkeypatch.setattr(compiler, "compile_library", compile_library)
+    monkeypatch.setattr(kernels, "most_compilers", lambda: request.param)
+    monkeypatch.setattr(compiler.Build, "finish", finish)
     monkeypatch.setattr(backlog, "add", lambda job: backlog._jobs.setdefault(job))
     return libraries
 

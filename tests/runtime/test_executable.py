@@ -44,7 +44,7 @@ def multiply(repro=None, op="mul"):
 @pytest.fixture
 def pipeline_runs(monkeypatch, cold_cache):
     runs, real = [], pipeline.compile_fusion
-    monkeypatch.setattr(pipeline, "compile_fusion", lambda *a: runs.append(a) or real(*a))
+    monkeypatch.setattr(pipeline, "compile_fusion", lambda *a, **k: runs.append(a) or real(*a, **k))
     return runs
 
 
@@ -100,7 +100,7 @@ def test_damaged_plan_is_made_again(pipeline_runs):
 
 
 def test_bug_carries_its_reproduction(monkeypatch, cold_cache):
-    monkeypatch.setattr(pipeline, "compile_fusion", lambda *arguments: 1 // 0)
+    monkeypatch.setattr(pipeline, "compile_fusion", lambda *_, **__: 1 // 0)
     executable = multiply(lambda arguments: f"script for {arguments[0].shape}")
     with pytest.raises(InternalError, match=r"(?s)ZeroDivisionError.*script for \(6,\)"):
         executable.launch([X, 2])

@@ -111,8 +111,7 @@ class Fusion:
     def __init__(self, library: Library, facts: Mapping[str, Any]) -> None:
         self._library = library
         self._shapes, self._run = (
-            _FUNCTION(library.function(f"{facts['symbol']}_{part}"))
-            for part in ("shapes", "run")
+            _FUNCTION(library.function(f"{facts['symbol']}_{part}")) for part in ("shapes", "run")
         )
         self._written = [n for n, each in enumerate(facts["inputs"]) if each["written"]]
         self._random_draws: int = facts["random_draws"]
