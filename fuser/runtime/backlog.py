@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -87,11 +88,13 @@ def run_in_parallel(function: Callable[[T], None], items: Sequence[T]) -> None:
 
     count = min(len(items), container.usable_cpus()) if len(items) > 1 else 1
     threads = [threading.Thread(target=work, name="fuser-compile") for _ in range(count - 1)]
-    for thread in threads:
-        thread.start()
+    # Python 3.12.0 to 3.12.2 refuse new threads at that point too.
+    with contextlib.suppress(RuntimeError):
+        for thread in threads:
+            thread.start()
     work()
     for thread in threads:
-        if not errors:
+        if not errors and thread.is_alive():
             thread.join()
     if errors:
         raise errors[0]
