@@ -233,6 +233,48 @@ static int prepare_writes(const Call *call) {
     return 0;
 }
 
+// Whether a result has memory of its own, which no other result shares.
+static bool stands_alone(const Variant *variant, int number) {
+    int sharers = 0;
+    for (Py_ssize_t i = 0; i < variant->results.count; i++) {
+        const Buffer *buffer = &variant->buffers[variant->results.items[i]];
+        sharers += (buffer->storage == VIEW ? buffer->source : variant->results.items[i]) == number;
+    }
+    return variant->buffers[number].storage == OBJECT && sharers == 1;
+}
+
+// Each target that fits takes the place of the tensor that would be allocated.
+static int adopt_targets(Call *call, PyObject *targets) {
+    List results = call->variant->results;
+    if (PyTuple_GET_SIZE(targets) != results.count) {
+        PyErr_SetString(InternalError, "A call needs a target or None for each result.");
+        return -1;
+    }
+    for (Py_ssize_t i = 0; i < results.count; i++) {
+        PyObject *target = PyTuple_GET_ITEM(targets, i);
+        int number = results.items[i];
+        Layout layout;
+        if (target == Py_None || !stands_alone(call->variant, number) ||
+            !find_layout(call, &call->variant->buffers[number], &layout) || !layout.bytes)
+            continue;
+        char *data;
+        int fits = tensor_fits(target, &layout, &data);
+        if (fits < 0) return -1;
+        if (fits) call->slots[number] = (Slot){data, Py_NewRef(target)};
+    }
+    return 0;
+}
+
+static int copy_to_other_targets(PyObject *results, PyObject *targets) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(targets); i++) {
+        PyObject *target = PyTuple_GET_ITEM(targets, i), *result = PyList_GET_ITEM(results, i);
+        if (target == Py_None || target == result) continue;
+        PyObject *filled = PyObject_CallMethod(target, "copy_", "O", result);
+        if (!filled || PyList_SetItem(results, i, filled) < 0) return -1;
+    }
+    return 0;
+}
+
 static PyObject *collect_results(Call *call) {
     List results = call->variant->results;
     PyObject *list = PyList_New(results.count);
@@ -247,7 +289,7 @@ static PyObject *collect_results(Call *call) {
     return list;
 }
 
-PyObject *run_variant(Variant *variant, const Arguments *arguments) {
+PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets) {
     const Program *program = &variant->program;
     Py_ssize_t registers = program->constants + program->count;
     size_t bytes = (registers + variant->most_operands) * sizeof(Value) +
@@ -273,8 +315,10 @@ PyObject *run_variant(Variant *variant, const Arguments *arguments) {
     PyObject *results = NULL;
     if (program->failed_check >= 0)
         raise_failed_check(&call, PyTuple_GET_ITEM(variant->messages, program->failed_check));
-    else if (prepare_writes(&call) == 0 && run_steps(&call) == 0)
+    else if ((!targets || adopt_targets(&call, targets) == 0) && prepare_writes(&call) == 0 &&
+             run_steps(&call) == 0)
         results = collect_results(&call);
+    if (results && targets && copy_to_other_targets(results, targets) < 0) Py_CLEAR(results);
 
     for (Py_ssize_t i = 0; i < variant->buffer_count; i++) {
         Py_XDECREF(call.slots[i].object);

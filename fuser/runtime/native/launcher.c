@@ -59,7 +59,8 @@ static void explain_error(Launcher *self, PyObject *inputs) {
     Py_XDECREF(traceback);
 }
 
-static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, bool may_miss) {
+static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, PyObject *targets,
+                        bool may_miss) {
     Arguments arguments;
     PyObject *results = NULL;
     bool retry = false, ran = false;
@@ -67,19 +68,20 @@ static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, bool
         (device == Py_None || select_device(device, &arguments) == 0)) {
         Variant *variant = find_variant(self, &arguments);
         ran = variant != NULL;
-        if (variant) results = run_variant(variant, &arguments);
+        if (variant) results = run_variant(variant, &arguments, targets);
         else if (may_miss) retry = report_miss(self, &arguments) == 0;
         else PyErr_SetString(InternalError, "No variant serves this call, even after compiling.");
     }
     release_arguments(&arguments);
-    if (!results && !retry && self->elsewhere && PyErr_ExceptionMatches(self->signal)) {
+    if (!results && !retry && !targets && self->elsewhere &&
+        PyErr_ExceptionMatches(self->signal)) {
         PyErr_Clear();
         return PyObject_CallFunctionObjArgs(self->elsewhere, inputs, device, NULL);
     }
     if (!results && ran && self->explain && PyErr_ExceptionMatches(InputError))
         explain_error(self, inputs);
     // Python code has run for a long time, so the arguments are read afresh.
-    return retry ? launch(self, inputs, device, false) : results;
+    return retry ? launch(self, inputs, device, targets, false) : results;
 }
 
 static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t flags,
@@ -91,7 +93,14 @@ static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t fla
          PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, 0), "device")))
         return PyErr_Format(PyExc_TypeError, "The call is launch(inputs, device=None).");
     if (limits_are_stale && refresh_limits() < 0) return NULL;
-    return launch((Launcher *)self, args[0], count == 2 ? args[1] : Py_None, true);
+    return launch((Launcher *)self, args[0], count == 2 ? args[1] : Py_None, NULL, true);
+}
+
+static PyObject *fill(Launcher *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "The call is fill(inputs, tuple of targets).");
+    if (limits_are_stale && refresh_limits() < 0) return NULL;
+    return launch(self, args[0], Py_None, args[1], true);
 }
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -157,6 +166,7 @@ static PyObject *recent(Launcher *self, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     {"recent", (PyCFunction)recent, METH_NOARGS},
+    {"fill", (PyCFunction)(void (*)(void))fill, METH_FASTCALL},
     {"add", (PyCFunction)add, METH_O},
     {"serves", (PyCFunction)serves, METH_O},
     {NULL},

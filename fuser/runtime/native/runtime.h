@@ -98,6 +98,8 @@ PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords);
 bool is_tensor(PyObject *object);
 int read_tensor(Argument *argument);
 PyObject *new_tensor(const Layout *layout, char **data);
+// Gives 1 and its data if the tensor has this layout, 0 if it has not, and -1 on an error.
+int tensor_fits(PyObject *object, const Layout *layout, char **data);
 PyObject *view_of_tensor(PyObject *base, const Layout *layout, int64_t offset);
 int mark_tensor_written(PyObject *tensor);
 int torch_thread_count(void);
@@ -179,4 +181,5 @@ bool evaluate(Program *program, const Argument *arguments);
 // call.c
 
 // Must follow `variant_can_run` with no Python code in between.
-PyObject *run_variant(Variant *variant, const Arguments *arguments);
+// `targets` is NULL, or as for `Launcher.fill`.
+PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets);

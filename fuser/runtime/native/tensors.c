@@ -157,6 +157,18 @@ PyObject *new_tensor(const Layout *layout, char **data) {
     return object;
 }
 
+int tensor_fits(PyObject *object, const Layout *layout, char **data) {
+    Argument tensor = {.object = object};
+    int fits = is_tensor(object) ? read_tensor(&tensor) : 0;
+    if (fits > 0) fits = tensor.dtype == layout->dtype && tensor.rank == layout->rank;
+    for (int axis = 0; fits > 0 && axis < layout->rank; axis++)
+        fits = tensor.shape[axis] == layout->shape[axis] &&
+               (tensor.shape[axis] == 1 || tensor.strides[axis] == layout->strides[axis]);
+    *data = tensor.data;
+    Py_XDECREF(tensor.export);
+    return fits;
+}
+
 PyObject *view_of_tensor(PyObject *base, const Layout *layout, int64_t offset) {
     return PyObject_CallFunction(
         torch.view, "OONNL", base, PyTuple_GET_ITEM(torch.dtypes, layout->dtype),
