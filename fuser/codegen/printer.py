@@ -227,6 +227,9 @@ class Printer:
 
     def _declare(self, statement: Declare) -> None:
         variable, length = statement.variable, statement.variable.length
+        if statement.value is None:
+            self.line(f"{self._local(variable)}{'' if length is None else f'[{length}]'};")
+            return
         if length is None:
             value = self.show(splat(statement.value, variable.lanes))
             self.line(f"{self._local(variable)} = {value};")

@@ -170,8 +170,8 @@ class _Placer:
                 (value,) = self.need_line([s.value])
                 self.define(s.symbol)
                 return lambda: replace(s, value=value.placed)
-            case Declare():
-                (value,) = self.need_line([s.value])
+            case Declare(value=Expr() as initial):
+                (value,) = self.need_line([initial])
                 return lambda: replace(s, value=value.placed)
             case Assign():
                 return self.assign(s)
@@ -205,7 +205,7 @@ class _Placer:
                 (value,) = self.need_line([s.condition])
                 then, otherwise = self.nest(s.then), self.nest(s.otherwise)
                 return lambda: If(value.placed, then.statements(), otherwise.statements())
-        assert isinstance(s, Break | Comment)
+        assert isinstance(s, Declare | Break | Comment)
         return lambda: s
 
     def assign(self, s: Assign) -> Callable[[], Statement]:

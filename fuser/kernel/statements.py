@@ -33,10 +33,10 @@ class Let:
 
 @dataclass(frozen=True)
 class Declare:
-    """Bring a variable into scope, with `value` in each lane and element."""
+    """Bring a variable into scope, with `value`, if any, in each lane and element."""
 
     variable: Variable
-    value: Expr
+    value: Expr | None = None
 
 
 @dataclass(frozen=True)

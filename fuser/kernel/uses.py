@@ -23,8 +23,8 @@ def used_by(body: Sequence[Statement]) -> set[Used]:
 def _mentions(body: Sequence[Statement]) -> Iterator[Used]:
     for statement in body:
         match statement:
-            case st.Let() | st.Declare():
-                yield statement.value
+            case st.Let(value=Expr() as value) | st.Declare(value=Expr() as value):
+                yield value
             case st.Assign():
                 yield from statement.values
             case st.Store(address, value, _, stream):

@@ -9,7 +9,7 @@ from fuser.analysis.algebra import ZERO, Index
 from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
-from fuser.ir.scalars import apply, integer
+from fuser.ir.scalars import FALSE, apply, integer
 from fuser.ir.sizes import times
 from fuser.kernel.expressions import Address, Expr, Load
 from fuser.kernel.primitives import const, eq, lane, select, splat
@@ -281,7 +281,11 @@ class NestLowering:
     def _streaming(self, point: Point) -> Expr | None:
         condition = self._schedule.streaming
         whole = point.vector is not None and point.vector.count is None
-        return point.frame.real(condition) if condition and whole else None
+        if condition is FALSE or not whole:
+            return None
+        stream = point.frame.real(condition)
+        point.frame.name(stream, "stream")
+        return stream
 
     def _staged(self, tensor: TensorView, position: Position, point: Point) -> Address | None:
         if point.tile is None or tensor.dtype.is_complex:

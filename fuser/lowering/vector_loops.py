@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import TypeGuard
 
 from fuser.kernel import statements
-from fuser.kernel.expressions import Address, Expr, Symbol
+from fuser.kernel.expressions import Address, Element, Expr, Symbol, Variable
 from fuser.kernel.primitives import TRUE, add, const, lt, mul, prim, select, sub
-from fuser.kernel.statements import Let, Loop, Prefetch, Statement, Store
+from fuser.kernel.statements import Assign, Declare, If, Let, Loop, Prefetch, Statement, Store
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX
 from fuser.lowering.points import Point, Runs, Vector
@@ -27,26 +28,41 @@ def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
     return reduce(lambda a, b: prim("min", a, b), stops)
 
 
-def _streaming_condition(body: Sequence[Statement]) -> Expr | None:
-    for statement in body:
-        if isinstance(statement, Store) and statement.stream and statement.address.stride is ONE:
-            return statement.stream
-        if isinstance(statement, Loop) and (inner := _streaming_condition(statement.body)):
-            return inner
-    return None
+def _unrolled(slot: Symbol, turns: int, body: Sequence[Statement]) -> Loop:
+    return Loop(slot, const(0, INDEX), const(turns, INDEX), ONE, tuple(body), unroll=True)
 
 
-def _streamed(body: Sequence[Statement], streaming: bool) -> tuple[Statement, ...]:
-    """The body for data that is far larger than the caches, or for data that is not."""
-    kept: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, Store) and statement.stream:
-            statement = replace(statement, stream=TRUE if streaming else None)
-        elif isinstance(statement, Loop):
-            statement = replace(statement, body=_streamed(statement.body, streaming))
-        if streaming or not isinstance(statement, Prefetch):
-            kept.append(statement)
-    return tuple(kept)
+def _streams(statement: Statement) -> TypeGuard[Store]:
+    is_store = isinstance(statement, Store)
+    return is_store and statement.stream is not None and statement.address.stride is ONE
+
+
+def _side_by_side(slot: Symbol, turns: int, turn: Sequence[Statement]) -> tuple[Statement, ...]:
+    """Several vectors at once. No branch may part them, or a compiler could not mix their work.
+
+    So the results wait in registers, for one test of whether to stream them.
+    """
+    stores = list(filter(_streams, turn))
+    if not stores:
+        return (_unrolled(slot, turns, turn),)
+    arrays = [
+        Variable(s.value.dtype, s.value.lanes, f"{s.address.memory.name.lower()}_out", turns)
+        for s in stores
+    ]
+    results = tuple(Element(array.dtype, array.lanes, array, slot) for array in arrays)
+    prefetches = [s for s in turn if isinstance(s, Prefetch)]
+    work = [s for s in turn if not _streams(s) and not isinstance(s, Prefetch)]
+    work += [Assign((r,), (s.value,), s.origin) for r, s in zip(results, stores, strict=True)]
+
+    def stored(stream: Expr | None) -> list[Statement]:
+        pairs = zip(stores, results, strict=True)
+        return [replace(s, value=result, stream=stream) for s, result in pairs]
+
+    streamed = _unrolled(slot, turns, [*prefetches, *stored(TRUE)])
+    cached, stream = _unrolled(slot, turns, stored(None)), stores[0].stream
+    assert stream is not None
+    choice = streamed if stream is TRUE else If(stream, (streamed,), (cached,))
+    return (*map(Declare, arrays), _unrolled(slot, turns, work), choice)
 
 
 def _gathers(body: Sequence[Statement]) -> bool:
@@ -83,61 +99,48 @@ class VectorLoop:
         body = (Let(end, end_of_run(runs, run, stop)), *self._loops(run, end, runs))
         return [statements.Runs(run, start, stop, end, body)]
 
-    def _tight(self, loop: Loop, start: Expr) -> list[Loop]:
-        """A short body cannot afford to test whether to stream, so each answer gets a loop."""
-        copies = self._loop.copies if self._loop.unroll == 1 else 1
-        streaming = _streaming_condition(loop.body)
-        if streaming is None:
-            return [replace(loop, copies=copies)]
-        stop = select(streaming, start, loop.stop)
-        self._point.frame.name(stop, "cached_stop")
-        return [
-            replace(loop, stop=stop, body=_streamed(loop.body, False), copies=copies),
-            replace(loop, start=None, body=_streamed(loop.body, True)),
-        ]
-
     def _loops(
         self, start: Expr, stop: Expr, runs: Runs, length: int | None = None
     ) -> list[Statement]:
-        index, lanes, unroll = self._index, self._vector.lanes, self._loop.unroll
-        width = lanes * unroll
-        first_slot = const(0, INDEX) if unroll > 1 else None
+        index, lanes, loop = self._index, self._vector.lanes, self._loop
+        first_slot = const(0, INDEX) if loop.unroll > 1 else None
 
         def lower(at: Expr, count: Expr | None, slot: Expr | None) -> tuple[Statement, ...]:
             vector = replace(self._vector, runs=runs, count=count, slot=slot)
             point = self._point.binding(vector.variable, at, index)
             return tuple(self._body(replace(point, vector=vector)))
 
-        if self._loop.masked and (length is None or length % lanes):
+        if loop.masked and (length is None or length % lanes):
             count: Expr | None = prim("min", sub(stop, index), lanes)
             self._point.frame.name(count, "count")
             if not _gathers(turn := lower(index, count, None)):
                 return [Loop(index, start, stop, const(lanes, INDEX), turn)]
 
         loops: list[Statement] = []
-        if length is None or length >= width:
-            if unroll > 1:
+        # How many elements the loops so far leave, if that is known.
+        left = length
+        several = max(loop.unroll, loop.copies)
+        for turns in dict.fromkeys((several, 1)):
+            width = turns * lanes
+            if left is not None and left < width:
+                continue
+            if turns > 1:
                 slot = Symbol(INDEX, 1, "u")
-                turn = lower(add(index, mul(slot, lanes)), None, slot)
-                zero, turns = const(0, INDEX), const(unroll, INDEX)
-                body: tuple[Statement, ...] = (Loop(slot, zero, turns, ONE, turn, unroll=True),)
+                body = _side_by_side(slot, turns, lower(add(index, mul(slot, lanes)), None, slot))
             else:
-                body = lower(index, None, None)
+                body = lower(index, None, first_slot)
             end = select(runs.whole, stop, start)
             self._point.frame.name(end, "whole_stop")
-            whole = Loop(index, start, end, const(width, INDEX), body, reach=width)
-            loops += self._tight(whole, start) if self._loop.copies > 1 else [whole]
-        once = unroll == 1 and runs.whole is TRUE
-        if length is None or length % width or runs.whole is not TRUE:
-            count = sub(stop, index)
-            if length is not None and length % lanes == 0 and runs.whole is TRUE:
-                count = None
-            elif not once:
-                count = prim("min", sub(stop, index), lanes)
-            elif length is not None:
-                count = const(length % lanes, INDEX)
-            self._point.frame.name(count, "count")
-            tail = lower(index, count, first_slot)
-            step = const(lanes, INDEX)
-            loops.append(Loop(index, None if loops else start, stop, step, tail, once=once))
-        return loops
+            first = None if loops else start
+            loops.append(Loop(index, first, end, const(width, INDEX), body, reach=width))
+            left = left and left % width
+        if left == 0 and runs.whole is TRUE:
+            return loops
+        once = runs.whole is TRUE
+        if not once:
+            count = prim("min", sub(stop, index), lanes)
+        else:
+            count = sub(stop, index) if left is None else const(left, INDEX)
+        self._point.frame.name(count, "count")
+        tail, step = lower(index, count, first_slot), const(lanes, INDEX)
+        return [*loops, Loop(index, None if loops else start, stop, step, tail, once=once)]

@@ -57,7 +57,7 @@ class LoopDomain:
         self.labels: dict[IterDomain, str] = {}
         # Whether threads past the end go on with no lanes, because a barrier lies inside.
         self.lockstep = False
-        # Above 1 if the innermost loop does so little that its own counting would show.
+        # How many turns of the innermost loop to take at once.
         self.copies = 1
         # Whether the innermost loop has so much inside it that a mask on each turn would not show.
         self.masked = False

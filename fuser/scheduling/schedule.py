@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.printer import axis_name, scalar_formatter
-from fuser.ir.scalars import ONE, TRUE, Scalar, apply
+from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, apply
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.segmentation.segments import Segment
@@ -73,7 +73,7 @@ class Schedule:
     # Picoseconds on one core.
     work: Scalar = ONE
     # Holds when the results are too large to stay in the caches.
-    streaming: Scalar | None = None
+    streaming: Scalar = FALSE
     # The stage that it computes, if not the whole segment.
     stage: Segment | None = None
     # The axis that numbers the chunks of a two-stage reduction.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
-from fuser.ir.scalars import TRUE, ZERO, Scalar, apply, fold, integer
-from fuser.ir.sizes import compute, times
+from fuser.ir.scalars import TRUE, ZERO, Scalar, fold, integer
+from fuser.ir.sizes import all_of, any_of, compute, times
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import adds_floats, at_most, make_tasks, reduce_in_blocks
 from fuser.scheduling.cpu import tuning
@@ -98,9 +98,21 @@ class Mapper:
         rows = points(schedule.outer)
         schedule.work = times(rows, fold("add", work, ZERO))
         stored_bytes = times(rows, fold("add", stored, ZERO))
-        schedule.streaming = apply("lt", tuning.STREAMING_BYTES, stored_bytes)
         accesses.merge_contiguous()
+        is_large = compute("lt", tuning.STREAMING_BYTES, stored_bytes)
+        schedule.streaming = all_of(is_large, *map(self._fills_lines, _stored_rows(schedule)))
         return accesses
+
+    def _fills_lines(self, width: Scalar) -> Scalar:
+        is_whole = compute("eq", compute("bitwise_and", width, self.lanes - 1), 0)
+        return any_of(is_whole, compute("le", tuning.STREAMING_ROW, width))
+
+
+def _stored_rows(schedule: Schedule) -> list[Scalar]:
+    """The lengths of the innermost loops that store, but for one that is the only loop."""
+    stores = [nest.domain.leaves for nest in schedule.nests if nest.has(Role.STORE)]
+    loops = [schedule.outer.leaves + inner for inner in stores if inner or not any(stores)]
+    return list(dict.fromkeys(leaves[-1].extent for leaves in loops if len(leaves) > 1))
 
 
 def lay_side_by_side(schedule: Schedule) -> None:

@@ -142,10 +142,8 @@ def _vectorize(nest: Nest, accessed: NestAccesses, lanes: int) -> None:
     elif nest.in_order and _searches(nest):
         reduce_in_blocks(nest, domain.leaves[-1], tuning.SEARCH_BLOCK)
     domain.vectorize(domain.leaves[-1], lanes, unroll)
-    if reductions and not accessed.stores and accessed.cost < tuning.PAIRED_COST:
-        domain.copies = 2
-    if not nest.has(Role.SCAN):
-        domain.copies = max(domain.copies, tuning.copies(accessed))
+    if unroll == 1 and not nest.has(Role.SCAN):
+        domain.copies = tuning.copies(accessed)
 
 
 def _searches(nest: Nest) -> bool:

@@ -48,14 +48,15 @@ SHORT_SUM = 24
 SHORT_ROW = 32
 # Results larger than this would only push the inputs out of the caches.
 STREAMING_BYTES = 16 << 20
+# A cache line that is only partly streamed is slow. Rows this long have few enough of those.
+STREAMING_ROW = 1024
 # A loop that costs less than this waits on its accumulator, unless it has several.
 LATENCY_BOUND_COST = 12
 ACCUMULATORS = 4
-# A loop that costs less than this is unrolled, or its counting would show.
-TIGHT_COST = 14
+# A loop takes several vectors a turn: a short one to hide its counting, and a long one since its
+# ops wait on one another. Past this cost the compiler's time outweighs that.
 COPIES = 4
-# A reduction that costs less than this still gains from two turns in flight.
-PAIRED_COST = 48
+LONG_COST = 100
 # Rough speeds of one core, in picoseconds for each element.
 PICOSECONDS_PER_OP = 25
 PICOSECONDS_PER_BYTE = 20
@@ -79,7 +80,7 @@ def picoseconds(accessed: NestAccesses) -> int:
 
 
 def copies(accessed: NestAccesses) -> int:
-    return COPIES if accessed.cost < TIGHT_COST else 1
+    return COPIES if accessed.cost < LONG_COST else 1
 
 
 def rows_in(elements: int, width: Scalar) -> Scalar:
