@@ -15,8 +15,6 @@ COMMON_FLAGS = (
     *("-O2", "-fwrapv", "-ffp-contract=off"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
-# On x86, gcc would leave an unrolled loop's turns one after another, each waiting on its own chain.
-GCC_SCHEDULING_FLAGS = ("-fschedule-insns", "-fsched-pressure")
 # These passes take a fifth of gcc's time, and find nothing in code that is vectorized already.
 _IDLE_GCC_PASSES = (
     "tree-vectorize schedule-insns2 tree-vrp expensive-optimizations ipa-cp ipa-sra ipa-icf "
@@ -69,8 +67,7 @@ class Toolchain:
     def generated_flags(self) -> list[str]:
         """Further flags that save time on fuser's own code, which reads no C library's headers."""
         is_gcc = any("gcc" in os.path.basename(path) for path, _, _ in self.identity)
-        own = [*GCC_SCHEDULING_FLAGS, *(f"-fno-{name}" for name in _IDLE_GCC_PASSES.split())]
-        return ["-ffreestanding", *(own if is_gcc else [])]
+        return ["-ffreestanding", *(f"-fno-{name}" for name in _IDLE_GCC_PASSES.split() if is_gcc)]
 
 
 def find_toolchain() -> Toolchain:

@@ -1,8 +1,9 @@
 """Programs that the fuzzer once failed, shrunk."""
 
+import numpy as np
 import pytest
 
-from fuser import FusionDefinition
+from fuser import DataType, FusionDefinition
 from tests.fuzz.arrays import array
 from tests.fuzz.compare import check
 
@@ -29,3 +30,17 @@ def test_a_sum_over_an_axis_of_one_can_be_kept_for_a_later_pass(axis):
         same = fd.ops.sum(fd.ops.exp(x), [1])
         fd.add_output(same / fd.ops.sum(same, [axis], keepdim=True))
     check(fd, [array("float32", (19, 1, 45))])
+
+
+@pytest.mark.parametrize("shape", [(), (19,)])
+def test_zero_less_a_value_that_is_never_minus_zero_is_plus_zero(shape):
+    with FusionDefinition() as fd:
+        n = fd.define_tensor([-1] * len(shape), True, DataType.Int32)
+        x = fd.define_tensor([-1] * len(shape), True)
+        real = fd.ops.cast(n, DataType.Float)
+        for never_minus_zero in (real, fd.ops.abs(x), fd.ops.where(n > 0, 1.0, 0.0)):
+            fd.add_output(fd.ops.sub(0.0, never_minus_zero))
+        fd.add_output(fd.ops.add(fd.ops.neg(fd.ops.cast(n * 3, DataType.Float)), 0.0))
+        fd.add_output(fd.ops.sub(fd.ops.isposinf(n), fd.ops.cast(n * 5, DataType.Float)))
+    results = fd.execute([np.zeros(shape, np.int32), np.zeros(shape, np.float32)])
+    np.testing.assert_array_equal(np.signbit(results), False)

@@ -62,7 +62,7 @@ def _features(schedule, value):
         return
     yield f"schedule {re.sub(r'_[0-9]+$', '', schedule.name)}"
     yield from (f"sink {sink.role.name.lower()}" for nest in schedule.nests for sink in nest.sinks)
-    if schedule.streaming is not None and value(schedule.streaming):
+    if value(schedule.streaming):
         yield "sink streaming"
     for domain in (schedule.outer, *(nest.domain for nest in schedule.nests)):
         yield from (f"loop {type(transform).__name__.lower()}" for transform in domain.transforms)

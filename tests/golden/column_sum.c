@@ -3,6 +3,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#ifndef __clang__
+// Interleave the turns of unrolled loops, and never take 0 - x for -x.
+#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math")
+#endif
+
 typedef union fuser_argument { void *pointer; int64_t integer; double real; } fuser_argument;
 #define INLINE static inline __attribute__((always_inline))
 typedef float f32x8 __attribute__((vector_size(32), aligned(4)));

@@ -3,6 +3,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#ifndef __clang__
+// Interleave the turns of unrolled loops, and never take 0 - x for -x.
+#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math")
+#endif
+
 typedef union fuser_argument { void *pointer; int64_t integer; double real; } fuser_argument;
 #define INLINE static inline __attribute__((always_inline))
 typedef float f32x8 __attribute__((vector_size(32), aligned(4)));
@@ -12,10 +17,6 @@ typedef int32_t mask8 __attribute__((vector_size(32), aligned(4)));
 
 INLINE int64_t min_i64(int64_t a, int64_t b) {
     return a < b ? a : b;
-}
-
-INLINE void store_f32x8(float *p, f32x8 x) {
-    *(f32x8 *)p = x;
 }
 
 INLINE f32x8 load_f32x8(const float *p) {
@@ -32,6 +33,10 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
     } else {
         *(f32x8 *)p = x;
     }
+}
+
+INLINE void store_f32x8(float *p, f32x8 x) {
+    *(f32x8 *)p = x;
 }
 
 INLINE i32x8 splat_i32x8(int32_t x) {
@@ -78,18 +83,33 @@ static int32_t elements_tasks(
     const float *restrict T0, const float *restrict T1, float *restrict T4, int64_t i3,
     int64_t i4, int64_t begin, int64_t end) {
     const int64_t v0 = i3 * i4;
-    const bool v1 = 0x1000000 < v0 * 4;
+    const bool stream = 0x1000000 < v0 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 4096;
         const int64_t i_stop = min_i64(i_start + 4096, v0);
-        const int64_t cached_stop = v1 ? i_start : i_stop;
         int64_t i = i_start;
-        #pragma GCC unroll 4
-        for (; i <= cached_stop - 8; i += 8) {
-            store_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]));  // test_goldens.py:20
+        for (; i <= i_stop - 32; i += 32) {
+            f32x8 t4_out[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const int64_t offset = i + u * 8;
+                // test_goldens.py:20
+                t4_out[u] = load_f32x8(&T0[offset]) + load_f32x8(&T1[offset]);
+            }
+            if (stream) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_streaming_f32x8(&T4[i + u * 8], t4_out[u], true);
+                }
+            } else {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_f32x8(&T4[i + u * 8], t4_out[u]);
+                }
+            }
         }
         for (; i <= i_stop - 8; i += 8) {
-            store_streaming_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]), true);
+            store_streaming_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]), stream);
         }
         if (i < i_stop) {
             const int64_t count = i_stop - i;

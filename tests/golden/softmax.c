@@ -3,6 +3,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#ifndef __clang__
+// Interleave the turns of unrolled loops, and never take 0 - x for -x.
+#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math")
+#endif
+
 typedef union fuser_argument { void *pointer; int64_t integer; double real; } fuser_argument;
 #define INLINE static inline __attribute__((always_inline))
 #define INFINITY __builtin_inff()
@@ -28,10 +33,6 @@ INLINE f32x8 max_f32x8(f32x8 a, f32x8 b) {
 INLINE f32x8 running_max_f32x8(f32x8 best, f32x8 x) {
     const i32x8 v0 = (i32x8)(x != x);
     return (f32x8)((i32x8)max_f32x8(x, best) | v0);
-}
-
-INLINE int64_t min_i64(int64_t a, int64_t b) {
-    return a < b ? a : b;
 }
 
 INLINE i32x8 splat_i32x8(int32_t x) {
@@ -69,6 +70,10 @@ INLINE float max_of_lanes_f32x8(f32x8 x) {
     const f32x8 v1 = running_max_f32x8(v0, swap2_f32x8(v0));
     const f32x8 v2 = running_max_f32x8(v1, swap1_f32x8(v1));
     return v2[0];
+}
+
+INLINE int64_t min_i64(int64_t a, int64_t b) {
+    return a < b ? a : b;
 }
 
 INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
@@ -260,7 +265,7 @@ static int32_t rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
-    const int64_t cached_stop = 0x1000000 < i0 * (i1 * 4) ? 0 : i1;
+    const bool stream = 0x1000000 < i0 * (i1 * 4) && ((i1 & 7) == 0 || 1024 <= i1);
     for (int64_t i = begin; i < end; i++) {
         f32x8 t1_acc[4];
         t1_acc[0] = t1_acc[1] = t1_acc[2] = t1_acc[3] = splat_f32x8(-INFINITY);
@@ -273,8 +278,11 @@ static int32_t rows_tasks(
                 t1_acc[u] = running_max_f32x8(t1_acc[u], load_f32x8(&T0[row + j + u * 8]));
             }
         }
-        for (; j < i1; j += 8) {
-            const int64_t count = min_i64(i1 - j, 8);
+        for (; j <= i1 - 8; j += 8) {
+            t1_acc[0] = running_max_f32x8(t1_acc[0], load_f32x8(&T0[row + j]));
+        }
+        if (j < i1) {
+            const int64_t count = i1 - j;
             const mask8 in_range = first_of_8(count);
             const f32x8 t0 = load_first_f32x8(&T0[row + j], count);
             const f32x8 v0 = select_f32x8(in_range, t0, splat_f32x8(-INFINITY));
@@ -289,12 +297,21 @@ static int32_t rows_tasks(
         for (int64_t block = 0; block < i1; block += 256) {
             const int64_t next_block = block + 256;
             const int64_t j_stop = min_i64(next_block, i1);
-            #pragma GCC unroll 2
-            for (j = block; j <= j_stop - 8; j += 8) {
+            for (j = block; j <= j_stop - 32; j += 32) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const int64_t offset = j + u * 8;
+                    __builtin_prefetch(&T0[row_1 + offset]);
+                    const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row + offset]) - t1);
+                    t5_acc += t4;  // test_goldens.py:25
+                    store_f32x8(&T4_row[offset], t4);  // test_goldens.py:24
+                }
+            }
+            for (; j <= j_stop - 8; j += 8) {
                 __builtin_prefetch(&T0[row_1 + j]);
                 const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row + j]) - t1);
-                t5_acc += t4;  // test_goldens.py:25
-                store_f32x8(&T4_row[j], t4);  // test_goldens.py:24
+                t5_acc += t4;
+                store_f32x8(&T4_row[j], t4);
             }
             if (j < j_stop) {
                 const int64_t count = j_stop - j;
@@ -310,12 +327,26 @@ static int32_t rows_tasks(
             }
         }
         const float t5 = sum_of_lanes_f32x8(t5_total + t5_acc);
-        #pragma GCC unroll 4
-        for (j = 0; j <= cached_stop - 8; j += 8) {
-            store_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5);
+        for (j = 0; j <= i1 - 32; j += 32) {
+            f32x8 t7_out[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t7_out[u] = load_f32x8(&T4_row[j + u * 8]) / t5;
+            }
+            if (stream) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_streaming_f32x8(&T7[row + j + u * 8], t7_out[u], true);
+                }
+            } else {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_f32x8(&T7[row + j + u * 8], t7_out[u]);
+                }
+            }
         }
         for (; j <= i1 - 8; j += 8) {
-            store_streaming_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5, true);
+            store_streaming_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5, stream);
         }
         if (j < i1) {
             const int64_t count = i1 - j;
