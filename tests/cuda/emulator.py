@@ -68,7 +68,8 @@ class Module:
     def __init__(self, source):
         self.bounds = {name: int(threads) for threads, name in KERNEL.findall(source)}
         entries = "".join(f"ENTRY({name})\n" for name in self.bounds)
-        flags = ["-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions", "-w"]
+        flags = ["-Og", "-ffp-contract=off", "-frounding-math", "-fno-strict-aliasing"]
+        flags += ["-fno-exceptions", "-w"]
         flags += [f"-fsanitize={CHECKS}", "-include", str(HERE / "device.h")]
         fibers()
         path = build(f"{source}\n{entries}", *flags, "-nostdlib", "-Wl,-Bsymbolic", "-lm", "-lc")
