@@ -15,9 +15,10 @@ from fuser.frontends.torch_backend.rules import RULES, Kind, UnsupportedError
 from fuser.frontends.torch_backend.translation import Region, signature, translate
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_linear_pointwise")
+_CONVOLUTIONS = ("convolution", "convolution_backward")
 _REASONS = {
     **dict.fromkeys(_PRODUCTS, "a matrix product"),
-    **dict.fromkeys(("convolution", "convolution_backward"), "a convolution"),
+    **dict.fromkeys(_CONVOLUTIONS, "a convolution"),
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), "only an allocation"),
 }
 
@@ -55,6 +56,11 @@ def is_product(node: Node) -> bool:
 
 def is_attention(node: Node) -> bool:
     return _family(node).startswith("_scaled_dot_product")
+
+
+def only_reads(node: Node) -> bool:
+    """Whether this op of PyTorch's is known to let go of its operands, and to return no alias."""
+    return is_product(node) or is_attention(node) or _family(node) in _CONVOLUTIONS
 
 
 def _is_random(node: Node) -> bool:

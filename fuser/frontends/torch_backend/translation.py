@@ -52,6 +52,10 @@ class Region:
                 (self.implied if is_known else self.inputs).append(node)
 
     @property
+    def reads_tensors(self) -> bool:
+        return any(isinstance(fake(node), torch.Tensor) for node in self.inputs)
+
+    @property
     def device(self) -> torch.device:
         return fakes.tensors_of(fake(self.nodes[-1]))[0].device
 

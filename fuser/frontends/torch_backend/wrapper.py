@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,9 +16,17 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import expression, fake
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.rules import Kind
-from fuser.frontends.torch_backend.support import Support, is_attention, is_product
+from fuser.frontends.torch_backend.support import (
+    Support,
+    is_attention,
+    is_product,
+    is_write,
+    mutates,
+)
 from fuser.frontends.torch_backend.translation import Region
+from fuser.frontends.torch_backend.workspace import is_static, plan_workspace
 from fuser.graphs import postorder
+from fuser.runtime._native import Launcher
 
 aten = torch.ops.aten
 
@@ -26,6 +35,9 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: torch.mm,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: (
+        torch._scaled_dot_product_flash_attention_for_cpu
+    ),
 }
 # (base, sizes, strides, further offset) gives a tensor on the base's memory, with no dispatch.
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
@@ -52,7 +64,7 @@ def write_wrapper(
     guarded_inputs: bool,
 ) -> Wrapper:
     """`guarded_inputs` says that each call's inputs have the strides of the fake ones."""
-    writer = _Writer(module, support, guarded_inputs)
+    writer = _Writer(module, support, steps, guarded_inputs)
     for step in steps:
         if isinstance(step, Region):
             writer.launch(step, executables[step])
@@ -64,22 +76,32 @@ def write_wrapper(
 
 
 class _Writer:
-    def __init__(self, module: GraphModule, support: Support, guarded_inputs: bool) -> None:
+    def __init__(
+        self, module: GraphModule, support: Support, steps: Sequence[Step], guarded_inputs: bool
+    ) -> None:
         self.namespace: dict[str, Any] = {}
         self._support, self._graph = support, module.graph
         self._globals: dict[int, str] = {}
+        self._fillers: dict[Executable, Callable[..., list[Any]]] = {}
         self._names: dict[Node, str] = {}
         self._symbols: dict[Any, str] = {}
         self._lines: list[_Line] = []
         self._used: list[str] = []
+        # Views of parameters are made first, in one go, while the code for that is in the caches.
+        self._first: list[str] = []
+        # Variables that hold no memory of their own, and so need no `del`.
+        self._lasting: set[str] = set()
+        self._workspace, self._homes = plan_workspace(steps, support)
         # Nodes whose strides are certain to be those of their fake tensors.
         self._exact: set[Node] = set()
         # A view that leaves the graph has to be a real one, which shares its base's version.
-        self._returned = set(postorder(self._graph.output_node().all_input_nodes, self._viewed))
+        self._returned = set(postorder(self._graph.output_node().all_input_nodes, self._tracked))
 
         inputs = [node for node in self._graph.nodes if node.op == "placeholder"]
-        self._emit(f"[{', '.join(map(self._define, inputs))}] = inputs")
-        self._lines.append(_Line("inputs.clear()", []))
+        self._first += [f"[{', '.join(map(self._define, inputs))}] = inputs", "inputs.clear()"]
+        self._used.clear()
+        self._parameters = _parameters(inputs) if guarded_inputs else set()
+        self._lasting.update(self._names[node] for node in self._parameters)
         for node in inputs:
             if isinstance(fake(node), torch.SymInt):
                 self._symbols[expression(fake(node))] = self._names[node]
@@ -90,11 +112,16 @@ class _Writer:
 
     def launch(self, region: Region, executable: Executable) -> None:
         arguments = self._text(region.inputs)
-        if not any(isinstance(fake(node), torch.Tensor) for node in region.inputs):
+        function = executable.launch
+        if any(node in self._homes for node in region.outputs):
+            function = self._fillers.setdefault(executable, _filler(executable))
+            targets = [self._keep(n, n) if n in self._homes else "None" for n in region.outputs]
+            arguments += f", {_tuple(targets)}"
+        elif not region.reads_tensors:
             arguments += f", {self._text(region.device)}"
-        call = f"{self._global(executable.launch, 'fusion')}({arguments})"
-        results = ", ".join(map(self._define, region.outputs))
-        self._emit(f"[{results}] = {call}" if results else call)
+        call = f"{self._global(function, 'fusion')}({arguments})"
+        results = ["_" if node in self._homes else self._define(node) for node in region.outputs]
+        self._emit(call if set(results) <= {"_"} else f"[{', '.join(results)}] = {call}")
         self._exact.update(node for node in region.outputs if fakes.is_dense(fake(node)))
         for node in region.writes:
             self._names[node] = self._names[fakes.source(node)]
@@ -106,19 +133,32 @@ class _Writer:
     def finish(self) -> str:
         output = self._graph.output_node()
         self._make_views(output)
+        if count := len(self._workspace.places):
+            names = ", ".join(map(_kept, range(count)))
+            self._first.append(f"[{names}] = Kept = {self._global(self._workspace.take, 'take')}()")
+            self._emit(f"{self._global(self._workspace.give_back, 'give_back')}(Kept)")
         self._emit(f"return {self._text(output.args[0])}")
         body: list[str] = []
-        later: set[str] = set()
+        later = set(self._lasting)
         for text, variables in reversed(self._lines):
             dead = [name for name in dict.fromkeys(variables) if name not in later]
             later.update(dead)
-            if dead and body and not text.endswith("= inputs"):
+            if dead and body:
                 body.append(f"del {', '.join(dead)}")
             body.append(text)
-        return "\n    ".join(["def run(inputs):", *reversed(body)]) + "\n"
+        return "\n    ".join(["def run(inputs):", *self._first, *reversed(body)]) + "\n"
 
     def _viewed(self, node: Node) -> list[Node]:
         return [fakes.source(node)] if self._support.kinds.get(node) is Kind.VIEW else []
+
+    def _tracked(self, node: Node) -> list[Node]:
+        """To autograd, an unsafe view is a new tensor."""
+        return [] if node.target is aten._unsafe_view.default else self._viewed(node)
+
+    def _keep(self, node: Node, base: Node) -> str:
+        name = self._names[node] = _kept(self._workspace.number(self._homes[base], fake(node)))
+        self._lasting.add(name)
+        return name
 
     def _make_views(self, reader: Node) -> None:
         """Have PyTorch make the views and factories that `reader` needs."""
@@ -132,20 +172,29 @@ class _Writer:
         for node in postorder([n for n in reader.all_input_nodes if n not in self._names], missing):
             if (base := shortcuts[node]) is None:
                 self._call(node)
-                continue
-            view = fake(node)
-            if fakes.layout(view) == fakes.layout(fake(base)):
+            elif base in self._homes and is_static(fake(node)):
+                self._keep(node, base)
+            elif node in self._returned or fakes.layout(fake(node)) != fakes.layout(fake(base)):
+                self._view(node, base)
+            else:
                 self._names[node] = self._names[base]
-                continue
-            offset = expression(view.storage_offset()) - expression(fake(base).storage_offset())
-            sizes, strides = self._sizes(view.shape), self._sizes(view.stride())
-            arguments = f"{self._text(base)}, {sizes}, {strides}, {self._size(offset)}"
-            self._emit(f"{self._define(node)} = {self._global(_reinterpret, 'view')}({arguments})")
+
+    def _view(self, node: Node, base: Node) -> None:
+        view = fake(node)
+        offset = expression(view.storage_offset()) - expression(fake(base).storage_offset())
+        sizes, strides = self._sizes(view.shape), self._sizes(view.stride())
+        arguments = f"{self._text(base)}, {sizes}, {strides}, {self._size(offset)}"
+        self._emit(f"{self._define(node)} = {self._global(_reinterpret, 'view')}({arguments})")
+        if base in self._parameters:
+            self._first.append(self._lines.pop().text)
+            self._lasting.add(self._names[node])
 
     def _shortcut(self, node: Node) -> Node | None:
         """The base of a chain of views, if one step from it can stand for the chain."""
         view, base = fake(node), postorder([node], self._viewed)[0]
-        if node in self._returned or base not in self._exact or not isinstance(view, torch.Tensor):
+        if base not in self._exact or not isinstance(view, torch.Tensor):
+            return None
+        if node in self._returned and self._tracked(node):
             return None
         numbers = (*fakes.layout(view), expression(fake(base).storage_offset()))
         return base if all(map(self._can_spell, numbers)) else None
@@ -174,8 +223,10 @@ class _Writer:
             if type(function) is torch._ops.OpOverload:
                 function = function._op  # what its `__call__` passes everything on to
             arguments += [f"{key}={self._text(value)}" for key, value in node.kwargs.items()]
+            if node in self._homes:
+                arguments.append(f"out={self._keep(node, node)}")
             call = f"{self._global(function, name)}({', '.join(arguments)})"
-        self._emit(f"{self._define(node)} = {call}")
+        self._emit(call if node in self._homes else f"{self._define(node)} = {call}")
         if is_product(node):
             self._exact.add(node)
         elif fakes.is_getitem(node) and is_attention(fakes.source(node)) and node.args[1] == 0:
@@ -184,11 +235,17 @@ class _Writer:
     def _require_layout(self, node: Node) -> None:
         """One check is quicker than the chain of views that would otherwise follow."""
         value = fake(node)
-        if all(map(self._can_spell, fakes.layout(value))):
-            sizes, strides = self._sizes(value.shape), self._sizes(value.stride())
-            check = self._global(_assert_layout, "check")
-            self._emit(f"{check}({self._text(node)}, {sizes}, {strides})")
-            self._exact.add(node)
+        if not all(map(self._can_spell, fakes.layout(value))):
+            return
+        # PyTorch's check is slow, so it only reports. It ignores axes of size 1 too.
+        axes = [axis for axis, size in enumerate(value.shape) if expression(size) != 1]
+        if axes:
+            self._emit(f"Strides = {self._text(node)}.stride()")
+            tests = (f"Strides[{a}] != {self._size(expression(value.stride(a)))}" for a in axes)
+            layout = f"{self._sizes(value.shape)}, {self._sizes(value.stride())}"
+            check = f"{self._global(_assert_layout, 'check')}({self._text(node)}, {layout})"
+            self._emit(f"if {' or '.join(tests)}: {check}")
+        self._exact.add(node)
 
     def _emit(self, text: str) -> None:
         self._lines.append(_Line(text, self._used))
@@ -223,6 +280,36 @@ class _Writer:
         ):
             return repr(value)
         return self._global(value, type(value).__name__)
+
+
+def _parameters(inputs: Sequence[Node]) -> set[Node]:
+    """The inputs that a module holds, unless an op could move one to other memory."""
+    context = torch._guards.TracingContext.try_get()
+    if not inputs or context is None or context.fw_metadata is None:
+        return set()
+    if any(mutates(node) and not is_write(node) for node in inputs[0].graph.nodes):
+        return set()
+    held = set(context.fw_metadata.static_input_indices)
+    return {node for position, node in enumerate(inputs) if position in held}
+
+
+def _filler(executable: Executable) -> Callable[..., list[Any]]:
+    if isinstance(executable.launch, Launcher):
+        return executable.launch.fill
+    return functools.partial(_launch_and_copy, executable.launch)
+
+
+def _launch_and_copy(
+    launch: Callable[..., list[Any]], inputs: Sequence[Any], targets: Sequence[Any]
+) -> list[Any]:
+    """`Launcher.fill` for a launch that a tool has wrapped."""
+    pairs = zip(targets, launch(inputs), strict=True)
+    return [result if target is None else target.copy_(result) for target, result in pairs]
+
+
+def _kept(number: int) -> str:
+    """The capital keeps it apart from the nodes' names."""
+    return f"Kept{number}"
 
 
 def _tuple(items: Sequence[str]) -> str:

@@ -1,0 +1,129 @@
+"""Small intermediates keep their tensors, and the views of them, from one call to the next.
+
+A matrix product empties the caches, after which making or freeing a tensor takes microseconds.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fuser import settings
+from fuser.frontends.torch_backend import fakes
+from fuser.frontends.torch_backend.fakes import expression, fake
+from fuser.frontends.torch_backend.partition import Step
+from fuser.frontends.torch_backend.support import Support, only_reads
+from fuser.frontends.torch_backend.translation import Region
+from fuser.graphs import postorder
+
+aten = torch.ops.aten
+
+# These take `out`.
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+# Beside the work on a larger tensor, making it costs nothing.
+_LARGEST = 1 << 21
+_MOST_BYTES = 1 << 24
+
+
+class Block(NamedTuple):
+    dtype: torch.dtype
+    length: int
+
+
+class _Place(NamedTuple):
+    block: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Workspace:
+    """A call takes the tensors and gives them back. One that finds them taken makes its own."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.places: dict[_Place, int] = {}
+        self._idle: collections.deque[list[torch.Tensor]] = collections.deque(maxlen=1)
+        self.give_back = self._idle.append
+
+    def number(self, block: int, tensor: torch.Tensor) -> int:
+        """Which of the tensors lies in this block with the layout of a fake one."""
+        shape, strides = (tuple(map(expression, each)) for each in (tensor.shape, tensor.stride()))
+        place = _Place(block, shape, strides, expression(tensor.storage_offset()))
+        return self.places.setdefault(place, len(self.places))
+
+    def take(self) -> list[torch.Tensor]:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            # Tensors made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                blocks = [torch.empty(n, dtype=dtype, device="cpu") for dtype, n in self.blocks]
+                return [
+                    blocks[block].as_strided(shape, strides, offset)
+                    for block, shape, strides, offset in self.places
+                ]
+
+
+def plan_workspace(steps: Sequence[Step], support: Support) -> tuple[Workspace, dict[Node, int]]:
+    """Gives the block of each node that has one. Nodes whose lives do not meet share a block."""
+    times = {node: time for time, step in enumerate(steps) for node in _nodes(step)}
+    workspace, homes = Workspace(), {}
+    room = min(_MOST_BYTES, settings.pool_bytes(default=_MOST_BYTES))
+    free: dict[Block, list[int]] = collections.defaultdict(list)
+    ending: dict[int, list[int]] = collections.defaultdict(list)
+    for time, step in enumerate(steps):
+        for node in _results(step):
+            if not (block := _block(fake(node))) or not (readers := _readers(node, support)):
+                continue
+            if not free[block]:
+                if (size := block.length * block.dtype.itemsize) > room:
+                    continue
+                room -= size
+                free[block].append(len(workspace.blocks))
+                workspace.blocks.append(block)
+            homes[node] = free[block].pop()  # the last to be freed may still be in a cache
+            ending[max(times.get(reader, time) for reader in readers)].append(homes[node])
+        for home in ending.pop(time, ()):
+            free[workspace.blocks[home]].append(home)
+    return workspace, homes
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    return all(isinstance(number, int) for number in fakes.layout(tensor))
+
+
+def _nodes(step: Step) -> list[Node]:
+    return step.nodes if isinstance(step, Region) else [step]
+
+
+def _results(step: Step) -> list[Node]:
+    """Those that the step can store where it is told to."""
+    if isinstance(step, Region):
+        return step.outputs if step.reads_tensors else []
+    if step.target not in _PRODUCTS:
+        return []
+    return [step] if all(fake(n).layout == torch.strided for n in _tensors(step)) else []
+
+
+def _tensors(product: Node) -> list[Node]:
+    return [node for node in product.all_input_nodes if isinstance(fake(node), torch.Tensor)]
+
+
+def _block(tensor: torch.Tensor) -> Block | None:
+    if tensor.device.type != "cpu" or not is_static(tensor) or not fakes.is_dense(tensor):
+        return None
+    length = math.prod(map(expression, tensor.shape))
+    return Block(tensor.dtype, length) if 0 < length * tensor.dtype.itemsize <= _LARGEST else None
+
+
+def _readers(node: Node, support: Support) -> list[Node]:
+    """Of the node or its views. Empty if one of them could return, change or hold its memory."""
+    views = postorder([node], lambda each: [*filter(support.is_repeated, each.users)])
+    readers = [user for each in views for user in each.users if not support.is_repeated(user)]
+    return readers if all(support.is_computed(r) or only_reads(r) for r in readers) else []
