@@ -35,6 +35,7 @@ from fuser.kernel.statements import (
     Let,
     Loop,
     Origin,
+    PerTurn,
     Prefetch,
     Runs,
     Statement,
@@ -111,13 +112,15 @@ class Printer:
         # between two such loops, by index, and those that are free to use again, by name.
         self._paused: dict[Symbol, Symbol] = {}
         self._idle: dict[str, Symbol] = {}
+        # The locals that are arrays, and the index that picks the element.
+        self._turns: dict[Expr | Memory, Symbol] = {}
         for parameter in parameters:
             self.names.declare(parameter, parameter.name)
 
     def show(self, value: Expr | Memory) -> Code:
         if isinstance(value, _NAMED):
             self.used.add(value)
-            return Code(self.names[value])
+            return Code(self._name(value))
         match value:
             case Const() if value.lanes > 1:
                 code = self.show(splat(const(value.value, value.dtype), value.lanes))
@@ -173,6 +176,14 @@ class Printer:
                 name = self.names.declare(memory, memory.name)
                 self.line(self.dialect.scratch(memory, name, self.show(offset)))
             match statement:
+                case PerTurn(local, turn, turns):
+                    self.line(f"{self._local(local)}[{self.show(turns)}];")
+                    self._turns[local] = turn
+                    declared.append(local)
+                case Let(local, value) | Declare(local, Expr() as value) if local in self._turns:
+                    origin = statement.origin if isinstance(statement, Let) else None
+                    code = self.show(splat(value, local.lanes))
+                    self.line(f"{self._name(local)} = {code};", origin)
                 case Let():
                     self._let(statement)
                     declared.append(statement.symbol)
@@ -196,6 +207,7 @@ class Printer:
                     self.line(self.dialect.effect(statement, self.show), origin)
         returned = None if result is None else self.show(result)
         for local in declared:
+            self._turns.pop(local, None)
             if local not in self.used and local not in self._run_ends:
                 self.line(f"(void){self.names[local]};")
         if returned is not None:
@@ -210,6 +222,10 @@ class Printer:
         with self.names.scope():
             self.block(body)
         self._depth -= 1
+
+    def _name(self, local: Expr | Memory) -> str:
+        turn = self._turns.get(local)
+        return self.names[local] + (f"[{self.show(turn)}]" if turn else "")
 
     def _local(self, local: Symbol | Variable) -> str:
         """Declare a name, and give it with its type."""
@@ -251,7 +267,7 @@ class Printer:
             if isinstance(target, Element):
                 name = f"{self.names[target.array]}[{self.show(target.index)}]"
             else:
-                name = self.names[target]
+                name = self._name(target)
             variable = target.array if isinstance(target, Element) else target
             was_used = variable in self.used
             code = self.show(splat(value, target.lanes))

@@ -18,6 +18,7 @@ from itertools import groupby
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.graphs import postorder
+from fuser.kernel.abreast import run_abreast
 from fuser.kernel.expressions import (
     Address,
     Apply,
@@ -113,8 +114,13 @@ class _Block:
         return _LINE_WIDTH - _INDENT_WIDTH * self.depth
 
     def statements(self) -> tuple[Statement, ...]:
-        built = (item.let if isinstance(item, _Value) else item() for item in self.items)
-        return tuple(statement for statement in built if statement is not None)
+        statements: list[Statement] = []
+        for built in (item.let if isinstance(item, _Value) else item() for item in self.items):
+            if isinstance(built, Loop) and built.abreast:
+                statements += run_abreast(built)
+            elif built is not None:
+                statements.append(built)
+        return tuple(statements)
 
 
 @dataclass(eq=False)

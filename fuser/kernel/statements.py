@@ -40,6 +40,15 @@ class Declare:
 
 
 @dataclass(frozen=True)
+class PerTurn:
+    """Make a local that is defined later an array, of which a loop over `turn` uses one element."""
+
+    local: Symbol | Variable
+    turn: Symbol
+    turns: Expr
+
+
+@dataclass(frozen=True)
 class Assign:
     """Evaluate all the values, then set all the targets."""
 
@@ -104,7 +113,8 @@ class Loop:
     A `reach` above 1 stops short of a partial vector. With no `start`, the loop goes on from where
     the previous loop of the block, over the same index, stopped. `once` says that it runs at most
     one time, and `unroll` that its constant trip count should be unrolled. `copies` asks the
-    compiler to unroll any other trip count by that factor.
+    compiler to unroll any other trip count by that factor. `abreast` says that the turns of an
+    unrolled loop are independent, so that they may share the loops inside it.
     """
 
     index: Symbol
@@ -116,6 +126,7 @@ class Loop:
     once: bool = False
     unroll: bool = False
     copies: int = 1
+    abreast: bool = False
 
 
 @dataclass(frozen=True)
@@ -149,7 +160,18 @@ class Comment:
 
 
 Statement = (
-    Let | Declare | Assign | Store | Prefetch | Transpose | Loop | Runs | If | Break | Comment
+    Let
+    | Declare
+    | PerTurn
+    | Assign
+    | Store
+    | Prefetch
+    | Transpose
+    | Loop
+    | Runs
+    | If
+    | Break
+    | Comment
 )
 
 

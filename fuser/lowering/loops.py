@@ -12,13 +12,13 @@ from fuser.analysis.indexing import replay
 from fuser.ir.domains import IterDomain, Merge, Split, Transform
 from fuser.ir.sizes import known, value_of
 from fuser.kernel.expressions import Expr, Symbol
-from fuser.kernel.primitives import TRUE, add, const, div, eq, prim, sub
+from fuser.kernel.primitives import TRUE, add, div, eq, prim, sub
 from fuser.kernel.statements import If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.pairs import interleaved
 from fuser.lowering.points import Point, Runs, Span, Vector
 from fuser.lowering.staging import Staging
-from fuser.lowering.vector_loops import ONE, Body, VectorLoop
+from fuser.lowering.vector_loops import ONE, Body, VectorLoop, unrolled
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 
 _ELEMENT_NAMES = "ijklmn"
@@ -153,6 +153,12 @@ class Loops:
             vector = Vector(span, loop.lanes, runs)
             return VectorLoop(index, point, vector, loop, rest).statements(length)
         body, turns = tuple(rest(point)), known(span.length)
+        if loop.parallel is Parallel.ABREAST:
+            turn = Symbol(INDEX, 1, "u")
+            row, last = add(span.start, turn), sub(span.stop, 1)
+            body = (Let(index, row if length else prim("min", row, last)), *body)
+            point.frame.name(last, "last")
+            return [unrolled(turn, value_of(span.length), body)]
         if loop.copies == 1 or not point.vector or turns is None or length is not None:
             return [Loop(index, *span.range, point.expression(span.step), body, copies=loop.copies)]
         if point.vector.count:
@@ -161,7 +167,7 @@ class Loops:
         point.vector.runs.whole = eq(sub(span.stop, span.start), turns)
         turn = Symbol(INDEX, 1, "u")
         body = (Let(index, add(span.start, turn)), *body)
-        return [Loop(turn, const(0, INDEX), const(turns, INDEX), ONE, body, unroll=True)]
+        return [unrolled(turn, turns, body)]
 
     def _piece(self, axis: IterDomain, point: Point) -> _Piece:
         """A part of a split is walked by the index of the whole: `for (i = 32 * tile; ...)`."""

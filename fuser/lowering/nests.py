@@ -9,7 +9,7 @@ from fuser.analysis.algebra import ZERO, Index
 from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
-from fuser.ir.scalars import FALSE, apply, integer
+from fuser.ir.scalars import FALSE, Scalar, apply, integer
 from fuser.ir.sizes import times
 from fuser.kernel.expressions import Address, Expr, Load
 from fuser.kernel.primitives import const, eq, lane, select, splat
@@ -31,6 +31,7 @@ from fuser.lowering.values import (
 from fuser.ops.lower import lower_op
 from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
+from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import points
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
 from fuser.segmentation.storage import Location, Storage
@@ -62,12 +63,16 @@ class NestLowering:
         self._rows: dict[TensorView, KeptRow] = {}
         self._reserve(frame)
 
+    @property
+    def _padded_length(self) -> Scalar:
+        """Of a row in scratch, whose last vector is then stored with no mask."""
+        length = times(points(self._nest.domain), integer(self._row_lanes))
+        return apply("add", length, self._schedule.lanes)
+
     def _reserve(self, frame: Frame) -> None:
         for sink in self._sinks(Role.KEEP):
             self._rows[sink.tensor] = self._reserve_row(sink, frame)
-        # Padded, so that the last vector of a row of accumulators needs no mask.
-        length = times(points(self._nest.domain), integer(self._row_lanes))
-        length = apply("add", length, self._schedule.lanes)
+        length = self._padded_length
         self._columns = {
             sink.tensor: [
                 frame.reserve(f"{sink.tensor}_acc", part.dtype, length, volatile=True)
@@ -192,12 +197,16 @@ class NestLowering:
         return [sink for sink in self._nest.sinks if sink.role in roles]
 
     def _reserve_row(self, sink: Sink, frame: Frame) -> KeptRow:
-        dtype, length = sink.tensor.dtype, points(self._nest.domain)
-        length = times(length, integer(self._row_lanes))
+        dtype, length, abreast = sink.tensor.dtype, self._padded_length, None
+        for loop in self._schedule.outer.loops():
+            if loop.parallel is Parallel.ABREAST:
+                abreast, length = (loop.axis, length), times(length, loop.axis.extent)
+        vectors = self._schedule.outer.copies if self._row_lanes > 1 else 0
+        length = times(length, integer(vectors or 1))
         names = ["real", "imag"] if dtype.is_complex else ["row"]
         memories = (frame.reserve(f"{sink.tensor}_{n}", dtype.real.compute, length) for n in names)
         axes = tuple(map(sink.axes.index, self._nest.domain.root))
-        return KeptRow(tuple(memories), axes, self._row_lanes > 1)
+        return KeptRow(tuple(memories), axes, vectors, abreast)
 
     def _element(self, sink: Sink, point: Point, values: Values) -> State:
         """What one turn adds to a reduction."""
@@ -235,7 +244,7 @@ class NestLowering:
         return [point.address(memory, offset) for memory in self._columns[sink.tensor]]
 
     def _padded(self, point: Point) -> Point:
-        """For whole vectors of accumulators. The spare lanes may be those of the next row."""
+        """For whole vectors of a row in scratch. The spare lanes may be those of the next row."""
         return replace(point, vector=point.vector and replace(point.vector, count=None))
 
     def _read_columns(self, sink: Sink, point: Point) -> State:
@@ -259,7 +268,7 @@ class NestLowering:
         else:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:
-                addresses = self._rows[tensor].addresses(point, tensor, position)
+                addresses = self._rows[tensor].addresses(self._padded(point), tensor, position)
             elif staged := self._staged(tensor, position, point):
                 addresses = [staged]
             else:

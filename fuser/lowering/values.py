@@ -17,6 +17,7 @@ from fuser.analysis.indexing import (
 )
 from fuser.analysis.signs import takes_nonpositive
 from fuser.dtypes import DataType
+from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import (
     Cat,
     Expand,
@@ -31,7 +32,7 @@ from fuser.ir.nodes import (
 )
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
-from fuser.kernel.primitives import FALSE, TRUE, both, const, prim, select, splat
+from fuser.kernel.primitives import FALSE, TRUE, add, both, const, mul, prim, select, splat
 from fuser.kernel.statements import Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
@@ -47,17 +48,24 @@ class KeptRow(NamedTuple):
 
     memories: tuple[Memory, ...]
     axes: tuple[int, ...]
-    # Whether lanes run across rows, so that each element is a whole vector.
-    across_rows: bool
+    # Where lanes run across rows, each element is this many whole vectors.
+    vectors: int
+    # Where several rows run abreast: the axis that numbers them, and the room that each has.
+    abreast: tuple[IterDomain, Scalar] | None = None
 
     def addresses(
         self, point: Point, tensor: TensorView, position: Position, guard: Expr = TRUE
     ) -> list[Address]:
         axes = [tensor.logical[axis] for axis in self.axes]
         offset = row_major(point.algebra, axes, (position[axis] for axis in self.axes))
-        if not self.across_rows:
+        if self.abreast:
+            rows, room = self.abreast
+            offset += point.known[rows] * point.algebra.extent(room)
+        if not self.vectors:
             return [point.address(memory, offset, guard) for memory in self.memories]
-        first, step = point.expression(offset * point.lanes), const(1, INDEX)
+        first, step = point.expression(offset * point.lanes * self.vectors), const(1, INDEX)
+        if point.vector and point.vector.slot:
+            first = add(first, mul(point.vector.slot, point.lanes))
         condition = None if guard is TRUE else guard
         return [Address(memory, first, step, None, condition) for memory in self.memories]
 

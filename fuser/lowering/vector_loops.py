@@ -28,8 +28,11 @@ def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
     return reduce(lambda a, b: prim("min", a, b), stops)
 
 
-def _unrolled(slot: Symbol, turns: int, body: Sequence[Statement]) -> Loop:
-    return Loop(slot, const(0, INDEX), const(turns, INDEX), ONE, tuple(body), unroll=True)
+def unrolled(slot: Symbol, turns: int, body: Sequence[Statement]) -> Loop:
+    """Its turns must be independent, since they run abreast through any loops in the body."""
+    abreast = any(isinstance(statement, Loop) for statement in body)
+    zero, stop = const(0, INDEX), const(turns, INDEX)
+    return Loop(slot, zero, stop, ONE, tuple(body), unroll=True, abreast=abreast)
 
 
 def _streams(statement: Statement) -> TypeGuard[Store]:
@@ -44,7 +47,7 @@ def _side_by_side(slot: Symbol, turns: int, turn: Sequence[Statement]) -> tuple[
     """
     stores = list(filter(_streams, turn))
     if not stores:
-        return (_unrolled(slot, turns, turn),)
+        return (unrolled(slot, turns, turn),)
     arrays = [
         Variable(s.value.dtype, s.value.lanes, f"{s.address.memory.name.lower()}_out", turns)
         for s in stores
@@ -58,11 +61,11 @@ def _side_by_side(slot: Symbol, turns: int, turn: Sequence[Statement]) -> tuple[
         pairs = zip(stores, results, strict=True)
         return [replace(s, value=result, stream=stream) for s, result in pairs]
 
-    streamed = _unrolled(slot, turns, [*prefetches, *stored(TRUE)])
-    cached, stream = _unrolled(slot, turns, stored(None)), stores[0].stream
+    streamed = unrolled(slot, turns, [*prefetches, *stored(TRUE)])
+    cached, stream = unrolled(slot, turns, stored(None)), stores[0].stream
     assert stream is not None
     choice = streamed if stream is TRUE else If(stream, (streamed,), (cached,))
-    return (*map(Declare, arrays), _unrolled(slot, turns, work), choice)
+    return (*map(Declare, arrays), unrolled(slot, turns, work), choice)
 
 
 def _gathers(body: Sequence[Statement]) -> bool:
@@ -110,20 +113,7 @@ class VectorLoop:
             point = self._point.binding(vector.variable, at, index)
             return tuple(self._body(replace(point, vector=vector)))
 
-        if loop.masked and (length is None or length % lanes):
-            count: Expr | None = prim("min", sub(stop, index), lanes)
-            self._point.frame.name(count, "count")
-            if not _gathers(turn := lower(index, count, None)):
-                return [Loop(index, start, stop, const(lanes, INDEX), turn)]
-
-        loops: list[Statement] = []
-        # How many elements the loops so far leave, if that is known.
-        left = length
-        several = max(loop.unroll, loop.copies)
-        for turns in dict.fromkeys((several, 1)):
-            width = turns * lanes
-            if left is not None and left < width:
-                continue
+        def whole(turns: int, first: Expr | None) -> Loop:
             if turns > 1:
                 slot = Symbol(INDEX, 1, "u")
                 body = _side_by_side(slot, turns, lower(add(index, mul(slot, lanes)), None, slot))
@@ -131,16 +121,29 @@ class VectorLoop:
                 body = lower(index, None, first_slot)
             end = select(runs.whole, stop, start)
             self._point.frame.name(end, "whole_stop")
+            return Loop(index, first, end, const(turns * lanes, INDEX), body, reach=turns * lanes)
+
+        def partial(count: Expr, first: Expr | None, once: bool) -> Loop:
+            self._point.frame.name(count, "count")
+            body = lower(index, count, first_slot)
+            return Loop(index, first, stop, const(lanes, INDEX), body, once=once)
+
+        loops: list[Statement] = []
+        # How many elements the loops so far leave, if that is known.
+        left, at_most_one = length, prim("min", sub(stop, index), lanes)
+        for turns in dict.fromkeys((max(loop.unroll, loop.copies), 1)):
             first = None if loops else start
-            loops.append(Loop(index, first, end, const(width, INDEX), body, reach=width))
-            left = left and left % width
-        if left == 0 and runs.whole is TRUE:
+            if turns == 1 and loop.masked and (left is None or left % lanes):
+                rest = partial(at_most_one, first, once=False)
+                if not _gathers(rest.body):
+                    return [*loops, rest]
+            if left is None or left >= turns * lanes:
+                loops.append(whole(turns, first))
+                left = left and left % (turns * lanes)
+        first = None if loops else start
+        if runs.whole is not TRUE:
+            return [*loops, partial(at_most_one, first, once=False)]
+        if left == 0:
             return loops
-        once = runs.whole is TRUE
-        if not once:
-            count = prim("min", sub(stop, index), lanes)
-        else:
-            count = sub(stop, index) if left is None else const(left, INDEX)
-        self._point.frame.name(count, "count")
-        tail, step = lower(index, count, first_slot), const(lanes, INDEX)
-        return [*loops, Loop(index, None if loops else start, stop, step, tail, once=once)]
+        count = sub(stop, index) if left is None else const(left, INDEX)
+        return [*loops, partial(count, first, once=True)]

@@ -14,13 +14,17 @@ from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
 from fuser.segmentation.segments import Segment
 
 
-def either(
-    condition: Scalar, special: Callable[[], Schedule], usual: Callable[[], Schedule]
-) -> list[Schedule]:
-    """The schedule that a condition picks or, if only a call can tell, both with their tests."""
-    if condition is TRUE or condition is FALSE:
-        return [special() if condition is TRUE else usual()]
-    return only_if(opposite(condition), [usual()]) + only_if(condition, [special()])
+def first_that_holds(*choices: tuple[Scalar, Callable[[], Schedule]]) -> list[Schedule]:
+    """The schedules that a call may pick, each with its test. The last choice comes first."""
+    schedules: list[Schedule] = []
+    left = TRUE
+    for condition, schedule in choices:
+        if condition is not FALSE:
+            schedules[:0] = only_if(all_of(left, condition), [schedule()])
+            if condition is TRUE:
+                break
+            left = all_of(left, opposite(condition))
+    return schedules
 
 
 def fused_or_staged(
@@ -61,6 +65,10 @@ def round_up(size: Scalar, step: int) -> Scalar:
 
 def at_most(extent: Scalar, limit: int) -> bool:
     return compute("le", extent, limit) is TRUE
+
+
+def is_multiple(extent: Scalar, power_of_two: int) -> Scalar:
+    return compute("eq", compute("bitwise_and", extent, power_of_two - 1), 0)
 
 
 def at_least_one(extent: Scalar) -> Scalar:

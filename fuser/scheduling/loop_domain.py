@@ -18,6 +18,8 @@ class Parallel(enum.Enum):
     # Each turn has accumulators of its own.
     UNROLL = "unroll"
     VECTOR = "vector"
+    # A few rows that share each loop inside. A turn past the end repeats the last row.
+    ABREAST = "abreast"
     # A few turns, each lowered with its index as a constant, which settles the tests on it.
     WRITTEN_OUT = "written out"
     # With the vector loop, it spans a tile: arrays that lie along it are staged, transposed.

@@ -23,5 +23,5 @@ def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Sched
         case Kind.COLUMNS:
             return columns.columns(mapper) if group.rank else rows.in_chunks(mapper)
         case Kind.SCAN if lead.order[-1] in group.outer[lead]:
-            return [columns.down_columns(mapper, mapper.plan("columns")[0])]
+            return [columns.down_columns(mapper, *mapper.plan("columns"))]
     return rows.with_columns(mapper) if group.finishers else rows.rows(mapper)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
-from fuser.ir.scalars import FALSE, Scalar, integer
+from fuser.ir.scalars import FALSE, TRUE, Scalar, integer
 from fuser.ir.sizes import any_of, ceil_div, compute, product, times
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import (
     adds_floats,
     at_least_one,
-    either,
+    first_that_holds,
     fused_or_staged,
     make_tasks,
     reduce_in_blocks,
@@ -17,7 +17,7 @@ from fuser.scheduling.choices import (
 )
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.cpu.elements import pointwise
-from fuser.scheduling.cpu.mapper import Mapper, lay_side_by_side
+from fuser.scheduling.cpu.mapper import Mapper, lay_side_by_side, run_vectors_abreast
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import row_width
 from fuser.scheduling.schedule import Role, Schedule
@@ -27,7 +27,7 @@ from fuser.segmentation.segments import Segment
 
 def columns(mapper: Mapper) -> list[Schedule]:
     """Walk down each column if the cache allows, and otherwise along the rows."""
-    segment, (direct, _) = mapper.segment, mapper.plan("columns")
+    segment, (direct, accesses) = mapper.segment, mapper.plan("columns")
     rows, width = row_width(direct), direct.outer.leaves[-1].extent
     few = compute("le", rows, tuning.FEW_ROWS_IN_PASSES if segment.stages else tuning.FEW_ROWS)
     fits = any_of(few, compute("le", times(rows, width), tuning.SMALL_MATRIX))
@@ -36,15 +36,16 @@ def columns(mapper: Mapper) -> list[Schedule]:
         schedule = pointwise if stage.group.kind is Kind.POINTWISE else _in_chunks
         return schedule(Mapper(stage, mapper.storage, mapper.cpu))
 
-    return fused_or_staged(segment, fits, lambda: down_columns(mapper, direct), staged)
+    return fused_or_staged(segment, fits, lambda: down_columns(mapper, direct, accesses), staged)
 
 
-def down_columns(mapper: Mapper, schedule: Schedule) -> Schedule:
+def down_columns(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
     for nest in schedule.nests:
         nest.in_order = len(nest.domain.leaves) == 1
         if adds_floats(nest):
             reduce_in_blocks(nest, nest.domain.leaves[-1], tuning.BLOCK_STEPS)
     mapper.vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
+    run_vectors_abreast(schedule, accesses)
     return schedule
 
 
@@ -60,8 +61,9 @@ def _in_chunks(mapper: Mapper) -> list[Schedule]:
     size = round_up(size, tuning.ROWS_AT_ONCE)
     # Lanes cannot run across rows that take a division to find.
     narrow = mapper.is_narrow(last) if len(rows) == 1 else FALSE
-    schedules = either(
-        narrow, lambda: _narrow(mapper, size), lambda: _wide(mapper, schedule, accesses, size)
+    schedules = first_that_holds(
+        (narrow, lambda: _narrow(mapper, size)),
+        (TRUE, lambda: _wide(mapper, schedule, accesses, size)),
     )
     return mapper.with_second_stages(schedules, [mapper.group])
 
@@ -83,13 +85,13 @@ def _wide(mapper: Mapper, schedule: Schedule, accesses: Accesses, size: Scalar) 
 
 
 def _narrow(mapper: Mapper, size: Scalar) -> Schedule:
-    schedule, _ = mapper.plan("short_rows", Role.ACCUMULATE)
+    schedule, accesses = mapper.plan("short_rows", Role.ACCUMULATE)
     *batch, last = schedule.outer.leaves
     rows = _swap_rows_and_columns(schedule, last)
     block = tuning.BLOCK_STEPS * mapper.lanes
     chunk, in_block = mapper.chunks_of_blocks(schedule, rows, size, block)
     make_tasks(schedule.outer, *batch, chunk)
-    lay_side_by_side(schedule)
+    lay_side_by_side(schedule, accesses)
     schedule.outer.vectorize(in_block, mapper.lanes)
     return schedule
 

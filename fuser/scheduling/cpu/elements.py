@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from fuser.ir.nodes import Cat, Scatter
-from fuser.ir.scalars import FALSE, integer
+from fuser.ir.scalars import FALSE, TRUE, integer
 from fuser.ir.sizes import product, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import at_most, either, make_tasks, transposed_axis
+from fuser.scheduling.choices import at_most, first_that_holds, make_tasks, transposed_axis
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.loop_domain import Parallel
@@ -20,7 +20,9 @@ def pointwise(mapper: Mapper) -> list[Schedule]:
     schedule, accesses = mapper.plan("elements")
     leaves = schedule.outer.leaves
     narrow = mapper.is_narrow(leaves[-1]) if len(leaves) > 1 else FALSE
-    return either(narrow, lambda: _across(mapper), lambda: _along(mapper, schedule, accesses))
+    return first_that_holds(
+        (narrow, lambda: _across(mapper)), (TRUE, lambda: _along(mapper, schedule, accesses))
+    )
 
 
 def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
@@ -43,7 +45,7 @@ def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
 def _across(mapper: Mapper) -> Schedule:
     schedule, accesses = mapper.plan("short_rows")
     outer, last = schedule.outer, schedule.outer.leaves.pop()
-    mapper.vectorize_long_axis(schedule, integer(tuning.TILE_COLUMNS))
+    mapper.vectorize_long_axis(schedule, integer(2 * tuning.TILE_COLUMNS))
     has_pieces = any(isinstance(tensor.op, Cat) for tensor in accesses.nests[0].ops)
     if has_pieces and at_most(last.extent, MAX_INLINED_PIECES):
         outer.leaves.append(last)

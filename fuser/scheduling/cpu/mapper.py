@@ -6,7 +6,7 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import TRUE, ZERO, Scalar, fold, integer
 from fuser.ir.sizes import all_of, any_of, compute, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, at_most, make_tasks, reduce_in_blocks
+from fuser.scheduling.choices import adds_floats, at_most, is_multiple, make_tasks, reduce_in_blocks
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import (
@@ -36,6 +36,14 @@ class Mapper:
         if first_role:
             first_stage(schedule, first_role)
         return schedule, self._prepare(schedule)
+
+    @property
+    def works_in_place(self) -> bool:
+        read, written = (
+            {self.storage.locations[tensor].allocation for tensor in tensors}
+            for tensors in (self.segment.inputs, self.segment.outputs)
+        )
+        return not read.isdisjoint(written)
 
     def is_narrow(self, axis: IterDomain) -> Scalar:
         return compute("le", axis.extent, min(tuning.NARROW_ROW, self.lanes - 1))
@@ -82,9 +90,9 @@ class Mapper:
 
     def _combine(self, name: str, group: Group, first: Schedule) -> Schedule:
         schedule = second_stage(name, self.segment, group, first)
-        self._prepare(schedule)
+        accesses = self._prepare(schedule)
         self.vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
-        schedule.outer.masked = True
+        run_vectors_abreast(schedule, accesses)
         for nest in filter(adds_floats, schedule.nests):
             reduce_in_blocks(nest, nest.domain.leaves[-1], tuning.FEWEST_CHUNKS)
         return schedule
@@ -104,8 +112,7 @@ class Mapper:
         return accesses
 
     def _fills_lines(self, width: Scalar) -> Scalar:
-        is_whole = compute("eq", compute("bitwise_and", width, self.lanes - 1), 0)
-        return any_of(is_whole, compute("le", tuning.STREAMING_ROW, width))
+        return any_of(is_multiple(width, self.lanes), compute("le", tuning.STREAMING_ROW, width))
 
 
 def _stored_rows(schedule: Schedule) -> list[Scalar]:
@@ -115,10 +122,16 @@ def _stored_rows(schedule: Schedule) -> list[Scalar]:
     return list(dict.fromkeys(leaves[-1].extent for leaves in loops if len(leaves) > 1))
 
 
-def lay_side_by_side(schedule: Schedule) -> None:
+def run_vectors_abreast(schedule: Schedule, accesses: Accesses) -> None:
+    """With the nests inside the vector loop, several vectors share each nest's loops."""
+    schedule.outer.copies = min(map(tuning.copies, accesses.nests))
+    schedule.outer.masked = True
+
+
+def lay_side_by_side(schedule: Schedule, accesses: Accesses) -> None:
     """With lanes across short rows, tiles turn the rows into columns."""
     for nest in schedule.nests:
         if nest.domain.leaves:
             nest.domain.parallelize(nest.domain.leaves[-1], Parallel.TILE)
             nest.in_order = len(nest.domain.leaves) == 1
-    schedule.outer.masked = True
+    run_vectors_abreast(schedule, accesses)

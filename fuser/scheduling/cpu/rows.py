@@ -9,7 +9,8 @@ from fuser.scheduling.accesses import Accesses, NestAccesses
 from fuser.scheduling.choices import (
     adds_floats,
     at_most,
-    either,
+    first_that_holds,
+    is_multiple,
     make_tasks,
     only_if,
     opposite,
@@ -22,7 +23,7 @@ from fuser.scheduling.cpu import tuning
 from fuser.scheduling.cpu.mapper import Mapper, lay_side_by_side
 from fuser.scheduling.cpu.prefetch import prefetch_next_row
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
-from fuser.scheduling.nests import allocate_partials, points, row_width
+from fuser.scheduling.nests import allocate_partials, points, reducing_nests, row_width
 from fuser.scheduling.schedule import Nest, Role, Schedule, reducer_of
 from fuser.segmentation import groups
 
@@ -41,8 +42,11 @@ def rows(mapper: Mapper) -> list[Schedule]:
     if shared is TRUE:
         return in_chunks(mapper)
     limit = tuning.SHORT_SUM if one_pass and not _searches(first) else tuning.SHORT_ROW
-    short = compute("le", width, limit)
-    schedules = either(short, lambda: _across(mapper), lambda: _along(mapper, schedule, accesses))
+    schedules = first_that_holds(
+        (_suits_bands(mapper, schedule, accesses), lambda: _in_bands(mapper)),
+        (compute("le", width, limit), lambda: _across(mapper)),
+        (TRUE, lambda: _along(mapper, schedule, accesses)),
+    )
     if shared is FALSE:
         return schedules
     only_if(opposite(shared), [schedule])
@@ -51,12 +55,7 @@ def rows(mapper: Mapper) -> list[Schedule]:
 
 def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
     outer, tasks = schedule.outer, list(schedule.outer.leaves)
-    found = (
-        transposed_axis(tasks, nest.domain.leaves[-1], accesses, number)
-        for number, nest in enumerate(schedule.nests)
-        if nest.domain.leaves
-    )
-    if across := next(filter(None, found), None):
+    if across := _transposed_rows(schedule, accesses):
         tasks.remove(across)
         tasks.append(_transpose_in_bands(outer, across, row_width(schedule)))
     make_tasks(outer, *tasks)
@@ -64,9 +63,61 @@ def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
     return schedule
 
 
+def _transposed_rows(schedule: Schedule, accesses: Accesses) -> IterDomain | None:
+    found = (
+        transposed_axis(schedule.outer.leaves, nest.domain.leaves[-1], accesses, number)
+        for number, nest in enumerate(schedule.nests)
+        if nest.domain.leaves
+    )
+    return next(filter(None, found), None)
+
+
+def _suits_bands(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Scalar:
+    """Rows of a few vectors spend their time on loops and on joining lanes, unless abreast."""
+    nests = zip(schedule.nests, accesses.nests, strict=True)
+    if _transposed_rows(schedule, accesses) or any(
+        len(nest.domain.leaves) > 1
+        or nest.has(Role.SCAN)
+        or _searches(nest)
+        or tuning.copies(accessed) == 1
+        for nest, accessed in nests
+    ):
+        return FALSE
+    width, rows = row_width(schedule), schedule.outer.leaves[-1].extent
+    fewest, most = tuning.band_widths(accesses, len(list(reducing_nests(schedule))), mapper.lanes)
+    conditions = [
+        compute("le", fewest, width),
+        compute("le", width, most),
+        compute("le", tuning.ROWS_AT_ONCE, rows),
+    ]
+    # A band past the end repeats the last row, which some kernels cannot do twice.
+    if mapper.group.finishers or mapper.works_in_place:
+        conditions.append(is_multiple(rows, tuning.ROWS_AT_ONCE))
+    return all_of(*conditions)
+
+
+def _in_bands(mapper: Mapper) -> Schedule:
+    schedule, _ = mapper.plan("row_bands")
+    *others, last = schedule.outer.leaves
+    make_tasks(schedule.outer, *others, _run_abreast(schedule, last))
+    return schedule
+
+
+def _run_abreast(schedule: Schedule, rows: IterDomain) -> IterDomain:
+    """Give the bands. Their rows are too short for a sum to need blocks."""
+    bands, in_band = schedule.outer.split(rows, tuning.ROWS_AT_ONCE, "band")
+    schedule.outer.parallelize(in_band, Parallel.ABREAST)
+    for nest in schedule.nests:
+        if nest.domain.leaves:
+            nest.domain.vectorize(nest.domain.leaves[-1], schedule.lanes)
+    # Several rows would leave as many cache lines half streamed.
+    schedule.streaming = FALSE
+    return bands
+
+
 def _across(mapper: Mapper) -> Schedule:
-    schedule, _ = mapper.plan("short_rows")
-    lay_side_by_side(schedule)
+    schedule, accesses = mapper.plan("short_rows")
+    lay_side_by_side(schedule, accesses)
     mapper.vectorize_long_axis(schedule, tuning.short_rows_in_tile(row_width(schedule)))
     return schedule
 
@@ -76,6 +127,7 @@ def with_columns(mapper: Mapper) -> list[Schedule]:
     schedule, accesses = mapper.plan("rows")
     width = row_width(schedule)
     size = tuning.chunk_rows(points(schedule.outer), width, integer(tuning.MAX_CHUNKS))
+    size = round_up(size, tuning.ROWS_AT_ONCE)
 
     def split(schedule: Schedule, block: int) -> IterDomain:
         merged = schedule.outer.merge(*schedule.outer.leaves)
@@ -88,16 +140,24 @@ def with_columns(mapper: Mapper) -> list[Schedule]:
         _vectorize_nests(schedule, accesses)
         return schedule
 
+    def in_bands() -> Schedule:
+        banded, _ = mapper.plan("row_bands")
+        _run_abreast(banded, split(banded, tuning.BLOCK_STEPS))
+        return banded
+
     def across() -> Schedule:
-        short, _ = mapper.plan("short_rows")
-        lay_side_by_side(short)
+        short, surveyed = mapper.plan("short_rows")
+        lay_side_by_side(short, surveyed)
         short.outer.vectorize(split(short, tuning.BLOCK_STEPS * mapper.lanes), mapper.lanes)
         return short
 
     # Lanes cannot run across rows that take a division to find.
     one_axis = len(schedule.outer.leaves) == 1
     is_short = compute("le", width, tuning.SHORT_SUM) if one_axis else FALSE
-    return mapper.with_second_stages(either(is_short, across, along), mapper.group.finishers)
+    firsts = first_that_holds(
+        (_suits_bands(mapper, schedule, accesses), in_bands), (is_short, across), (TRUE, along)
+    )
+    return mapper.with_second_stages(firsts, mapper.group.finishers)
 
 
 def in_chunks(mapper: Mapper) -> list[Schedule]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from fuser.ir.scalars import Scalar, integer
 from fuser.ir.sizes import ceil_div, compute
-from fuser.scheduling.accesses import NestAccesses
+from fuser.scheduling.accesses import Accesses, NestAccesses
 from fuser.scheduling.choices import at_least_one, round_up, share
 from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
@@ -36,16 +36,18 @@ FEW_ROWS_IN_PASSES = 32
 SMALL_MATRIX = 4096
 # Columns that accumulate at once, so that their accumulators stay in the first cache.
 COLUMN_TILE = 2048
-# Rows that are added to a vector of those before it goes back to memory.
+# Rows that run abreast, or are added to a vector of those before it goes back to memory.
 ROWS_AT_ONCE = 4
 # A transposed tile fits in the second cache, and its lines are long enough to stream.
 TILE_ROWS = 64
-TILE_COLUMNS = 512
+TILE_COLUMNS = 256
 # Rows up to these lengths lie side by side, one in each lane: if they are not reduced, if one
 # pass adds them up, and otherwise.
 NARROW_ROW = 7
 SHORT_SUM = 24
 SHORT_ROW = 32
+# Rows run abreast up to this many vectors for each pass that reduces them.
+BAND_VECTORS = 12
 # Results larger than this would only push the inputs out of the caches.
 STREAMING_BYTES = 16 << 20
 # A cache line that is only partly streamed is slow. Rows this long have few enough of those.
@@ -83,6 +85,13 @@ def copies(accessed: NestAccesses) -> int:
     return COPIES if accessed.cost < LONG_COST else 1
 
 
+def band_widths(accesses: Accesses, reducing_passes: int, lanes: int) -> tuple[int, int]:
+    """The shortest and the longest rows that run abreast. Shorter ones waste too many lanes."""
+    is_light = all(accessed.cost < LATENCY_BOUND_COST for accessed in accesses.nests)
+    fewest = min((2 if is_light else 3) * lanes, SHORT_SUM + 1)
+    return fewest, min(reducing_passes * BAND_VECTORS, BLOCK_STEPS) * lanes
+
+
 def rows_in(elements: int, width: Scalar) -> Scalar:
     """How many rows hold at least that many elements."""
     return ceil_div(integer(elements), at_least_one(width))
@@ -97,7 +106,7 @@ def chunk_rows(rows: Scalar, width: Scalar, most: Scalar) -> Scalar:
 
 def band_rows(width: Scalar) -> Scalar:
     """How many whole rows are transposed at once."""
-    return compute("minimum", rows_in(2 * TILE_ROWS * TILE_COLUMNS, width), TILE_ROWS // 2)
+    return compute("minimum", rows_in(4 * TILE_ROWS * TILE_COLUMNS, width), TILE_ROWS // 2)
 
 
 def short_rows_in_tile(width: Scalar) -> Scalar:
