@@ -46,7 +46,14 @@ class Trial:
 
             return mock.patch.object(pipeline, name, schedule)
 
-        with self.program.limits(), watched("schedule_for_cpu"), watched("schedule_for_gpu"):
+        # A segment that repeats another may pick routines that were pruned from the first.
+        kernels = pipeline._Kernels
+        with (
+            self.program.limits(),
+            watched("schedule_for_cpu"),
+            watched("schedule_for_gpu"),
+            mock.patch.object(kernels, "_shared", kernels._compile if prune else kernels._shared),
+        ):
             yield
 
     def check(self, prune=False):

@@ -278,7 +278,23 @@ static int32_t short_rows_tasks(
             const int64_t i_stop = min_i64(next_block, chunk_stop);
             const int64_t width = i_stop - block;
             load_transposed_f32(T0_tile, 272, &T0[corner], i1, i1, width);
-            for (int64_t i = block; i < i_stop; i += 8) {
+            int64_t i = block;
+            for (; i <= i_stop - 32; i += 32) {
+                int64_t offset_1[4];
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    offset_1[u] = i + u * 8;
+                }
+                for (int64_t j = 0; j < i1; j++) {
+                    const int64_t offset_2 = j * 8;
+                    #pragma GCC unroll 4
+                    for (int64_t u = 0; u < 4; u++) {
+                        const f32x8 t0 = load_f32x8(&T0_tile[j * 272 - block + offset_1[u]]);
+                        store_f32x8(&T1_acc[offset_2], load_f32x8(&T1_acc[offset_2]) + t0);
+                    }
+                }
+            }
+            for (; i < i_stop; i += 8) {
                 const int64_t count = min_i64(i_stop - i, 8);
                 const mask8 in_range = first_of_8(count);
                 for (int64_t j = 0; j < i1; j++) {
@@ -289,7 +305,7 @@ static int32_t short_rows_tasks(
                 }
             }
             const bool is_first = block == chunk_start;
-            for (int64_t i = 0; i < i1; i++) {
+            for (i = 0; i < i1; i++) {
                 const int64_t offset_1 = offset + i;
                 const float t1 = is_first ? 0.0f : T1_partial[offset_1];
                 const int64_t offset_2 = i * 8;
@@ -314,10 +330,60 @@ int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, 
 static int32_t combine_tasks(
     const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t chunks,
     int64_t begin, int64_t end) {
+    const bool stream = 0x1000000 < i1 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 256;
         const int64_t i_stop = min_i64(i_start + 256, i1);
-        for (int64_t i = i_start; i < i_stop; i += 8) {
+        int64_t i = i_start;
+        for (; i <= i_stop - 32; i += 32) {
+            f32x8 t1_out[4];
+            f32x8 t1_total[4];
+            f32x8 t1_acc[4];
+            int64_t offset[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t1_total[u] = splat_f32x8(0.0f);
+                t1_acc[u] = splat_f32x8(0.0f);
+                offset[u] = i + u * 8;
+            }
+            for (int64_t block = 0; block < chunks; block += 8) {
+                const int64_t next_block = block + 8;
+                const int64_t j_stop = min_i64(next_block, chunks);
+                for (int64_t j = block; j < j_stop; j++) {
+                    const int64_t row = j * i1;
+                    #pragma GCC unroll 4
+                    for (int64_t u = 0; u < 4; u++) {
+                        // test_goldens.py:29
+                        t1_acc[u] += load_f32x8(&T1_partial[offset[u] + row]);
+                    }
+                }
+                if (next_block < chunks) {
+                    #pragma GCC unroll 4
+                    for (int64_t u = 0; u < 4; u++) {
+                        const f32x8 v0 = lost_in_sum_f32x8(t1_total[u], t1_acc[u]);
+                        t1_total[u] += t1_acc[u];
+                        t1_acc[u] = v0;
+                    }
+                }
+            }
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const f32x8 t1 = t1_total[u] + t1_acc[u];
+                t1_out[u] = t1;
+            }
+            if (stream) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_streaming_f32x8(&T1[i + u * 8], t1_out[u], true);
+                }
+            } else {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_f32x8(&T1[i + u * 8], t1_out[u]);
+                }
+            }
+        }
+        for (; i < i_stop; i += 8) {
             f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
             const int64_t count = min_i64(i_stop - i, 8);
@@ -326,7 +392,7 @@ static int32_t combine_tasks(
                 const int64_t j_stop = min_i64(next_block, chunks);
                 for (int64_t j = block; j < j_stop; j++) {
                     const int64_t row = j * i1;
-                    t1_acc += load_first_f32x8(&T1_partial[i + row], count);  // test_goldens.py:29
+                    t1_acc += load_first_f32x8(&T1_partial[i + row], count);
                 }
                 if (next_block < chunks) {
                     const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
@@ -338,6 +404,7 @@ static int32_t combine_tasks(
             store_first_f32x8(&T1[i], t1, count);
         }
     }
+    __builtin_ia32_sfence();  // Streaming stores are not ordered with others.
     return 0;
 }
 
@@ -357,29 +424,57 @@ static int32_t columns_tasks(
         const int64_t i_start = tile * 256;
         const int64_t i_stop = min_i64(i_start + 256, i1);
         int64_t i = i_start;
-        for (; i <= i_stop - 8; i += 8) {
-            f32x8 t1_total = splat_f32x8(0.0f);
-            f32x8 t1_acc = splat_f32x8(0.0f);
+        for (; i <= i_stop - 32; i += 32) {
+            f32x8 t1_out[4];
+            f32x8 t1_total[4];
+            f32x8 t1_acc[4];
+            int64_t offset[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t1_total[u] = splat_f32x8(0.0f);
+                t1_acc[u] = splat_f32x8(0.0f);
+                offset[u] = i + u * 8;
+            }
             for (int64_t block = 0; block < i0; block += 32) {
                 const int64_t next_block = block + 32;
                 const int64_t j_stop = min_i64(next_block, i0);
                 for (int64_t j = block; j < j_stop; j++) {
                     const int64_t row = j * i1;
-                    t1_acc += load_f32x8(&T0[i + row]);  // test_goldens.py:29
+                    #pragma GCC unroll 4
+                    for (int64_t u = 0; u < 4; u++) {
+                        t1_acc[u] += load_f32x8(&T0[offset[u] + row]);  // test_goldens.py:29
+                    }
                 }
                 if (next_block < i0) {
-                    const f32x8 v0 = lost_in_sum_f32x8(t1_total, t1_acc);
-                    t1_total += t1_acc;
-                    t1_acc = v0;
+                    #pragma GCC unroll 4
+                    for (int64_t u = 0; u < 4; u++) {
+                        const f32x8 v0 = lost_in_sum_f32x8(t1_total[u], t1_acc[u]);
+                        t1_total[u] += t1_acc[u];
+                        t1_acc[u] = v0;
+                    }
                 }
             }
-            const f32x8 t1 = t1_total + t1_acc;
-            store_streaming_f32x8(&T1[i], t1, stream);
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const f32x8 t1 = t1_total[u] + t1_acc[u];
+                t1_out[u] = t1;
+            }
+            if (stream) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_streaming_f32x8(&T1[i + u * 8], t1_out[u], true);
+                }
+            } else {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    store_f32x8(&T1[i + u * 8], t1_out[u]);
+                }
+            }
         }
-        if (i < i_stop) {
+        for (; i < i_stop; i += 8) {
             f32x8 t1_total = splat_f32x8(0.0f);
             f32x8 t1_acc = splat_f32x8(0.0f);
-            const int64_t count = i_stop - i;
+            const int64_t count = min_i64(i_stop - i, 8);
             for (int64_t block = 0; block < i0; block += 32) {
                 const int64_t next_block = block + 32;
                 const int64_t j_stop = min_i64(next_block, i0);

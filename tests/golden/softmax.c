@@ -104,25 +104,6 @@ INLINE void store_f32x8(float *p, f32x8 x) {
     *(f32x8 *)p = x;
 }
 
-INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
-    if (count == 8) {
-        *(f32x8 *)p = x;
-    }
-    if (count & 4) {
-        __builtin_memcpy(p, &x, 4 * sizeof *p);
-        p += 4;
-        x = swap4_f32x8(x);
-    }
-    if (count & 2) {
-        __builtin_memcpy(p, &x, 2 * sizeof *p);
-        p += 2;
-        x = swap2_f32x8(x);
-    }
-    if (count & 1) {
-        *p = x[0];
-    }
-}
-
 // What rounding takes from `part` in `total + part`; 0 if that is not finite.
 INLINE f32x8 lost_in_sum_f32x8(f32x8 total, f32x8 part) {
     const f32x8 v0 = part - (total + part - total);
@@ -145,6 +126,25 @@ INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
 #endif
     } else {
         *(f32x8 *)p = x;
+    }
+}
+
+INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
+    if (count == 8) {
+        *(f32x8 *)p = x;
+    }
+    if (count & 4) {
+        __builtin_memcpy(p, &x, 4 * sizeof *p);
+        p += 4;
+        x = swap4_f32x8(x);
+    }
+    if (count & 2) {
+        __builtin_memcpy(p, &x, 2 * sizeof *p);
+        p += 2;
+        x = swap2_f32x8(x);
+    }
+    if (count & 1) {
+        *p = x[0];
     }
 }
 
@@ -260,7 +260,7 @@ static void store_transposed_f32(
     }
 }
 
-// Runs if 32 < T0.size[1].
+// Runs if not (25 <= T0.size[1] and T0.size[1] <= 192 and 4 <= T0.size[0]) and 32 < T0.size[1].
 static int32_t rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
@@ -318,7 +318,7 @@ static int32_t rows_tasks(
                 const mask8 in_range = first_of_8(count);
                 const f32x8 t4 = exp_nonpositive_f32x8(load_first_f32x8(&T0[row + j], count) - t1);
                 t5_acc += select_f32x8(in_range, t4, splat_f32x8(0.0f));
-                store_first_f32x8(&T4_row[j], t4, count);
+                store_f32x8(&T4_row[j], t4);
             }
             if (next_block < i1) {
                 const f32x8 v2 = lost_in_sum_f32x8(t5_total, t5_acc);
@@ -363,12 +363,12 @@ int32_t rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *
         arguments[3].integer, begin, end, scratch);
 }
 
-// Runs if T0.size[1] <= 32.
+// Runs if not (25 <= T0.size[1] and T0.size[1] <= 192 and 4 <= T0.size[0]) and T0.size[1] <= 32.
 static int32_t short_rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t pitch,
     int64_t begin, int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
-    const int64_t v0 = ceil_div(i1 * 8, 16) * 64;
+    const int64_t v0 = ceil_div((i1 * 8 + 8) * 4, 16) * 64;
     float *const T0_tile = (float *)(scratch + v0);
     float *const T7_tile = (float *)(scratch + (v0 + ceil_div(max_i64(i1, 4) * pitch, 16) * 64));
     const int64_t v1 = ceil_div(ceil_div(1024, max_i64(i1, 1)), 32) * 32;
@@ -379,22 +379,68 @@ static int32_t short_rows_tasks(
         const int64_t i_stop = min_i64(tile_size + i_start, i0);
         const int64_t width = i_stop - i_start;
         load_transposed_f32(T0_tile, pitch, &T0[corner], i1, i1, width);
-        for (int64_t i = i_start; i < i_stop; i += 8) {
+        int64_t i = i_start;
+        for (; i <= i_stop - 32; i += 32) {
+            f32x8 t1_acc[4];
+            int64_t offset[4];
+            int64_t offset_1[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t1_acc[u] = splat_f32x8(-INFINITY);
+                offset[u] = u * 8;
+                offset_1[u] = i + offset[u];
+            }
+            for (int64_t j = 0; j < i1; j++) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const f32x8 t0 = load_f32x8(&T0_tile[j * pitch - i_start + offset_1[u]]);
+                    t1_acc[u] = running_max_f32x8(t1_acc[u], t0);  // test_goldens.py:24
+                }
+            }
+            f32x8 t1[4];
+            f32x8 t5_acc[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t1[u] = t1_acc[u];
+                t5_acc[u] = splat_f32x8(0.0f);
+            }
+            for (int64_t j = 0; j < i1; j++) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const f32x8 t3 = load_f32x8(&T0_tile[j * pitch - i_start + offset_1[u]]) - t1[u];
+                    const f32x8 t4 = exp_nonpositive_f32x8(t3);
+                    t5_acc[u] += t4;  // test_goldens.py:25
+                    store_f32x8(&T4_row[j * 32 + offset[u]], t4);  // test_goldens.py:24
+                }
+            }
+            f32x8 t5[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t5[u] = t5_acc[u];  // test_goldens.py:25
+            }
+            for (int64_t j = 0; j < i1; j++) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const f32x8 t7 = load_f32x8(&T4_row[j * 32 + offset[u]]) / t5[u];
+                    store_f32x8(&T7_tile[j * pitch - i_start + offset_1[u]], t7);
+                }
+            }
+        }
+        for (; i < i_stop; i += 8) {
             f32x8 t1_acc = splat_f32x8(-INFINITY);
             for (int64_t j = 0; j < i1; j++) {
-                // test_goldens.py:24
                 t1_acc = running_max_f32x8(t1_acc, load_f32x8(&T0_tile[j * pitch - i_start + i]));
             }
             const f32x8 t1 = t1_acc;
             f32x8 t5_acc = splat_f32x8(0.0f);
             for (int64_t j = 0; j < i1; j++) {
                 const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_tile[j * pitch - i_start + i]) - t1);
-                t5_acc += t4;  // test_goldens.py:25
-                store_f32x8(&T4_row[j * 8], t4);  // test_goldens.py:24
+                t5_acc += t4;
+                store_f32x8(&T4_row[j * 32], t4);
             }
-            const f32x8 t5 = t5_acc;  // test_goldens.py:25
+            const f32x8 t5 = t5_acc;
             for (int64_t j = 0; j < i1; j++) {
-                store_f32x8(&T7_tile[j * pitch - i_start + i], load_f32x8(&T4_row[j * 8]) / t5);
+                store_f32x8(&T7_tile[j * pitch - i_start + i], load_f32x8(&T4_row[j * 32]) / t5);
             }
         }
         store_transposed_f32(T7_tile, pitch, &T7[corner], i1, i1, width);
@@ -406,4 +452,98 @@ int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, 
     return short_rows_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
         arguments[3].integer, arguments[4].integer, begin, end, scratch);
+}
+
+// Runs if 25 <= T0.size[1] and T0.size[1] <= 192 and 4 <= T0.size[0].
+static int32_t row_bands_tasks(
+    const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
+    int64_t end, char *restrict scratch) {
+    float *const T4_row = (float *)scratch;
+    const int64_t v0 = i1 + 8;
+    for (int64_t band = begin; band < end; band++) {
+        const int64_t i_start = band * 4;
+        const int64_t i_stop = min_i64(i_start + 4, i0);
+        const int64_t last = i_stop - 1;
+        const int64_t v1 = band * v0 * 4;
+        int64_t i[4];
+        f32x8 t1_acc[4];
+        int64_t row[4];
+        #pragma GCC unroll 4
+        for (int64_t u = 0; u < 4; u++) {
+            i[u] = min_i64(i_start + u, last);
+            t1_acc[u] = splat_f32x8(-INFINITY);
+            row[u] = i[u] * i1;
+        }
+        int64_t j = 0;
+        for (; j <= i1 - 8; j += 8) {
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                // test_goldens.py:24
+                t1_acc[u] = running_max_f32x8(t1_acc[u], load_f32x8(&T0[row[u] + j]));
+            }
+        }
+        if (j < i1) {
+            const int64_t count = i1 - j;
+            const mask8 in_range = first_of_8(count);
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const f32x8 t0 = load_first_f32x8(&T0[row[u] + j], count);
+                const f32x8 v2 = select_f32x8(in_range, t0, splat_f32x8(-INFINITY));
+                t1_acc[u] = running_max_f32x8(t1_acc[u], v2);
+            }
+        }
+        float t1[4];
+        f32x8 t5_acc[4];
+        int64_t row_1[4];
+        #pragma GCC unroll 4
+        for (int64_t u = 0; u < 4; u++) {
+            t1[u] = max_of_lanes_f32x8(t1_acc[u]);
+            t5_acc[u] = splat_f32x8(0.0f);
+            row_1[u] = i[u] * v0 - v1;
+        }
+        for (j = 0; j <= i1 - 8; j += 8) {
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row[u] + j]) - t1[u]);
+                t5_acc[u] += t4;  // test_goldens.py:25
+                store_f32x8(&T4_row[row_1[u] + j], t4);  // test_goldens.py:24
+            }
+        }
+        if (j < i1) {
+            const int64_t count = i1 - j;
+            const mask8 in_range = first_of_8(count);
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const f32x8 t4 = exp_nonpositive_f32x8(load_first_f32x8(&T0[row[u] + j], count) - t1[u]);
+                t5_acc[u] += select_f32x8(in_range, t4, splat_f32x8(0.0f));
+                store_f32x8(&T4_row[row_1[u] + j], t4);
+            }
+        }
+        float t5[4];
+        #pragma GCC unroll 4
+        for (int64_t u = 0; u < 4; u++) {
+            t5[u] = sum_of_lanes_f32x8(t5_acc[u]);  // test_goldens.py:25
+        }
+        for (j = 0; j <= i1 - 8; j += 8) {
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                store_f32x8(&T7[row[u] + j], load_f32x8(&T4_row[row_1[u] + j]) / t5[u]);
+            }
+        }
+        if (j < i1) {
+            const int64_t count = i1 - j;
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                const f32x8 t7 = load_first_f32x8(&T4_row[row_1[u] + j], count) / t5[u];
+                store_first_f32x8(&T7[row[u] + j], t7, count);
+            }
+        }
+    }
+    return 0;
+}
+
+int32_t row_bands(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
+    return row_bands_tasks(
+        arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
+        arguments[3].integer, begin, end, scratch);
 }

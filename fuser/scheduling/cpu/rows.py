@@ -84,14 +84,15 @@ def _suits_bands(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Scal
     ):
         return FALSE
     width, rows = row_width(schedule), schedule.outer.leaves[-1].extent
-    fewest, most = tuning.band_widths(accesses, len(list(reducing_nests(schedule))), mapper.lanes)
+    passes, has_columns = len(list(reducing_nests(schedule))), bool(mapper.group.finishers)
+    fewest, most = tuning.band_widths(passes, has_columns, mapper.lanes)
     conditions = [
         compute("le", fewest, width),
         compute("le", width, most),
         compute("le", tuning.ROWS_AT_ONCE, rows),
     ]
     # A band past the end repeats the last row, which some kernels cannot do twice.
-    if mapper.group.finishers or mapper.works_in_place:
+    if has_columns or mapper.works_in_place:
         conditions.append(is_multiple(rows, tuning.ROWS_AT_ONCE))
     return all_of(*conditions)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from fuser.ir.scalars import Scalar, integer
 from fuser.ir.sizes import ceil_div, compute
-from fuser.scheduling.accesses import Accesses, NestAccesses
+from fuser.scheduling.accesses import NestAccesses
 from fuser.scheduling.choices import at_least_one, round_up, share
 from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
@@ -85,10 +85,14 @@ def copies(accessed: NestAccesses) -> int:
     return COPIES if accessed.cost < LONG_COST else 1
 
 
-def band_widths(accesses: Accesses, reducing_passes: int, lanes: int) -> tuple[int, int]:
-    """The shortest and the longest rows that run abreast. Shorter ones waste too many lanes."""
-    is_light = all(accessed.cost < LATENCY_BOUND_COST for accessed in accesses.nests)
-    fewest = min((2 if is_light else 3) * lanes, SHORT_SUM + 1)
+def band_widths(reducing_passes: int, has_columns: bool, lanes: int) -> tuple[int, int]:
+    """The shortest and the longest rows that run abreast.
+
+    Shorter ones are better transposed, the more so the more passes share the transposes.
+    """
+    fewest = SHORT_SUM + 1
+    if reducing_passes == 1 and not has_columns:
+        fewest = min(fewest, 2 * lanes)
     return fewest, min(reducing_passes * BAND_VECTORS, BLOCK_STEPS) * lanes
 
 
