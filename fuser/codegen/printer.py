@@ -206,10 +206,10 @@ class Printer:
                     origin = statement.origin if isinstance(statement, Store) else None
                     self.line(self.dialect.effect(statement, self.show), origin)
         returned = None if result is None else self.show(result)
-        for local in declared:
-            self._turns.pop(local, None)
-            if local not in self.used and local not in self._run_ends:
-                self.line(f"(void){self.names[local]};")
+        for each in declared:
+            self._turns.pop(each, None)
+            if each not in self.used and each not in self._run_ends:
+                self.line(f"(void){self.names[each]};")
         if returned is not None:
             self.line(f"return {returned};")
 

@@ -36,8 +36,9 @@ def unrolled(slot: Symbol, turns: int, body: Sequence[Statement]) -> Loop:
 
 
 def _streams(statement: Statement) -> TypeGuard[Store]:
-    is_store = isinstance(statement, Store)
-    return is_store and statement.stream is not None and statement.address.stride is ONE
+    if not isinstance(statement, Store):
+        return False
+    return statement.stream is not None and statement.address.stride is ONE
 
 
 def _side_by_side(slot: Symbol, turns: int, turn: Sequence[Statement]) -> tuple[Statement, ...]:
