@@ -1,7 +1,9 @@
 """Intermediates that are kept between calls never show in a result."""
 
 import copy
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 import fuser
 from fuser.errors import InputError, InternalError
 from fuser.executable import Executable
-from fuser.frontends.torch_backend import workspace
+from fuser.frontends.torch_backend import weights, workspace
 from fuser.ir.builder import Builder
 from tests.torch_backend.harness import assert_matches, compiled
 
@@ -137,6 +139,48 @@ def test_parameters_that_change():
         model[0].weight.data = torch.randn(8, 8)
         model[2].weight.mul_(3)
         assert_matches(ours(x), model(x))
+        for _ in range(6):  # past the number of loans
+            model[2].weight.data = torch.randn(8, 8)
+            assert_matches([ours(x), ours(x)], [model(x)] * 2)
+
+
+@evaluated
+def test_views_of_weights_last_and_hold_no_memory(monkeypatch):
+    made = []
+    of = weights.WeightViews.of
+    monkeypatch.setattr(weights.WeightViews, "of", lambda *a: made.append(of(*a)) or made[-1])
+    layer, x = torch.nn.Linear(8, 6).requires_grad_(False), torch.randn(4, 8)
+    ours, _ = compiled(layer, fullgraph=True)
+    for _ in range(2):
+        for _ in range(3):
+            layer.weight.add_(1)
+            assert_matches(ours(x), layer(x))
+        assert made[1] is made[2]
+        made.clear()
+        storage = weakref.ref(layer.weight.untyped_storage())
+        layer.weight.data = torch.randn(7, 8)[1:]
+        gc.collect()
+        assert storage() is None
+
+
+@evaluated
+def test_layers_that_share_a_graph():
+    layers, x = [torch.nn.Linear(8, 8) for _ in range(3)], torch.randn(4, 8)
+    ours, reports = compiled(lambda layer, x: layer(x).relu(), fullgraph=True)
+    with torch.no_grad():
+        for layer in layers * 3:
+            assert_matches(ours(layer, x), layer(x).relu())
+    assert len(reports) == 1 and "WEIGHT_VIEWS" in reports[0].source
+
+
+@evaluated
+def test_weights_whose_storage_is_resized():
+    layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)
+    ours, _ = compiled(layer, fullgraph=True)
+    for size in (256, 1 << 20, 256):
+        layer.weight.untyped_storage().resize_(size)
+        layer.weight.normal_()
+        assert_matches([ours(x), ours(x)], [layer(x)] * 2)
 
 
 @evaluated

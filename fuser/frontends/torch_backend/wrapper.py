@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fuser.executable import Executable
 from fuser.frontends.torch_backend import fakes
-from fuser.frontends.torch_backend.fakes import expression, fake
+from fuser.frontends.torch_backend.fakes import expression, fake, layout
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.rules import Kind
 from fuser.frontends.torch_backend.support import (
@@ -24,7 +24,8 @@ from fuser.frontends.torch_backend.support import (
     mutates,
 )
 from fuser.frontends.torch_backend.translation import Region
-from fuser.frontends.torch_backend.workspace import is_static, plan_workspace
+from fuser.frontends.torch_backend.weights import WeightViews, reinterpret
+from fuser.frontends.torch_backend.workspace import is_static, plan_workspace, sole_readers
 from fuser.graphs import postorder
 from fuser.runtime._native import Launcher
 
@@ -39,8 +40,6 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
         torch._scaled_dot_product_flash_attention_for_cpu
     ),
 }
-# (base, sizes, strides, further offset) gives a tensor on the base's memory, with no dispatch.
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _assert_layout = torch._C._dynamo.guards.assert_size_stride
 
 
@@ -87,9 +86,9 @@ class _Writer:
         self._symbols: dict[Any, str] = {}
         self._lines: list[_Line] = []
         self._used: list[str] = []
-        # Views of parameters are made first, in one go, while the code for that is in the caches.
-        self._first: list[str] = []
-        # Variables that hold no memory of their own, and so need no `del`.
+        # Each view that can last between calls, and the parameter behind it.
+        self._weights: dict[Node, Node] = {}
+        # Variables with no `del`. The parameters among them keep borrowed memory alive.
         self._lasting: set[str] = set()
         self._workspace, self._homes = plan_workspace(steps, support)
         # Nodes whose strides are certain to be those of their fake tensors.
@@ -98,7 +97,7 @@ class _Writer:
         self._returned = set(postorder(self._graph.output_node().all_input_nodes, self._tracked))
 
         inputs = [node for node in self._graph.nodes if node.op == "placeholder"]
-        self._first += [f"[{', '.join(map(self._define, inputs))}] = inputs", "inputs.clear()"]
+        self._first = [f"[{', '.join(map(self._define, inputs))}] = inputs", "inputs.clear()"]
         self._used.clear()
         self._parameters = _parameters(inputs) if guarded_inputs else set()
         self._lasting.update(self._names[node] for node in self._parameters)
@@ -133,6 +132,8 @@ class _Writer:
     def finish(self) -> str:
         output = self._graph.output_node()
         self._make_views(output)
+        if self._weights:
+            self._first.append(self._fetch_weights())
         if count := len(self._workspace.places):
             names = ", ".join(map(_kept, range(count)))
             self._first.append(f"[{names}] = Kept = {self._global(self._workspace.take, 'take')}()")
@@ -174,20 +175,37 @@ class _Writer:
                 self._call(node)
             elif base in self._homes and is_static(fake(node)):
                 self._keep(node, base)
-            elif node in self._returned or fakes.layout(fake(node)) != fakes.layout(fake(base)):
-                self._view(node, base)
-            else:
+            elif node not in self._returned and layout(fake(node)) == layout(fake(base)):
                 self._names[node] = self._names[base]
+            elif self._can_borrow(node, base):
+                self._weights[node] = base
+                self._lasting.add(self._define(node))
+            else:
+                self._view(node, base)
 
     def _view(self, node: Node, base: Node) -> None:
         view = fake(node)
         offset = expression(view.storage_offset()) - expression(fake(base).storage_offset())
         sizes, strides = self._sizes(view.shape), self._sizes(view.stride())
         arguments = f"{self._text(base)}, {sizes}, {strides}, {self._size(offset)}"
-        self._emit(f"{self._define(node)} = {self._global(_reinterpret, 'view')}({arguments})")
-        if base in self._parameters:
-            self._first.append(self._lines.pop().text)
-            self._lasting.add(self._names[node])
+        self._emit(f"{self._define(node)} = {self._global(reinterpret, 'view')}({arguments})")
+
+    def _can_borrow(self, node: Node, base: Node) -> bool:
+        view = fake(node)
+        if base not in self._parameters or view.device.type != "cpu":
+            return False
+        is_fixed = (
+            is_static(view) and is_static(fake(base)) and 0 not in map(expression, view.shape)
+        )
+        return is_fixed and bool(sole_readers(node, self._support))
+
+    def _fetch_weights(self) -> str:
+        views = WeightViews()
+        for node, base in self._weights.items():
+            views.add(fake(node), fake(base))
+        bases = ", ".join(self._names[base] for base in self._weights.values())
+        names = ", ".join(self._names[node] for node in self._weights)
+        return f"[{names}] = {self._global(views.of, 'weight_views')}({bases})"
 
     def _shortcut(self, node: Node) -> Node | None:
         """The base of a chain of views, if one step from it can stand for the chain."""
@@ -196,7 +214,7 @@ class _Writer:
             return None
         if node in self._returned and self._tracked(node):
             return None
-        numbers = (*fakes.layout(view), expression(fake(base).storage_offset()))
+        numbers = (*layout(view), expression(fake(base).storage_offset()))
         return base if all(map(self._can_spell, numbers)) else None
 
     def _can_spell(self, size: Any) -> bool:
@@ -235,15 +253,15 @@ class _Writer:
     def _require_layout(self, node: Node) -> None:
         """One check is quicker than the chain of views that would otherwise follow."""
         value = fake(node)
-        if not all(map(self._can_spell, fakes.layout(value))):
+        if not all(map(self._can_spell, layout(value))):
             return
         # PyTorch's check is slow, so it only reports. It ignores axes of size 1 too.
         axes = [axis for axis, size in enumerate(value.shape) if expression(size) != 1]
         if axes:
             self._emit(f"Strides = {self._text(node)}.stride()")
             tests = (f"Strides[{a}] != {self._size(expression(value.stride(a)))}" for a in axes)
-            layout = f"{self._sizes(value.shape)}, {self._sizes(value.stride())}"
-            check = f"{self._global(_assert_layout, 'check')}({self._text(node)}, {layout})"
+            wanted = f"{self._sizes(value.shape)}, {self._sizes(value.stride())}"
+            check = f"{self._global(_assert_layout, 'check')}({self._text(node)}, {wanted})"
             self._emit(f"if {' or '.join(tests)}: {check}")
         self._exact.add(node)
 
