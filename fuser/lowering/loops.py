@@ -18,7 +18,8 @@ from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.pairs import interleaved
 from fuser.lowering.points import Point, Runs, Span, Vector
 from fuser.lowering.staging import Staging
-from fuser.lowering.vector_loops import ONE, Body, VectorLoop, unrolled
+from fuser.lowering.unrolling import ONE, unrolled
+from fuser.lowering.vector_loops import Body, VectorLoop
 from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
 
 _ELEMENT_NAMES = "ijklmn"
@@ -156,9 +157,9 @@ class Loops:
         if loop.parallel is Parallel.ABREAST:
             turn = Symbol(INDEX, 1, "u")
             row, last = add(span.start, turn), sub(span.stop, 1)
-            body = (Let(index, row if length else prim("min", row, last)), *body)
             point.frame.name(last, "last")
-            return [unrolled(turn, value_of(span.length), body)]
+            head = Let(index, row if length else prim("min", row, last))
+            return unrolled(turn, value_of(span.length), body, [head])
         if loop.copies == 1 or not point.vector or turns is None or length is not None:
             return [Loop(index, *span.range, point.expression(span.step), body, copies=loop.copies)]
         if point.vector.count:
@@ -166,8 +167,7 @@ class Loops:
         # Whole vectors take only whole pieces of this axis, whose turns need no counting.
         point.vector.runs.whole = eq(sub(span.stop, span.start), turns)
         turn = Symbol(INDEX, 1, "u")
-        body = (Let(index, add(span.start, turn)), *body)
-        return [unrolled(turn, turns, body)]
+        return unrolled(turn, turns, body, [Let(index, add(span.start, turn))])
 
     def _piece(self, axis: IterDomain, point: Point) -> _Piece:
         """A part of a split is walked by the index of the whole: `for (i = 32 * tile; ...)`."""

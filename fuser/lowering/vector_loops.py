@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import TypeGuard
 
 from fuser.kernel import statements
-from fuser.kernel.expressions import Address, Element, Expr, Symbol, Variable
+from fuser.kernel.expressions import Address, Expr, Symbol
 from fuser.kernel.primitives import TRUE, add, const, lt, mul, prim, select, sub
-from fuser.kernel.statements import Assign, Declare, If, Let, Loop, Prefetch, Statement, Store
+from fuser.kernel.statements import Let, Loop, Statement
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX
 from fuser.lowering.points import Point, Runs, Vector
+from fuser.lowering.unrolling import ONE, unrolled
 from fuser.scheduling.loop_domain import LoopAxis
 
 Body = Callable[[Point], list[Statement]]
-
-ONE = const(1, INDEX)
 
 
 def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
@@ -26,47 +24,6 @@ def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
     # A quotient by 0 never steps, and must not stall the loop.
     stops += [prim("max", at, add(run, 1)) for at in runs.steps.values()]
     return reduce(lambda a, b: prim("min", a, b), stops)
-
-
-def unrolled(slot: Symbol, turns: int, body: Sequence[Statement]) -> Loop:
-    """Its turns must be independent, since they run abreast through any loops in the body."""
-    abreast = any(isinstance(statement, Loop) for statement in body)
-    zero, stop = const(0, INDEX), const(turns, INDEX)
-    return Loop(slot, zero, stop, ONE, tuple(body), unroll=True, abreast=abreast)
-
-
-def _streams(statement: Statement) -> TypeGuard[Store]:
-    if not isinstance(statement, Store):
-        return False
-    return statement.stream is not None and statement.address.stride is ONE
-
-
-def _side_by_side(slot: Symbol, turns: int, turn: Sequence[Statement]) -> tuple[Statement, ...]:
-    """Several vectors at once. No branch may part them, or a compiler could not mix their work.
-
-    So the results wait in registers, for one test of whether to stream them.
-    """
-    stores = list(filter(_streams, turn))
-    if not stores:
-        return (unrolled(slot, turns, turn),)
-    arrays = [
-        Variable(s.value.dtype, s.value.lanes, f"{s.address.memory.name.lower()}_out", turns)
-        for s in stores
-    ]
-    results = tuple(Element(array.dtype, array.lanes, array, slot) for array in arrays)
-    prefetches = [s for s in turn if isinstance(s, Prefetch)]
-    work = [s for s in turn if not _streams(s) and not isinstance(s, Prefetch)]
-    work += [Assign((r,), (s.value,), s.origin) for r, s in zip(results, stores, strict=True)]
-
-    def stored(stream: Expr | None) -> list[Statement]:
-        pairs = zip(stores, results, strict=True)
-        return [replace(s, value=result, stream=stream) for s, result in pairs]
-
-    streamed = unrolled(slot, turns, [*prefetches, *stored(TRUE)])
-    cached, stream = unrolled(slot, turns, stored(None)), stores[0].stream
-    assert stream is not None
-    choice = streamed if stream is TRUE else If(stream, (streamed,), (cached,))
-    return (*map(Declare, arrays), unrolled(slot, turns, work), choice)
 
 
 def _gathers(body: Sequence[Statement]) -> bool:
@@ -117,7 +74,8 @@ class VectorLoop:
         def whole(turns: int, first: Expr | None) -> Loop:
             if turns > 1:
                 slot = Symbol(INDEX, 1, "u")
-                body = _side_by_side(slot, turns, lower(add(index, mul(slot, lanes)), None, slot))
+                turn = lower(add(index, mul(slot, lanes)), None, slot)
+                body = tuple(unrolled(slot, turns, turn))
             else:
                 body = lower(index, None, first_slot)
             end = select(runs.whole, stop, start)

@@ -18,6 +18,9 @@ from fuser.segmentation.recomputation import RECOMPUTE_COST, cost_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Location, Storage, allocate
 
+# What a second pass pays to read an operand again, in the op table's units.
+_LOAD_COST = 3
+
 
 def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = True) -> Schedule:
     """An untransformed schedule for the segment's group or one of its finishers.
@@ -93,7 +96,8 @@ def _worth_keeping(
     for anchor in anchors:
         if shapes[anchor] and not anchor.reduced:
             cost = sum(map(cost_of, anchor.ops)) + sum(costs.get(r.tensor, 0) for r in anchor.reads)
-            if cost > RECOMPUTE_COST and last_read.get(anchor.tensor, 0) > phases[anchor]:
+            loads = _LOAD_COST * len(anchor.reads)
+            if cost + loads > RECOMPUTE_COST and last_read.get(anchor.tensor, 0) > phases[anchor]:
                 kept.append(anchor)
             else:
                 costs[anchor.tensor] = cost
