@@ -187,7 +187,7 @@ class NestLowering:
         def turn(point: Point) -> list[Statement]:
             return [s for sink in self._sinks(Role.ACCUMULATE) for s in each(sink, point)]
 
-        plain = [axis._replace(unroll=1, copies=1) for axis in self._axes]
+        plain = [axis._replace(unroll=1, copies=1, masked=False) for axis in self._axes]
         # A loop inside the vector loop walks rows, which have no accumulators of their own.
         while self._own_lanes > 1 and plain[-1].lanes == 1:
             plain.pop()

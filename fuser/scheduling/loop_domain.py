@@ -61,7 +61,7 @@ class LoopDomain:
         self.lockstep = False
         # How many turns of the innermost loop to take at once.
         self.copies = 1
-        # Whether the innermost loop has so much inside it that a mask on each turn would not show.
+        # Whether what its copies leave may all be masked, as that is little or has much inside it.
         self.masked = False
         self._names = names
 

@@ -330,13 +330,11 @@ int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, 
 static int32_t combine_tasks(
     const float *restrict T1_partial, float *restrict T1, int64_t i1, int64_t chunks,
     int64_t begin, int64_t end) {
-    const bool stream = 0x1000000 < i1 * 4;
     for (int64_t tile = begin; tile < end; tile++) {
         const int64_t i_start = tile * 256;
         const int64_t i_stop = min_i64(i_start + 256, i1);
         int64_t i = i_start;
         for (; i <= i_stop - 32; i += 32) {
-            f32x8 t1_out[4];
             f32x8 t1_total[4];
             f32x8 t1_acc[4];
             int64_t offset[4];
@@ -369,18 +367,7 @@ static int32_t combine_tasks(
             #pragma GCC unroll 4
             for (int64_t u = 0; u < 4; u++) {
                 const f32x8 t1 = t1_total[u] + t1_acc[u];
-                t1_out[u] = t1;
-            }
-            if (stream) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_streaming_f32x8(&T1[i + u * 8], t1_out[u], true);
-                }
-            } else {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_f32x8(&T1[i + u * 8], t1_out[u]);
-                }
+                store_f32x8(&T1[offset[u]], t1);
             }
         }
         for (; i < i_stop; i += 8) {
@@ -404,7 +391,6 @@ static int32_t combine_tasks(
             store_first_f32x8(&T1[i], t1, count);
         }
     }
-    __builtin_ia32_sfence();  // Streaming stores are not ordered with others.
     return 0;
 }
 

@@ -108,11 +108,8 @@ static int32_t elements_tasks(
                 }
             }
         }
-        for (; i <= i_stop - 8; i += 8) {
-            store_streaming_f32x8(&T4[i], load_f32x8(&T0[i]) + load_f32x8(&T1[i]), stream);
-        }
-        if (i < i_stop) {
-            const int64_t count = i_stop - i;
+        for (; i < i_stop; i += 8) {
+            const int64_t count = min_i64(i_stop - i, 8);
             const f32x8 t4 = load_first_f32x8(&T0[i], count) + load_first_f32x8(&T1[i], count);
             store_first_f32x8(&T4[i], t4, count);
         }

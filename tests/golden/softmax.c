@@ -35,6 +35,10 @@ INLINE f32x8 running_max_f32x8(f32x8 best, f32x8 x) {
     return (f32x8)((i32x8)max_f32x8(x, best) | v0);
 }
 
+INLINE int64_t min_i64(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
 INLINE i32x8 splat_i32x8(int32_t x) {
     return (i32x8){x, x, x, x, x, x, x, x};
 }
@@ -70,10 +74,6 @@ INLINE float max_of_lanes_f32x8(f32x8 x) {
     const f32x8 v1 = running_max_f32x8(v0, swap2_f32x8(v0));
     const f32x8 v2 = running_max_f32x8(v1, swap1_f32x8(v1));
     return v2[0];
-}
-
-INLINE int64_t min_i64(int64_t a, int64_t b) {
-    return a < b ? a : b;
 }
 
 INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
@@ -265,7 +265,7 @@ static int32_t rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
-    const bool stream = 0x1000000 < i0 * (i1 * 4) && ((i1 & 7) == 0 || 1024 <= i1);
+    const bool stream = 0x1000000 < i0 * (i1 * 4) && ((i1 & 31) == 0 || 1024 <= i1);
     for (int64_t i = begin; i < end; i++) {
         f32x8 t1_acc[4];
         t1_acc[0] = t1_acc[1] = t1_acc[2] = t1_acc[3] = splat_f32x8(-INFINITY);
@@ -278,11 +278,8 @@ static int32_t rows_tasks(
                 t1_acc[u] = running_max_f32x8(t1_acc[u], load_f32x8(&T0[row + j + u * 8]));
             }
         }
-        for (; j <= i1 - 8; j += 8) {
-            t1_acc[0] = running_max_f32x8(t1_acc[0], load_f32x8(&T0[row + j]));
-        }
-        if (j < i1) {
-            const int64_t count = i1 - j;
+        for (; j < i1; j += 8) {
+            const int64_t count = min_i64(i1 - j, 8);
             const mask8 in_range = first_of_8(count);
             const f32x8 t0 = load_first_f32x8(&T0[row + j], count);
             const f32x8 v0 = select_f32x8(in_range, t0, splat_f32x8(-INFINITY));
@@ -307,14 +304,8 @@ static int32_t rows_tasks(
                     store_f32x8(&T4_row[offset], t4);  // test_goldens.py:24
                 }
             }
-            for (; j <= j_stop - 8; j += 8) {
-                __builtin_prefetch(&T0[row_1 + j]);
-                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0[row + j]) - t1);
-                t5_acc += t4;
-                store_f32x8(&T4_row[j], t4);
-            }
-            if (j < j_stop) {
-                const int64_t count = j_stop - j;
+            for (; j < j_stop; j += 8) {
+                const int64_t count = min_i64(j_stop - j, 8);
                 const mask8 in_range = first_of_8(count);
                 const f32x8 t4 = exp_nonpositive_f32x8(load_first_f32x8(&T0[row + j], count) - t1);
                 t5_acc += select_f32x8(in_range, t4, splat_f32x8(0.0f));
@@ -345,11 +336,8 @@ static int32_t rows_tasks(
                 }
             }
         }
-        for (; j <= i1 - 8; j += 8) {
-            store_streaming_f32x8(&T7[row + j], load_f32x8(&T4_row[j]) / t5, stream);
-        }
-        if (j < i1) {
-            const int64_t count = i1 - j;
+        for (; j < i1; j += 8) {
+            const int64_t count = min_i64(i1 - j, 8);
             store_first_f32x8(&T7[row + j], load_first_f32x8(&T4_row[j], count) / t5, count);
         }
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fuser.scheduling.cpu import columns, elements, rows
 from fuser.scheduling.cpu.mapper import Mapper
+from fuser.scheduling.cpu.streaming import restrict_streaming
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
@@ -13,7 +14,14 @@ from fuser.targets import Cpu
 
 def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Schedule]:
     """The launches of a segment, in order. Each runs if its `when` holds."""
-    mapper, group = Mapper(segment, storage, cpu), segment.group
+    schedules = _by_kind(Mapper(segment, storage, cpu))
+    for schedule in schedules:
+        restrict_streaming(schedule)
+    return schedules
+
+
+def _by_kind(mapper: Mapper) -> list[Schedule]:
+    group = mapper.group
     lead = next(iter(group.outer))
     match group.kind:
         case Kind.POINTWISE:

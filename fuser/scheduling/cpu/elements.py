@@ -29,6 +29,7 @@ def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
     outer = schedule.outer
     outer.copies = tuning.copies(accesses.nests[0])
     others = outer.leaves[:-1]
+    outer.masked = not others and outer.copies > 1
     if not others or not (across := transposed_axis(others, outer.leaves[-1], accesses)):
         mapper.vectorize_outer(schedule, integer(tuning.TASK_ELEMENTS))
         return schedule

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
-from fuser.ir.scalars import TRUE, ZERO, Scalar, fold, integer
-from fuser.ir.sizes import all_of, any_of, compute, times
+from fuser.ir.scalars import FALSE, TRUE, ZERO, Scalar, fold, integer
+from fuser.ir.sizes import compute, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, at_most, is_multiple, make_tasks, reduce_in_blocks
+from fuser.scheduling.choices import adds_floats, at_most, make_tasks, reduce_in_blocks
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import (
@@ -93,6 +93,7 @@ class Mapper:
         accesses = self._prepare(schedule)
         self.vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
         run_vectors_abreast(schedule, accesses)
+        schedule.streaming = FALSE
         for nest in filter(adds_floats, schedule.nests):
             reduce_in_blocks(nest, nest.domain.leaves[-1], tuning.FEWEST_CHUNKS)
         return schedule
@@ -106,20 +107,9 @@ class Mapper:
         rows = points(schedule.outer)
         schedule.work = times(rows, fold("add", work, ZERO))
         stored_bytes = times(rows, fold("add", stored, ZERO))
+        schedule.streaming = compute("lt", tuning.STREAMING_BYTES, stored_bytes)
         accesses.merge_contiguous()
-        is_large = compute("lt", tuning.STREAMING_BYTES, stored_bytes)
-        schedule.streaming = all_of(is_large, *map(self._fills_lines, _stored_rows(schedule)))
         return accesses
-
-    def _fills_lines(self, width: Scalar) -> Scalar:
-        return any_of(is_multiple(width, self.lanes), compute("le", tuning.STREAMING_ROW, width))
-
-
-def _stored_rows(schedule: Schedule) -> list[Scalar]:
-    """The lengths of the innermost loops that store, but for one that is the only loop."""
-    stores = [nest.domain.leaves for nest in schedule.nests if nest.has(Role.STORE)]
-    loops = [schedule.outer.leaves + inner for inner in stores if inner or not any(stores)]
-    return list(dict.fromkeys(leaves[-1].extent for leaves in loops if len(leaves) > 1))
 
 
 def run_vectors_abreast(schedule: Schedule, accesses: Accesses) -> None:

@@ -72,16 +72,15 @@ def _transposed_rows(schedule: Schedule, accesses: Accesses) -> IterDomain | Non
     return next(filter(None, found), None)
 
 
+def _can_run_abreast(nest: Nest, accessed: NestAccesses) -> bool:
+    is_plain = not nest.has(Role.SCAN) and not _searches(nest)
+    return is_plain and len(nest.domain.leaves) < 2 and tuning.copies(accessed) > 1
+
+
 def _suits_bands(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Scalar:
     """Rows of a few vectors spend their time on loops and on joining lanes, unless abreast."""
     nests = zip(schedule.nests, accesses.nests, strict=True)
-    if _transposed_rows(schedule, accesses) or any(
-        len(nest.domain.leaves) > 1
-        or nest.has(Role.SCAN)
-        or _searches(nest)
-        or tuning.copies(accessed) == 1
-        for nest, accessed in nests
-    ):
+    if _transposed_rows(schedule, accesses) or not all(_can_run_abreast(*n) for n in nests):
         return FALSE
     width, rows = row_width(schedule), schedule.outer.leaves[-1].extent
     passes, has_columns = len(list(reducing_nests(schedule))), bool(mapper.group.finishers)
@@ -198,6 +197,8 @@ def _vectorize(nest: Nest, accessed: NestAccesses, lanes: int) -> None:
     if at_most(domain.leaves[-1].extent, unroll * lanes):
         unroll = 1
     nest.in_order = len(domain.leaves) == 1
+    # Shorter rows run abreast, so these have little left over after their whole turns.
+    domain.masked = _can_run_abreast(nest, accessed)
     if adds_floats(nest):
         reduce_in_blocks(nest, domain.leaves[-1], tuning.BLOCK_STEPS * lanes * unroll)
     elif nest.in_order and _searches(nest):

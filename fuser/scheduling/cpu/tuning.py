@@ -50,7 +50,7 @@ SHORT_ROW = 32
 BAND_VECTORS = 12
 # Results larger than this would only push the inputs out of the caches.
 STREAMING_BYTES = 16 << 20
-# A cache line that is only partly streamed is slow. Rows this long have few enough of those.
+# Rows this long leave few enough cache lines partly streamed, wherever they end.
 STREAMING_ROW = 1024
 # A loop that costs less than this waits on its accumulator, unless it has several.
 LATENCY_BOUND_COST = 12
