@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fuser.ir.domains import Split
+from fuser.ir.scalars import Scalar
 from fuser.ir.sizes import all_of, any_of, compute
 from fuser.scheduling.choices import is_multiple
 from fuser.scheduling.cpu import tuning
@@ -15,7 +16,7 @@ def restrict_streaming(schedule: Schedule) -> None:
     transforms = (t for d in (outer, *(n.domain for n in schedule.nests)) for t in d.transforms)
     sources = {t.inner: t.source for t in transforms if isinstance(t, Split)}
     storing = (nest.domain for nest in schedule.nests if nest.has(Role.STORE))
-    conditions = {}
+    conditions: dict[Scalar, None] = {}
     for loop in (each for d in storing for each in outer.loops() + d.loops() if each.lanes > 1):
         axis = loop.axis
         while axis in sources:
