@@ -62,7 +62,8 @@ class Store:
     """Narrow `value` to the memory's type and write it, lowest lane first.
 
     The access has the value's lanes. A run of adjacent stores evaluates all its values first.
-    With a `stream` condition that holds, the store may bypass the caches.
+    With a `stream` condition that holds, the store may bypass the caches. Such a store may take
+    a whole array of vectors, which it writes one after another.
     """
 
     address: Address

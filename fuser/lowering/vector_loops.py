@@ -8,12 +8,12 @@ from functools import reduce
 
 from fuser.kernel import statements
 from fuser.kernel.expressions import Address, Expr, Symbol
-from fuser.kernel.primitives import TRUE, add, const, lt, mul, prim, select, sub
+from fuser.kernel.primitives import TRUE, add, const, lt, prim, select, sub
 from fuser.kernel.statements import Let, Loop, Statement
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX
 from fuser.lowering.points import Point, Runs, Vector
-from fuser.lowering.unrolling import ONE, unrolled
+from fuser.lowering.unrolling import ONE, turn_index, unrolled
 from fuser.scheduling.loop_domain import LoopAxis
 
 Body = Callable[[Point], list[Statement]]
@@ -74,7 +74,7 @@ class VectorLoop:
         def whole(turns: int, first: Expr | None) -> Loop:
             if turns > 1:
                 slot = Symbol(INDEX, 1, "u")
-                turn = lower(add(index, mul(slot, lanes)), None, slot)
+                turn = lower(turn_index(index, slot, lanes), None, slot)
                 body = tuple(unrolled(slot, turns, turn))
             else:
                 body = lower(index, None, first_slot)

@@ -88,3 +88,32 @@ def test_only_rows_that_fill_their_cache_lines_are_streamed(width, streams):
     assert evaluator(describe([x, bias]))(schedule.streaming) == streams
     assert_close(tanh, np.tanh((x + bias).astype("f8")))
     np.testing.assert_array_equal(product, x * bias)
+
+
+@pytest.mark.parametrize("view", [slice(None), slice(None, None, -1), slice(None, None, 2)])
+def test_a_result_that_waits_to_be_stored_sees_the_old_contents_of_a_written_input(view):
+    @fuser.jit
+    def replace(x, z):
+        y = x + z
+        x[...] = z * 2
+        return y
+
+    x = randn(200)[view]
+    z, old = randn(*x.shape, seed=1), x.copy()
+    np.testing.assert_array_equal(replace(x, z), old + z)
+    np.testing.assert_array_equal(x, z * 2)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_streamed_vectors_land_in_order_at_any_alignment(dtype, shift):
+    def mixed(target, x, factor):
+        target[...] = x * factor
+        return np.stack([factor, -factor], -1)
+
+    x, factor = (randn(1000) * 3).astype(dtype), np.arange(1000, dtype="f4") % 3
+    actual, expected = (np.zeros(1001, dtype)[shift:][:1000] for _ in range(2))
+    with mock.patch.object(tuning, "STREAMING_BYTES", 64):
+        pairs = fuser.jit(mixed)(actual, x, factor)
+    np.testing.assert_array_equal(pairs, mixed(expected, x, factor))
+    np.testing.assert_array_equal(actual, expected)

@@ -167,15 +167,25 @@ INLINE float lost_in_sum_f32(float total, float part) {
     return v0 - v0 == 0.0f ? v0 : 0.0f;
 }
 
-INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
-    if (stream && (uintptr_t)p % 32 == 0) {
+INLINE void store_streaming_f32x8(float *p, f32x8 x) {
 #ifdef __clang__
-        __builtin_nontemporal_store((llongx4)x, (llongx4 *)p);
+    __builtin_nontemporal_store((llongx4)x, (llongx4 *)p);
 #else
-        __builtin_ia32_movntdq256((llongx4 *)p, (llongx4)x);
+    __builtin_ia32_movntdq256((llongx4 *)p, (llongx4)x);
 #endif
+}
+
+INLINE void store_4_f32x8(float *p, const f32x8 *x, bool stream) {
+    if (stream && (uintptr_t)p % 32 == 0) {
+        store_streaming_f32x8(p, x[0]);
+        store_streaming_f32x8(p + 8, x[1]);
+        store_streaming_f32x8(p + 16, x[2]);
+        store_streaming_f32x8(p + 24, x[3]);
     } else {
-        *(f32x8 *)p = x;
+        store_f32x8(p, x[0]);
+        store_f32x8(p + 8, x[1]);
+        store_f32x8(p + 16, x[2]);
+        store_f32x8(p + 24, x[3]);
     }
 }
 
@@ -445,17 +455,7 @@ static int32_t columns_tasks(
                 const f32x8 t1 = t1_total[u] + t1_acc[u];
                 t1_out[u] = t1;
             }
-            if (stream) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_streaming_f32x8(&T1[i + u * 8], t1_out[u], true);
-                }
-            } else {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_f32x8(&T1[i + u * 8], t1_out[u]);
-                }
-            }
+            store_4_f32x8(&T1[i], t1_out, stream);
         }
         for (; i < i_stop; i += 8) {
             f32x8 t1_total = splat_f32x8(0.0f);

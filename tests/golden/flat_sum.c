@@ -23,20 +23,30 @@ INLINE f32x8 load_f32x8(const float *p) {
     return *(const f32x8 *)p;
 }
 
-INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
-    if (stream && (uintptr_t)p % 32 == 0) {
+INLINE void store_streaming_f32x8(float *p, f32x8 x) {
 #ifdef __clang__
-        __builtin_nontemporal_store((llongx4)x, (llongx4 *)p);
+    __builtin_nontemporal_store((llongx4)x, (llongx4 *)p);
 #else
-        __builtin_ia32_movntdq256((llongx4 *)p, (llongx4)x);
+    __builtin_ia32_movntdq256((llongx4 *)p, (llongx4)x);
 #endif
-    } else {
-        *(f32x8 *)p = x;
-    }
 }
 
 INLINE void store_f32x8(float *p, f32x8 x) {
     *(f32x8 *)p = x;
+}
+
+INLINE void store_4_f32x8(float *p, const f32x8 *x, bool stream) {
+    if (stream && (uintptr_t)p % 32 == 0) {
+        store_streaming_f32x8(p, x[0]);
+        store_streaming_f32x8(p + 8, x[1]);
+        store_streaming_f32x8(p + 16, x[2]);
+        store_streaming_f32x8(p + 24, x[3]);
+    } else {
+        store_f32x8(p, x[0]);
+        store_f32x8(p + 8, x[1]);
+        store_f32x8(p + 16, x[2]);
+        store_f32x8(p + 24, x[3]);
+    }
 }
 
 INLINE i32x8 splat_i32x8(int32_t x) {
@@ -96,17 +106,7 @@ static int32_t elements_tasks(
                 // test_goldens.py:20
                 t4_out[u] = load_f32x8(&T0[offset]) + load_f32x8(&T1[offset]);
             }
-            if (stream) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_streaming_f32x8(&T4[i + u * 8], t4_out[u], true);
-                }
-            } else {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_f32x8(&T4[i + u * 8], t4_out[u]);
-                }
-            }
+            store_4_f32x8(&T4[i], t4_out, stream);
         }
         for (; i < i_stop; i += 8) {
             const int64_t count = min_i64(i_stop - i, 8);

@@ -117,15 +117,25 @@ INLINE float sum_of_lanes_f32x8(f32x8 x) {
     return (v1 + swap1_f32x8(v1))[0];
 }
 
-INLINE void store_streaming_f32x8(float *p, f32x8 x, bool stream) {
-    if (stream && (uintptr_t)p % 32 == 0) {
+INLINE void store_streaming_f32x8(float *p, f32x8 x) {
 #ifdef __clang__
-        __builtin_nontemporal_store((llongx4)x, (llongx4 *)p);
+    __builtin_nontemporal_store((llongx4)x, (llongx4 *)p);
 #else
-        __builtin_ia32_movntdq256((llongx4 *)p, (llongx4)x);
+    __builtin_ia32_movntdq256((llongx4 *)p, (llongx4)x);
 #endif
+}
+
+INLINE void store_4_f32x8(float *p, const f32x8 *x, bool stream) {
+    if (stream && (uintptr_t)p % 32 == 0) {
+        store_streaming_f32x8(p, x[0]);
+        store_streaming_f32x8(p + 8, x[1]);
+        store_streaming_f32x8(p + 16, x[2]);
+        store_streaming_f32x8(p + 24, x[3]);
     } else {
-        *(f32x8 *)p = x;
+        store_f32x8(p, x[0]);
+        store_f32x8(p + 8, x[1]);
+        store_f32x8(p + 16, x[2]);
+        store_f32x8(p + 24, x[3]);
     }
 }
 
@@ -324,17 +334,7 @@ static int32_t rows_tasks(
             for (int64_t u = 0; u < 4; u++) {
                 t7_out[u] = load_f32x8(&T4_row[j + u * 8]) / t5;
             }
-            if (stream) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_streaming_f32x8(&T7[row + j + u * 8], t7_out[u], true);
-                }
-            } else {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    store_f32x8(&T7[row + j + u * 8], t7_out[u]);
-                }
-            }
+            store_4_f32x8(&T7[row + j], t7_out, stream);
         }
         for (; j < i1; j += 8) {
             const int64_t count = min_i64(i1 - j, 8);

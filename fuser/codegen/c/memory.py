@@ -25,7 +25,7 @@ from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Show
 from fuser.codegen.syntax import Code, call, suffix, ternary
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim
+from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Variable
 from fuser.kernel.primitives import both, const, convert, ne, prim, splat
 from fuser.kernel.statements import Store
 
@@ -37,7 +37,7 @@ class _Form:
     """The shape of a vector access.
 
     `layout` is empty for adjacent lanes, or reversed, even, strided or indexed.
-    `part` is empty for all lanes, or first, masked or streaming.
+    `part` is empty for all lanes, or first, masked or streaming. That needs an aligned pointer.
     """
 
     dtype: DataType
@@ -65,7 +65,6 @@ class _Form:
             "indexed": ("offsets", DataType.Int, self.lanes),
             "first": ("count", DataType.Index, 1),
             "masked": ("mask", DataType.Bool, self.lanes),
-            "streaming": ("stream", DataType.Bool, 1),
         }
         found = [extras[word] for word in (self.layout, self.part) if word in extras]
         return {extra[0]: verbatim(*extra) for extra in found}
@@ -108,11 +107,15 @@ class Accesses:
             text = f"{show(memory)}[{show(address.offset)}] = {show(encoded)};"
         else:
             form, (pointer, *arguments) = self._classify(address, lanes, show, loading=False)
-            can_stream = self._types.isa != "neon" and form.size >= 16
-            if store.stream is not None and can_stream and not form.layout and not form.part:
-                form, arguments = replace(form, part="streaming"), [show(store.stream)]
-                self.streamed = True
-            text = f"{call(self._storer(form), pointer, show(value), *arguments)};"
+            if store.stream is not None and not form.layout and not form.part:
+                vectors = value.length if isinstance(value, Variable) else None
+                can_stream = self._types.isa != "neon" and form.size >= 16
+                self.streamed |= can_stream
+                name = self._streamer(form, vectors, can_stream)
+                arguments = [show(store.stream)] if can_stream else []
+            else:
+                name = self._storer(form)
+            text = f"{call(name, pointer, show(value), *arguments)};"
         return text if guard is None or guard.lanes > 1 else f"if ({show(guard)}) {text}"
 
     def _classify(
@@ -173,6 +176,29 @@ class Accesses:
         return self._helpers.define(
             form.name("store"), "void", parameters, lambda: self._write(form)
         )
+
+    def _streamer(self, form: _Form, vectors: int | None, can_stream: bool) -> str:
+        """The helper that stores one vector, or an array of them, past the caches if told to."""
+        if not vectors and not can_stream:
+            return self._storer(form)
+        value = self._types.name(form.dtype.compute, form.lanes)
+        parameters = {
+            "p": f"{self._types.name(form.raw)} *",
+            "x": f"const {value} *" if vectors else value,
+        } | ({"stream": "bool"} if can_stream else {})
+
+        def body() -> str:
+            return fill(
+                "c/store_or_stream.j2",
+                streamed=can_stream and self._storer(replace(form, part="streaming")),
+                cached=self._storer(form),
+                alignment=min(form.size, self._types.register),
+                vectors=vectors,
+                lanes=form.lanes,
+            )
+
+        name = form.name(f"store_{vectors}" if vectors else "store_or_stream")
+        return self._helpers.define(name, "void", parameters, body)
 
     def _halves(self, form: _Form) -> list[tuple[_Form, str, list[Code]]]:
         """For a pair of registers: the form, pointer and further arguments of each half."""
@@ -260,9 +286,7 @@ class Accesses:
         if form.part == "streaming":
             vector = self._types.builtin(8, form.size)
             name = f"movntdq{width(form.size)}"
-            return head + fill(
-                "c/stream.j2", v=v, raw=raw, vector=vector, size=form.size, builtin=name
-            )
+            return head + fill("c/stream.j2", v=v, vector=vector, builtin=name)
         if form.part and not form.layout:
             if form.part == "first" and (self._types.isa != "avx512" or form.size < 16):
                 return head.removeprefix("const ") + self._write_first(form, v)
