@@ -14,7 +14,7 @@ from fuser.errors import InputError, InternalError
 from fuser.executable import Executable
 from fuser.frontends.torch_backend import weights, workspace
 from fuser.ir.builder import Builder
-from tests.torch_backend.harness import assert_matches, compiled
+from tests.torch_backend.harness import Evaluated, assert_matches, compiled
 
 evaluated = pytest.mark.usefixtures("evaluated")
 
@@ -155,7 +155,7 @@ def test_views_of_weights_last_and_hold_no_memory(monkeypatch):
         for _ in range(3):
             layer.weight.add_(1)
             assert_matches(ours(x), layer(x))
-        assert made[1] is made[2]
+        assert made[1][0] is made[2][0]
         made.clear()
         storage = weakref.ref(layer.weight.untyped_storage())
         layer.weight.data = torch.randn(7, 8)[1:]
@@ -181,6 +181,45 @@ def test_weights_whose_storage_is_resized():
         layer.weight.untyped_storage().resize_(size)
         layer.weight.normal_()
         assert_matches([ours(x), ours(x)], [layer(x)] * 2)
+
+
+@evaluated
+def test_a_weight_that_is_replaced_during_a_call(monkeypatch):
+    """As by another thread."""
+    layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)
+    launch, alive = Evaluated.launch, []
+
+    def replace_and_launch(*arguments):
+        if len(alive) >= 2:
+            storage = weakref.ref(layer.weight.untyped_storage())
+            layer.weight.data = layer.weight.clone()
+        alive.append(len(alive) < 2 or storage() is not None)
+        return launch(*arguments)
+
+    monkeypatch.setattr(Evaluated, "launch", replace_and_launch)
+    ours, _ = compiled(lambda x: layer(x.relu()), fullgraph=True)
+    assert_matches([ours(x) for _ in range(3)], [layer(x.relu())] * 3)
+    assert alive == [True] * 3
+
+
+@evaluated
+def test_a_custom_op_that_moves_a_weight():
+    layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)
+    moves = False
+
+    @torch.library.custom_op("fuser_tests::reload", mutates_args=())
+    def reload(x: torch.Tensor) -> torch.Tensor:
+        if moves:
+            values = layer.weight.clone()
+            layer.weight.zero_().untyped_storage().resize_(1 << 16)
+            layer.weight.copy_(values)
+        return x.clone()
+
+    reload.register_fake(torch.empty_like)
+    ours, _ = compiled(lambda x: layer(reload(x)), fullgraph=True)
+    for call in range(3):
+        moves = call == 2
+        assert_matches(ours(x), layer(x))
 
 
 @evaluated

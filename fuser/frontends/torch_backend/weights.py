@@ -2,6 +2,7 @@
 
 A view that lasts must not keep a dropped model's memory alive, so it only borrows that memory.
 Each call compares addresses first, so a borrowed view is read only where the true one would lie.
+It then holds the storages, since another thread may give a weight new data at any time.
 """
 
 from __future__ import annotations
@@ -32,15 +33,17 @@ class WeightViews:
         shape, strides = [*map(expression, view.shape)], [*map(expression, view.stride())]
         self._layouts.append((shape, strides, offset))
 
-    def of(self, *weights: torch.Tensor) -> list[torch.Tensor]:
+    def of(self, *weights: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.UntypedStorage]]:
+        """The views, and the storages that the caller must hold while it reads them."""
+        storages = [*map(torch.Tensor.untyped_storage, weights)]
         addresses, loan = [*map(torch.Tensor.data_ptr, weights)], self._loan
         if loan and loan[0] == addresses:
-            return loan[1]
+            return loan[1], storages
         views = [reinterpret(w, *layout) for w, layout in zip(weights, self._layouts, strict=True)]
         # Layers that share a graph take turns with their weights. The first keeps the loan.
         if not loan and self._loans < _MOST_LOANS:
             self._start_loan(addresses, views)
-        return views
+        return views, storages
 
     def _start_loan(self, addresses: list[int], views: Sequence[torch.Tensor]) -> None:
         self._loans += 1

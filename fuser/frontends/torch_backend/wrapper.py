@@ -16,13 +16,7 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import expression, fake, layout
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.rules import Kind
-from fuser.frontends.torch_backend.support import (
-    Support,
-    is_attention,
-    is_product,
-    is_write,
-    mutates,
-)
+from fuser.frontends.torch_backend.support import Support, is_attention, is_product, may_move_inputs
 from fuser.frontends.torch_backend.translation import Region
 from fuser.frontends.torch_backend.weights import WeightViews, reinterpret
 from fuser.frontends.torch_backend.workspace import is_static, plan_workspace, sole_readers
@@ -88,7 +82,7 @@ class _Writer:
         self._used: list[str] = []
         # Each view that can last between calls, and the parameter behind it.
         self._weights: dict[Node, Node] = {}
-        # Variables with no `del`. The parameters among them keep borrowed memory alive.
+        # Variables with no `del`.
         self._lasting: set[str] = set()
         self._workspace, self._homes = plan_workspace(steps, support)
         # Nodes whose strides are certain to be those of their fake tensors.
@@ -100,7 +94,6 @@ class _Writer:
         self._first = [f"[{', '.join(map(self._define, inputs))}] = inputs", "inputs.clear()"]
         self._used.clear()
         self._parameters = _parameters(inputs) if guarded_inputs else set()
-        self._lasting.update(self._names[node] for node in self._parameters)
         for node in inputs:
             if isinstance(fake(node), torch.SymInt):
                 self._symbols[expression(fake(node))] = self._names[node]
@@ -205,7 +198,7 @@ class _Writer:
             views.add(fake(node), fake(base))
         bases = ", ".join(self._names[base] for base in self._weights.values())
         names = ", ".join(self._names[node] for node in self._weights)
-        return f"[{names}] = {self._global(views.of, 'weight_views')}({bases})"
+        return f"[{names}], Storages = {self._global(views.of, 'weight_views')}({bases})"
 
     def _shortcut(self, node: Node) -> Node | None:
         """The base of a chain of views, if one step from it can stand for the chain."""
@@ -305,7 +298,7 @@ def _parameters(inputs: Sequence[Node]) -> set[Node]:
     context = torch._guards.TracingContext.try_get()
     if not inputs or context is None or context.fw_metadata is None:
         return set()
-    if any(mutates(node) and not is_write(node) for node in inputs[0].graph.nodes):
+    if any(map(may_move_inputs, inputs[0].graph.nodes)):
         return set()
     held = set(context.fw_metadata.static_input_indices)
     return {node for position, node in enumerate(inputs) if position in held}
