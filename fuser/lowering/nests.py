@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from fuser.analysis.algebra import ZERO, Index
+from fuser.analysis.algebra import ZERO
 from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Scatter, TensorView
@@ -161,7 +161,7 @@ class NestLowering:
         def clear(sink: Sink, point: Point) -> list[Statement]:
             return self._write_columns(sink, Reduction(sink.tensor).identity, self._padded(point))
 
-        return self._over_columns(point, clear)
+        return self._over_columns(point, clear, padded=True)
 
     def end_block(self, point: Point) -> list[Statement]:
         """Move the accumulators of the column reductions into the chunk's partial results."""
@@ -179,15 +179,17 @@ class NestLowering:
             )
             return [*lets, *stores, *self._write_columns(sink, carried, point)]
 
-        return self._over_columns(point, flush)
+        return self._over_columns(point, flush, padded=False)
 
     def _over_columns(
-        self, point: Point, each: Callable[[Sink, Point], list[Statement]]
+        self, point: Point, each: Callable[[Sink, Point], list[Statement]], padded: bool
     ) -> list[Statement]:
+        """A `padded` row has no ragged end to give a loop of its own."""
+
         def turn(point: Point) -> list[Statement]:
             return [s for sink in self._sinks(Role.ACCUMULATE) for s in each(sink, point)]
 
-        plain = [axis._replace(unroll=1, copies=1, masked=False) for axis in self._axes]
+        plain = [axis._replace(unroll=1, copies=1, masked=padded) for axis in self._axes]
         # A loop inside the vector loop walks rows, which have no accumulators of their own.
         while self._own_lanes > 1 and plain[-1].lanes == 1:
             plain.pop()
@@ -231,12 +233,7 @@ class NestLowering:
         axes = dict(zip(sink.tensor.root, sink.axes, strict=True))
         kept = replace(sink, axes=tuple(axes[axis] for axis in sink.tensor.logical))
         position = (point.known[self._schedule.chunk], *position_of(kept, point))
-        return [
-            point.address(
-                point.frame.memory(p.allocation), p.layout.address(point.algebra, position)
-            )
-            for p in arrays
-        ]
+        return [point.address(*point.element(array, position)) for array in arrays]
 
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
         root = self._nest.domain.root
@@ -299,15 +296,11 @@ class NestLowering:
     def _staged(self, tensor: TensorView, position: Position, point: Point) -> Address | None:
         if point.tile is None or tensor.dtype.is_complex:
             return None
-        location = self._storage.locations[tensor]
-        memory = point.frame.memory(location.allocation)
-        offset = location.layout.address(point.algebra, position)
+        memory, offset = point.element(self._storage.locations[tensor], position)
         return self._sources.staging.address(point, memory, offset, position, stored=True)
 
     def _addresses(self, tensor: TensorView, position: Position, point: Point) -> list[Address]:
-        location = self._storage.locations[tensor]
-        memory = point.frame.memory(location.allocation)
-        offset: Index = location.layout.address(point.algebra, position)
+        memory, offset = point.element(self._storage.locations[tensor], position)
         return [point.address(memory, part) for part in part_offsets(offset, tensor.dtype)]
 
     def _scatter(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fuser.analysis.algebra import Algebra, Atom, Datum, Index, Leaf, Quotient, Sealed, Var
-from fuser.analysis.indexing import Conditions
+from fuser.analysis.indexing import Conditions, Position
 from fuser.dtypes import DataType
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import Scalar
@@ -34,6 +34,7 @@ from fuser.kernel.primitives import (
     sub,
 )
 from fuser.lowering.frame import INDEX, Frame, recast
+from fuser.segmentation.storage import Location
 
 
 @dataclass
@@ -147,6 +148,11 @@ class Point:
                 self._conditions[condition] = self._holds(self._settle(condition))
             result = both(result, self._conditions[condition])
         return result
+
+    def element(self, location: Location, position: Position) -> tuple[Memory, Index]:
+        """The array that holds an element, and its offset there."""
+        memory = self.frame.memory(location.allocation)
+        return memory, location.layout.address(self.algebra, position)
 
     def address(self, memory: Memory, offset: Index, guard: Expr = TRUE) -> Address:
         offset = self._settle(offset)

@@ -252,8 +252,7 @@ class Values:
             addresses = row.addresses(point, tensor, position, guard)
             return from_parts([load(point, address, within) for address in addresses])
         if location := sources.stored.get(tensor):
-            memory = point.frame.memory(location.allocation)
-            offset = location.layout.address(point.algebra, position)
+            memory, offset = point.element(location, position)
             within = point.loops_of(offset, position + conditions)
             if not conditions and not tensor.dtype.is_complex:
                 staged = sources.staging.address(point, memory, offset, position, stored=False)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from fuser.codegen.c import render
+from fuser.codegen.c import render_with_map
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Load, Symbol
 from fuser.kernel.primitives import const
@@ -131,7 +131,9 @@ class Machine:
         return code + ".so"
 
     def run(self, routines, calls):
-        return self.execute(self.build(render(Kernel((), tuple(routines)), self.cpu)), calls)
+        return self.execute(
+            self.build(render_with_map(Kernel((), tuple(routines)), self.cpu).text), calls
+        )
 
     def execute(self, library, calls):
         """Gives each call's return code."""

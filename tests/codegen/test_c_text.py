@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from machines import HOST, Call, Machine, at, index, load, routine, size
 
-from fuser.codegen.c import render, render_with_map
+from fuser.codegen.c import render_with_map
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.kernel.expressions import Apply, Function, Memory, Prim, Symbol
@@ -66,7 +66,7 @@ static int32_t squares_tasks(const float *restrict T0, float *restrict T3, int64
 
 
 def test_a_unit_defines_only_what_it_uses():
-    text = render(Kernel((), (squares(),)), Cpu("avx2"))
+    text = render_with_map(Kernel((), (squares(),)), Cpu("avx2")).text
     defined = re.findall(r"^(?:INLINE \w+|typedef \w+|#define) (\w+)", text, re.MULTILINE)
     assert len(defined) > 5
     assert [name for name in defined if len(re.findall(rf"\b{name}\b", text)) < 2] == []
@@ -106,7 +106,7 @@ def test_users_text_stays_text(compiler):
         body += [Comment(symbol.name), Store(at(T3, index(k)), value)]
     only = routine("f", [T3, *symbols], body, origins=origins, comment="a\\")
     machine = Machine(HOST.isa, compiler)
-    text = render(Kernel(tuple(AWKWARD), (only,)), machine.cpu)
+    text = render_with_map(Kernel(tuple(AWKWARD), (only,)), machine.cpu).text
     assert "// größe" in text
     machine.compile(text, "-trigraphs")
     result, numbers = np.zeros(len(names), np.float32), [k + 0.5 for k in range(len(names))]
@@ -140,7 +140,7 @@ def test_a_function_is_printed_once_and_its_rare_side_is_a_branch():
     for _ in range(2):
         value = Apply(Float, lanes, function, (value,))
     only = routine("f", [T0, T3], [Store(at(T3, index(0), lanes), value)])
-    text = render(Kernel((), (only,)), HOST.cpu)
+    text = render_with_map(Kernel((), (only,)), HOST.cpu).text
     assert text.count("// Twice, or the cube root.") == 1
     assert re.search(r"if \(__builtin_expect\(.*huge.*, 0\)\) \{\n +result = .*cbrt_f32", text)
     given = np.resize(np.array([1, 256, 3, 512], np.float32), lanes)
@@ -174,7 +174,7 @@ def test_gcc_keeps_common_operations_in_whole_vectors():
         routines.append(routine(name, [source, target], [Store(at(target, index(0), 8), value)]))
     machine = Machine("avx2", "gcc")
     assembly = Path(
-        machine.compile(render(Kernel((), tuple(routines)), machine.cpu), "-S")
+        machine.compile(render_with_map(Kernel((), tuple(routines)), machine.cpu).text, "-S")
     ).read_text()
     for name, (*_, instruction) in AVX2.items():
         body = assembly.split(f"\n{name}:")[1].split(".cfi_endproc")[0]

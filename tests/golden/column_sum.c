@@ -200,12 +200,8 @@ static int32_t chunks_tasks(
         const int64_t tile = mod_i64(task, tiles);
         const int64_t i_start = tile * 2048;
         const int64_t i_stop = min_i64(i_start + 2048, i1);
-        int64_t i = i_start;
-        for (; i <= i_stop - 8; i += 8) {
+        for (int64_t i = i_start; i < i_stop; i += 8) {
             store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));  // test_goldens.py:29
-        }
-        if (i < i_stop) {
-            store_f32x8(&T1_acc[i - i_start], splat_f32x8(0.0f));
         }
         const int64_t chunk_start = chunk * chunk_size;
         const int64_t chunk_stop = min_i64(chunk_size + chunk_start, i0);
@@ -217,7 +213,8 @@ static int32_t chunks_tasks(
                 const int64_t next_band = band + 4;
                 const int64_t j_stop = min_i64(next_band, block_stop);
                 const int64_t whole_stop = j_stop - band == 4 ? i_stop : i_start;
-                for (i = i_start; i <= whole_stop - 8; i += 8) {
+                int64_t i = i_start;
+                for (; i <= whole_stop - 8; i += 8) {
                     const int64_t offset = i - i_start;
                     #pragma GCC unroll 4
                     for (int64_t u = 0; u < 4; u++) {
@@ -240,7 +237,8 @@ static int32_t chunks_tasks(
                 }
             }
             const bool is_first = block == chunk_start;
-            for (i = i_start; i <= i_stop - 8; i += 8) {
+            int64_t i = i_start;
+            for (; i <= i_stop - 8; i += 8) {
                 const int64_t offset = row + i;
                 const f32x8 t1 = is_first ? splat_f32x8(0.0f) : load_f32x8(&T1_partial[offset]);
                 const int64_t offset_1 = i - i_start;

@@ -13,11 +13,7 @@ from fuser.kernel.placement import place
 from fuser.kernel.statements import Kernel, Routine
 from fuser.targets import Cpu
 
-__all__ = ["Rendered", "render", "render_with_map"]
-
-
-def render(kernel: Kernel, cpu: Cpu) -> str:
-    return render_with_map(kernel, cpu).text
+__all__ = ["Rendered", "render_with_map"]
 
 
 def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:

@@ -29,7 +29,7 @@ from fuser.segmentation import groups
 
 
 def rows(mapper: Mapper) -> list[Schedule]:
-    """Lanes along each row or, where rows are short, across them."""
+    """Lanes along one row, along a band of shorter ones, or across the shortest."""
     schedule, accesses = mapper.plan("rows")
     if not schedule.outer.leaves:
         return [_along(mapper, schedule, accesses)]
@@ -49,8 +49,7 @@ def rows(mapper: Mapper) -> list[Schedule]:
     )
     if shared is FALSE:
         return schedules
-    only_if(opposite(shared), [schedule])
-    return schedules + only_if(shared, in_chunks(mapper))
+    return only_if(opposite(shared), schedules) + only_if(shared, in_chunks(mapper))
 
 
 def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:

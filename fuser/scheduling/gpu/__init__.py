@@ -26,11 +26,11 @@ from fuser.scheduling.gpu.shapes import (
     BLOCK,
     LINE_THREADS,
     WARP,
-    folded,
     lanes_for,
     power_of_two,
     register_slots,
     row_block,
+    settled,
     variants,
 )
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
@@ -174,7 +174,7 @@ class _Scheduler:
         first = schedules[0]
         # Accumulators take so many registers that only a part of the threads are resident.
         teams = ceil_div(integer(self.busy_threads // 4), block[0])
-        size = folded(share(points(first.outer), teams, integer(STEPS)))
+        size = settled(share(points(first.outer), teams, integer(STEPS)))
         for schedule in schedules:
             outer = schedule.outer
             rows = outer.merge(*outer.leaves)
@@ -199,7 +199,7 @@ class _Scheduler:
         outer, domain = schedule.outer, nest.domain
         vectors = _flatten(domain, self.lanes)
         wanted = self._chunks_for(points(outer))
-        steps = folded(share(ceil_div(vectors.extent, integer(BLOCK)), wanted, integer(STEPS)))
+        steps = settled(share(ceil_div(vectors.extent, integer(BLOCK)), wanted, integer(STEPS)))
         chunk, in_chunk = domain.split(vectors, times(steps, integer(BLOCK)), "chunk")
         domain.hand_over(chunk, outer)
         make_tasks(outer, *outer.leaves[1:], chunk)
@@ -227,7 +227,7 @@ class _Scheduler:
         outer, domain = schedule.outer, nest.domain
         tiles = self._tile_columns(schedule, integer(WARP))
         wanted = self._chunks_for(product([axis.extent for axis in tiles]))
-        size = folded(share(rows, wanted, times(schedule.block[1], integer(STEPS))))
+        size = settled(share(rows, wanted, times(schedule.block[1], integer(STEPS))))
         chunk, in_chunk = domain.split(domain.merge(*domain.leaves), size, "chunk")
         domain.hand_over(chunk, outer)
         make_tasks(outer, *tiles[:-1], chunk, tiles[-1])
@@ -255,7 +255,7 @@ class _Scheduler:
         outer = schedule.outer
         *batch, last = outer.leaves
         needed = power_of_two(ceil_div(last.extent, integer(self.lanes)), BLOCK)
-        threads = folded(apply("minimum", needed, widest))
+        threads = settled(apply("minimum", needed, widest))
         tiles, columns = outer.split(last, times(threads, integer(self.lanes)), "tile")
         outer.parallelize(_vectors(outer, columns, self.lanes), Parallel.THREAD_X)
         outer.lockstep = True

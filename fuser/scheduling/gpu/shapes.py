@@ -24,7 +24,7 @@ LINE_THREADS = 8
 ROW_BYTES = 256
 
 
-def folded(scalar: Scalar) -> Scalar:
+def settled(scalar: Scalar) -> Scalar:
     """A constant, if the scalar depends on no argument."""
     if all(isinstance(node, Constant | ScalarOp) for node in walk([scalar])):
         return Constant(scalar.dtype, evaluator([])(scalar))
@@ -33,7 +33,7 @@ def folded(scalar: Scalar) -> Scalar:
 
 def variants(condition: Scalar, then: list[Schedule], otherwise: list[Schedule]) -> list[Schedule]:
     """Both lists of launches, of which the condition picks one."""
-    condition = folded(condition)
+    condition = settled(condition)
     if condition is TRUE or condition is FALSE:
         return then if condition is TRUE else otherwise
     return only_if(condition, then) + only_if(opposite(condition), otherwise)
@@ -53,7 +53,7 @@ def power_of_two(count: Scalar, most: int) -> Scalar:
     result = integer(most)
     while most := most // 2:
         result = apply("where", apply("le", count, most), most, result)
-    return folded(result)
+    return settled(result)
 
 
 def row_block(vectors: Scalar, steps: int, most: int) -> tuple[Scalar, Scalar]:
@@ -67,7 +67,7 @@ def row_block(vectors: Scalar, steps: int, most: int) -> tuple[Scalar, Scalar]:
     short, few = apply("le", needed, WARP), power_of_two(wanted, WARP)
     threads = apply("where", short, few, apply("mul", warps, WARP))
     rows = apply("where", short, ceil_div(integer(BLOCK // 2), few), 1)
-    return folded(threads), folded(rows)
+    return settled(threads), settled(rows)
 
 
 def register_slots(schedule: Schedule, accesses: Accesses, most: int) -> int:
