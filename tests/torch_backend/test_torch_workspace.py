@@ -1,6 +1,7 @@
 """Intermediates that are kept between calls never show in a result."""
 
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -8,6 +9,8 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fuser
 from fuser.errors import InputError, InternalError
@@ -99,6 +102,45 @@ def test_inference_mode_and_then_none():
     for mode in (torch.inference_mode, torch.no_grad, torch.inference_mode):
         with mode():
             assert_matches(ours(*inputs), layers(*inputs))
+
+
+@evaluated
+@pytest.mark.parametrize("unchecked", [False, True])
+def test_selective_checkpointing_that_saves_products(unchecked):
+    def function(x, w):
+        return (x @ w * 2 @ w).tanh() @ w
+
+    def policy(context, op, *_, **__):
+        return op.overloadpacket is torch.ops.aten.mm
+
+    ours, reports = compiled(function, fullgraph=True)
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy, unchecked)
+    xs, w = torch.randn(3, 4, 8), torch.randn(8, 8, requires_grad=True)
+    loss = sum(checkpoint(ours, x, w, use_reentrant=False, context_fn=contexts) for x in xs).sum()
+    expected = sum(function(x, w) for x in xs).sum()
+    gradients = [torch.autograd.grad(each, w) for each in (loss, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert "out=Kept" in reports[0].source
+
+
+@evaluated
+def test_a_dispatch_mode_may_hold_what_it_sees():
+    seen = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            result = op(*arguments, **(keywords or {}))
+            if op.overloadpacket is torch.ops.aten.mm:
+                seen.append((result, *arguments))
+            return result
+
+    ours, reports = compiled(layers, fullgraph=True)
+    loss = ours(*(each.requires_grad_() for each in operands())).sum()
+    with Recording():
+        loss.backward()
+    assert seen and "out=Kept" in reports[1].source
+    for product, x, w in seen:
+        torch.testing.assert_close(product, x @ w)
 
 
 def test_threads():

@@ -57,20 +57,29 @@ def write_wrapper(
     guarded_inputs: bool,
 ) -> Wrapper:
     """`guarded_inputs` says that each call's inputs have the strides of the fake ones."""
-    writer = _Writer(module, support, steps, guarded_inputs)
-    for step in steps:
-        if isinstance(step, Region):
-            writer.launch(step, executables[step])
-        elif step.op == "call_function":
-            writer.call(step)
-    source = writer.finish()
-    exec(compile(source, "<fuser graph>", "exec"), writer.namespace)
-    return Wrapper(writer.namespace.pop("run"), source)
+
+    def write(keeps: bool) -> Wrapper:
+        writer = _Writer(module, support, steps, guarded_inputs, keeps)
+        for step in steps:
+            if isinstance(step, Region):
+                writer.launch(step, executables[step])
+            elif step.op == "call_function":
+                writer.call(step)
+        source = writer.finish(lambda: write(keeps=False))
+        exec(compile(source, "<fuser graph>", "exec"), writer.namespace)
+        return Wrapper(writer.namespace.pop("run"), source)
+
+    return write(keeps=True)
 
 
 class _Writer:
     def __init__(
-        self, module: GraphModule, support: Support, steps: Sequence[Step], guarded_inputs: bool
+        self,
+        module: GraphModule,
+        support: Support,
+        steps: Sequence[Step],
+        guarded_inputs: bool,
+        keeps: bool,
     ) -> None:
         self.namespace: dict[str, Any] = {}
         self._support, self._graph = support, module.graph
@@ -84,7 +93,7 @@ class _Writer:
         self._weights: dict[Node, Node] = {}
         # Variables with no `del`.
         self._lasting: set[str] = set()
-        self._workspace, self._homes = plan_workspace(steps, support)
+        self._workspace, self._homes = plan_workspace(steps if keeps else [], support)
         # Nodes whose strides are certain to be those of their fake tensors.
         self._exact: set[Node] = set()
         # A view that leaves the graph has to be a real one, which shares its base's version.
@@ -93,7 +102,7 @@ class _Writer:
         inputs = [node for node in self._graph.nodes if node.op == "placeholder"]
         self._first = [f"[{', '.join(map(self._define, inputs))}] = inputs", "inputs.clear()"]
         self._used.clear()
-        self._parameters = _parameters(inputs) if guarded_inputs else set()
+        self._parameters = _parameters(inputs) if guarded_inputs and keeps else set()
         for node in inputs:
             if isinstance(fake(node), torch.SymInt):
                 self._symbols[expression(fake(node))] = self._names[node]
@@ -122,9 +131,15 @@ class _Writer:
         self._make_views(node)
         self._call(node)
 
-    def finish(self) -> str:
+    def finish(self, write_plain: Callable[[], Wrapper]) -> str:
+        """`write_plain` gives a wrapper that keeps nothing between calls."""
         output = self._graph.output_node()
         self._make_views(output)
+        if self._weights or self._homes:
+            # A dispatch mode may hold on to any tensor it sees, or answer an op without running it.
+            modes = self._global(torch._C._len_torch_dispatch_stack, "count_modes")
+            plain = self._global(write_plain().function, "run_plainly")
+            self._first.insert(0, f"if {modes}(): return {plain}(inputs)")
         if self._weights:
             self._first.append(self._fetch_weights())
         if count := len(self._workspace.places):
