@@ -83,4 +83,6 @@ def find_toolchain() -> Toolchain:
     # Linking is quicker without libc, which the process has already. The user's own flags, such
     # as -fsanitize, may need the libraries that the compiler adds by default.
     extra = settings.cflags() or ["-nostdlib"]
-    return Toolchain(cpu, (*words, *flags(cpu), *extra), identity)
+    # Routines are also built later, when the working folder or PATH may have changed.
+    program = os.path.abspath(programs[0])
+    return Toolchain(cpu, (program, *words[1:], *flags(cpu), *extra), identity)
