@@ -36,11 +36,12 @@ def add(job: Job) -> None:
     with locks.exclusive(__name__):
         _jobs[job] = None
         _start_time = time.monotonic() + _PAUSE_SECONDS
-        if _thread is None:
+        if _thread is None or not _thread.is_alive():
             # The interpreter waits for it, as does a worker of `multiprocessing`.
-            thread = threading.Thread(target=_work, name="fuser-backlog", daemon=False)
-            thread.start()
-            _thread = thread
+            _thread = threading.Thread(target=_work, name="fuser-backlog", daemon=False)
+            # If threads are refused, a call that needs a routine still builds it.
+            with contextlib.suppress(RuntimeError):
+                _thread.start()
 
 
 def finish() -> None:
@@ -48,9 +49,17 @@ def finish() -> None:
     run_in_parallel(lambda job: _run(job, True), list(_jobs))
 
 
+def abandon() -> bool:
+    """Start no more of the jobs. Says whether one may be under way."""
+    with locks.exclusive(__name__):
+        _jobs.clear()
+        return _thread is not None and _thread.is_alive()
+
+
 def _run(job: Job, is_awaited: bool) -> None:
     try:
-        job(is_awaited)
+        if job in _jobs:
+            job(is_awaited)
     finally:
         with locks.exclusive(__name__):
             _jobs.pop(job, None)

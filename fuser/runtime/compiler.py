@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import shlex
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
 from fuser.plan import Source
-from fuser.runtime import locks
+from fuser.runtime import backlog, locks
 from fuser.runtime.toolchain import Toolchain
 
 _Command = Sequence[str | Path]
@@ -83,11 +84,13 @@ class Build:
         self, units: Sequence[str], compiler: Sequence[str], libraries: Sequence[str] = ()
     ) -> None:
         self._folder: Path | None = None
+        self._is_stopped = False
         self._processes: list[subprocess.Popen[bytes]] = []
         with self._closed_on_error():
             # Not TemporaryDirectory: a forked child would remove it on exit.
             with locks.no_fork:
                 folder = self._folder = Path(tempfile.mkdtemp(prefix="fuser-"))
+                _unfinished.add(self)
             self._output, self._log = folder / "kernel.so", folder / "log"
             inputs = [folder / f"kernel{number or ''}.c" for number in range(len(units))]
             for path, text in zip(inputs, units, strict=True):
@@ -109,16 +112,21 @@ class Build:
                 self._start([self._link])
             if self._succeeds() and self._output.exists():
                 return self._output.read_bytes()
+            if self._is_stopped:
+                raise ToolchainError("The C compiler was stopped.")
             return self._log.read_text(errors="replace")[:4000]
 
     def close(self) -> None:
+        """Another thread may be waiting in `finish`."""
+        self._is_stopped = True
         for process in self._processes:
             if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-        folder, self._folder = self._folder, None
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+        if self._folder and self in _unfinished:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            _unfinished.discard(self)
 
     def _succeeds(self) -> bool:
         return all(process.wait() == 0 for process in self._processes)
@@ -148,3 +156,15 @@ class Build:
             if isinstance(error, OSError):
                 raise ToolchainError(f"Cannot run the C compiler: {error}") from error
             raise
+
+
+_unfinished: set[Build] = set()
+os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+@atexit.register
+def _stop_backlog() -> None:
+    """The interpreter has waited for it by now, unless Ctrl-C cut that short."""
+    if backlog.abandon():
+        for build in list(_unfinished):
+            build.close()

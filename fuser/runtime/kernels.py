@@ -162,7 +162,8 @@ def load(
         lambda entry: _build(entry, kernels[entry], wanted[entry], len(missing), started), missing
     )
     for entry in absent:
-        if kernels[entry].lacks(entry.source.function_names):
+        is_partial = kernels[entry].lacks(entry.source.function_names)
+        if is_partial and (backlog.has_room() or entry in missing):
             backlog.add(entry)
     return [kernels[entry] for entry in entries]
 

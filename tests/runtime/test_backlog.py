@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,8 +19,8 @@ from fuser.tools.workloads import CORE
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
-# Each picks one of the two routines of a softmax.
-LONG, SHORT = (9, 100), (9, 3)
+# They pick different routines of a softmax.
+LONG, SHORT = (9, 1000), (9, 3)
 
 SCRIPT = f"""
 import multiprocessing, os, sys, numpy as np, fuser
@@ -199,3 +200,61 @@ time.sleep(100)
     process.communicate(timeout=60)
     assert run_python(SCRIPT + "run(LONG); report(); print(len(backlog._jobs))") == "0 False\n1"
     assert run_python(SCRIPT + "run(SHORT); report()") == "0 False"
+
+
+def test_calls_work_where_no_thread_can_start(softmax, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(backlog, "_thread", None)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    run(softmax, LONG)
+    run(softmax, SHORT)
+
+
+def test_a_job_that_raises_does_not_stop_later_ones(run_python):
+    script = """
+backlog._PAUSE_SECONDS = 0
+backlog.add(lambda _: 1 / 0)
+backlog._thread.join()
+backlog.add(lambda _: print("done"))
+"""
+    assert run_python(SCRIPT + script) == "done"
+
+
+def test_an_exit_handler_starts_no_job_that_nobody_would_wait_for(run_python):
+    run_python(SCRIPT + "run(LONG); os._exit(0)")
+    script = """
+import atexit
+atexit.register(lambda: print(run(LONG), backlog._thread))
+"""
+    assert run_python(SCRIPT + script) == "None None"
+
+
+def test_ctrl_c_during_the_wait_at_exit_stops_the_compiler(start_python, tmp_path):
+    stall = 'if [ -e "$0.stall" ]; then echo $$ > "$0.new"; mv "$0.new" "$0.pid"; exec sleep 60; fi'
+    (tmp_path / "cc.sh").write_text(stall + '\nexec "$@"\n')
+    script = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+run(LONG)
+open(os.environ["TMPDIR"] + "/cc.sh.stall", "w").close()
+"""
+    command = shlex.join(["sh", str(tmp_path / "cc.sh"), "cc"])
+    process = start_python(SCRIPT + script, CC=command, TMPDIR=str(tmp_path))
+    while process.poll() is None and not (tmp_path / "cc.sh.pid").exists():
+        time.sleep(0.01)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=50)
+    assert not list(tmp_path.glob("fuser-*"))
+    assert not os.path.exists(f"/proc/{int((tmp_path / 'cc.sh.pid').read_text())}")
+
+
+def test_later_routines_find_a_compiler_with_a_relative_path(softmax, built, tmp_path, monkeypatch):
+    (tmp_path / "compiler").symlink_to(shutil.which("cc"))
+    monkeypatch.chdir(tmp_path)
+    fuser.configure(cc="./compiler")
+    run(softmax, LONG)
+    monkeypatch.chdir(tmp_path.parent)
+    run(softmax, SHORT)
+    assert built == [["rows"], ["short_rows"]]
