@@ -13,7 +13,7 @@ from fuser.scheduling.cpu import tuning
 
 # On both sides of each width at which bands start or stop, with every remainder of rows.
 SHAPES = [(3, 40), (4, 15), (5, 16), (6, 17), (7, 25), (8, 96), (9, 97), (131, 192), (132, 193)]
-SHAPES += [(1028, 40), (1031, 56)]
+SHAPES += [(1028, 40), (1031, 56), (31, 12), (32, 12), (700, 20), (700, 21)]
 
 
 def picked(fd, *inputs):
@@ -36,13 +36,18 @@ def with_column_sums(x):
     return centred, (centred * x).sum(0)
 
 
+def biased_tanh(x):
+    return np.tanh(x + x[:1])
+
+
 def looked_up(x):
     return (x[x[:, 0].argsort()] * x).max(1)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "function", [numpy_softmax, causal_softmax, rotated_sum, with_column_sums, looked_up]
+    "function",
+    [numpy_softmax, causal_softmax, rotated_sum, with_column_sums, biased_tanh, looked_up],
 )
 def test_rows_abreast_are_right_at_every_remainder(function, dtype):
     jitted = fuser.jit(function)
@@ -73,7 +78,7 @@ def test_a_row_has_the_same_bits_wherever_it_is_in_a_band():
     assert [each.name for each in picked(fd, x)] == ["row_bands"]
     (y,) = fd.execute([x])
     np.testing.assert_array_equal(y, np.tile(y[0], (11, 1)))
-    np.testing.assert_array_equal(fd.execute([x[:4]])[0], y[:4])
+    np.testing.assert_array_equal(fd.execute([x[:2]])[0], y[:2])
 
 
 @pytest.mark.parametrize(

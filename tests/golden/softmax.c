@@ -270,7 +270,7 @@ static void store_transposed_f32(
     }
 }
 
-// Runs if not (25 <= T0.size[1] and T0.size[1] <= 192 and 4 <= T0.size[0]) and 32 < T0.size[1].
+// Runs if 24 < T0.size[1] and 192 < T0.size[1].
 static int32_t rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
@@ -351,98 +351,7 @@ int32_t rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *
         arguments[3].integer, begin, end, scratch);
 }
 
-// Runs if not (25 <= T0.size[1] and T0.size[1] <= 192 and 4 <= T0.size[0]) and T0.size[1] <= 32.
-static int32_t short_rows_tasks(
-    const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t pitch,
-    int64_t begin, int64_t end, char *restrict scratch) {
-    float *const T4_row = (float *)scratch;
-    const int64_t v0 = ceil_div((i1 * 8 + 8) * 4, 16) * 64;
-    float *const T0_tile = (float *)(scratch + v0);
-    float *const T7_tile = (float *)(scratch + (v0 + ceil_div(max_i64(i1, 4) * pitch, 16) * 64));
-    const int64_t v1 = ceil_div(ceil_div(1024, max_i64(i1, 1)), 32) * 32;
-    const int64_t tile_size = max_i64(v1, 32);
-    for (int64_t tile = begin; tile < end; tile++) {
-        const int64_t i_start = tile * tile_size;
-        const int64_t corner = i_start * i1;
-        const int64_t i_stop = min_i64(tile_size + i_start, i0);
-        const int64_t width = i_stop - i_start;
-        load_transposed_f32(T0_tile, pitch, &T0[corner], i1, i1, width);
-        int64_t i = i_start;
-        for (; i <= i_stop - 32; i += 32) {
-            f32x8 t1_acc[4];
-            int64_t offset[4];
-            int64_t offset_1[4];
-            #pragma GCC unroll 4
-            for (int64_t u = 0; u < 4; u++) {
-                t1_acc[u] = splat_f32x8(-INFINITY);
-                offset[u] = u * 8;
-                offset_1[u] = i + offset[u];
-            }
-            for (int64_t j = 0; j < i1; j++) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    const f32x8 t0 = load_f32x8(&T0_tile[j * pitch - i_start + offset_1[u]]);
-                    t1_acc[u] = running_max_f32x8(t1_acc[u], t0);  // test_goldens.py:24
-                }
-            }
-            f32x8 t1[4];
-            f32x8 t5_acc[4];
-            #pragma GCC unroll 4
-            for (int64_t u = 0; u < 4; u++) {
-                t1[u] = t1_acc[u];
-                t5_acc[u] = splat_f32x8(0.0f);
-            }
-            for (int64_t j = 0; j < i1; j++) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    const f32x8 t3 = load_f32x8(&T0_tile[j * pitch - i_start + offset_1[u]]) - t1[u];
-                    const f32x8 t4 = exp_nonpositive_f32x8(t3);
-                    t5_acc[u] += t4;  // test_goldens.py:25
-                    store_f32x8(&T4_row[j * 32 + offset[u]], t4);  // test_goldens.py:24
-                }
-            }
-            f32x8 t5[4];
-            #pragma GCC unroll 4
-            for (int64_t u = 0; u < 4; u++) {
-                t5[u] = t5_acc[u];  // test_goldens.py:25
-            }
-            for (int64_t j = 0; j < i1; j++) {
-                #pragma GCC unroll 4
-                for (int64_t u = 0; u < 4; u++) {
-                    const f32x8 t7 = load_f32x8(&T4_row[j * 32 + offset[u]]) / t5[u];
-                    store_f32x8(&T7_tile[j * pitch - i_start + offset_1[u]], t7);
-                }
-            }
-        }
-        for (; i < i_stop; i += 8) {
-            f32x8 t1_acc = splat_f32x8(-INFINITY);
-            for (int64_t j = 0; j < i1; j++) {
-                t1_acc = running_max_f32x8(t1_acc, load_f32x8(&T0_tile[j * pitch - i_start + i]));
-            }
-            const f32x8 t1 = t1_acc;
-            f32x8 t5_acc = splat_f32x8(0.0f);
-            for (int64_t j = 0; j < i1; j++) {
-                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_tile[j * pitch - i_start + i]) - t1);
-                t5_acc += t4;
-                store_f32x8(&T4_row[j * 32], t4);
-            }
-            const f32x8 t5 = t5_acc;
-            for (int64_t j = 0; j < i1; j++) {
-                store_f32x8(&T7_tile[j * pitch - i_start + i], load_f32x8(&T4_row[j * 32]) / t5);
-            }
-        }
-        store_transposed_f32(T7_tile, pitch, &T7[corner], i1, i1, width);
-    }
-    return 0;
-}
-
-int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
-    return short_rows_tasks(
-        arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
-        arguments[3].integer, arguments[4].integer, begin, end, scratch);
-}
-
-// Runs if 25 <= T0.size[1] and T0.size[1] <= 192 and 4 <= T0.size[0].
+// Runs if 24 < T0.size[1] and T0.size[1] <= 192.
 static int32_t row_bands_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
@@ -534,4 +443,95 @@ int32_t row_bands(const fuser_argument *arguments, int64_t begin, int64_t end, v
     return row_bands_tasks(
         arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
         arguments[3].integer, begin, end, scratch);
+}
+
+// Runs if T0.size[1] <= 24.
+static int32_t short_rows_tasks(
+    const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t pitch,
+    int64_t begin, int64_t end, char *restrict scratch) {
+    float *const T4_row = (float *)scratch;
+    const int64_t v0 = ceil_div((i1 * 8 + 8) * 4, 16) * 64;
+    float *const T0_tile = (float *)(scratch + v0);
+    float *const T7_tile = (float *)(scratch + (v0 + ceil_div(max_i64(i1, 4) * pitch, 16) * 64));
+    const int64_t v1 = ceil_div(ceil_div(1024, max_i64(i1, 1)), 32) * 32;
+    const int64_t tile_size = max_i64(v1, 32);
+    for (int64_t tile = begin; tile < end; tile++) {
+        const int64_t i_start = tile * tile_size;
+        const int64_t corner = i_start * i1;
+        const int64_t i_stop = min_i64(tile_size + i_start, i0);
+        const int64_t width = i_stop - i_start;
+        load_transposed_f32(T0_tile, pitch, &T0[corner], i1, i1, width);
+        int64_t i = i_start;
+        for (; i <= i_stop - 32; i += 32) {
+            f32x8 t1_acc[4];
+            int64_t offset[4];
+            int64_t offset_1[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t1_acc[u] = splat_f32x8(-INFINITY);
+                offset[u] = u * 8;
+                offset_1[u] = i + offset[u];
+            }
+            for (int64_t j = 0; j < i1; j++) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const f32x8 t0 = load_f32x8(&T0_tile[j * pitch - i_start + offset_1[u]]);
+                    t1_acc[u] = running_max_f32x8(t1_acc[u], t0);  // test_goldens.py:24
+                }
+            }
+            f32x8 t1[4];
+            f32x8 t5_acc[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t1[u] = t1_acc[u];
+                t5_acc[u] = splat_f32x8(0.0f);
+            }
+            for (int64_t j = 0; j < i1; j++) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const f32x8 t3 = load_f32x8(&T0_tile[j * pitch - i_start + offset_1[u]]) - t1[u];
+                    const f32x8 t4 = exp_nonpositive_f32x8(t3);
+                    t5_acc[u] += t4;  // test_goldens.py:25
+                    store_f32x8(&T4_row[j * 32 + offset[u]], t4);  // test_goldens.py:24
+                }
+            }
+            f32x8 t5[4];
+            #pragma GCC unroll 4
+            for (int64_t u = 0; u < 4; u++) {
+                t5[u] = t5_acc[u];  // test_goldens.py:25
+            }
+            for (int64_t j = 0; j < i1; j++) {
+                #pragma GCC unroll 4
+                for (int64_t u = 0; u < 4; u++) {
+                    const f32x8 t7 = load_f32x8(&T4_row[j * 32 + offset[u]]) / t5[u];
+                    store_f32x8(&T7_tile[j * pitch - i_start + offset_1[u]], t7);
+                }
+            }
+        }
+        for (; i < i_stop; i += 8) {
+            f32x8 t1_acc = splat_f32x8(-INFINITY);
+            for (int64_t j = 0; j < i1; j++) {
+                t1_acc = running_max_f32x8(t1_acc, load_f32x8(&T0_tile[j * pitch - i_start + i]));
+            }
+            const f32x8 t1 = t1_acc;
+            f32x8 t5_acc = splat_f32x8(0.0f);
+            for (int64_t j = 0; j < i1; j++) {
+                const f32x8 t4 = exp_nonpositive_f32x8(load_f32x8(&T0_tile[j * pitch - i_start + i]) - t1);
+                t5_acc += t4;
+                store_f32x8(&T4_row[j * 32], t4);
+            }
+            const f32x8 t5 = t5_acc;
+            for (int64_t j = 0; j < i1; j++) {
+                store_f32x8(&T7_tile[j * pitch - i_start + i], load_f32x8(&T4_row[j * 32]) / t5);
+            }
+        }
+        store_transposed_f32(T7_tile, pitch, &T7[corner], i1, i1, width);
+    }
+    return 0;
+}
+
+int32_t short_rows(const fuser_argument *arguments, int64_t begin, int64_t end, void *scratch) {
+    return short_rows_tasks(
+        arguments[0].pointer, arguments[1].pointer, arguments[2].integer,
+        arguments[3].integer, arguments[4].integer, begin, end, scratch);
 }

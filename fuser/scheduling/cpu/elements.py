@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser.ir.nodes import Cat, Scatter
 from fuser.ir.scalars import FALSE, TRUE, integer
-from fuser.ir.sizes import product, times
+from fuser.ir.sizes import all_of, any_of, compute, product, times
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import at_most, first_that_holds, make_tasks, transposed_axis
 from fuser.scheduling.cpu import tuning
@@ -20,6 +20,10 @@ def pointwise(mapper: Mapper) -> list[Schedule]:
     schedule, accesses = mapper.plan("elements")
     leaves = schedule.outer.leaves
     narrow = mapper.is_narrow(leaves[-1]) if len(leaves) > 1 else FALSE
+    if len(leaves) > 1 and accesses.nests[0].cost >= tuning.HEAVY_COST:
+        longest = min(tuning.HEAVY_NARROW_ROW, 3 * mapper.lanes - 1)
+        is_tall = compute("le", tuning.COPIES * mapper.lanes, leaves[-2].extent)
+        narrow = any_of(narrow, all_of(compute("le", leaves[-1].extent, longest), is_tall))
     return first_that_holds(
         (narrow, lambda: _across(mapper)), (TRUE, lambda: _along(mapper, schedule, accesses))
     )
@@ -46,7 +50,7 @@ def _along(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Schedule:
 def _across(mapper: Mapper) -> Schedule:
     schedule, accesses = mapper.plan("short_rows")
     outer, last = schedule.outer, schedule.outer.leaves.pop()
-    mapper.vectorize_long_axis(schedule, integer(2 * tuning.TILE_COLUMNS))
+    mapper.vectorize_long_axis(schedule, integer(4 * tuning.TILE_COLUMNS))
     has_pieces = any(isinstance(tensor.op, Cat) for tensor in accesses.nests[0].ops)
     if has_pieces and at_most(last.extent, MAX_INLINED_PIECES):
         outer.leaves.append(last)
@@ -56,7 +60,7 @@ def _across(mapper: Mapper) -> Schedule:
     # Bytes are transposed in blocks of 16, too many for so thin a tile.
     if any(tensor.dtype.itemsize > 1 for tensor in mapper.segment.outputs):
         outer.parallelize(last, Parallel.TILE)
-    outer.masked = True
+    outer.copies, outer.masked = tuning.copies(accesses.nests[0]), True
     return schedule
 
 

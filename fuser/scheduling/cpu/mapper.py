@@ -37,14 +37,6 @@ class Mapper:
             first_stage(schedule, first_role)
         return schedule, self._prepare(schedule)
 
-    @property
-    def works_in_place(self) -> bool:
-        read, written = (
-            {self.storage.locations[tensor].allocation for tensor in tensors}
-            for tensors in (self.segment.inputs, self.segment.outputs)
-        )
-        return not read.isdisjoint(written)
-
     def is_narrow(self, axis: IterDomain) -> Scalar:
         return compute("le", axis.extent, min(tuning.NARROW_ROW, self.lanes - 1))
 

@@ -42,9 +42,10 @@ def rows(mapper: Mapper) -> list[Schedule]:
     if shared is TRUE:
         return in_chunks(mapper)
     limit = tuning.SHORT_SUM if one_pass and not _searches(first) else tuning.SHORT_ROW
+    limit, suits_bands = _band_limits(mapper, schedule, accesses, limit)
     schedules = first_that_holds(
-        (_suits_bands(mapper, schedule, accesses), lambda: _in_bands(mapper)),
         (compute("le", width, limit), lambda: _across(mapper)),
+        (suits_bands, lambda: _in_bands(mapper)),
         (TRUE, lambda: _along(mapper, schedule, accesses)),
     )
     if shared is FALSE:
@@ -76,23 +77,30 @@ def _can_run_abreast(nest: Nest, accessed: NestAccesses) -> bool:
     return is_plain and len(nest.domain.leaves) < 2 and tuning.copies(accessed) > 1
 
 
-def _suits_bands(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> Scalar:
-    """Rows of a few vectors spend their time on loops and on joining lanes, unless abreast."""
-    nests = zip(schedule.nests, accesses.nests, strict=True)
-    if _transposed_rows(schedule, accesses) or not all(_can_run_abreast(*n) for n in nests):
-        return FALSE
-    width, rows = row_width(schedule), schedule.outer.leaves[-1].extent
+def _band_limits(
+    mapper: Mapper, schedule: Schedule, accesses: Accesses, short: int
+) -> tuple[int, Scalar]:
+    """The longest row to transpose, which is `short` if none runs abreast, and when one does.
+
+    A row of a few vectors spends its time on loops and on joining lanes, unless others share them.
+    """
     passes, has_columns = len(list(reducing_nests(schedule))), bool(mapper.group.finishers)
-    fewest, most = tuning.band_widths(passes, has_columns, mapper.lanes)
-    conditions = [
-        compute("le", fewest, width),
-        compute("le", width, most),
-        compute("le", tuning.ROWS_AT_ONCE, rows),
-    ]
-    # A band past the end repeats the last row, which some kernels cannot do twice.
-    if has_columns or mapper.works_in_place:
-        conditions.append(is_multiple(rows, tuning.ROWS_AT_ONCE))
-    return all_of(*conditions)
+    transposed, longest = tuning.band_widths(passes, has_columns, mapper.lanes)
+    nests = zip(schedule.nests, accesses.nests, strict=True)
+    if (
+        longest <= transposed
+        or _transposed_rows(schedule, accesses)
+        or not all(_can_run_abreast(*nest) for nest in nests)
+    ):
+        return short, FALSE
+    *others, rows = (axis.extent for axis in schedule.outer.leaves)
+    # A band past the end repeats the last row. That would count twice in a column's sum, and
+    # would be most of the work for many short runs of rows.
+    if has_columns:
+        fills = is_multiple(rows, tuning.ROWS_AT_ONCE)
+    else:
+        fills = compute("le", tuning.ROWS_AT_ONCE, rows) if others else TRUE
+    return transposed, all_of(compute("le", row_width(schedule), longest), fills)
 
 
 def _in_bands(mapper: Mapper) -> Schedule:
@@ -152,10 +160,9 @@ def with_columns(mapper: Mapper) -> list[Schedule]:
 
     # Lanes cannot run across rows that take a division to find.
     one_axis = len(schedule.outer.leaves) == 1
-    is_short = compute("le", width, tuning.SHORT_SUM) if one_axis else FALSE
-    firsts = first_that_holds(
-        (_suits_bands(mapper, schedule, accesses), in_bands), (is_short, across), (TRUE, along)
-    )
+    limit, suits_bands = _band_limits(mapper, schedule, accesses, tuning.SHORT_SUM)
+    is_short = compute("le", width, limit) if one_axis else FALSE
+    firsts = first_that_holds((is_short, across), (suits_bands, in_bands), (TRUE, along))
     return mapper.with_second_stages(firsts, mapper.group.finishers)
 
 

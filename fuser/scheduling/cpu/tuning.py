@@ -38,14 +38,17 @@ SMALL_MATRIX = 4096
 COLUMN_TILE = 2048
 # Rows that run abreast, or are added to a vector of those before it goes back to memory.
 ROWS_AT_ONCE = 4
-# A transposed tile fits in the second cache, and its lines are long enough to stream.
-TILE_ROWS = 64
-TILE_COLUMNS = 256
+# A transposed tile fits in the second cache, and both its sides are several cache lines long.
+TILE_ROWS = 128
+TILE_COLUMNS = 128
 # Rows up to these lengths lie side by side, one in each lane: if they are not reduced, if one
 # pass adds them up, and otherwise.
 NARROW_ROW = 7
 SHORT_SUM = 24
 SHORT_ROW = 32
+# From this cost, a pointwise row is transposed up to this length, to fill every lane.
+HEAVY_COST = 14
+HEAVY_NARROW_ROW = 20
 # Rows run abreast up to this many vectors for each pass that reduces them.
 BAND_VECTORS = 12
 # Results larger than this would only push the inputs out of the caches.
@@ -86,14 +89,14 @@ def copies(accessed: NestAccesses) -> int:
 
 
 def band_widths(reducing_passes: int, has_columns: bool, lanes: int) -> tuple[int, int]:
-    """The shortest and the longest rows that run abreast.
+    """The longest rows to transpose, and the longest to run abreast.
 
-    Shorter ones are better transposed, the more so the more passes share the transposes.
+    Transposes pay for longer where more passes, or sums of columns, share them.
     """
-    fewest = SHORT_SUM + 1
+    transposed = SHORT_SUM
     if reducing_passes == 1 and not has_columns:
-        fewest = min(fewest, 2 * lanes)
-    return fewest, min(reducing_passes * BAND_VECTORS, BLOCK_STEPS) * lanes
+        transposed = min(transposed, 2 * lanes - 1)
+    return transposed, min(reducing_passes * BAND_VECTORS, BLOCK_STEPS) * lanes
 
 
 def rows_in(elements: int, width: Scalar) -> Scalar:
@@ -110,7 +113,7 @@ def chunk_rows(rows: Scalar, width: Scalar, most: Scalar) -> Scalar:
 
 def band_rows(width: Scalar) -> Scalar:
     """How many whole rows are transposed at once."""
-    return compute("minimum", rows_in(4 * TILE_ROWS * TILE_COLUMNS, width), TILE_ROWS // 2)
+    return compute("minimum", rows_in(4 * TILE_ROWS * TILE_COLUMNS, width), TILE_ROWS // 4)
 
 
 def short_rows_in_tile(width: Scalar) -> Scalar:
