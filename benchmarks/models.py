@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fuser.runtime import backlog
+
 TOKENS = 128
 # A case's shape is the number of tokens in a call. The one of a decode step is the last of them.
 PROMPT, DECODE = (TOKENS,), (1,)
@@ -46,6 +48,9 @@ class ModelWorker:
         self._load(name)
         bind = self._prompt if tuple(shape) == PROMPT else self._decode
         self._call = bind(self._compiled())
+        # A graph keeps its buffers from the second call on, so that is the one to check.
+        self._call()
+        backlog.finish()
         torch.testing.assert_close(self._call(), bind(self._eager)(), rtol=1e-3, atol=1e-3)
         counts = ("fused", "ops", "fusions", "distinct_fusions")
         return {count: getattr(report, count) for report in self._reports for count in counts}
