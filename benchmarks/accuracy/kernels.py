@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fuser.codegen.c import render
+from fuser.codegen.c import render_with_map
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Address, Load, Memory, Symbol
 from fuser.kernel.primitives import const, splat
@@ -65,7 +65,7 @@ class ElementwiseLoop:
         )
         loop = Loop(index, begin, end, const(lanes, DataType.Index), stores)
         routine = Routine("elementwise", tuple(memories), begin, end, (), (loop,))
-        self.source = render(Kernel((), (routine,)), cpu)
+        self.source = render_with_map(Kernel((), (routine,)), cpu).text
         self.function = build_library(self.source, cpu).elementwise
 
     def __call__(self, *arrays: Array) -> list[Array]:

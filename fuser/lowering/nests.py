@@ -31,6 +31,7 @@ from fuser.lowering.values import (
 from fuser.ops.lower import lower_op
 from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
+from fuser.scheduling.choices import round_up
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import points
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
@@ -67,7 +68,7 @@ class NestLowering:
     def _padded_length(self) -> Scalar:
         """Of a row in scratch, whose last vector is then stored with no mask."""
         length = times(points(self._nest.domain), integer(self._row_lanes))
-        return apply("add", length, self._schedule.lanes)
+        return apply("add", length, self._schedule.lanes - 1)
 
     def _reserve(self, frame: Frame) -> None:
         for sink in self._sinks(Role.KEEP):
@@ -202,7 +203,8 @@ class NestLowering:
         dtype, length, abreast = sink.tensor.dtype, self._padded_length, None
         for loop in self._schedule.outer.loops():
             if loop.parallel is Parallel.ABREAST:
-                abreast, length = (loop.axis, length), times(length, loop.axis.extent)
+                room = round_up(length, self._schedule.lanes)
+                abreast, length = (loop.axis, room), times(room, loop.axis.extent)
         vectors = self._schedule.outer.copies if self._row_lanes > 1 else 0
         length = times(length, integer(vectors or 1))
         names = ["real", "imag"] if dtype.is_complex else ["row"]

@@ -13,7 +13,8 @@ CASES = {
     "result": ("long_store", "x + 1.0", Array("float32", (1, 13))),
     "large result": ("long_store", "x + 1.0", Array("float32", (1, 600_001))),
     "temporary": ("long_store", "fd.ops.sum(fd.ops.segment_set(x + x))", Array("float32", (1, 13))),
-    "scratch": ("short_scratch", SOFTMAX, Array("float32", (2, 128))),
+    # The last vector of this row ends where its padding does.
+    "scratch": ("short_scratch", SOFTMAX, Array("float32", (2, 249))),
 }
 
 for name, (bug, source, array) in CASES.items():

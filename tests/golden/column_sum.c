@@ -271,7 +271,7 @@ static int32_t short_rows_tasks(
     const float *restrict T0, float *restrict T1_partial, int64_t i0, int64_t i1,
     int64_t chunk_size, int64_t begin, int64_t end, char *restrict scratch) {
     float *const T1_acc = (float *)scratch;
-    float *const T0_tile = (float *)(scratch + ceil_div(i1 * 8 + 8, 16) * 64);
+    float *const T0_tile = (float *)(scratch + ceil_div(i1 * 8 + 7, 16) * 64);
     const mask8 mask = (i32x8){0, 1, 2, 3, 4, 5, 6, 7} == 0;
     for (int64_t chunk = begin; chunk < end; chunk++) {
         for (int64_t i = 0; i < i1; i++) {

@@ -158,12 +158,12 @@ INLINE void store_first_f32x8(float *p, f32x8 x, int64_t count) {
     }
 }
 
-INLINE int64_t ceil_div(int64_t a, int64_t b) {
-    return b == 0 ? 0 : a / b + (a % b > 0);
-}
-
 INLINE int64_t max_i64(int64_t a, int64_t b) {
     return b < a ? a : b;
+}
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) {
+    return b == 0 ? 0 : a / b + (a % b > 0);
 }
 
 // tile[i * pitch + j] = p[i + j * stride], for i < 4 and j < 8.
@@ -356,7 +356,7 @@ static int32_t row_bands_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t begin,
     int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
-    const int64_t v0 = i1 + 8;
+    const int64_t v0 = max_i64(ceil_div(i1 + 7, 8) * 8, 8);
     for (int64_t band = begin; band < end; band++) {
         const int64_t i_start = band * 4;
         const int64_t i_stop = min_i64(i_start + 4, i0);
@@ -450,7 +450,7 @@ static int32_t short_rows_tasks(
     const float *restrict T0, float *restrict T7, int64_t i0, int64_t i1, int64_t pitch,
     int64_t begin, int64_t end, char *restrict scratch) {
     float *const T4_row = (float *)scratch;
-    const int64_t v0 = ceil_div((i1 * 8 + 8) * 4, 16) * 64;
+    const int64_t v0 = ceil_div((i1 * 8 + 7) * 4, 16) * 64;
     float *const T0_tile = (float *)(scratch + v0);
     float *const T7_tile = (float *)(scratch + (v0 + ceil_div(max_i64(i1, 4) * pitch, 16) * 64));
     const int64_t v1 = ceil_div(ceil_div(1024, max_i64(i1, 1)), 32) * 32;
