@@ -261,7 +261,7 @@ SECTIONS = {
         [
             Case(name, (rows, 4096))
             for name in ("bias_gelu", "layer_norm", "column_sum")
-            for rows in (4096, 40960)
+            for rows in (8192, 81920)
         ],
         (FUSER, replace(FUSER, name="fuser on one thread", threads=1)),
     ),

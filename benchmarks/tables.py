@@ -150,17 +150,15 @@ def _programs(results: Results) -> str:
     lines = []
     for case, row in results.rows("programs").items():
         if "error" not in (ours := row["fuser"]):
-            at_once = ours["compilers"] / (ours["seconds"] - ours["python"])
             lines.append(
                 [
                     f"{case.shape[0]:,} {case.problem.title}",
                     *(f"{ours[count]:,}" for count in ("ops", "sources", "lines")),
-                    *(_duration(ours[time]) for time in ("seconds", "python")),
-                    f"{at_once:.1f}",
+                    *(_duration(ours[time]) for time in ("seconds", "python", "compilers")),
                 ]
             )
     counts = ["Ops", "Kernels built", "Lines of the longest"]
-    return _table(["Program", *counts, "First call", "Of that, Python", "Compilers at once"], lines)
+    return _table(["Program", *counts, "First call", "Python's CPU", "Compilers' CPU"], lines)
 
 
 def _memory(results: Results) -> str:

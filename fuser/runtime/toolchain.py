@@ -16,8 +16,9 @@ COMMON_FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
 # These passes take a fifth of gcc's time, and find nothing in code that is vectorized already.
+# "expensive-optimizations" must stay on, or gcc leaves out the vzeroupper that SSE callers need.
 _IDLE_GCC_PASSES = (
-    "tree-vectorize schedule-insns2 tree-vrp expensive-optimizations ipa-cp ipa-sra ipa-icf "
+    "tree-vectorize schedule-insns2 tree-vrp ipa-cp ipa-sra ipa-icf "
     "partial-inlining cse-follow-jumps rerun-cse-after-loop thread-jumps code-hoisting "
     "tree-tail-merge crossjumping store-merging ipa-modref ipa-pure-const ipa-reference "
     "ipa-profile ipa-vrp ipa-bit-cp dse tree-bit-ccp tree-loop-distribute-patterns ssa-backprop "
