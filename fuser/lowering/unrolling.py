@@ -45,7 +45,7 @@ def unrolled(
                 continue
             memory = s.address.memory
             dtype, lanes = memory.dtype.compute, s.value.lanes
-            array = Variable(dtype, lanes, f"{memory.name.lower()}_out", turns)
+            array = Variable(dtype, lanes, f"{memory.name}_out", turns)
             result = Element(dtype, lanes, array, turn)
             declarations.append(Declare(array))
             work.append(Assign((result,), (convert(s.value, dtype),), s.origin))

@@ -419,7 +419,7 @@ static int32_t columns_tasks(
         const int64_t i_stop = min_i64(i_start + 256, i1);
         int64_t i = i_start;
         for (; i <= i_stop - 32; i += 32) {
-            f32x8 t1_out[4];
+            f32x8 T1_out[4];
             f32x8 t1_total[4];
             f32x8 t1_acc[4];
             int64_t offset[4];
@@ -451,9 +451,9 @@ static int32_t columns_tasks(
             #pragma GCC unroll 4
             for (int64_t u = 0; u < 4; u++) {
                 const f32x8 t1 = t1_total[u] + t1_acc[u];
-                t1_out[u] = t1;
+                T1_out[u] = t1;
             }
-            store_4_f32x8(&T1[i], t1_out, stream);
+            store_4_f32x8(&T1[i], T1_out, stream);
         }
         for (; i < i_stop; i += 8) {
             f32x8 t1_total = splat_f32x8(0.0f);

@@ -99,14 +99,14 @@ static int32_t elements_tasks(
         const int64_t i_stop = min_i64(i_start + 4096, v0);
         int64_t i = i_start;
         for (; i <= i_stop - 32; i += 32) {
-            f32x8 t4_out[4];
+            f32x8 T4_out[4];
             #pragma GCC unroll 4
             for (int64_t u = 0; u < 4; u++) {
                 const int64_t offset = i + u * 8;
                 // test_goldens.py:20
-                t4_out[u] = load_f32x8(&T0[offset]) + load_f32x8(&T1[offset]);
+                T4_out[u] = load_f32x8(&T0[offset]) + load_f32x8(&T1[offset]);
             }
-            store_4_f32x8(&T4[i], t4_out, stream);
+            store_4_f32x8(&T4[i], T4_out, stream);
         }
         for (; i < i_stop; i += 8) {
             const int64_t count = min_i64(i_stop - i, 8);

@@ -329,12 +329,12 @@ static int32_t rows_tasks(
         }
         const float t5 = sum_of_lanes_f32x8(t5_total + t5_acc);
         for (j = 0; j <= i1 - 32; j += 32) {
-            f32x8 t7_out[4];
+            f32x8 T7_out[4];
             #pragma GCC unroll 4
             for (int64_t u = 0; u < 4; u++) {
-                t7_out[u] = load_f32x8(&T4_row[j + u * 8]) / t5;
+                T7_out[u] = load_f32x8(&T4_row[j + u * 8]) / t5;
             }
-            store_4_f32x8(&T7[row + j], t7_out, stream);
+            store_4_f32x8(&T7[row + j], T7_out, stream);
         }
         for (; j < i1; j += 8) {
             const int64_t count = min_i64(i1 - j, 8);
