@@ -261,7 +261,8 @@ SECTIONS = {
         [
             Case(name, (rows, 4096))
             for name in ("bias_gelu", "layer_norm", "column_sum")
-            for rows in (8192, 81920)
+            # Past the last cache, and within what the pool keeps.
+            for rows in (6144, 61440)
         ],
         (FUSER, replace(FUSER, name="fuser on one thread", threads=1)),
     ),

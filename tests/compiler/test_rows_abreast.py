@@ -128,10 +128,10 @@ def test_the_last_step_of_a_loop_shares_the_source_of_the_others():
     @fuser.jit
     def smooth(u):
         u = u.copy()
-        for _ in range(6):
+        for _ in range(20):
             u[1:-1, 1:-1] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
         return u
 
-    smooth(randn(9, 9))
+    smooth(randn(64, 64, dtype=np.float64))
     (executable,) = smooth._executables
     assert len(executable.variants[0].plan.sources) == 1
