@@ -243,14 +243,14 @@ class Printer:
 
     def _declare(self, statement: Declare) -> None:
         variable, length = statement.variable, statement.variable.length
-        if statement.value is None:
-            self.line(f"{self._local(variable)}{'' if length is None else f'[{length}]'};")
-            return
         if length is None:
+            assert statement.value is not None
             value = self.show(splat(statement.value, variable.lanes))
             self.line(f"{self._local(variable)} = {value};")
             return
         self.line(f"{self._local(variable)}[{length}];")
+        if statement.value is None:
+            return
         if length <= _MAX_CHAIN:
             chain = "".join(f"{self.names[variable]}[{k}] = " for k in range(length))
             self.line(f"{chain}{self.show(splat(statement.value, variable.lanes))};")

@@ -33,7 +33,7 @@ class Let:
 
 @dataclass(frozen=True)
 class Declare:
-    """Bring a variable into scope, with `value`, if any, in each lane and element."""
+    """Bring a variable into scope, with `value` in each lane and element. An array may lack one."""
 
     variable: Variable
     value: Expr | None = None
