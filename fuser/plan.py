@@ -20,7 +20,7 @@ class Instruction(NamedTuple):
     Leaves, whose operands are literals:
         int(value), float(value), size(argument, axis), stride(argument, axis),
         int_argument(argument), float_argument(argument), imag_argument(argument),
-        overlap(argument, argument)
+        overlap(argument, argument), misalignment(argument) (its address modulo 16)
     On integers, which wrap, and give 0 for a zero divisor:
         add sub mul minimum maximum; div mod (truncating); floor_divide remainder; ceildiv;
         eq ne lt le; and or xor (bitwise); shift_left shift_right; pow
@@ -88,7 +88,8 @@ class Launch:
     `scratch` bytes, aligned to 64 and private to the thread. `work` estimates the whole launch in
     picoseconds on one core. A non-zero return `k` raises `InputError(failures[k - 1])`.
 
-    On a GPU `tasks` counts blocks, `block` is their shape and `scratch` their shared memory.
+    On a GPU `tasks` counts blocks, `block` is their shape and `scratch` their shared memory. With a
+    `cluster`, that many neighbouring blocks run together, and `tasks` is a multiple of it.
     """
 
     source: int
@@ -100,6 +101,7 @@ class Launch:
     scratch: Register
     failures: tuple[str, ...] = ()
     block: tuple[Register, ...] = ()
+    cluster: Register | None = None
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,15 @@ class Gpu:
 
     architecture: int = 90
     multiprocessors: int = 132
-    shared_bytes: int = 48 * 1024
+    # The most shared memory that a block can ask for.
+    shared_bytes: int = 227 * 1024
     max_block: int = 1024
     max_grid: int = 2**31 - 1
+
+    @property
+    def max_cluster(self) -> int:
+        """The most blocks that can read each other's shared memory, on any such device."""
+        return 8 if self.architecture >= 90 else 1
 
 
 Target = Cpu | Gpu

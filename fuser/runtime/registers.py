@@ -123,6 +123,8 @@ def _leaf(op: str, operands: Sequence[Any], arguments: Sequence[Any]) -> Any:
     argument = arguments[operands[0]]
     if op == "overlap":
         return int(argument.overlaps(arguments[operands[1]]))
+    if op == "misalignment":
+        return (argument.address or 0) % 16
     if op in ("size", "stride"):
         return (argument.shape if op == "size" else argument.strides)[operands[1]]
     return NUMBER_LEAVES[op](argument)

@@ -18,7 +18,7 @@ from fuser.runtime.cuda.device import Failures
 from fuser.runtime.cuda.launcher import GpuLauncher
 from fuser.runtime.inputs import describe_each
 from fuser.targets import Gpu
-from tests.cuda.emulator import Module
+from tests.cuda.emulator import FailedAssertion, Module
 
 _modules = {}
 
@@ -56,8 +56,12 @@ class EmulatedDevice:
         regions, self.regions = [*self.regions, range(start, start + len(self._pinned))], []
         if max(map(len, regions)) > 2**28:
             pytest.skip("too large to emulate")
-        conflicts = module.launch(function, *shape, arguments, regions, self.target)
-        self.launches.append((function, shape, conflicts))
+        *shape, cluster = shape
+        try:
+            conflicts = module.launch(function, *shape, arguments, regions, self.target, cluster)
+        except FailedAssertion as failure:
+            raise InputError(str(failure)) from None
+        self.launches.append((function, tuple(shape), conflicts))
 
     def failures(self):
         return self._failures

@@ -26,6 +26,10 @@ class Fault(AssertionError):
     """A kernel did what is undefined on a GPU."""
 
 
+class FailedAssertion(Exception):
+    """A kernel stopped the device. The text is `file:line: message`."""
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("kernel", "arguments", "regions")),
@@ -76,11 +80,13 @@ class Module:
         self._library = ctypes.CDLL(path)
         statistics.count_compilation()
 
-    def launch(self, name, blocks, block, shared_bytes, arguments, regions, gpu=Gpu()):  # noqa: B008
+    def launch(self, name, blocks, block, shared_bytes, arguments, regions, gpu=Gpu(), cluster=1):  # noqa: B008
         """It may touch the addresses in `regions`. Gives the worst bank conflict."""
         x, y = block
         if not (0 < blocks <= gpu.max_grid and 0 < x * y <= min(self.bounds[name], gpu.max_block)):
             raise Fault(f"{name} cannot be launched as {blocks} blocks of {block}")
+        if cluster != 1:
+            raise Fault(f"{name} cannot be launched in clusters of {cluster}")
         if shared_bytes > gpu.shared_bytes:
             raise Fault(f"{name} cannot have {shared_bytes} bytes of shared memory")
         packed = b"".join(struct.pack("d" if isinstance(a, float) else "q", a) for a in arguments)

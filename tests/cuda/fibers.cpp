@@ -17,7 +17,7 @@
 using std::to_string;
 
 constexpr int MAX_THREADS = 1024, WARP = 32, NOBODY = -1, SEVERAL = -2;
-constexpr size_t STACK_BYTES = 1 << 18, SHARED_BYTES = 48 << 10;
+constexpr size_t STACK_BYTES = 1 << 18, SHARED_BYTES = 227 << 10;
 
 struct dim3 { unsigned x, y, z; };
 struct Place { dim3 thread, block, threads, blocks; };

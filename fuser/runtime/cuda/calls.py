@@ -151,7 +151,8 @@ class Call:
             step.operands += [device.failures().address, device.failures().base(planned.failures)]
         step.kernel = device.kernel(plan.sources[planned.source], planned.function)
         blocks, shared_bytes = self._each((planned.tasks, planned.scratch))
-        step.shape = device.configuration(blocks, self._each(planned.block), shared_bytes)
+        cluster = 1 if planned.cluster is None else self._registers[planned.cluster]
+        step.shape = device.configuration(blocks, self._each(planned.block), shared_bytes, cluster)
         return step
 
     def _is_empty(self, number: int) -> bool:

@@ -84,8 +84,11 @@ class Device:
                 self._modules[source.key] = self._core.ObjectCode.from_cubin(cubin)
         return self._modules[source.key].get_kernel(function)
 
-    def configuration(self, blocks: int, block: tuple[int, ...], shared_bytes: int) -> Any:
-        return self._core.LaunchConfig(grid=blocks, block=block, shmem_size=shared_bytes)
+    def configuration(self, blocks: int, block: tuple[int, ...], shared: int, cluster: int) -> Any:
+        clustered = {"cluster": cluster} if cluster > 1 else {}
+        return self._core.LaunchConfig(
+            grid=blocks // cluster, block=block, shmem_size=shared, **clustered
+        )
 
     def launch(
         self, stream: Any, shape: Any, kernel: Any, arguments: Sequence[int | float]

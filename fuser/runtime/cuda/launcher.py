@@ -149,7 +149,7 @@ class GpuLauncher:
         kept = ranges.keys() & self._passed_on.keys() if self._plans else ranges.keys()
         self._calls.clear()
         self._passed_on = {position: ranges[position] for position in kept}
-        self._compares_addresses |= any(op == "overlap" for op, _ in plan.program)
+        self._compares_addresses |= any(op in ("overlap", "misalignment") for op, _ in plan.program)
         program = Program(plan.program)
         self._plans.append((target, plan, program))
         return plan, program(arguments)
