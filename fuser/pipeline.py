@@ -139,7 +139,7 @@ class _Kernels:
                 return replace(kernel, segment=segment, counterparts=counterparts), guards
         kernel, guards = self._compile(segment)
         # A launch that can fail names the user's line.
-        can_fail = any(lowered.failures for lowered in kernel.lowered)
+        can_fail = any(routine.failures for routine in kernel.kernel.routines)
         self._firsts[(key, outline.lines) if can_fail else key] = outline, kernel, guards
         return kernel, guards
 

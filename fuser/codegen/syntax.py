@@ -138,6 +138,13 @@ def literal(value: bool | int | float, dtype: DataType) -> Code:
     return Code(text, "prefix" if text.startswith("-") else "")
 
 
+def string(text: str) -> str:
+    """A literal of the text's UTF-8 bytes, in plain ASCII and with no trigraph."""
+    data = text.encode(errors="backslashreplace")
+    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in data)
+    return f'"{"".join(plain)}"'
+
+
 def comment(text: str) -> str:
     """A one-line comment that no text can end or extend."""
     if not text.isprintable():

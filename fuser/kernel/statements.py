@@ -25,6 +25,17 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """What to tell the user when a `check_index` refuses an index."""
+
+    where: SourceLine
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message}"
+
+
+@dataclass(frozen=True)
 class Let:
     symbol: Symbol
     value: Expr
@@ -196,6 +207,8 @@ class Routine:
     names: Mapping[Expr, str] = field(default_factory=dict)
     # On a GPU, the most threads that a block has. Its tasks are its grid.
     max_threads: int = 1
+    # Code k of a `check_index` stands for failure k - 1.
+    failures: tuple[Failure, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from fuser.ir.scalars import Constant, Opaque, Scalar, ScalarInput, ScalarOp, Si
 from fuser.ir.sizes import times
 from fuser.kernel.expressions import Const, Expr, Memory, Prim, Space, Symbol
 from fuser.kernel.primitives import const, convert, prim
+from fuser.kernel.statements import Failure
 from fuser.ops.lower import lower_op
 from fuser.ops.values import Complex, Value, constant
 from fuser.segmentation.storage import Allocation
@@ -52,7 +53,7 @@ class Frame:
         self.sources: dict[Memory | Symbol, Source] = {}
         self.scratch: list[tuple[Memory, Scalar]] = []
         self.scratch_bytes = scalars.ZERO
-        self.failures: list[str] = []
+        self.failures: list[Failure] = []
         self.names: dict[Expr, str] = {}
         # The scalars and sums that the routine holds as an Index, and the size of the axis that
         # each index from a tensor is checked against.
@@ -91,10 +92,10 @@ class Frame:
         if isinstance(value, Prim) and value.op != "convert":
             self.names.setdefault(value, name)
 
-    def failure(self, message: str) -> int:
-        if message not in self.failures:
-            self.failures.append(message)
-        return self.failures.index(message) + 1
+    def failure(self, failure: Failure) -> int:
+        if failure not in self.failures:
+            self.failures.append(failure)
+        return self.failures.index(failure) + 1
 
     def extent(self, scalar: Scalar, name: str = "size") -> Expr:
         """A size, stride or offset. The launcher works out a long one, which keeps the source

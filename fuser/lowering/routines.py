@@ -31,7 +31,6 @@ class Lowered:
     # What to pass for each parameter.
     sources: tuple[Source, ...]
     scratch_bytes: Scalar
-    failures: tuple[str, ...]
     frame: Frame
 
 
@@ -87,9 +86,10 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
         origins=sources.origins,
         names=frame.names,
         max_threads=schedule.max_threads,
+        failures=tuple(frame.failures),
     )
     passed = tuple(frame.sources[parameter] for parameter in parameters)
-    return Lowered(routine, passed, frame.scratch_bytes, tuple(frame.failures), frame)
+    return Lowered(routine, passed, frame.scratch_bytes, frame)
 
 
 def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:

@@ -33,7 +33,7 @@ from fuser.ir.nodes import (
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
 from fuser.kernel.primitives import FALSE, TRUE, add, both, const, mul, prim, select, splat
-from fuser.kernel.statements import Origin, Store
+from fuser.kernel.statements import Failure, Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
 from fuser.lowering.staging import Staging
@@ -146,9 +146,8 @@ class Values:
         """An index that was read at `at`, made safe to use in an axis of this size."""
         assert isinstance(tensor.op, Gather | Scatter) and isinstance(index, Expr)
         point = self._point
-        code = point.frame.failure(
-            f"{tensor.where}: {tensor.op.name} got an index out of range for axis {tensor.op.dim}"
-        )
+        message = f"{tensor.op.name} got an index out of range for axis {tensor.op.dim}"
+        code = point.frame.failure(Failure(tensor.where, message))
         active = point.holds(at.conditions)
         # A broadcast index is read outside the loops that it spans, and those may be empty.
         for axis, own in zip(tensor.logical, at.position, strict=True):

@@ -32,7 +32,7 @@ from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Location, Storage, allocate
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _NUMBERED_NAME = re.compile(r"\b[Ttis]\d+(?![\dx])")
 
 
@@ -54,10 +54,12 @@ class CompiledKernel:
 def source_key(text: str) -> str:
     """The same for kernels that differ only in comments and in the numbers of their names."""
     numbers: dict[str, int] = {}
-    code = _COMMENT.sub("", text)
+    strings = "".join(_STRING_OR_COMMENT.findall(text))
+    code = _STRING_OR_COMMENT.sub(lambda found: '""' if found[1] else "", text)
     code = _NUMBERED_NAME.sub(lambda name: f"@{numbers.setdefault(name[0], len(numbers))}", code)
     # Longer names wrap a list of parameters sooner.
-    return hashlib.sha256(" ".join(code.split()).replace("( ", "(").encode()).hexdigest()
+    code = " ".join(code.split()).replace("( ", "(")
+    return hashlib.sha256((code + strings).encode()).hexdigest()
 
 
 def make_source(text: str, functions: tuple[tuple[str, int], ...]) -> Source:
@@ -141,7 +143,8 @@ class _Planner:
                 tasks=register(schedule.tasks),
                 work=register(schedule.work),
                 scratch=register(lowered.scratch_bytes),
-                failures=lowered.failures,
+                # A GPU's kernel reports its own.
+                failures=() if schedule.block else tuple(map(str, lowered.routine.failures)),
                 block=tuple(map(register, schedule.block)),
             )
             for schedule, lowered in zip(kernel.schedules, kernel.lowered, strict=True)

@@ -11,8 +11,10 @@ from typing import Any
 from fuser.errors import DefinitionError, InternalError, ToolchainError
 
 # Contraction would change results; division and square roots are IEEE's by default.
-# NVRTC's own cache would start the driver, which a forked child could then no longer use.
-_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose", "--no-cache")
+_OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose")
+# From this version NVRTC has a cache, which would start the driver. A forked child could then no
+# longer use it.
+_FIRST_WITH_CACHE = (12, 9)
 _REPORT = re.compile(
     r"Compiling entry function '(?P<name>\w+)'.*?"
     r"(?P<stack>\d+) bytes stack frame, (?P<stores>\d+) bytes spill stores, "
@@ -80,6 +82,7 @@ def compile(source: str, architecture: int, custom_op: str = "") -> Compiled:
 
     try:
         options = [o.encode() for o in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)]
+        options += [b"--no-cache"] * (version() >= _FIRST_WITH_CACHE)
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch("ProgramLog").rstrip(b"\0").decode()
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

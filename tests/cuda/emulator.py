@@ -37,7 +37,7 @@ class Launch(ctypes.Structure):
             (name, ctypes.c_int64)
             for name in ("argument_count", "region_count", "blocks", "x", "y")
         ),
-        *((name, ctypes.c_int64) for name in ("shared_bytes", "bank_conflicts")),
+        *((name, ctypes.c_int64) for name in ("shared_bytes", "bank_conflicts", "asserted")),
     )
 
 
@@ -97,5 +97,7 @@ class Module:
             *(len(arguments), len(regions), blocks, x, y, shared_bytes),
         )
         if fault := fibers().emulate(ctypes.byref(launch)):
+            if launch.asserted:
+                raise FailedAssertion(fault.decode())
             raise Fault(f"{name}: {fault.decode()}")
         return launch.bank_conflicts

@@ -28,6 +28,7 @@ struct Launch {
     const Region *regions;
     int64_t argument_count, region_count, blocks, x, y, shared_bytes;
     int64_t bank_conflicts;  // the most words of one bank that a warp asked for at once
+    int64_t asserted;
 };
 
 enum State { NEW, READY, AT_BARRIER, AT_SHUFFLE, DONE };
@@ -217,6 +218,12 @@ uint64_t emulated_shuffle(unsigned mask, uint64_t bits, int source, int line) {
     thread.mask = mask, thread.offered = bits, thread.source = source;
     wait_as(AT_SHUFFLE, line);
     return thread.received;
+}
+
+void __assertfail(const char *what, const char *file, unsigned line, const char *, size_t) {
+    launch->asserted = true;
+    message = file + (":" + to_string(line)) + ": " + what;
+    _longjmp(failure, 1);
 }
 
 float __nv_half2float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }

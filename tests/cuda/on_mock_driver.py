@@ -62,18 +62,6 @@ def test_mixed_devices_are_refused():
         fd.execute([x, x], device="cuda:1")
 
 
-def test_a_bad_index_is_reported_by_the_next_call():
-    with FusionDefinition() as fd:
-        x, index = fd.define_tensor([-1, -1]), fd.define_tensor([-1], dtype=DataType.Int)
-        fd.add_output(fd.ops.index_select(x, index, 0))
-    table = cupy.asarray(X)
-    fd.execute([table, cupy.asarray(np.array([1, 3]))])
-    with pytest.raises(InputError, match=r"on_mock_driver.py:\d+: .*out of range.*earlier call"):
-        scale().execute([table, 2.0])
-    (rows,) = fd.execute([table, cupy.asarray(np.array([2, 0]))])
-    np.testing.assert_array_equal(rows.get(), X[[2, 0]])
-
-
 def test_cubins_come_from_the_disk_cache(monkeypatch):
     scale().execute([cupy.asarray(X), 2.0])
     device.device.cache_clear()

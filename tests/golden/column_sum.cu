@@ -3,8 +3,8 @@
 #define INLINE static __device__ __forceinline__
 typedef int int32_t;
 typedef unsigned int uint32_t;
-typedef long long int64_t;
-typedef unsigned long long uint64_t;
+typedef long int64_t;
+typedef unsigned long uint64_t;
 typedef int32_t index_t;
 
 // The neighbouring elements that one thread works on.

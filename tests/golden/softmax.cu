@@ -3,8 +3,8 @@
 #define INLINE static __device__ __forceinline__
 typedef int int32_t;
 typedef unsigned int uint32_t;
-typedef long long int64_t;
-typedef unsigned long long uint64_t;
+typedef long int64_t;
+typedef unsigned long uint64_t;
 typedef int32_t index_t;
 
 // The neighbouring elements that one thread works on.
@@ -20,7 +20,9 @@ template <typename T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) :
 #define RETURN_LANES(V, value) V r; FOR_LANES(V::size) r[k] = value; return r
 
 typedef Vec<float, 4> f32x4;
+#ifndef INFINITY
 #define INFINITY __int_as_float(0x7f800000)
+#endif
 typedef Vec<bool, 4> boolx4;
 typedef Vec<int32_t, 4> i32x4;
 extern __shared__ __align__(16) char scratch[];

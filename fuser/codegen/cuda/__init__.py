@@ -38,7 +38,7 @@ def render_with_map(kernel: Kernel) -> Rendered:
 
 def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
     """Every argument arrives in 8 bytes, of which a narrower integer is the low ones."""
-    dialect.checked = False
+    dialect.failures = routine.failures
     printer = Printer(dialect, routine.parameters, routine.origins)
     printer.block(routine.body, routine.scratch)
     parameters, singles = [], []
@@ -52,8 +52,6 @@ def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
             singles.append(name)
         else:
             parameters.append(f"{dialect.unit.of(parameter)} {name}")
-    if dialect.checked:
-        parameters += ["int32_t *failure", "int32_t codes"]
     source = fill(
         "cuda/kernel.j2",
         comments=[comment(routine.comment)] if routine.comment else [],

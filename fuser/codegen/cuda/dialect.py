@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -20,6 +21,7 @@ from fuser.codegen.syntax import (
     listed,
     postfix,
     prefix,
+    string,
     suffix,
     ternary,
 )
@@ -27,7 +29,7 @@ from fuser.dtypes import DataType
 from fuser.kernel.expressions import Apply, Const, Expr, Function, Join, Load, Memory, Prim
 from fuser.kernel.placement import place_function
 from fuser.kernel.primitives import splat
-from fuser.kernel.statements import Prefetch, Store, Transpose
+from fuser.kernel.statements import Failure, Prefetch, Store, Transpose
 
 _WORDS = (
     "alignas alignof and asm auto bitand bitor bool break case catch char class compl const "
@@ -35,8 +37,8 @@ _WORDS = (
     "friend goto if inline int linux long mutable namespace new not nullptr operator or private "
     "protected public register requires return short signed sizeof static struct switch template "
     "this throw true try typedef typeid typename union unix unsigned using virtual void volatile "
-    "while xor INFINITY INLINE NAN Vec blockDim blockIdx gridDim threadIdx warpSize failure codes "
-    "scratch shuffle lesser greater floor_div ceil_div row_mask check_index "
+    "while xor INFINITY INLINE NAN Vec blockDim blockIdx gridDim threadIdx warpSize "
+    "scratch shuffle lesser greater floor_div ceil_div row_mask check_index(_\\d+)? "
     "(fma|fabs|sqrt|floor|ceil|trunc|rint|fmod|pow|nextafter|lgamma|cbrt|erfc?|sin|cos|tan|hypot)f?"
 )
 # Besides those words: the names of types and of helpers.
@@ -63,8 +65,8 @@ class Cuda:
 
     def __init__(self, index_bits: int) -> None:
         self.unit = Unit(index_bits)
-        # Whether an index check has been printed since this was last cleared.
-        self.checked = False
+        # Those of the routine that is being printed.
+        self.failures: Sequence[Failure] = ()
         self._scalars = Scalars(self.unit)
         self._accesses = Accesses(self.unit, self._scalars)
         self._text = Printer(self, ()).show
@@ -169,19 +171,23 @@ class Cuda:
         return self.unit.define(name, result, parameters, body, function.comment, function)
 
     def _check(self, value: Prim, show: Show) -> Code:
-        self.checked = True
-        report = {"failure": "int32_t *", "code": "int32_t"}
+        """Each of the user's lookups has a helper of its own, which holds its message."""
+        assert isinstance(value.detail, int)
+        failure = self.failures[value.detail - 1]
+        body = fill(
+            "cuda/check_index.j2",
+            message=string(failure.message),
+            file=string(os.path.basename(failure.where.path)),
+            line=failure.where.line,
+        )
+        self.unit.definitions.declare(fill("cuda/assertfail.j2"))
         scalars = {"index": "int64_t", "size": "int64_t", "active": "bool"}
-        self.unit.define("check_index", "int64_t", scalars | report, fill("cuda/check_index.j2"))
+        name = self.unit.define("check_index", "int64_t", scalars, body, key=body)
         if value.lanes > 1:
             parameters = dict(zip(scalars, value.operands, strict=True))
-            lane = call("check_index", *map(self._text, _lanes_of(parameters)), *report)
-            types = {name: self.unit.of(operand) for name, operand in parameters.items()}
-            result = self.unit.of(value)
-            self.unit.define(
-                "check_index", result, types | report, f"RETURN_LANES({result}, {lane});"
-            )
-        return call("check_index", *map(show, value.operands), "failure", f"codes + {value.detail}")
+            lane = Verbatim(value.dtype, 1, call(name, *map(self._text, _lanes_of(parameters))))
+            name = self._lift(name, self.unit.of(value), parameters, lane, key=None)
+        return call(name, *map(show, value.operands))
 
     def _join(self, op: str, join: Join) -> str:
         unit, identity = self.unit, join.identity

@@ -51,7 +51,7 @@ class Scalars:
         self._unit = unit
 
     def constant(self, value: Const) -> Code:
-        number, declare = value.value, self._unit.definitions.declare
+        number = value.value
         if value.dtype is DataType.Float:
             with np.errstate(over="ignore"):
                 number = float(np.float32(number))
@@ -59,10 +59,10 @@ class Scalars:
             code = literal(number, value.dtype)
             if code.text in ("INT32_MIN", "INT64_MIN"):
                 largest = "0x7fffffff" if "32" in code.text else "0x7fffffffffffffffll"
-                declare(f"#define {code} (-{largest} - 1)")
+                self._macro(code.text, f"(-{largest} - 1)")
             return code
         name, bits = ("NAN", "0x7fc00000") if math.isnan(number) else ("INFINITY", "0x7f800000")
-        declare(f"#define {name} __int_as_float({bits})")
+        self._macro(name, f"__int_as_float({bits})")
         code = Code(name) if value.dtype is DataType.Float else cast("double", Code(name))
         return prefix("-", code) if math.copysign(1, number) < 0 else code
 
@@ -111,6 +111,10 @@ class Scalars:
                 self._unit.define(name, self._unit.name(dtype), {"x": "float"}, body), value
             )
         return value if dtype.compute is dtype else cast(self._unit.name(dtype), value)
+
+    def _macro(self, name: str, text: str) -> None:
+        """One that nvcc's headers may have defined."""
+        self._unit.definitions.declare(f"#ifndef {name}\n#define {name} {text}\n#endif")
 
     def _libdevice(self, prototype: str) -> None:
         self._unit.definitions.declare(f'extern "C" __device__ {prototype};')

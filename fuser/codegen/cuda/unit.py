@@ -16,7 +16,8 @@ _SCALARS = {
     DataType.Double: "double",
     DataType.Index: "index_t",
 }
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
+# As in Linux's <stdint.h>, which nvcc includes and NVRTC lacks.
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 
 def is_narrow(dtype: DataType) -> bool:

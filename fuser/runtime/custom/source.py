@@ -44,11 +44,11 @@ _CUDA_START = """\
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long long int64_t;
+typedef long int64_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned uint32_t;
-typedef unsigned long long uint64_t;
+typedef unsigned long uint64_t;
 extern __shared__ __align__(16) char scratch[];
 """
 _OWN_HEADER = re.compile(r'^\s*#\s*include\s*("|<[/.])', re.MULTILINE)
