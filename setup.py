@@ -15,7 +15,7 @@ setup(
         Extension(
             "fuser.runtime._native",
             sources=sorted(glob("fuser/runtime/native/*.c")),
-            depends=sorted(glob("fuser/runtime/native/*.h")),
+            depends=sorted(glob("fuser/runtime/*/*.h")),
             include_dirs=[numpy.get_include()],
             libraries=["m", "dl", "pthread"],
             extra_compile_args=[

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,16 +20,14 @@ from fuser.plan import Plan
 from fuser.runtime import collector, loader, locks, plan_json
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.cuda.frameworks import Place, find_place
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.head_starts import HeadStarts
-from fuser.runtime.hooks import OnGpu
 from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wrong_count
 from fuser.runtime.toolchain import Toolchain, find_toolchain
-from fuser.targets import Gpu, Target
+from fuser.targets import Target
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
-
-T = TypeVar("T")
 
 # Each is called with every new `Executable`, and may wrap its `launch`.
 observers: list[Callable[[Executable], None]] = []
@@ -42,7 +39,12 @@ class LoadedPlan:
     # The arguments of the call that it was first needed for.
     arguments: tuple[Argument, ...]
     variant: Variant
-    toolchain: Toolchain
+    # What runs it.
+    machine: Toolchain | Place
+
+    @property
+    def target(self) -> Target:
+        return _target_of(self.machine)
 
 
 class Executable:
@@ -55,46 +57,58 @@ class Executable:
         self, fusion: Fusion, repro: Callable[[Sequence[Argument]], str] | None = None
     ) -> None:
         self.fusion = fusion
-        self.launcher = Launcher(self._add_variant, OnGpu, self._launch_on_gpu, self._explain)
+        self.launcher = Launcher(self._add_variant, self._explain)
         self.launch: Callable[..., list[Any]] = self.launcher
         self.variants: list[LoadedPlan] = []
-        self._on_gpu: Callable[[Sequence[object], object], list[Any]] | None = None
-        # Each GPU plan's device, and the arguments of the call that it was first needed for.
-        self.gpu_variants: list[tuple[Gpu, tuple[Argument, ...]]] = []
         self._repro = repro
         self._fingerprint: str | None = None
         for observer in observers:
             observer(self)
 
     def prepare(self, inputs: Sequence[object]) -> None:
-        """Compile for CPU arguments like these, without running or reading them."""
+        """Compile for arguments like these, without running or reading them."""
         self._add_variant(tuple(inputs))
 
-    def _add_variant(self, inputs: tuple[object, ...]) -> None:
+    def serving(self, inputs: Sequence[object], place: Place | None = None) -> LoadedPlan | None:
+        """The variant that a call on these inputs would run, if it is loaded."""
+        place = place or find_place(flatten(inputs))
+        for each in self.variants:
+            is_here = each.machine is place if place else isinstance(each.machine, Toolchain)
+            if is_here and each.variant.serves(inputs):
+                return each
+        return None
+
+    def _add_variant(self, inputs: tuple[object, ...], place: Place | None = None) -> None:
+        place = place or find_place(inputs)
         # The inputs are flat already, so any list that is left is a mistake.
         arguments = check_arguments(self.fusion, [[value] for value in inputs])
         if any(isinstance(value, TensorInfo) for value in inputs):
             raise InputError("A call needs arrays. A description of one can only be inspected.")
-        with locks.exclusive(self):
-            if self.launcher.serves(inputs):
-                return  # another thread got here first
 
-            def load(plan: Plan) -> Variant | None:
-                variant = loader.load(plan)
-                return variant if variant.serves(inputs) else None
+        def load(plan: Plan) -> Variant | None:
+            variant = loader.load(plan, place)
+            return variant if variant.serves(inputs) else None
 
-            with self._reporting_bugs(arguments):
-                for known in self.variants:
-                    if known.variant.serves(inputs):  # but these sizes pick other routines
-                        loader.link(known.variant, known.plan, known.toolchain, inputs)
-                        return
-                toolchain = find_toolchain()
-                with HeadStarts(toolchain) as ahead:
-                    plan, variant = self._find_plan(toolchain.cpu, arguments, load, ahead)
-                    if (bound := bind(plan, toolchain.cpu, arguments)) != plan:
-                        plan, variant = bound, loader.load(bound)
-                    loader.link(variant, plan, toolchain, inputs, ahead.take)
-            self.variants.append(LoadedPlan(plan, arguments, variant, toolchain))
+        with locks.exclusive(self), self._reporting_bugs(arguments):
+            # Another thread got here first, or these sizes pick routines that are not built yet.
+            if known := self.serving(inputs, place):
+                if isinstance(known.machine, Toolchain):
+                    loader.link(known.variant, known.plan, known.machine, inputs)
+                return
+            machine = place or find_toolchain()
+            target = _target_of(machine)
+            with contextlib.ExitStack() as stack:
+                ahead = None
+                if isinstance(machine, Toolchain):
+                    ahead = stack.enter_context(HeadStarts(machine))
+                plan, variant = self._find_plan(target, arguments, load, ahead)
+                if (bound := bind(plan, target, arguments)) != plan:
+                    plan, variant = bound, loader.load(bound, place)
+                if isinstance(machine, Toolchain):
+                    loader.link(variant, plan, machine, inputs, ahead.take if ahead else None)
+                else:
+                    machine.link(variant, plan)
+            self.variants.append(LoadedPlan(plan, arguments, variant, machine))
             self.launcher.add(variant)
 
     def _explain(self, error: Exception, inputs: Sequence[object]) -> None:
@@ -103,31 +117,13 @@ class Executable:
                 from fuser.ir.bad_indices import explain
             error.args = (explain(str(error), self.fusion, [*map(as_plain, flatten(inputs))]),)
 
-    def _launch_on_gpu(self, inputs: Sequence[object], device: object) -> list[Any]:
-        if self._on_gpu is None:
-            with locks.no_fork:
-                from fuser.runtime.cuda.launcher import GpuLauncher
-
-            check = functools.partial(check_arguments, self.fusion)
-            self._on_gpu = GpuLauncher(check, self.find_gpu_plan)
-        return self._on_gpu(inputs, device)
-
-    def find_gpu_plan(self, gpu: Gpu, arguments: tuple[Argument, ...]) -> Plan:
-        with locks.no_fork:
-            from fuser.runtime.cuda.launcher import serves
-
-        with self._reporting_bugs(arguments):
-            plan, _ = self._find_plan(gpu, arguments, lambda plan: serves(plan, arguments))
-            self.gpu_variants.append((gpu, arguments))
-            return bind(plan, gpu, arguments)
-
     def _find_plan(
         self,
         target: Target,
         arguments: tuple[Argument, ...],
-        load: Callable[[Plan], T | None],
-        ahead: HeadStarts | None = None,
-    ) -> tuple[Plan, T]:
+        load: Callable[[Plan], Variant | None],
+        ahead: HeadStarts | None,
+    ) -> tuple[Plan, Variant]:
         """From the cache or the compiler. `load` gives None for a plan that does not serve."""
         cache, options = Cache.current(), settings.options()
         if self._fingerprint is None:
@@ -173,9 +169,13 @@ class Executable:
         return InternalError(message)
 
 
+def _target_of(machine: Toolchain | Place) -> Target:
+    return machine.cpu if isinstance(machine, Toolchain) else machine.device.target
+
+
 def _find_cached(
-    cache: Cache, folder: str, load: Callable[[Plan], T | None]
-) -> tuple[Plan, T] | None:
+    cache: Cache, folder: str, load: Callable[[Plan], Variant | None]
+) -> tuple[Plan, Variant] | None:
     for name in cache.names(folder):
         if text := cache.read(name):
             plan = plan_json.loads(text)

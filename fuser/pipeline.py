@@ -76,8 +76,9 @@ def compile_fusion(
 ) -> Compilation:
     """Arguments that are `made_up` need not pass the fusion's checks.
 
-    A `general` plan serves any strides, and arguments that overlap. Without `share`, a segment that
-    repeats another is compiled all the same, so that its source has its own names and lines.
+    A `general` plan serves any strides and sizes, and arguments that overlap. Without `share`, a
+    segment that repeats another is compiled all the same, so that its source has its own names and
+    lines.
     """
     fusion = optimize(fusion, arguments, options, observe)
     if not made_up:
@@ -99,7 +100,7 @@ def compile_fusion(
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
     guards += [*view_guards, *update_guards, *overlap_guards]
 
-    kernels = _Kernels(storage, target, evaluate, share and len(segments) > 1, compiler)
+    kernels = _Kernels(storage, target, evaluate, share and len(segments) > 1, compiler, general)
     steps = [each if each.group.kind is Kind.CALL else kernels.of(each) for each in segments]
     fusion = replace(fusion, guards=(*guards, *kernels.guards))
     plan = make_plan(fusion, storage, steps)
@@ -116,9 +117,10 @@ class _Kernels:
         evaluate: Callable[[Scalar], Number],
         share: bool,
         compiler: Compiler | None,
+        general: bool,
     ) -> None:
         self._storage, self._target, self._evaluate, self._share = storage, target, evaluate, share
-        self._compiler = compiler
+        self._compiler, self._general = compiler, general
         self._firsts: dict[Hashable, tuple[Outline, CompiledKernel, list[Guard]]] = {}
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
@@ -146,7 +148,8 @@ class _Kernels:
     def _compile(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
         if isinstance(self._target, Cpu):
             return self._compile_for_cpu(segment, self._target), []
-        kernel, guard = _compile_for_gpu(segment, self._storage, self._target, self._evaluate)
+        evaluate = None if self._general else self._evaluate
+        kernel, guard = _compile_for_gpu(segment, self._storage, self._target, evaluate)
         return kernel, [guard]
 
     def _compile_for_cpu(self, segment: Segment, target: Cpu) -> CompiledKernel:
@@ -171,7 +174,7 @@ class _Kernels:
 
 
 def _compile_for_gpu(
-    segment: Segment, storage: Storage, target: Gpu, evaluate: Callable[[Scalar], Number]
+    segment: Segment, storage: Storage, target: Gpu, evaluate: Callable[[Scalar], Number] | None
 ) -> tuple[CompiledKernel, Guard]:
     schedules = tuple(schedule_for_gpu(segment, storage, target))
     lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)

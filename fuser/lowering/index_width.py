@@ -26,9 +26,14 @@ _ONE = _number(1)
 
 
 def choose_index_bits(
-    frames: Sequence[Frame], evaluate: Callable[[Scalar], Number]
+    frames: Sequence[Frame], evaluate: Callable[[Scalar], Number] | None
 ) -> tuple[int, Guard]:
-    """The width for this call, and the guard that admits the calls that it is right for."""
+    """The width for this call, and the guard that admits the calls that it is right for.
+
+    Without `evaluate`, that is every call.
+    """
+    if evaluate is None:
+        return 64, Guard(TRUE, "")
     bounds: list[Scalar] = []
     for frame in frames:
         bounds += [*map(_magnitude, frame.indices), *map(_Bounds(frame).of, frame.sums)]

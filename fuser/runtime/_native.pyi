@@ -5,17 +5,11 @@ from fuser.arguments import Argument
 
 OPCODES: dict[str, int]
 DTYPES: dict[str, int]
-NPY_MAXDIMS: int
+MOST_AXES: int
 
-# How a buffer is stored: as an argument, an array, bare memory or a view.
-ARGUMENT: int
-OBJECT: int
-MEMORY: int
-VIEW: int
-
-BUFFER_OPERAND: int
-INTEGER_OPERAND: int
-REAL_OPERAND: int
+# The libraries whose arrays can lie on a GPU.
+TORCH: int
+CUPY: int
 
 Row = tuple[object, ...]
 Function = Callable[[tuple[Any, ...], tuple[Any, ...]], None]
@@ -28,10 +22,13 @@ class Variant:
         cls,
         parameters: tuple[Row, ...],
         program: Row,
-        messages: tuple[Row, ...],
         buffers: tuple[Row, ...],
         steps: tuple[Row, ...],
         results: bytes,
+        most_operands: int,
+        messages: tuple[Row, ...],
+        failures: tuple[tuple[str, ...], ...],
+        place: Row | None,
         /,
     ) -> Variant: ...
     def serves(self, inputs: Sequence[object], /) -> bool:
@@ -39,6 +36,9 @@ class Variant:
 
     def picks(self, inputs: Sequence[object], /) -> list[int]:
         """The numbers of the launches whose `when` holds, for inputs that the variant serves."""
+
+    def registers_for(self, descriptions: tuple[object, ...], /) -> bytes:
+        """Every register. A tensor is described by (dtype, shape, strides, address)."""
 
     def link(self, steps: tuple[tuple[int, object] | Function | None, ...], /) -> None:
         """Give each launch its (address, owner of the code), and each library call its function.
@@ -50,28 +50,30 @@ class Variant:
 class Launcher:
     """Runs the variant that serves a call.
 
-    If there is none, it calls `miss` with the flattened inputs. That must provide one, or raise.
-    A call that raises `signal` goes to `elsewhere(inputs, device)` instead.
+    If there is none, it calls `miss` with the flattened inputs and the place that the call has
+    chosen, if any. That must provide one, or raise.
     If a variant raises `InputError`, `explain(error, inputs)` may reword it first.
     """
 
     def __new__(
         cls,
-        miss: Callable[[tuple[object, ...]], None],
-        signal: type[Exception] = ...,
-        elsewhere: Callable[[Sequence[object], object], list[Any]] = ...,
+        miss: Callable[[tuple[object, ...], Any], None],
         explain: Callable[[Exception, Sequence[object]], None] = ...,
         /,
     ) -> Launcher: ...
     def __call__(self, inputs: Sequence[object], /, device: object = None) -> list[Any]: ...
     def fill(self, inputs: Sequence[object], targets: tuple[object, ...], /) -> list[Any]:
-        """A call on CPU tensors that stores each result in its target, unless that is None.
+        """A call on torch tensors that stores each result in its target, unless that is None.
 
         A target overlaps no input and no other target. Its version counter may not advance.
         """
 
     def add(self, variant: Variant, /) -> None: ...
-    def serves(self, inputs: Sequence[object], /) -> bool: ...
+    def run_in(
+        self, place: Row, inputs: Sequence[object], targets: tuple[object, ...] | None = None, /
+    ) -> list[Any]:
+        """A call on a GPU that the caller has made ready, wherever the arrays say they are."""
+
     def recent(self) -> Variant | None:
         """The variant that last served a call."""
 
@@ -105,11 +107,12 @@ def describe(inputs: Sequence[object], /) -> list[tuple[object, Description]]:
 def bind_hooks(
     adapt: Callable[[object, int], tuple[object, bool]],
     numpy_dtype: Callable[[str], object],
-    select_device: Callable[[object, bool], None],
+    select_device: Callable[[object, Sequence[object]], Row | None],
     limits: Callable[[], tuple[int, ...]],
     /,
 ) -> None: ...
 def bind_torch(**parts: object) -> None: ...
+def bind_cupy(array_type: type, /) -> None: ...
 def forget_limits() -> None: ...
 def memory_file() -> int: ...
 def open_library(path: str, /) -> object: ...
@@ -125,3 +128,15 @@ def new_bytes(count: int, /) -> tuple[Any, int]:
 
 def pooled_bytes() -> int: ...
 def empty_pool() -> None: ...
+
+# These raise `OSError` with the driver's words. A handle of the driver's is an int.
+
+def open_gpu(driver: str, number: int, /) -> object: ...
+def gpu_attribute(gpu: object, attribute: int, /) -> int: ...
+def load_cubin(gpu: object, cubin: bytes, /) -> int: ...
+def find_kernel(gpu: object, library: int, name: str, clustered: bool, /) -> int: ...
+def capture_of(gpu: object, stream: int, /) -> tuple[int, int] | None:
+    """The number and the graph of the stream's capture, if it is in one."""
+
+def flag_end_of_graph(gpu: object, graph: int, flag: bytearray, /) -> None:
+    """Have the flag's first byte set when the graph and all that was made from it are gone."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,10 +11,7 @@ from fuser import settings
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.runtime import _native, container, torch_tensors
-
-
-class OnGpu(InputError):
-    """The extension runs only on the CPU. This hands a call over to `fuser.runtime.cuda`."""
+from fuser.runtime.cuda import frameworks
 
 
 def bind() -> None:
@@ -40,11 +38,9 @@ def adapt(value: object, position: int) -> tuple[object, bool]:
             return array, False
         return array.astype(array.dtype.newbyteorder("="), order="K"), True
     if torch_tensors.is_tensor(value):
-        if getattr(value, "is_cuda", False):
-            raise OnGpu
         return torch_tensors.adapt(value, position)
     if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        raise OnGpu
+        return frameworks.cupy_framework(sys.modules["cupy"]).readable(value)
     return None, False
 
 
@@ -52,14 +48,11 @@ def _numpy_dtype(name: str) -> object:
     return DataType(name).numpy
 
 
-def _select_device(device: object, has_tensors: bool) -> None:
-    kind = str(device).partition(":")[0]
-    if not has_tensors and (kind == "cuda" or kind.isdigit()):
-        raise OnGpu
-    if kind != "cpu":
-        raise InputError(f"The device is {device!r}, but this call can run only on 'cpu'.")
-    if not has_tensors:
+def _select_device(device: object, inputs: Sequence[object]) -> frameworks.Place | None:
+    """A call with no arrays that names a device gives torch tensors."""
+    if not any(isinstance(value, np.ndarray) for value in inputs) and str(device).startswith("cpu"):
         torch_tensors.bind()
+    return frameworks.find_place(inputs, device)
 
 
 def _limits() -> tuple[int, ...]:

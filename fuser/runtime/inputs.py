@@ -11,7 +11,6 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.runtime import _native
-from fuser.runtime.hooks import OnGpu
 from fuser.runtime.torch_tensors import as_numpy
 
 
@@ -40,14 +39,7 @@ def wrong_count(wanted: int, given: int) -> str:
 def describe_each(inputs: Sequence[object]) -> list[Argument | str]:
     """Flatten the inputs one level. One that no fusion takes becomes words that say what it is."""
     described: list[Argument | str] = []
-    try:
-        pairs = _native.describe(inputs)
-    except OnGpu:
-        from fuser.runtime.cuda.frameworks import describe_if_on_gpu
-
-        flat = flatten(inputs)
-        pairs = _native.describe([[describe_if_on_gpu(v, n)] for n, v in enumerate(flat)])
-    for value, description in pairs:
+    for value, description in _native.describe(inputs):
         if isinstance(description, tuple):
             name, shape, strides, address = description
             described.append(TensorInfo(DataType(name), shape, strides, address))

@@ -62,16 +62,21 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def require(architecture: int) -> None:
+    """Raises `ToolchainError` unless NVRTC is there, and can compile for such a GPU."""
+    _, known = _nvrtc().nvrtcGetSupportedArchs()
+    if architecture not in known:
+        names = ", ".join(f"sm_{number}" for number in known)
+        raise ToolchainError(f"This NVRTC cannot compile for sm_{architecture}, only for {names}.")
+
+
 def compile(source: str, architecture: int, custom_op: str = "") -> Compiled:
     """`architecture` is a compute capability, such as 90 for sm_90.
 
     `custom_op` names the user's op that `source` is for.
     """
     nvrtc = _nvrtc()
-    _, known = nvrtc.nvrtcGetSupportedArchs()
-    if architecture not in known:
-        names = ", ".join(f"sm_{number}" for number in known)
-        raise ToolchainError(f"This NVRTC cannot compile for sm_{architecture}, only for {names}.")
+    require(architecture)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"fusion.cu", 0, [], [])
 
     def fetch(part: str) -> bytes:

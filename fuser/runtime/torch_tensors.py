@@ -59,16 +59,13 @@ def _is_forked_child() -> bool:
 
 
 def adapt(tensor: Any, position: int) -> tuple[object, bool]:
-    if tensor.device.type != "cpu":
-        raise InputError(
-            f"Argument {position} is on {tensor.device}, but must be on the CPU or a CUDA device."
-        )
-    return readable(tensor, position)
-
-
-def readable(tensor: Any, position: int) -> tuple[object, bool]:
     """A plain tensor with the same values, or None for its dtype, and whether it is a copy."""
     torch = bind()
+    if tensor.device.type != "cpu" and not (tensor.is_cuda and torch.version.hip is None):
+        place = "an AMD GPU" if tensor.is_cuda else tensor.device
+        raise InputError(
+            f"Argument {position} is on {place}, but must be on the CPU or a CUDA device."
+        )
     if str(tensor.dtype).removeprefix("torch.") not in _native.DTYPES:
         return None, False
     if (
@@ -83,10 +80,23 @@ def readable(tensor: Any, position: int) -> tuple[object, bool]:
             "Pass a dense one that holds its own data."
         )
     plain = tensor.detach().as_subclass(torch.Tensor)
-    lazy = plain.is_neg() or plain.is_conj() or plain._is_zerotensor()
-    if lazy or plain.data_ptr() % plain.dtype.to_real().itemsize:
+    is_unaligned = plain.data_ptr() % plain.dtype.to_real().itemsize != 0
+    if is_unaligned and plain.is_cuda:
+        plain = _copied_by_bytes(plain)
+    if plain.is_neg() or plain.is_conj() or plain._is_zerotensor():
         return plain.clone(), True
-    return plain, False
+    return (plain if plain.is_cuda or not is_unaligned else plain.clone()), is_unaligned
+
+
+def _copied_by_bytes(tensor: Any) -> Any:
+    """torch's own kernels would stop a GPU with a misaligned access."""
+    torch, size = sys.modules["torch"], tensor.element_size()
+    strides = [*(stride * size for stride in tensor.stride()), 1]
+    layout = tensor.storage_offset() * size, (*tensor.shape, size), strides
+    raw = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), *layout)
+    copy = raw.clone(memory_format=torch.contiguous_format).view(tensor.dtype).squeeze(-1)
+    copy = copy.conj() if tensor.is_conj() else copy
+    return torch._neg_view(copy) if tensor.is_neg() else copy
 
 
 def as_numpy(value: Any) -> Any:

@@ -10,7 +10,7 @@ from fuser import settings
 from fuser.executable import describe
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.pipeline import compile_fusion
-from fuser.runtime.registers import Program
+from fuser.runtime import loader
 from fuser.tools.workloads import CORE, WORKLOADS
 
 SIZES = {1: [(1003,)], 2: [(37, 83), (150, 3)], 4: [(2, 3, 5, 38)]}
@@ -25,7 +25,7 @@ CASES = [
 
 def run(plan, inputs, machine, build):
     """What the launcher does, for a plan that has only kernels and no views."""
-    values = Program(plan.program)(describe(inputs))
+    values = loader.evaluate(plan, describe(inputs))
     assert all(values[guard] for guard in plan.guards)
     memory, arrays = [], []
     for buffer in plan.buffers:

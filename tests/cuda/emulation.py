@@ -1,133 +1,84 @@
-"""Sends calls on host arrays through the GPU launcher, with the emulator as its device."""
+"""Sends calls on host arrays through the native executor's GPU path, to the mock driver."""
 
 import contextlib
-import ctypes
 import functools
 import math
-import sys
+import types
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from fuser import executable
-from fuser.errors import InputError
-from fuser.runtime import hooks, nvrtc
-from fuser.runtime.cuda import frameworks
-from fuser.runtime.cuda.device import Failures
-from fuser.runtime.cuda.launcher import GpuLauncher
-from fuser.runtime.inputs import describe_each
+from fuser import DataType, executable
+from fuser.arguments import TensorInfo
+from fuser.errors import FuserError, InputError
+from fuser.runtime import _native, hooks, nvrtc, torch_tensors
+from fuser.runtime.cuda import device, frameworks
+from fuser.runtime.inputs import describe_each, flatten
 from fuser.targets import Gpu
-from tests.cuda.emulator import FailedAssertion, Module
+from tests.cuda.emulator import FailedAssertion
+from tests.cuda.mock_driver import Driver, module_of
 
-_modules = {}
 
-
-class EmulatedDevice:
+class EmulatedDevice(device.Device):
     # Those that NVRTC must also compile each source for.
     architectures = ()
 
     def __init__(self, target):
-        self.target = target
-        # Each source that was used, and each launch's function, shape and worst bank conflict.
-        self.sources, self.launches = {}, []
-        # The arrays of the next launch.
-        self.regions = []
-        self._pinned = ctypes.create_string_buffer(512)
-        self._failures = Failures(ctypes.addressof(self._pinned))
+        self.driver = Driver(target)
+        # So each temporary is new and has its exact size, and the emulator sees a stray access.
+        self.driver.has_memory = False
+        super().__init__(0, self.driver.path)
+        self.sources = {}
 
-    def enter(self, stream):
-        return stream
+    @property
+    def launches(self):
+        """Each launch's function, shape and worst bank conflict."""
+        return [(name, shape, worst) for name, _, _, shape, worst in self.driver.launches]
 
-    def kernel(self, source, function):
-        self.sources[source.key] = source.text
-        if source.key not in _modules:
+    def kernel(self, source, function, clustered):
+        if source.key not in self.sources:
             for architecture in self.architectures:
                 nvrtc.compile(source.text, architecture)
-            _modules[source.key] = Module(source.text)
-        return _modules[source.key], function
-
-    def configuration(self, *shape):
-        return shape
-
-    def launch(self, stream, shape, kernel, arguments):
-        module, function = kernel
-        start = self._failures.address
-        regions, self.regions = [*self.regions, range(start, start + len(self._pinned))], []
-        if max(map(len, regions)) > 2**28:
-            pytest.skip("too large to emulate")
-        *shape, cluster = shape
-        try:
-            conflicts = module.launch(function, *shape, arguments, regions, self.target, cluster)
-        except FailedAssertion as failure:
-            raise InputError(str(failure)) from None
-        self.launches.append((function, tuple(shape), conflicts))
-
-    def failures(self):
-        return self._failures
-
-    def nowhere(self):
-        return self._failures.address + 256
-
-    def raise_earlier_failure(self):
-        if message := self._failures.take():
-            raise InputError(message)
+            module_of(source.text)
+            self.sources[source.key] = source.text
+            self._libraries[source.key] = self.driver.new_handle(source.text)
+        return super().kernel(source, function, clustered)
 
 
 class OnHost:
-    """Makes a framework's host arrays stand for arrays on the emulated device."""
+    """Makes a library's host arrays stand for arrays on the emulated device."""
 
-    def device(self, index):
-        return self.emulated
+    def functions(self, number):
+        return self.empty, self.view, lambda: 0, lambda: 0
 
-    def address(self, array):
-        info = self.describe(array)
-        self.emulated.regions.append(info.span())
-        return info.address
-
-    def index_of(self, array):
-        return 0
-
-    def current_index(self):
-        return 0
-
-    def on(self, index):
+    def entered(self, gpu):
         return contextlib.nullcontext()
 
-    def stream(self, index):
+    def number_of(self, array):
         return 0
+
+
+class Result(np.ndarray):
+    """It tells its address as CuPy's arrays do."""
+
+    @property
+    def data(self):
+        return types.SimpleNamespace(ptr=self.ctypes.data, device_id=0)
 
 
 class NumPy(OnHost, frameworks.Framework):
-    name = "NumPy array"
+    name, kind = "NumPy array", _native.CUPY
+    dtypes = tuple(DataType(name).numpy for name in _native.DTYPES)
 
-    def signature(self, array):
-        return type(array), array.dtype, array.shape, array.strides, array.flags.num
-
-    def plain(self, array, position):
-        stand_in, is_copy = hooks.adapt(array, position)
-        return stand_in if is_copy else array
-
-    def describe(self, array):
-        (info,) = describe_each([array])
-        return None if isinstance(info, str) else info
-
-    def allocator(self, dtype, shape, strides, index):
-        def allocate():
-            # Every float is NaN until a kernel writes it.
-            memory = np.full(math.prod(shape) * dtype.itemsize, 0xFF, np.uint8)
-            return self.view(memory.view(dtype.numpy), dtype, shape, strides, 0)
-
-        return allocate
+    def empty(self, shape, strides, dtype):
+        memory = self.driver.allocate(math.prod(shape) * dtype.itemsize)
+        return self.view(memory, dtype, shape, strides, 0).view(Result)
 
     def view(self, base, dtype, shape, strides, offset):
         if 0 in shape:
-            return np.empty(shape, dtype.numpy)
-        return np.asarray(_View(base, dtype, shape, strides, offset)).view(dtype.numpy)
-
-    def mark_written(self, array):
-        if not array.flags.writeable:
-            raise InputError("The fusion writes to an argument, but it is read-only.")
+            return np.empty(shape, dtype)
+        return np.asarray(_View(base, dtype, shape, strides, offset)).view(dtype)
 
 
 class _View:
@@ -143,46 +94,63 @@ class _View:
 
 
 class Torch(OnHost, frameworks.Torch):
-    def allocator(self, dtype, shape, strides, index):
-        kind = getattr(self._torch, dtype.value)
-        return functools.partial(self._torch.empty_strided, shape, strides, dtype=kind)
+    view = staticmethod(torch_tensors.view)
+
+    def empty(self, shape, strides, dtype):
+        tensor = self._torch.empty_strided(shape, strides, dtype=dtype)
+        self.driver.lent.append(range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes))
+        return tensor
+
+
+def emulated_place(kind=NumPy, gpu=None):
+    framework, gpu = kind(), gpu or EmulatedDevice(Gpu())
+    framework.driver = gpu.driver
+    return framework.place(gpu)
+
+
+def run_emulated(launcher, place, inputs):
+    """Unlike on a GPU, an index out of range is reported by the call that it is in."""
+    driver = place.device.driver
+    driver.install()
+    flat = flatten(inputs)
+    # A copy that the launcher made itself would be no memory of the device's.
+    adapted = [hooks.adapt(value, position) for position, value in enumerate(flat)]
+    read = [
+        copy if is_copy else value for value, (copy, is_copy) in zip(flat, adapted, strict=True)
+    ]
+    described = describe_each([[value] for value in read])
+    driver.lent = [info.span() for info in described if isinstance(info, TensorInfo)]
+    driver.error, driver.is_stopped = None, False
+    try:
+        results = launcher.run_in(place, [[value] for value in read])
+    except FuserError:
+        if driver.error is None:
+            raise
+    if isinstance(driver.error, FailedAssertion):
+        raise InputError(str(driver.error))
+    if isinstance(driver.error, OverflowError):
+        pytest.skip(str(driver.error))
+    if driver.error:
+        raise driver.error
+    plain = {id(each): np.asarray(each) for each in results if isinstance(each, Result)}
+    return [plain.get(id(each), each) for each in results]
 
 
 @contextlib.contextmanager
 def emulated(target=Gpu()):  # noqa: B008
-    """Fusions that are first run inside this take the CUDA path for good. Gives the device.
+    """Fusions that are first run inside this take the CUDA path for good. Gives the device."""
+    gpu = EmulatedDevice(target)
 
-    Unlike on a GPU, an index out of range is reported by the call that it is in.
-    """
-    device = EmulatedDevice(target)
-
-    @functools.cache
-    def make(kind):
-        framework = kind()
-        framework.emulated = device
-        return framework
-
-    def framework_of(kind):
-        if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
-            return make(Torch)
-        return make(NumPy) if issubclass(kind, np.ndarray) else None
+    place_for = functools.cache(lambda kind: emulated_place(kind, gpu))
 
     def route(owner):
-        def launcher(kind):
-            check = functools.partial(executable.check_arguments, owner.fusion)
-            return GpuLauncher(check, owner.find_gpu_plan, framework_of, lambda: make(kind))
-
-        for_arrays, for_tensors = launcher(NumPy), launcher(Torch)
-
         def launch(inputs, named=None):
-            describe_each(inputs)
-            results = (for_tensors if named else for_arrays)(inputs, "cuda")
-            device.raise_earlier_failure()
-            return results
+            uses_torch = named or any(map(torch_tensors.is_tensor, flatten(inputs)))
+            return run_emulated(owner.launcher, place_for(Torch if uses_torch else NumPy), inputs)
 
         owner.launch = launch
 
     # An enclosing emulation gives way.
     others = [each for each in executable.observers if each.__module__ != __name__]
     with mock.patch.object(executable, "observers", [route, *others]):
-        yield device
+        yield gpu

@@ -1,36 +1,53 @@
-"""A stand-in for libcuda and for CuPy, under the real cuda-core, with the emulator as its GPUs.
+"""A stand-in for NVIDIA's driver, with the emulator as its GPUs.
 
-The driver has no function that waits, so a call that synchronises fails. Install it in a process
-of its own, before cuda-core looks for a driver.
+It has no function that waits, so a call that synchronises cannot load it.
 """
 
-import contextlib
 import ctypes
-import sys
-import types
+import functools
+import re
 import weakref
-from ctypes import c_char_p, c_int, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
+from pathlib import Path
 
 import numpy as np
 
+import fuser.runtime
 from fuser.runtime import nvrtc
-from tests.cuda.emulator import Module, build
+from fuser.targets import Gpu
+from tests.cuda.emulator import FailedAssertion, Module, build
 
+HEADER = Path(fuser.runtime.__file__).parent / "executor" / "cuda.h"
+FUNCTIONS = re.findall(r"X\((cu\w+)", HEADER.read_text())
+# While `idle` is set, the functions of a warm call stay in C and launch nothing.
 LIBRARY = """
+typedef unsigned long word;
 extern "C" {
-void *(*find)(const char *);
-int cuGetProcAddress_v2(const char *name, void **function, int, unsigned long long, int *status) {
-    *function = find(name);
-    if (status) *status = 0;
-    return 0;
-}
+int idle, (*handle)(int, word *);
+#define FUNCTION(number, name, when_idle) \\
+    int name(word a, word b, word c, word d, word e, word f) { \\
+        if (idle) when_idle; \\
+        word arguments[] = {a, b, c, d, e, f}; \\
+        return handle(number, arguments); \\
+    }
+%s
 }
 """
-NOT_SUPPORTED = 801
-# CUdevice_attribute: threads in a block, blocks in a grid, shared memory, multiprocessors, and the
-# compute capability.
-ATTRIBUTES = {1: 1024, 5: 2**31 - 1, 8: 48 << 10, 16: 108, 75: 8, 76: 0}
-CONTEXTS = (0x1000, 0x1001)
+WHEN_IDLE = {
+    "cuCtxGetDevice": "return *(int *)a = 0",
+    "cuStreamIsCapturing": "return *(int *)b = 0",
+    "cuStreamGetId": "return (*(word *)b = a, 0)",
+    "cuLaunchKernelEx": "return 0",
+}
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, ASSERT, FAILED = 1, 2, 201, 710, 719
+MOST_DYNAMIC_SHARED, CLUSTER_DIMENSION = 8, 4
+PRIMARY_CONTEXTS = (0x1000, 0x1001)
+
+module_of = functools.cache(Module)
+
+
+class Attribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint * 16))
 
 
 class LaunchConfig(ctypes.Structure):
@@ -39,6 +56,8 @@ class LaunchConfig(ctypes.Structure):
         ("block", c_uint * 3),
         ("shared", c_uint),
         ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(Attribute)),
+        ("attribute_count", c_uint),
     )
 
 
@@ -46,158 +65,189 @@ def put(pointer, value, kind=c_void_p):
     kind.from_address(pointer).value = value
 
 
-class Driver:
+class Graph:
     def __init__(self):
-        self.context = 0
-        # (function, stream, context) for each launch, and the names of the other calls.
-        self.launches, self.calls = [], []
-        self.memory = weakref.WeakValueDictionary()
-        self._sources, self._objects, self._callbacks = {}, [None], []
+        self.launches, self.destructors = [], []
+
+    def replay(self):
+        for launch in self.launches:
+            launch()
+
+    def destroy(self):
+        for function, data in self.destructors:
+            ctypes.CFUNCTYPE(None, c_void_p)(function)(data)
+
+
+class Driver:
+    """The latest one that is `install`ed answers for its library.
+
+    A context's number is even on the first GPU, and odd on the second.
+    """
+
+    def __init__(self, target=Gpu(), soname="libmock.so"):  # noqa: B008
+        self.target, self.contexts, self.has_memory = target, [0], True
+        # (function, stream, context, shape, worst bank conflict) for each launch.
+        self.launches = []
+        # The names of all calls, and what the emulator last raised.
+        self.calls, self.error = [], None
+        # By stream, the graph that it is capturing.
+        self.captures = {}
+        # The addresses that kernels may touch, and what keeps them valid.
+        self.memory, self.lent = weakref.WeakValueDictionary(), []
+        self.is_stopped = False
+        self._sources, self._objects, self._allocated, self._limits = {}, [None], {}, {}
+        stubs = (f"FUNCTION({n}, {f}, {WHEN_IDLE.get(f, '')})" for n, f in enumerate(FUNCTIONS))
+        self.path = build(LIBRARY % "\n".join(stubs), "-O2", f"-Wl,-soname,{soname}")
+        self._library = ctypes.CDLL(self.path)
+        self.idle = c_int.in_dll(self._library, "idle")
+        self._callback = ctypes.CFUNCTYPE(c_int, c_int, ctypes.POINTER(c_uint64))(self._handle)
+        self.install()
+
+    def install(self):
+        c_void_p.in_dll(self._library, "handle").value = ctypes.cast(self._callback, c_void_p).value
+
+    def learn_cubins(self, patch):
+        """The emulator runs sources, so note which one each cubin comes from."""
+        compile_source = nvrtc.compile
+
+        def remembering(source, *options):
+            compiled = compile_source(source, *options)
+            self._sources[compiled.cubin] = source
+            return compiled
+
+        patch(nvrtc, "compile", remembering)
 
     def allocate(self, size):
-        block = np.full(size, 0xFF, np.uint8)
+        """Every float is NaN until a kernel writes it."""
+        block = np.full(size + 16, 0xFF, np.uint8)
+        block = block[-block.ctypes.data % 16 :][:size]
         self.memory[block.ctypes.data] = block
         return block
 
-    def find(self, name):
-        name = name.decode()
-        function = getattr(self, name, None)
-
-        def call(*arguments):
-            self.calls.append(name)
-            if function is None:
-                return NOT_SUPPORTED
-            return function(*arguments[: function.__code__.co_argcount - 1]) or 0
-
-        self._callbacks.append(ctypes.CFUNCTYPE(c_int, *[ctypes.c_size_t] * 6)(call))
-        return ctypes.cast(self._callbacks[-1], c_void_p).value
-
-    def _handle(self, pointer, value):
+    def new_handle(self, value):
         self._objects.append(value)
-        put(pointer, len(self._objects) - 1)
+        return len(self._objects) - 1
+
+    def _handle(self, number, arguments):
+        function = getattr(self, FUNCTIONS[number])
+        self.calls.append(FUNCTIONS[number])
+        try:
+            return function(*arguments[: function.__code__.co_argcount - 1]) or 0
+        except BaseException as error:  # it cannot pass through C
+            self.error = error
+            return FAILED
 
     def cuInit(self):
         pass
 
-    def cuGetErrorName(self, code, text):
-        put(text, b"CUDA_ERROR_MOCK", c_char_p)
-
-    cuGetErrorString = cuGetErrorName
-
-    def cuDriverGetVersion(self, version):
-        put(version, 13050, c_int)
-
-    def cuDeviceGetCount(self, count):
-        put(count, len(CONTEXTS), c_int)
+    def cuGetErrorString(self, code, text):
+        put(text, b"the mock's error", c_char_p)
 
     def cuDeviceGet(self, device, number):
         put(device, number, c_int)
+        return INVALID_VALUE * (c_int(number).value >= len(PRIMARY_CONTEXTS))
 
     def cuDeviceGetAttribute(self, value, attribute):
-        put(value, ATTRIBUTES[c_int(attribute).value], c_int)
+        gpu = self.target
+        known = dict(zip((75, 76), divmod(gpu.architecture, 10), strict=True))
+        known |= {16: gpu.multiprocessors, 97: gpu.shared_bytes, 1: gpu.max_block, 5: gpu.max_grid}
+        put(value, known[c_int(attribute).value], c_int)
 
     def cuDevicePrimaryCtxRetain(self, context, device):
-        put(context, CONTEXTS[c_int(device).value])
-
-    def cuCtxSetCurrent(self, context):
-        self.context = context
-
-    def cuCtxGetCurrent(self, context):
-        put(context, self.context)
+        put(context, PRIMARY_CONTEXTS[c_int(device).value])
 
     def cuCtxGetDevice(self, device):
-        put(device, CONTEXTS.index(self.context), c_int)
+        put(device, self.contexts[-1] % 2, c_int)
+        return INVALID_CONTEXT * (not self.contexts[-1])
 
-    def cuMemAllocHost(self, pointer, size):
-        self._objects.append(self.allocate(size))
-        put(pointer, self._objects[-1].ctypes.data)
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(context)
 
-    def cuMemFreeHost(self):
+    def cuCtxPopCurrent_v2(self, context):
+        put(context, self.contexts.pop())
+
+    def cuPointerGetAttribute(self, value, attribute, address):
+        put(value, 0, c_int)
+        return INVALID_VALUE * (not self._regions([address]))
+
+    def cuMemAlloc_v2(self, pointer, size):
+        if not self.has_memory:
+            return OUT_OF_MEMORY
+        block = self.allocate(size)
+        self._allocated[block.ctypes.data] = block
+        put(pointer, block.ctypes.data)
+
+    def cuMemFree_v2(self, address):
+        del self._allocated[address]
+
+    def cuThreadExchangeStreamCaptureMode(self):
         pass
+
+    def cuStreamGetId(self, stream, number):
+        put(number, stream)
+
+    def cuStreamIsCapturing(self, stream, status):
+        put(status, stream in self.captures, c_int)
+
+    def cuStreamGetCaptureInfo_v2(self, stream, status, number, graph):
+        self.cuStreamIsCapturing(stream, status)
+        if stream in self.captures:
+            put(number, id(self.captures[stream]))
+            put(graph, self.new_handle(self.captures[stream]))
+
+    def cuUserObjectCreate(self, user_object, data, destructor):
+        put(user_object, self.new_handle((destructor, data)))
+
+    def cuGraphRetainUserObject(self, graph, user_object):
+        self._objects[graph].destructors.append(self._objects[user_object])
 
     def cuLibraryLoadData(self, library, code):
         # An ELF header holds the file's size, so reading on is safe once that matches.
         alike = (c for c in self._sources if ctypes.string_at(code, 64) == c[:64])
         cubin = next(c for c in alike if ctypes.string_at(code, len(c)) == c)
-        self._handle(library, self._sources[cubin])
+        put(library, self.new_handle(self._sources[cubin]))
 
     def cuLibraryGetKernel(self, kernel, library, name):
-        self._handle(kernel, (self._objects[library], ctypes.string_at(name).decode()))
+        put(kernel, self.new_handle((self._objects[library], ctypes.string_at(name).decode())))
+
+    def cuKernelGetAttribute(self, value):
+        put(value, 0, c_int)
+
+    def cuKernelSetAttribute(self, attribute, value, kernel):
+        self._limits[kernel, c_int(attribute).value] = c_int(value).value
 
     def cuLaunchKernelEx(self, configuration, kernel, parameters):
-        source, name = self._objects[kernel]
-        shape = LaunchConfig.from_address(configuration)
-        count = source.split(f") {name}(")[1].split(")")[0].count(",") + 1
-        pointers = (c_void_p * count).from_address(parameters)
+        (source, name), given = self._objects[kernel], LaunchConfig.from_address(configuration)
+        if self.is_stopped or not self.contexts[-1]:
+            return ASSERT if self.is_stopped else INVALID_CONTEXT
+        if given.shared > self._limits.get((kernel, MOST_DYNAMIC_SHARED), 48 << 10):
+            return INVALID_VALUE
+        declared = re.search(rf"__global__[^{{;]* {name}\(([^{{]*)\)\s*{{", source)[1]
+        pointers = (c_void_p * (declared.count(",") + bool(declared))).from_address(parameters)
         arguments = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
-        regions = [range(start, start + block.size) for start, block in self.memory.items()]
-        Module(source).launch(
-            name, shape.grid[0], shape.block[:2], shape.shared, arguments, regions
-        )
-        self.launches.append((name, shape.stream, self.context))
+        clusters = {each.id: each.value[0] for each in given.attributes[: given.attribute_count]}
+        shape = given.grid[0], tuple(given.block[:2]), given.shared
+        stream, context = given.stream or 0, self.contexts[-1]
 
+        def launch():
+            cluster = clusters.get(CLUSTER_DIMENSION, 1)
+            regions = self._regions(arguments)
+            if max(map(len, regions), default=0) > 2**28:
+                raise OverflowError("too large to emulate")
+            try:
+                worst = module_of(source).launch(
+                    name, *shape, arguments, regions, self.target, cluster
+                )
+                self.launches.append((name, stream, context, shape, worst))
+            except FailedAssertion as failure:
+                self.error, self.is_stopped = failure, True
 
-def install():
-    """Gives the driver, and the module that `import cupy` now finds."""
-    driver, compile_source = Driver(), nvrtc.compile
+        if stream in self.captures:
+            self.captures[stream].launches.append(launch)
+        else:
+            launch()
 
-    def remembering(source, *options):
-        compiled = compile_source(source, *options)
-        driver._sources[compiled.cubin] = source
-        return compiled
-
-    nvrtc.compile = remembering
-    library = ctypes.CDLL(build(LIBRARY, "-Wl,-soname,libcuda.so.1"))
-    driver._callbacks.append(ctypes.CFUNCTYPE(c_void_p, c_char_p)(driver.find))
-    c_void_p.in_dll(library, "find").value = ctypes.cast(driver._callbacks[-1], c_void_p).value
-    sys.modules["cupy"] = cupy = mock_cupy(driver)
-    return driver, cupy
-
-
-def mock_cupy(driver):
-    cupy = types.ModuleType("cupy")
-    cupy.current_stream = 0
-
-    def current():
-        return CONTEXTS.index(driver.context) if driver.context else 0
-
-    class Pointer:
-        def __init__(self, block, offset, device_id):
-            self.block, self.offset, self.device_id = block, offset, device_id
-            self.ptr = block.ctypes.data + offset
-
-        def __add__(self, offset):
-            return Pointer(self.block, self.offset + offset, self.device_id)
-
-    class Array:
-        def __init__(self, shape, dtype, memptr, strides):
-            self.data = memptr
-            self._host = np.ndarray(shape, dtype, memptr.block, memptr.offset, strides)
-            for name in ("shape", "dtype", "strides", "itemsize"):
-                setattr(self, name, getattr(self._host, name))
-
-        def get(self):
-            return self._host.copy()
-
-    def alloc(size):
-        return Pointer(driver.allocate(size), 0, current())
-
-    def asarray(values):
-        array = Array(values.shape, values.dtype, alloc(values.nbytes), None)
-        array._host[...] = values
-        return array
-
-    @contextlib.contextmanager
-    def device(number):
-        before, driver.context = driver.context, CONTEXTS[number]
-        yield
-        driver.context = before
-
-    cupy.ndarray, cupy.asarray = Array, asarray
-    cupy.cuda = types.SimpleNamespace(
-        alloc=alloc,
-        Device=device,
-        runtime=types.SimpleNamespace(getDevice=current),
-        get_current_stream=lambda number: types.SimpleNamespace(ptr=cupy.current_stream),
-    )
-    return cupy
+    def _regions(self, addresses):
+        """The live arrays that these point into."""
+        live = [range(start, start + block.size) for start, block in self.memory.items()]
+        return [span for span in (*live, *self.lent) if any(a in span for a in addresses)]

@@ -1,16 +1,46 @@
-"""The runtime from `execute` down to the driver. test_cuda_runtime.py runs this file apart."""
+"""The runtime from `execute` down to the driver. test_cuda_runtime.py runs this file apart,
+because its mocks take the names of the real driver and of CuPy.
+"""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import fuser
 from fuser import DataType, FusionDefinition
-from fuser.errors import InputError
+from fuser.errors import DefinitionError, InputError, ToolchainError
 from fuser.runtime.cuda import device
+from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
-from tests.cuda import mock_driver
+from tests.cuda import mock_cupy
+from tests.cuda.mock_driver import PRIMARY_CONTEXTS, Driver, Graph
+from tests.export.bundles import STRICT, build, run
 
-driver, cupy = mock_driver.install()
+driver = Driver(Gpu(80, 108, 163 << 10), "libcuda.so.1")
+driver.learn_cubins(setattr)
+sys.modules["cupy"] = cupy = mock_cupy.make(driver)
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
+TALL = np.random.default_rng(0).standard_normal((300, 37), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_driver():
+    driver.contexts[:], driver.is_stopped, driver.error = [PRIMARY_CONTEXTS[0]], False, None
+    cupy.stream.ptr = 0
+
+
+@contextlib.contextmanager
+def capturing():
+    graph = driver.captures[cupy.stream.ptr] = Graph()
+    yield graph
+    driver.captures.clear()
 
 
 def scale():
@@ -20,46 +50,171 @@ def scale():
     return fd
 
 
+def select_rows():
+    with FusionDefinition() as fd:
+        x, index = fd.define_tensor([-1, -1]), fd.define_tensor([-1], dtype=DataType.Int)
+        fd.add_output(fd.ops.index_select(x, index, 0))
+    return fd
+
+
 def test_a_warm_call_only_launches_on_the_current_stream():
     fd, x = scale(), cupy.asarray(X)
     fd.execute([x, 2.0])
     for stream, factor in [(0x77, 3.0), (0x88, -0.5), (0x77, 4.0)]:
-        cupy.current_stream = stream
+        cupy.stream.ptr = stream
         driver.calls.clear()
         (y,) = fd.execute([x, factor])
         assert isinstance(y, cupy.ndarray)
         np.testing.assert_array_equal(y.get(), X * factor)
-        assert driver.launches[-1][:2] == ("elements", stream)
-    assert set(driver.calls) <= {"cuCtxSetCurrent", "cuLaunchKernelEx"}
+        assert driver.launches[-1][1] == stream
+    assert driver.calls == ["cuStreamIsCapturing", "cuCtxGetDevice", "cuLaunchKernelEx"]
 
 
-def test_two_stages_with_shared_memory():
-    workload = WORKLOADS["column_sum"]
-    (x,) = workload.make_inputs((300, 37))
-    (y,) = workload.define().execute([cupy.asarray(x)])
-    np.testing.assert_allclose(y.get(), x.sum(0, dtype=float), atol=1e-5)
-    assert [launch[0] for launch in driver.launches[-2:]] == ["chunks", "combine"]
+def test_a_warm_call_allocates_only_its_results():
+    fd, x = WORKLOADS["column_sum"].define(), cupy.asarray(TALL)
+    fuser.empty_pool()
+    for stream, new_blocks in [(1, 1), (1, 0), (2, 1), (1, 0)]:
+        cupy.stream.ptr, cupy.allocations, before = stream, 0, len(driver.launches)
+        driver.calls.clear()
+        (y,) = fd.execute([x])
+        np.testing.assert_allclose(y.get(), TALL.sum(0, dtype=float), atol=1e-5)
+        assert len(driver.launches) == before + 2
+        assert (cupy.allocations, driver.calls.count("cuMemAlloc_v2")) == (1, new_blocks)
+    assert fuser.stats().pooled_bytes > 0
+    fuser.empty_pool()
+    assert (fuser.stats().pooled_bytes, driver.calls.count("cuMemFree_v2")) == (0, 2)
+
+
+def test_threads_on_one_stream_have_temporaries_of_their_own(monkeypatch):
+    fd, first, second = WORKLOADS["column_sum"].define(), cupy.asarray(TALL), cupy.asarray(-TALL)
+    fd.execute([first])
+    launch, others = Driver.cuLaunchKernelEx, []
+
+    def interrupted(self, configuration, kernel, parameters):
+        monkeypatch.undo()
+        launch(self, configuration, kernel, parameters)
+        thread = threading.Thread(target=lambda: others.extend(fd.execute([second])))
+        thread.start()
+        thread.join()
+
+    monkeypatch.setattr(Driver, "cuLaunchKernelEx", interrupted)
+    (ours,) = fd.execute([first])
+    np.testing.assert_allclose(ours.get(), TALL.sum(0, dtype=float), atol=1e-5)
+    np.testing.assert_array_equal(others[0].get(), -ours.get())
+
+
+def test_a_replay_overwrites_no_later_array():
+    fd, x = WORKLOADS["column_sum"].define(), cupy.asarray(TALL)
+    fd.execute([x])
+    cupy.stream.ptr, blocks = 5, set(driver.memory)
+    with capturing() as graph:
+        (y,) = fd.execute([x])
+    gc.collect()
+    sizes = [block.size for start, block in driver.memory.items() if start not in blocks]
+    later = [cupy.asarray(np.zeros(size, np.uint8)) for size in sizes]
+    assert later
+    x.host *= 2
+    graph.replay()
+    np.testing.assert_allclose(y.get(), 2 * TALL.sum(0, dtype=float), atol=1e-4)
+    assert not any(each.get().any() for each in later)
+
+    # The memory serves the next graph once this one is gone.
+    del y
+    graph.destroy()
+    blocks = set(driver.memory)
+    with capturing():
+        fd.execute([x])
+    assert set(driver.memory) <= blocks
 
 
 def test_a_call_runs_on_its_arrays_device_and_leaves_the_current_one():
     with cupy.cuda.Device(1):
         x = cupy.asarray(X)
-    with cupy.cuda.Device(0):
-        (y,) = scale().execute([x, 2.0])
-        assert cupy.cuda.runtime.getDevice() == 0
-    assert (y.data.device_id, driver.launches[-1][2]) == (1, mock_driver.CONTEXTS[1])
+    (y,) = scale().execute([x, 2.0])
+    assert driver.contexts == [PRIMARY_CONTEXTS[0]]
+    assert (y.data.device_id, driver.launches[-1][2]) == (1, PRIMARY_CONTEXTS[1])
+
+
+@pytest.mark.parametrize(("own", "used"), [(0x2000, 0x2000), (0, PRIMARY_CONTEXTS[0])])
+def test_the_callers_context_is_kept(own, used):
+    fd, x = scale(), cupy.asarray(X)
+    driver.contexts[:] = [own]
+    for _ in range(2):
+        fd.execute([x, 2.0])
+        assert (driver.launches[-1][2], driver.contexts) == (used, [own])
 
 
 def test_mixed_devices_are_refused():
     fd, x = WORKLOADS["silu_mul"].define(), cupy.asarray(X)
+    fd.execute([x, x])
+    fd.execute([X, X])
     with cupy.cuda.Device(1):
         other = cupy.asarray(X)
     with pytest.raises(InputError, match=r"argument 0 is a CuPy array on cuda:0 and .* cuda:1"):
         fd.execute([x, other])
     with pytest.raises(InputError, match="argument 0 is a NumPy array and argument 1 is a CuPy"):
         fd.execute([X, x])
-    with pytest.raises(InputError, match="The device is 'cuda:1', but argument 0"):
-        fd.execute([x, x], device="cuda:1")
+    for named in ("cuda:1", "cpu"):
+        with pytest.raises(InputError, match=f"The device is '{named}', but argument 0"):
+            fd.execute([x, x], device=named)
+    assert isinstance(fd.execute([x, x], device="cuda:0")[0], cupy.ndarray)
+
+
+@pytest.mark.parametrize(("offset", "strides"), [(1, None), (2, (4, 16)), (0, (18, 4)), (4, None)])
+def test_an_unaligned_array_is_read_right_on_a_warm_call(offset, strides):
+    fd = scale()
+    fd.execute([cupy.asarray(X), 2.0])
+    odd = cupy.ndarray(X.shape, X.dtype, cupy.cuda.alloc(80) + offset, strides)
+    odd.host[...] = X
+    np.testing.assert_array_equal(fd.execute([odd, 2.0])[0].get(), 2 * X)
+
+
+def test_a_subclass_views_and_a_product():
+    class Own(cupy.ndarray):
+        pass
+
+    with FusionDefinition() as fd:
+        a, b = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.matmul(a + 1, b) * 2)
+        fd.add_output(fd.ops.permute(a, [1, 0]))
+    x = cupy.asarray(X)
+    product, view = fd.execute([Own(X.shape, X.dtype, x.data), x[::-1].T])
+    np.testing.assert_array_equal(product.get(), (X + 1) @ X[::-1].T * 2)
+    assert (view.data.ptr, view.strides) == (x.data.ptr, X.T.strides)
+
+
+def test_a_bad_index_stops_the_device():
+    fd, table = select_rows(), cupy.asarray(X)
+    fd.execute([table, cupy.asarray([1, 3])])
+    assert driver.is_stopped and "on_mock_driver.py" in str(driver.error)
+    with pytest.raises(InputError, match="earlier kernel has stopped this GPU"):
+        scale().execute([table, 2.0])
+
+
+def test_a_custom_kernel_has_all_the_shared_memory_and_no_more():
+    def define(scratch):
+        def rule(ctx, x):
+            return {"out": (x.dtype, x.shape)}
+
+        rule.__name__ = f"shared{next(names)}"
+        op = fuser.custom_op(rule)
+
+        @op.register("cuda")
+        def handler(ctx):
+            size = scratch(ctx.operands[0])
+            body = "if (!threadIdx.x) { scratch[last] = 1; out[0] = x[0] + scratch[last]; }"
+            return ctx.kernel(body, scratch=size, values={"last": size - 1})
+
+        with FusionDefinition() as fd:
+            fd.add_output(op(fd.define_tensor([-1])))
+        return fd
+
+    names, x = iter(range(9)), cupy.asarray(np.ones(1, np.float32))
+    assert define(lambda x: 163 << 10).execute([x])[0].get() == [2]
+    with pytest.raises(DefinitionError, match=r"driver.py:\d+.*166913 bytes, but .* have 166912"):
+        define(lambda x: (163 << 10) + 1).execute([x])
+    with pytest.raises(ToolchainError, match="with 1048576 bytes of shared memory"):
+        define(lambda x: x.shape[0] * 2**20).execute([x])
 
 
 def test_cubins_come_from_the_disk_cache(monkeypatch):
@@ -70,3 +225,56 @@ def test_cubins_come_from_the_disk_cache(monkeypatch):
     (y,) = scale().execute([cupy.asarray(X), 2.0])
     assert "cuLibraryLoadData" in driver.calls
     np.testing.assert_array_equal(y.get(), 2 * X)
+
+
+def test_a_gpu_that_nvrtc_does_not_know(monkeypatch):
+    monkeypatch.setattr(driver, "target", Gpu(35))
+    with pytest.raises(ToolchainError, match="cannot compile for sm_35"):
+        device.device.__wrapped__(0)
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    fusions = {name: WORKLOADS[name].define() for name in ("column_sum", "softmax")}
+    fuser.export(fusions | {"select": select_rows()}, folder, isa="sm_80")
+    return types.SimpleNamespace(source=folder, built=build(folder))
+
+
+def test_a_bundle_runs_from_c_on_the_callers_stream(bundle, tmp_path):
+    sources = Path(__file__).with_name("column_sum.c"), bundle.built / "libfused.a"
+    flags = [*STRICT.split(), "-shared", "-fPIC", f"-I{bundle.source}"]
+    run("gcc", *flags, *sources, "-lm", "-o", tmp_path / "user.so")
+    column_sum = ctypes.CDLL(tmp_path / "user.so").column_sum
+    column_sum.argtypes, column_sum.restype = [ctypes.c_int64] * 7, ctypes.c_char_p
+    x, y = cupy.asarray(TALL), cupy.empty((37,), np.float32)
+    workspace = cupy.empty((1 << 16,), np.uint8)
+
+    def call(out=y.data.ptr, memory=workspace.data.ptr + 1):
+        return column_sum(x.data.ptr, *TALL.shape, out, memory, 60_000, 0x99)
+
+    driver.contexts[:] = [0]
+    assert call() is None and driver.contexts == [0]
+    assert [launch[1:3] for launch in driver.launches[-2:]] == [(0x99, PRIMARY_CONTEXTS[0])] * 2
+    np.testing.assert_array_equal(y.get(), WORKLOADS["column_sum"].define().execute([x])[0].get())
+    driver.calls.clear()
+    assert call() is None
+    assert not [name for name in driver.calls if "Alloc" in name or "Library" in name]
+    assert b"unaligned to 16" in call(out=y.data.ptr + 4)
+    assert b"not in a GPU's memory" in call(memory=np.empty(1 << 16).ctypes.data)
+
+
+def test_a_bundle_runs_from_python(bundle):
+    loaded = fuser.load(bundle.built)
+    for values in (TALL, TALL[:3], TALL[:0]):
+        (y,) = loaded["softmax"].execute([cupy.asarray(values)])
+        e = np.exp(values.astype(float))
+        np.testing.assert_allclose(y.get(), e / e.sum(1, keepdims=True), rtol=2e-6)
+    (rows,) = loaded["select"].execute([cupy.asarray(X).T, cupy.asarray([3, 0])])
+    np.testing.assert_array_equal(rows.get(), X.T[[3, 0]])
+    with pytest.raises(InputError, match="built for a GPU"):
+        loaded["softmax"].execute([TALL])
+    loaded["select"].execute([cupy.asarray(X), cupy.asarray([3])])
+    with pytest.raises(InputError, match="earlier kernel has stopped"):
+        loaded["softmax"].execute([cupy.asarray(X)])
+    assert str(Path(__file__).parent) not in (bundle.source / "sm_80/fusions.c").read_text()

@@ -1,7 +1,7 @@
-"""The GPU launcher: what it remembers between calls, what it refuses, and its register program."""
+"""Calls on a GPU: what they check and refuse, and the driver's interface."""
 
-import itertools
-import math
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,20 +11,15 @@ import pytest
 
 from fuser import DataType, FusionDefinition, executable
 from fuser.errors import InputError, ToolchainError
-from fuser.plan import Instruction
-from fuser.runtime import _native, nvrtc, registers
-from fuser.runtime.cuda import calls, device
-from tests.conftest import has_gpu
+from fuser.runtime import nvrtc, torch_tensors
+from fuser.runtime.cuda import device
 from tests.cuda.emulation import emulated
-from tests.runtime.handmade_plans import PlanWriter, buffer, launcher, register
+from tests.cuda.mock_driver import FUNCTIONS, HEADER
 
-INTEGERS = [0, 1, -1, 3, -7, 63, 64, 360, -135, 2**63 - 1, -(2**63)]
-DOUBLES = [0.0, -0.0, 0.1, -2.5, 3.0, 1e300, -1e19, 2.0**63, math.inf, math.nan]
-UNARY = {"fsqrt", "ffloor", "fceil", "fround32", "to_float", "to_int"}
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
-def test_the_real_cuda_core_on_a_mock_driver():
+def test_the_whole_path_on_a_mock_driver():
     pytest.importorskip("cuda.bindings")
     script = Path(__file__).with_name("on_mock_driver.py")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", script]
@@ -32,40 +27,59 @@ def test_the_real_cuda_core_on_a_mock_driver():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("on_doubles", [False, True])
-def test_registers_agree_with_the_extension(on_doubles):
-    def takes_doubles(op):
-        return op == "to_int" or (op.startswith("f") and op != "floor_divide")
-
-    ops = [op for op in _native.OPCODES if not registers.is_leaf(op)]
-    assert len(ops) == len(_native.OPCODES) - 6  # the leaves
-    dtype, leaf = (DataType.Double, "float") if on_doubles else (DataType.Int, "int")
-    w = PlanWriter((dtype, None), (dtype, None))
-    a, b = (w.op(f"{leaf}_argument", position) for position in (0, 1))
-    values = [
-        w.op(op, *{"where": (a, b, a)}.get(op, (a,) if op in UNARY else (a, b)))
-        for op in ops
-        if takes_doubles(op) == on_doubles
+def test_the_driver_is_declared_as_nvidia_declares_it():
+    nvidia = pytest.importorskip("nvidia")
+    headers = [h for folder in nvidia.__path__ for h in Path(folder).glob("*/include/cuda.h")]
+    if not headers or not shutil.which("gcc"):
+        pytest.skip("needs gcc and NVIDIA's headers")
+    same = [
+        *("sizeof(CudaLaunch) == sizeof(CUlaunchConfig)",),
+        *("sizeof(CudaAttribute) == sizeof(CUlaunchAttribute)",),
+        "offsetof(CudaAttribute, value) == offsetof(CUlaunchAttribute, value.clusterDim)",
+        *(
+            f"offsetof(CudaLaunch, {ours}) == offsetof(CUlaunchConfig, {theirs})"
+            for ours, theirs in (
+                *(("block", "blockDimX"), ("shared_bytes", "sharedMemBytes")),
+                *(("stream", "hStream"), ("attributes", "attrs"), ("attribute_count", "numAttrs")),
+            )
+        ),
+        *(
+            f"(int){ours} == (int){theirs}"
+            for ours, theirs in (
+                ("CUDA_ASSERTION_FAILED", "CUDA_ERROR_ASSERT"),
+                ("CUDA_STATIC_SHARED", "CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES"),
+                ("CUDA_MOST_DYNAMIC_SHARED", "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES"),
+                ("CUDA_ANY_CLUSTER_SIZE", "CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED"),
+                ("CUDA_CLUSTER_SHAPE", "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION"),
+                ("CUDA_DEVICE_OF_POINTER", "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"),
+                ("CUDA_MOST_SHARED_OF_DEVICE", device._LIMITS[1]),
+            )
+        ),
+        *(
+            f"CU_DEVICE_ATTRIBUTE_{name} == {number}"
+            for number, name in zip(
+                (*device._CAPABILITY, *device._LIMITS),
+                (
+                    *("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"),
+                    *("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+                    *("MAX_THREADS_PER_BLOCK", "MAX_GRID_DIM_X"),
+                ),
+                strict=True,
+            )
+        ),
     ]
-    out = w.dense(DataType.Int, w.op("int", len(values)))
-    copy = (
-        f"for (int n = 0; n < {len(values)}; n++) ((fuser_argument *)a[0].pointer)[n] = a[n + 1];"
-    )
-    w.launch(copy, [buffer(out), *map(register, values)])
-    plan = w.plan(out)
-    launch = launcher(plan)
-    for pair in itertools.product(DOUBLES if on_doubles else INTEGERS, repeat=2):
-        (bits,), ours = launch(list(pair)), registers.Program(plan.program)(pair)
-        for place, number in enumerate(values):
-            theirs = bits.view(type(ours[number]))[place].item()
-            assert repr(ours[number]) == repr(theirs), (plan.program[number].op, pair)
+    source = f'#include "{HEADER}"\n#include "{headers[0]}"\n'
+    source += "".join(f'_Static_assert({each}, "");\n' for each in same)
+    subprocess.run(["gcc", "-fsyntax-only", "-xc", "-"], input=source, text=True, check=True)
+
+    theirs = re.sub(r"/\*.*?\*/", "", headers[0].read_text(), flags=re.DOTALL)
+    for name in FUNCTIONS:
+        ours = re.search(rf"X\({name},(.*)\)", HEADER.read_text())[1]
+        found = (re.search(rf"CUDAAPI {n}\(([^;]*)\);", theirs) for n in (name, name[:-3]))
+        assert ours.count(",") == next(filter(None, found))[1].count(","), name
 
 
-def test_a_huge_integer_is_an_infinite_float():
-    assert registers.Program([Instruction("float_argument", (0,))])([-(10**400)]) == [-math.inf]
-
-
-def test_a_number_that_is_only_passed_on_needs_no_new_preparation(monkeypatch):
+def test_a_number_is_checked_on_every_call():
     with emulated():
         with FusionDefinition() as fd:
             x, count = fd.define_tensor([-1, -1]), fd.define_scalar(dtype=DataType.Int32)
@@ -77,8 +91,17 @@ def test_a_number_that_is_only_passed_on_needs_no_new_preparation(monkeypatch):
             fd.execute([X, 2**31, 2])
         with pytest.raises(InputError, match="reshape"):
             fd.execute([X, 2, 5])
-        monkeypatch.setattr(calls.Call, "__init__", None)
         np.testing.assert_array_equal(fd.execute([X, -7, 2])[0], -7 * X.reshape(2, 6))
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.T[::2], lambda t: t.conj()[1, 2]])
+def test_an_unaligned_tensor_is_copied_by_bytes(view):
+    torch = pytest.importorskip("torch")
+    values = (X + 1j * X[::-1]).astype(np.complex64)
+    odd = torch.frombuffer(bytearray(b"." + values.tobytes()), dtype=torch.complex64, offset=1)
+    copy = torch_tensors._copied_by_bytes(view(odd.view(3, 4)))
+    assert copy.data_ptr() % 8 == 0
+    assert torch.equal(copy, view(torch.from_numpy(values)))
 
 
 def test_arguments_that_overlap_are_told_from_those_that_do_not():
@@ -140,12 +163,9 @@ def test_a_call_without_arrays_needs_a_torch_that_finds_a_gpu(monkeypatch, named
 
 
 def test_without_the_extra_or_a_driver(monkeypatch):
-    if not has_gpu():
-        with pytest.raises(ToolchainError, match=r"driver|fuser\[cuda\]"):
-            device.Device(0)
-    monkeypatch.setitem(sys.modules, "cuda.core", None)
+    with pytest.raises(ToolchainError, match=r"cuda:0: no such.*a driver for CUDA 12"):
+        device.Device(0, "no such")
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
     monkeypatch.setattr(nvrtc, "_nvrtc", nvrtc._nvrtc.__wrapped__)
-    for use in (lambda: device.Device(0), lambda: nvrtc.compile("", 90)):
-        with pytest.raises(ToolchainError, match=r"pip install 'fuser\[cuda\]'"):
-            use()
+    with pytest.raises(ToolchainError, match=r"pip install 'fuser\[cuda\]'"):
+        nvrtc.compile("", 90)

@@ -8,8 +8,7 @@ from fuser.arguments import TensorInfo
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.lowering import index_width
 from fuser.pipeline import compile_fusion
-from fuser.runtime import nvrtc
-from fuser.runtime.cuda.launcher import serves
+from fuser.runtime import loader, nvrtc
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
 from tests.compiler.compiling import assert_close, define, numpy_softmax, randn, softmax
@@ -41,6 +40,11 @@ def run(name, shapes, target=Gpu()):  # noqa: B008
                 scale = tolerance * np.sqrt(np.mean(expected**2))
                 np.testing.assert_allclose(output.astype(float), expected, tolerance, scale)
     return device
+
+
+def serves(plan, arguments):
+    values = loader.evaluate(plan, arguments)
+    return all(values[guard] for guard in plan.guards)
 
 
 def functions(device):

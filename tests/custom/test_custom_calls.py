@@ -13,7 +13,7 @@ import fuser
 from fuser import DataType, FusionDefinition
 from fuser.errors import DefinitionError, InputError, ToolchainError
 from fuser.runtime import nvrtc
-from fuser.runtime.cuda.device import _cubin
+from fuser.runtime.cuda.device import cubin
 from tests.cuda.emulation import emulated
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_op.py"
@@ -301,7 +301,7 @@ def test_cuda_error_points_to_the_users_line():
     op = unary()
     op.register("cuda")(faulty)
     with emulated() as device:
-        device.kernel = lambda source, function: _cubin(source, 90)
+        device.kernel = lambda source, *_: cubin(source, 90)
         with pytest.raises(DefinitionError, match=rf"test_custom_calls.py\({FAULTY_LINE}\): error"):
             op(floats(3))
 

@@ -1,7 +1,5 @@
-import random
 import runpy
 import shutil
-import struct
 import sys
 from pathlib import Path
 
@@ -9,11 +7,7 @@ import numpy as np
 import pytest
 from bundles import STRICT, build, needs, run
 
-from fuser.codegen.definitions import fill
-from fuser.plan import Instruction
-from fuser.runtime import _native, toolchain
-from fuser.runtime.registers import Program, is_leaf
-from fuser.tools.export.expressions import Expressions
+from fuser.runtime import toolchain
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "export"
@@ -83,56 +77,3 @@ def test_older_cpu_gets_an_error_code(project):
     folder = build(project, project / "gcc", "-DCMAKE_C_COMPILER=gcc")
     with pytest.raises(AssertionError, match=r"softmax: The bundle needs avx\d+, and this CPU"):
         run("qemu-x86_64", "-cpu", "Nehalem", folder / "main")
-
-
-def random_program(rng):
-    integers = [0, 1, -1, 2, -7, 63, 64, 100_000, 2**31, 2**62, -(2**63), 2**63 - 1]
-    doubles = [0.0, -0.0, 0.1, -2.5, 3.0, 1e300, float("inf"), float("-inf")]
-    program = [Instruction("int", (n,)) for n in integers]
-    program += [Instruction("float", (x,)) for x in doubles]
-    pools = [list(range(len(integers))), list(range(len(integers), len(program)))]
-    for op in 12 * [op for op in _native.OPCODES if not is_leaf(op)]:
-        on_doubles = op == "to_int" or (op[0] == "f" and op != "floor_divide")
-        gives_double = op == "to_float" or (
-            on_doubles and op not in ("feq", "flt", "fle", "to_int")
-        )
-        count = 1 if op in ("fsqrt", "ffloor", "fceil", "fround32", "to_float", "to_int") else 2
-        operands = rng.choices(pools[on_doubles], k=count + (op == "where"))
-        pools[gives_double].append(len(program))
-        program.append(Instruction(op, tuple(operands)))
-    return program
-
-
-@pytest.mark.parametrize("compiler", ["gcc", "clang"])
-def test_size_arithmetic_agrees_with_the_launcher(tmp_path, compiler):
-    needs(compiler)
-    rng, lines, expected = random.Random(compiler), [], []
-    for _ in range(4):
-        program = random_program(rng)
-        roots = rng.sample(range(len(program)), 200)
-        expressions, values = Expressions(program, roots), Program(program)([])
-        lines.append("{")
-        for root in roots:
-            code, kind = expressions.term(root)
-            lines += [*expressions.pending, f"show_{kind == 'double'}({code});"]
-            expressions.pending.clear()
-            value = values[root]
-            bits = struct.unpack("q", struct.pack("d", value))[0] if kind == "double" else value
-            expected.append("nan" if value != value else str(bits))
-        lines.append("}")
-    (tmp_path / "a.c").write_text(
-        "#include <math.h>\n#include <stdbool.h>\n#include <stdint.h>\n#include <stdio.h>\n"
-        "#define HELPER static\n"
-        "static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }\n"
-        "static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }\n"
-        'static void show_False(int64_t n) { printf("%lld\\n", (long long)n); }\n'
-        'static void show_True(double x) { if (x != x) puts("nan");\n'
-        "    else show_False((union { double x; int64_t n; }){x}.n); }\n"
-        + fill("bundle/arithmetic.j2")
-        + "\nint main(void) {\n"
-        + "\n".join(lines)
-        + "\n}\n"
-    )
-    flags = [*toolchain.COMMON_FLAGS, "-O0", "-w"]
-    run(compiler, *flags, "a.c", "-lm", cwd=tmp_path)
-    assert run(tmp_path / "a.out").split() == expected

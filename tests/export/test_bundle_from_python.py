@@ -269,8 +269,8 @@ def test_manifest_damaged_before_the_build(copy, word):
 
 
 def test_newer_bundle(copy):
-    rewrite(copy, "manifest.json", json.dumps({"kind": abi.KIND, "format": 2}).encode())
-    with pytest.raises(FuserError, match=r"has format 2.*Upgrade"):
+    rewrite(copy, "manifest.json", json.dumps({"kind": abi.KIND, "format": 3}).encode())
+    with pytest.raises(FuserError, match=r"has format 3.*Upgrade"):
         fuser.load(copy)
 
 

@@ -10,10 +10,9 @@ import pytest
 import fuser
 from fuser import DataType, FuserError, FusionDefinition
 from fuser.errors import ToolchainError
-from fuser.executable import describe
 from fuser.frontends.dsl.definition import executable_of
 from fuser.runtime import nvrtc
-from fuser.targets import Gpu
+from tests.cuda.emulation import emulated_place, run_emulated
 
 MATRIX = ((6, 40), "float32")
 
@@ -159,7 +158,7 @@ def test_each_variant_names_its_cause():
 def test_variants_for_a_gpu_are_listed_too():
     fd, array = define(lambda ops, x: -x, 1), np.ones(4, np.float32)
     fd.execute([array])
-    executable_of(fd).find_gpu_plan(Gpu(), describe([array]))
+    run_emulated(executable_of(fd).launcher, emulated_place(), [array])
     variants = fd.inspect([array], "cuda").variants
     assert [(variant.cause, variant.serves) for variant in variants] == [
         ("The first call.", False),

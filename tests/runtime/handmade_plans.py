@@ -81,7 +81,7 @@ def linked(plan):
 
 
 def launcher(*plans):
-    def miss(inputs):
+    def miss(inputs, place):
         raise InputError("no variant")
 
     result = Launcher(miss)

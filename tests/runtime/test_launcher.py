@@ -127,14 +127,16 @@ def test_numbers(number):
 )
 def test_which_numbers_convert(dtype, good, bad):
     launch = launcher(PlanWriter((dtype, None)).plan())
-    assert [launch.serves([n]) for n in good + bad] == [True] * len(good) + [False] * len(bad)
+    assert [launch.recent().serves([n]) for n in good + bad] == [True] * len(good) + [False] * len(
+        bad
+    )
 
 
 def test_inputs_are_flattened_one_level():
     w = PlanWriter(*[(DataType.Int, None)] * 100)
     launch = launcher(w.plan(w.dense(F32, w.op("int_argument", 7), w.op("int_argument", 99))))
     assert launch([0, list(range(1, 50)), (), tuple(range(50, 100))])[0].shape == (7, 99)
-    assert not launch.serves([list(range(99)), [[99]]])
+    assert not launch.recent().serves([list(range(99)), [[99]]])
     with pytest.raises(InputError, match="list or a tuple"):
         launch(X)
 
@@ -155,7 +157,7 @@ def test_guards_choose_the_variant_and_a_miss_adds_one():
 
     misses = []
 
-    def miss(inputs):
+    def miss(inputs, place):
         misses.append(len(inputs[0]))
         launch.add(linked(plan_for(misses[-1])))
 
@@ -168,7 +170,7 @@ def test_guards_choose_the_variant_and_a_miss_adds_one():
 
 def test_miss_that_adds_nothing():
     with pytest.raises(InternalError):
-        Launcher(lambda inputs: None)([])
+        Launcher(lambda inputs, place: None)([])
 
 
 def test_overlap_matches_tensor_info():
@@ -177,8 +179,8 @@ def test_overlap_matches_tensor_info():
     launch = launcher(w.plan())
     views = [X[:4], X[3:6], X[4:], X[5::-1], X[2:2], X[::5], X.copy()]
     for pair in ([a, b] for a in views for b in views):
-        assert launch.serves(pair) == TensorInfo.overlaps(*describe(pair))
-        assert launch.serves(pair) == np.may_share_memory(*pair)
+        assert launch.recent().serves(pair) == TensorInfo.overlaps(*describe(pair))
+        assert launch.recent().serves(pair) == np.may_share_memory(*pair)
 
 
 def test_failed_check():

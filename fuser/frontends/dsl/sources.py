@@ -80,7 +80,7 @@ class ExecutorCache:
     def is_compiled(self, inputs: Sequence[Any], device: object = None) -> bool:
         """Whether a variant that serves these inputs is loaded."""
         executable, flat = self._definition._executable_and(inputs)
-        return any(loaded.variant.serves(flat) for loaded in executable.variants)
+        return executable.serving(flat) is not None
 
 
 def example_source(executable: Executable) -> str:

@@ -3,129 +3,116 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
+import re
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
-from fuser.arguments import TensorInfo
+import numpy as np
+
 from fuser.dtypes import DataType
 from fuser.errors import InputError, ToolchainError
-from fuser.plan import LibraryCall
-from fuser.runtime import _native, library, torch_tensors
+from fuser.plan import Launch, LibraryCall, Plan
+from fuser.runtime import _native, library, locks, torch_tensors
+from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cuda import device
+from fuser.runtime.cuda.device import Device
 from fuser.targets import Gpu
 
 Sizes = tuple[int, ...]
 
 
+class Place(NamedTuple):
+    """One library's arrays on one GPU. The extension reads the fields by position."""
+
+    framework: Framework
+    device: Device
+    kind: int
+    number: int
+    handle: object
+    # The library's own, for each code.
+    dtypes: tuple[Any, ...]
+    empty: Callable[[Sizes, Sizes, Any], Any]
+    view: Callable[[Any, Any, Sizes, Sizes, int], Any]
+    # These give the current stream's handle, and the current GPU's number.
+    stream: Callable[[], int]
+    current: Callable[[], int]
+    # Makes a call for which this GPU is not current, or that CuPy is capturing.
+    detour: Callable[[Launcher, Sequence[object], Any], list[Any]]
+
+    def link(self, variant: Variant, plan: Plan) -> None:
+        gpu = self.device
+        variant.link(
+            tuple(
+                (gpu.kernel(plan.sources[s.source], s.function, s.cluster is not None), gpu)
+                if isinstance(s, Launch)
+                else self.framework.function(s, gpu.target)
+                for s in plan.steps
+            )
+        )
+
+
 class Framework(abc.ABC):
     name: str
+    kind: int
+    dtypes: tuple[Any, ...]
 
-    def device(self, index: int) -> device.Device:
-        return device.device(index)
+    def __init__(self) -> None:
+        # The extension takes places to last for ever, and tells them apart by identity.
+        self._places: dict[Device, Place] = {}
+
+    def place(self, gpu: Device) -> Place:
+        def detour(launcher: Launcher, inputs: Sequence[object], targets: Any) -> list[Any]:
+            with self.entered(gpu):
+                return launcher.run_in(self._places[gpu], inputs, targets)
+
+        if gpu not in self._places:
+            parts = (self.kind, gpu.number, gpu.handle, self.dtypes, *self.functions(gpu.number))
+            self._places.setdefault(gpu, Place(self, gpu, *parts, detour))
+        return self._places[gpu]
 
     @abc.abstractmethod
-    def signature(self, array: Any) -> Hashable:
-        """Quick to make, and equal for arrays that differ only in address and contents."""
+    def functions(self, number: int) -> tuple[Any, Any, Any, Any]:
+        """`empty`, `view`, `stream` and `current`. A warm call goes through these."""
 
     @abc.abstractmethod
-    def address(self, array: Any) -> int: ...
+    def entered(self, gpu: Device) -> AbstractContextManager[Any]:
+        """Within this, the library's allocations are safe to launch on."""
 
     @abc.abstractmethod
-    def index_of(self, array: Any) -> int:
+    def number_of(self, array: Any) -> int:
         """The number of the array's GPU, or -1."""
-
-    @abc.abstractmethod
-    def plain(self, array: Any, position: int) -> Any:
-        """The array, or a copy of it if kernels cannot read it as it is."""
-
-    @abc.abstractmethod
-    def describe(self, array: Any) -> TensorInfo | None:
-        """None for a dtype that fuser lacks."""
-
-    @abc.abstractmethod
-    def current_index(self) -> int: ...
-
-    @abc.abstractmethod
-    def on(self, index: int) -> AbstractContextManager[Any]: ...
-
-    @abc.abstractmethod
-    def stream(self, index: int) -> int:
-        """The handle of the current stream."""
-
-    @abc.abstractmethod
-    def allocator(
-        self, dtype: DataType, shape: Sizes, strides: Sizes, index: int
-    ) -> Callable[[], Any]:
-        """Makes dense arrays on the current stream, which keeps their reuse in order."""
-
-    @abc.abstractmethod
-    def view(
-        self, base: Any, dtype: DataType, shape: Sizes, strides: Sizes, offset: int
-    ) -> Any: ...
-
-    @abc.abstractmethod
-    def mark_written(self, array: Any) -> None: ...
 
     def function(self, step: LibraryCall, target: Gpu) -> library.Function:
         return library.function_of(step, target)
 
 
 class Torch(Framework):
-    name = "torch tensor"
+    name, kind = "torch tensor", _native.TORCH
 
     def __init__(self) -> None:
-        self._torch = torch_tensors.bind()
+        super().__init__()
+        self._torch = torch = torch_tensors.bind()
+        self.dtypes = tuple(getattr(torch, name) for name in _native.DTYPES)
 
-    def signature(self, array: Any) -> Hashable:
-        try:
-            lazy = array.is_neg() or array.is_conj() or not array.data_ptr()
-            return array.__class__, array.dtype, array.shape, array.stride(), array.device, lazy
-        except RuntimeError:
-            return None  # it has no strides or no data, and `plain` refuses it
+    def functions(self, number: int) -> tuple[Any, Any, Any, Any]:
+        native = self._torch._C
+        self._torch.cuda.init()
+        stream = functools.partial(native._cuda_getCurrentRawStream, number)
+        # Inductor's allocator skips the dispatcher.
+        empty = native._dynamo.guards._empty_strided_cuda
+        return empty, torch_tensors.view, stream, native._cuda_getDevice
 
-    def address(self, array: Any) -> int:
-        address: int = array.data_ptr()
-        return address
-
-    def index_of(self, array: Any) -> int:
-        return int(array.get_device()) if array.is_cuda else -1
-
-    def plain(self, array: Any, position: int) -> Any:
-        stand_in, is_copy = torch_tensors.readable(array, position)
-        return stand_in if is_copy else array
-
-    def describe(self, array: Any) -> TensorInfo | None:
-        name = str(array.dtype).removeprefix("torch.")
-        if name not in _native.DTYPES:
-            return None
-        return TensorInfo(DataType(name), tuple(array.shape), array.stride(), array.data_ptr())
-
-    def current_index(self) -> int:
-        return int(self._torch.cuda.current_device())
-
-    def on(self, index: int) -> AbstractContextManager[Any]:
-        guard: AbstractContextManager[Any] = self._torch.cuda.device(index)
+    def entered(self, gpu: Device) -> AbstractContextManager[Any]:
+        guard: AbstractContextManager[Any] = self._torch.cuda.device(gpu.number)
         return guard
 
-    def stream(self, index: int) -> int:
-        return int(self._torch._C._cuda_getCurrentRawStream(index))
-
-    def allocator(
-        self, dtype: DataType, shape: Sizes, strides: Sizes, index: int
-    ) -> Callable[[], Any]:
-        torch = self._torch
-        kind, place = getattr(torch, dtype.value), torch.device("cuda", index)
-        return functools.partial(torch.empty_strided, shape, strides, dtype=kind, device=place)
-
-    def view(self, base: Any, dtype: DataType, shape: Sizes, strides: Sizes, offset: int) -> Any:
-        return torch_tensors.view(base, getattr(self._torch, dtype.value), shape, strides, offset)
-
-    def mark_written(self, array: Any) -> None:
-        self._torch.autograd.graph.increment_version(array)
+    def number_of(self, array: Any) -> int:
+        return int(array.get_device()) if array.is_cuda else -1
 
     def function(self, step: LibraryCall, target: Gpu) -> library.Function:
         if step.name in ("matmul", "linear"):
@@ -139,56 +126,74 @@ class Torch(Framework):
 
 
 class CuPy(Framework):
-    name = "CuPy array"
+    name, kind = "CuPy array", _native.CUPY
 
     def __init__(self, cupy: Any) -> None:
+        super().__init__()
         self._cupy = cupy
+        self.dtypes = tuple(DataType(name).numpy for name in _native.DTYPES)
+        # For each capture: the pool that its graph uses, and a byte that is set when that is gone.
+        self._pools: dict[int, tuple[Any, bytearray]] = {}
+        _native.bind_cupy(cupy.ndarray)
 
-    def signature(self, array: Any) -> Hashable:
-        return array.dtype, array.shape, array.strides, array.data.device_id
+    def functions(self, number: int) -> tuple[Any, Any, Any, Any]:
+        cuda = self._cupy.cuda
+        current_stream = cuda.get_current_stream
+        return self._empty, self._view, lambda: current_stream(number).ptr, cuda.runtime.getDevice
 
-    def address(self, array: Any) -> int:
-        return int(array.data.ptr)
+    @contextlib.contextmanager
+    def entered(self, gpu: Device) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        with cuda.Device(gpu.number):
+            capture = _native.capture_of(gpu.handle, cuda.get_current_stream(gpu.number).ptr)
+            if capture is None:
+                yield
+            else:
+                with cuda.using_allocator(self._pool_for(gpu, *capture).malloc):
+                    yield
 
-    def index_of(self, array: Any) -> int:
+    def _pool_for(self, gpu: Device, capture: int, graph: int) -> Any:
+        """CuPy's own pool would give a graph's temporaries to later arrays."""
+        with locks.exclusive(self):
+            if capture not in self._pools:
+                ended = bytearray(1)
+                with gpu.reporting():
+                    _native.flag_end_of_graph(gpu.handle, graph, ended)
+                # A pool whose graph is gone serves again, since freeing it would spoil the capture.
+                spare = next((key for key, (_, flag) in self._pools.items() if flag[0]), None)
+                pool = self._cupy.cuda.MemoryPool() if spare is None else self._pools.pop(spare)[0]
+                self._pools[capture] = pool, ended
+            return self._pools[capture][0]
+
+    def number_of(self, array: Any) -> int:
         return int(array.data.device_id)
 
-    def plain(self, array: Any, position: int) -> Any:
-        if any(stride % array.itemsize for stride in array.strides):
-            raise InputError(f"Argument {position} has a stride that splits an element.")
-        return array
+    def readable(self, array: Any) -> tuple[object, bool]:
+        """As `hooks.adapt`. An unaligned array is copied by bytes, which need no alignment."""
+        cupy, dtype = self._cupy, array.dtype
+        if dtype.name not in _native.DTYPES or not dtype.isnative:
+            return None, False
+        steps = (
+            stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1
+        )
+        is_even = not any(step % dtype.itemsize for step in steps)
+        if is_even and array.data.ptr % DataType(dtype.name).real.itemsize == 0:
+            return cupy.ndarray(array.shape, dtype, array.data, array.strides), False
+        with self.entered(device.device(self.number_of(array))):
+            shape, strides = (*array.shape, dtype.itemsize), (*array.strides, 1)
+            copy = cupy.ndarray(shape, np.uint8, array.data, strides).copy()
+            return cupy.ndarray(array.shape, dtype, copy.data, copy.strides[:-1]), True
 
-    def describe(self, array: Any) -> TensorInfo | None:
-        if array.dtype.name not in _native.DTYPES or not array.dtype.isnative:
-            return None
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        return TensorInfo(DataType(array.dtype.name), array.shape, strides, self.address(array))
+    def _empty(self, shape: Sizes, strides: Sizes, dtype: Any) -> Any:
+        cupy, size = self._cupy, dtype.itemsize
+        memory = cupy.cuda.alloc(math.prod(shape) * size)
+        return cupy.ndarray(shape, dtype, memory, [stride * size for stride in strides])
 
-    def current_index(self) -> int:
-        return int(self._cupy.cuda.runtime.getDevice())
-
-    def on(self, index: int) -> AbstractContextManager[Any]:
-        guard: AbstractContextManager[Any] = self._cupy.cuda.Device(index)
-        return guard
-
-    def stream(self, index: int) -> int:
-        return int(self._cupy.cuda.get_current_stream(index).ptr)
-
-    def allocator(
-        self, dtype: DataType, shape: Sizes, strides: Sizes, index: int
-    ) -> Callable[[], Any]:
-        cupy, kind, size = self._cupy, dtype.numpy, math.prod(shape) * dtype.itemsize
-        steps = tuple(stride * dtype.itemsize for stride in strides)
-        return lambda: cupy.ndarray(shape, kind, cupy.cuda.alloc(size), steps)
-
-    def view(self, base: Any, dtype: DataType, shape: Sizes, strides: Sizes, offset: int) -> Any:
+    def _view(self, base: Any, dtype: Any, shape: Sizes, strides: Sizes, offset: int) -> Any:
         if 0 in shape:
-            return self._cupy.empty(shape, dtype.numpy)
+            return self._cupy.empty(shape, dtype)
         steps = tuple(stride * dtype.itemsize for stride in strides)
-        return self._cupy.ndarray(shape, dtype.numpy, base.data + offset * dtype.itemsize, steps)
-
-    def mark_written(self, array: Any) -> None:
-        """CuPy keeps no versions."""
+        return self._cupy.ndarray(shape, dtype, base.data + offset * dtype.itemsize, steps)
 
     def function(self, step: LibraryCall, target: Gpu) -> library.Function:
         functions: dict[str, Callable[..., None]] = {
@@ -219,41 +224,54 @@ class CuPy(Framework):
             results[0][...] = cupy.argsort(x, dim)
 
 
-@functools.cache
-def torch_framework() -> Framework:
-    return Torch()
+_torch_framework = functools.cache(Torch)
+cupy_framework = functools.cache(CuPy)
 
 
-def framework_without_arrays() -> Framework:
-    """Torch, of which no tensor has shown yet that it can reach a GPU."""
-    if not torch_tensors.bind().cuda.is_available():
+def find_place(inputs: Sequence[Any], named: object = None) -> Place | None:
+    """Where a call on these flat inputs runs, given the device that it names. None is the CPU."""
+    first: tuple[Framework, int] | None = None
+    places: dict[str, str] = {}
+    for position, value in enumerate(inputs):
+        if framework := _framework_of(value):
+            number = framework.number_of(value)
+            first = first or (framework, number)
+            place = f"a {framework.name} on {f'cuda:{number}' if number >= 0 else value.device}"
+            places.setdefault(place, f"argument {position} is {place}")
+        elif isinstance(value, np.ndarray):
+            places.setdefault("NumPy", f"argument {position} is a NumPy array")
+    if len(places) > 1:
+        raise InputError(
+            f"A call's arrays must be of one kind and on one device, but "
+            f"{' and '.join(places.values())}."
+        )
+    gpu = re.fullmatch(r"cuda|cuda:(\d+)|(\d+)", str(named))
+    wanted = gpu and (gpu[1] or gpu[2])
+    if gpu and not places:
+        torch = _torch_with_gpu()
+        first = _torch_framework(), int(wanted or torch.cuda.current_device())
+    if first is None or first[1] < 0:
+        if named is None or str(named).partition(":")[0] == "cpu":
+            return None
+        raise InputError(f"The device is {named!r}, but this call can run only on 'cpu'.")
+    if named is not None and not (gpu and wanted in (None, str(first[1]))):
+        raise InputError(f"The device is {named!r}, but {', '.join(places.values())}.")
+    return first[0].place(device.device(first[1]))
+
+
+def _torch_with_gpu() -> Any:
+    torch = torch_tensors.bind()
+    if not torch.cuda.is_available():
         raise ToolchainError(
             "This call returns torch tensors on a GPU, but torch finds none. "
             "It needs an NVIDIA driver, and a build of torch for CUDA."
         )
-    return torch_framework()
+    return torch
 
 
-_cupy_framework = functools.cache(CuPy)
-
-
-def framework_of(kind: type) -> Framework | None:
-    """The library whose arrays have this type. Neither is imported before the user does."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and issubclass(kind, torch.Tensor):
-        return torch_framework()
-    return _cupy_framework(cupy) if cupy and issubclass(kind, cupy.ndarray) else None
-
-
-def describe_if_on_gpu(value: object, position: int) -> object:
-    framework = framework_of(type(value))
-    if framework is None or framework.index_of(value) < 0:
-        return value
-    info = framework.describe(framework.plain(value, position))
-    if info is None:
-        raise unknown_dtype(value, position)
-    return info
-
-
-def unknown_dtype(array: Any, position: int) -> InputError:
-    return InputError(f"Argument {position} has dtype {array.dtype}, which fuser.DataType lacks.")
+def _framework_of(value: object) -> Framework | None:
+    """Neither library is imported before the user does."""
+    cupy = sys.modules.get("cupy")
+    if torch_tensors.is_tensor(value):
+        return _torch_framework()
+    return cupy_framework(cupy) if cupy and isinstance(value, cupy.ndarray) else None

@@ -17,11 +17,10 @@ import numpy as np
 from fuser.arguments import Argument
 from fuser.errors import DefinitionError
 from fuser.plan import Array, Instruction, Launch, LibraryCall, Operand, Plan, Register, Source
-from fuser.runtime import library, registry
+from fuser.runtime import library, loader, registry
 from fuser.runtime.custom import source
 from fuser.runtime.custom.context import Attributes, Buffer, Number, blaming, describe_device
 from fuser.runtime.custom.sizes import Size
-from fuser.runtime.registers import Program
 from fuser.targets import Cpu, Target
 
 # In picoseconds: a guess at the time that a kernel takes for each element that it is given.
@@ -48,7 +47,7 @@ def bind(
             continue
         entry = library.find(step, targets)
         if entry is None and arguments is not None:
-            entry = _find_by_sizes(step, targets, program, arguments, guards)
+            entry = _find_by_sizes(plan, step, targets, program, arguments, guards)
         if entry is None:
             raise library.no_kernel(step, language)
         if entry.target == "python":
@@ -73,6 +72,7 @@ def bind(
 
 
 def _find_by_sizes(
+    plan: Plan,
     step: LibraryCall,
     targets: Sequence[str],
     program: _Program,
@@ -85,7 +85,8 @@ def _find_by_sizes(
         key = entry.key or ()
         if [(k.dtype, len(k.order)) for k in key] == [(t.dtype, len(t.shape)) for t in tensors]:
             fits = [program.is_dense(t, k.order) for t, k in zip(tensors, key, strict=True)]
-            values = Program(program.instructions)(arguments)
+            extended = dataclasses.replace(plan, program=tuple(program.instructions))
+            values = loader.evaluate(extended, arguments)
             if all(values[register] for register in fits):
                 guards += fits
                 return entry
@@ -210,6 +211,10 @@ class SourceContext:
             text = source.c_source(*parts)
         else:
             shape = _block_shape(block, target.max_block)
+            if isinstance(scratch, int) and scratch > target.shared_bytes:
+                raise DefinitionError(
+                    f"scratch is {scratch} bytes, but this GPU's blocks have {target.shared_bytes}."
+                )
             text = source.cuda_source(*parts, math.prod(shape))
         if work is None:
             buffers = (each for each in self.arguments if isinstance(each, Buffer))

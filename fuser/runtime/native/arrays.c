@@ -1,4 +1,4 @@
-// Reads and makes NumPy arrays.
+// Reads and makes NumPy arrays, and reads CuPy's.
 #include "runtime.h"
 
 static int dtype_of(PyArray_Descr *descr) {
@@ -23,24 +23,80 @@ static int dtype_of(PyArray_Descr *descr) {
     return !strcmp(name, "ml_dtypes.bfloat16") || !strcmp(name, "bfloat16") ? BFLOAT16 : -1;
 }
 
+// Gives false if a stride splits an element.
+static bool set_layout(Input *input, int dtype, int rank, const int64_t *shape,
+                       const int64_t *byte_strides) {
+    input->dtype = dtype;
+    input->rank = rank;
+    input->shape = shape;
+    input->strides = byte_strides;
+    input->stride_shift = dtypes[dtype].shift;
+    input->empty = has_no_elements(rank, shape);
+    int64_t steps = 0;
+    for (int axis = 0; axis < rank; axis++)
+        if (shape[axis] > 1) steps |= byte_strides[axis];
+    return input->empty || !(steps & ((1 << input->stride_shift) - 1));
+}
+
 int read_array(Argument *argument) {
     PyArrayObject *array = (PyArrayObject *)argument->object;
     int dtype = dtype_of(PyArray_DESCR(array));
     if (dtype < 0 || !PyArray_ISALIGNED(array) || PyArray_ISBYTESWAPPED(array)) return 0;
-    argument->kind = ARRAY;
-    argument->dtype = dtype;
-    argument->rank = PyArray_NDIM(array);
-    argument->shape = PyArray_DIMS(array);
-    argument->strides = PyArray_STRIDES(array);
-    argument->stride_shift = dtypes[dtype].shift;
-    argument->data = PyArray_BYTES(array);
-    argument->empty = false;
-    int64_t steps = 0;
-    for (int axis = 0; axis < argument->rank; axis++) {
-        argument->empty |= argument->shape[axis] == 0;
-        if (argument->shape[axis] > 1) steps |= argument->strides[axis];
-    }
-    return argument->empty || !(steps & ((1 << argument->stride_shift) - 1));
+    argument->kind = NUMPY;
+    argument->input->data = PyArray_BYTES(array);
+    return set_layout(argument->input, dtype, PyArray_NDIM(array), PyArray_DIMS(array),
+                      PyArray_STRIDES(array));
+}
+
+// CuPy has no C interface, so its arrays are read through their attributes.
+
+PyObject *cupy_type;
+static struct {
+    PyObject *data, *ptr, *device_id, *dtype, *shape, *strides;
+} names;
+
+static int64_t read_number(PyObject *object, PyObject *name) {
+    PyObject *number = PyObject_GetAttr(object, name);
+    int64_t value = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    return value;
+}
+
+int find_cupy_data(PyObject *array, char **data, int *gpu) {
+    PyObject *pointer = PyObject_GetAttr(array, names.data);
+    if (!pointer) return -1;
+    *data = (char *)read_number(pointer, names.ptr);
+    if (!PyErr_Occurred()) *gpu = read_number(pointer, names.device_id);
+    Py_DECREF(pointer);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static int read_sizes(PyObject *array, PyObject *name, int64_t *sizes) {
+    PyObject *tuple = PyObject_GetAttr(array, name);
+    Py_ssize_t count = tuple ? Py_MIN(PyTuple_Size(tuple), NPY_MAXDIMS) : -1;
+    for (Py_ssize_t i = 0; i < count; i++) sizes[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i));
+    Py_XDECREF(tuple);
+    return PyErr_Occurred() ? -1 : count;
+}
+
+int read_cupy_array(Argument *argument) {
+    PyObject *array = argument->object, *descr = PyObject_GetAttr(array, names.dtype);
+    if (!descr) return -1;
+    bool is_native = PyArray_DescrCheck(descr) && PyDataType_ISNOTSWAPPED((PyArray_Descr *)descr);
+    int dtype = is_native ? dtype_of((PyArray_Descr *)descr) : -1;
+    Py_DECREF(descr);
+    if (dtype < 0) return 0;
+
+    int64_t sizes[2 * NPY_MAXDIMS];
+    int rank = read_sizes(array, names.shape, sizes);
+    if (rank < 0 || read_sizes(array, names.strides, sizes + rank) < 0 ||
+        find_cupy_data(array, &argument->input->data, &argument->gpu) < 0)
+        return -1;
+    Py_XSETREF(argument->export, PyBytes_FromStringAndSize((char *)sizes, 2 * rank * sizeof *sizes));
+    if (!argument->export) return -1;
+    const int64_t *kept = (const int64_t *)PyBytes_AS_STRING(argument->export);
+    argument->kind = CUPY;
+    return set_layout(argument->input, dtype, rank, kept, kept + rank) && is_aligned(argument->input);
 }
 
 // With the pool as its allocator, a result owns its data like any other array.
@@ -68,13 +124,16 @@ int init_arrays(void) {
     static PyDataMem_Handler handler = {
         "fuser", 1, {NULL, pool_malloc, pool_calloc, pool_realloc, pool_free}};
     pool_handler = PyCapsule_New(&handler, "mem_handler", NULL);
-    return pool_handler ? 0 : -1;
+#define INTERN(name) (names.name = PyUnicode_InternFromString(#name))
+    bool interned = INTERN(data) && INTERN(ptr) && INTERN(device_id) && INTERN(dtype) &&
+                    INTERN(shape) && INTERN(strides);
+    return pool_handler && interned ? 0 : -1;
 }
 
 static PyObject *make_array(const Layout *layout, char *data, int flags) {
     static PyObject *descrs[DTYPE_COUNT];
     PyObject **descr = &descrs[layout->dtype];
-    const DtypeFacts *dtype = &dtypes[layout->dtype];
+    const Dtype *dtype = &dtypes[layout->dtype];
     if (!*descr && !(*descr = PyObject_CallFunction(hooks.numpy_dtype, "s", dtype->name)))
         return NULL;
     npy_intp strides[NPY_MAXDIMS];

@@ -1,178 +1,73 @@
-// Runs one call of a variant: its checks, its buffers and its steps.
+// One call of a variant: its checks, the arrays that Python sees, and its results.
 #include "runtime.h"
 
 #define INLINE_WORDS 1024
 
-// In picoseconds. Shorter runs keep the GIL, as taking it back could cost more than they do.
-#define WORK_WITHOUT_GIL WORK_PER_THREAD
+// Arrays
 
-typedef struct {
-    char *data;        // NULL for an empty buffer
-    PyObject *object;  // its array, once one is needed
-} Slot;
-
-typedef struct {
-    const Variant *variant;
-    const Arguments *arguments;
-    Value *registers, *operands;
-    Slot *slots;
-} Call;
-
-// Buffers
-
-// Gives false if the size overflows. A negative extent is a product that has already wrapped.
-static bool find_layout(const Call *call, const Buffer *buffer, Layout *layout) {
-    layout->dtype = buffer->dtype;
-    layout->rank = buffer->shape.count;
-    int64_t bytes = 1 << dtypes[buffer->dtype].shift;
-    bool empty = false;
-    for (int axis = 0; axis < layout->rank; axis++) {
-        int64_t size = layout->shape[axis] = call->registers[buffer->shape.items[axis]].integer;
-        layout->strides[axis] = call->registers[buffer->strides.items[axis]].integer;
-        if (size == 0) empty = true;
-        else if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) return false;
-    }
-    layout->bytes = empty ? 0 : bytes;
-    return true;
+Outcome allocate_array(Call *call, int number, const Layout *layout) {
+    const Place *place = &call->variant->place;
+    char *data = NULL;
+    PyObject *array = place->object                    ? new_gpu_array(place, layout, &data)
+                      : call->arguments->kind == TORCH ? new_tensor(layout, &data)
+                                                       : new_array(layout, &data);
+    if (!array) return REPORTED;
+    call->objects[number] = array;
+    call->run.memory[number] = layout->bytes ? data : NOTHING;
+    return DONE;
 }
 
-static char *address_of(const Call *call, int number) {
-    static _Alignas(64) char nothing[256];
-    const Buffer *buffer = &call->variant->buffers[number];
-    char *data = call->slots[buffer->storage == VIEW ? buffer->source : number].data;
-    if (!data) return nothing;
-    if (buffer->storage != VIEW) return data;
-    int64_t offset = call->registers[buffer->offset].integer * (1 << dtypes[buffer->dtype].shift);
-    return (char *)((uintptr_t)data + offset);
+static void raise_outcome(const Call *call, Outcome outcome) {
+    if (outcome == REPORTED) return;
+    if (outcome == TOO_LARGE)
+        return PyErr_SetString(PyExc_MemoryError, "The size of an array overflows 64 bits.");
+    if (outcome == OUT_OF_MEMORY)
+        return PyErr_SetString(PyExc_MemoryError, "Cannot allocate a fusion's temporary memory.");
+    Py_ssize_t step = call->run.step - call->run.plan->steps;
+    PyObject *failures = PyTuple_GET_ITEM(call->variant->failures, step);
+    if (outcome > 0 && outcome <= PyTuple_GET_SIZE(failures))
+        PyErr_SetObject(InputError, PyTuple_GET_ITEM(failures, outcome - 1));
+    else
+        PyErr_Format(InternalError, "A kernel returned the unknown status %d.", (int)outcome);
 }
 
 static PyObject *object_of(Call *call, int number);
 
 static PyObject *new_view(Call *call, int number, const Layout *layout) {
-    const Buffer *buffer = &call->variant->buffers[number];
+    const Buffer *buffer = &call->run.plan->buffers[number];
+    const Place *place = &call->variant->place;
     PyObject *base = object_of(call, buffer->source);
     if (!base) return NULL;
-    if (call->arguments->torch)
-        return view_of_tensor(base, layout, call->registers[buffer->offset].integer);
-    return view_of_array(base, layout, address_of(call, layout->bytes ? number : buffer->source));
+    int64_t offset = integer_in(&call->run, buffer->offset);
+    if (place->object)
+        return PyObject_CallFunction(
+            place->view, "OONNL", base, PyTuple_GET_ITEM(place->dtypes, layout->dtype),
+            tuple_of_sizes(layout->shape, layout->rank),
+            tuple_of_sizes(layout->strides, layout->rank), (long long)offset);
+    if (call->arguments->kind == TORCH) return view_of_tensor(base, layout, offset);
+    char *data = address_of(&call->run, layout->bytes ? number : buffer->source);
+    return view_of_array(base, layout, data);
 }
 
 // Gives a borrowed reference, and allocates the buffer if this is its first use.
 static PyObject *object_of(Call *call, int number) {
-    const Buffer *buffer = &call->variant->buffers[number];
-    Slot *slot = &call->slots[number];
+    const Buffer *buffer = &call->run.plan->buffers[number];
     if (buffer->storage == ARGUMENT) return call->arguments->items[buffer->source].object;
-    if (slot->object) return slot->object;
+    if (call->objects[number]) return call->objects[number];
     Layout layout;
-    if (!find_layout(call, buffer, &layout))
-        return PyErr_Format(PyExc_MemoryError, "The size of an array overflows 64 bits.");
-    if (buffer->storage == VIEW) return slot->object = new_view(call, number, &layout);
-    char *data = NULL;
-    slot->object = (call->arguments->torch ? new_tensor : new_array)(&layout, &data);
-    if (slot->object && layout.bytes) slot->data = data;
-    return slot->object;
+    Outcome outcome = find_layout(&call->run, number, &layout);
+    if (outcome) raise_outcome(call, outcome);
+    else if (buffer->storage == VIEW) call->objects[number] = new_view(call, number, &layout);
+    else allocate_array(call, number, &layout);
+    return call->objects[number];
 }
 
-// Buffers that Python sees come and go with the GIL held, and the others between launches.
-
-static int acquire_objects(Call *call, const Step *step) {
-    for (Py_ssize_t i = 0; i < step->acquire.count; i++) {
-        int number = step->acquire.items[i];
-        if (call->variant->buffers[number].storage == OBJECT && !object_of(call, number)) return -1;
-    }
-    return 0;
-}
-
-static void release_objects(Call *call, const Step *step) {
-    for (Py_ssize_t i = 0; i < step->release.count; i++)
-        Py_CLEAR(call->slots[step->release.items[i]].object);
-}
-
-static bool acquire_memory(Call *call, const Step *step) {
-    for (Py_ssize_t i = 0; i < step->acquire.count; i++) {
-        int number = step->acquire.items[i];
-        const Buffer *buffer = &call->variant->buffers[number];
-        if (buffer->storage != MEMORY) continue;
-        Layout layout;
-        if (!find_layout(call, buffer, &layout)) return false;
-        if (layout.bytes && !(call->slots[number].data = allocate_block(layout.bytes)))
-            return false;
-    }
-    return true;
-}
-
-static void release_memory(Call *call, int number) {
-    if (call->variant->buffers[number].storage != MEMORY) return;
-    free_block(call->slots[number].data);
-    call->slots[number].data = NULL;
-}
-
-// Steps
-
-static bool is_due(const Call *call, const Step *step) {
-    return call->registers[step->when].integer && call->registers[step->tasks].integer > 0;
-}
-
-static int64_t work_of(const Call *call, const Step *step) {
-    // An estimate that wrapped was huge. The bound keeps sums of these from wrapping.
-    uint64_t work = call->registers[step->work].integer;
-    return Py_MIN(work, UINT64_C(1) << 44);
-}
-
-static int32_t launch_step(Call *call, const Step *step, int torch_threads) {
-    if (!acquire_memory(call, step)) return OUT_OF_MEMORY;
-    int32_t status = 0;
-    if (is_due(call, step)) {
-        const int32_t *pair = step->operands.items;
-        for (Py_ssize_t i = 0; i < step->operands.count / 2; i++, pair += 2) {
-            if (pair[0] == BUFFER_OPERAND) call->operands[i].pointer = address_of(call, pair[1]);
-            else call->operands[i] = call->registers[pair[1]];
-        }
-        Launch launch = {
-            .kernel = step->kernel,
-            .arguments = call->operands,
-            .tasks = call->registers[step->tasks].integer,
-            .work = work_of(call, step),
-            .scratch = call->registers[step->scratch].integer,
-        };
-        status = run_launch(&launch, torch_threads);
-    }
-    for (Py_ssize_t i = 0; i < step->release.count; i++)
-        release_memory(call, step->release.items[i]);
-    return status;
-}
-
-static void raise_failure(const Step *step, int32_t status) {
-    if (status == OUT_OF_MEMORY)
-        PyErr_SetString(PyExc_MemoryError, "Cannot allocate a fusion's temporary memory.");
-    else if (status > 0 && status <= PyTuple_GET_SIZE(step->failures))
-        PyErr_SetObject(InputError, PyTuple_GET_ITEM(step->failures, status - 1));
-    else
-        PyErr_Format(InternalError, "A kernel returned the unknown status %d.", (int)status);
-}
-
-static int run_launches(Call *call, const Step *begin, const Step *end) {
-    int64_t work = 0;
-    for (const Step *step = begin; step < end; step++)
-        if (is_due(call, step)) work += work_of(call, step);
-    bool heavy = work >= WORK_WITHOUT_GIL;
-    int torch_threads = heavy && call->arguments->torch ? torch_thread_count() : 0;
-    if (torch_threads < 0) return -1;
-
-    PyThreadState *state = heavy ? PyEval_SaveThread() : NULL;
-    int32_t status = 0;
-    const Step *step = begin;
-    while (step < end && !(status = launch_step(call, step, torch_threads))) step++;
-    if (heavy) PyEval_RestoreThread(state);
-
-    if (status) raise_failure(step, status);
-    return status ? -1 : 0;
-}
+// Library calls
 
 static PyObject *operand_object(Call *call, OperandKind kind, int number) {
     if (kind == BUFFER_OPERAND) return Py_XNewRef(object_of(call, number));
-    if (kind == REAL_OPERAND) return PyFloat_FromDouble(call->registers[number].real);
-    return PyLong_FromLongLong(call->registers[number].integer);
+    if (kind == REAL_OPERAND) return PyFloat_FromDouble(call->run.registers[number].real);
+    return PyLong_FromLongLong(integer_in(&call->run, number));
 }
 
 static PyObject *operand_tuple(Call *call, List pairs) {
@@ -185,29 +80,14 @@ static PyObject *operand_tuple(Call *call, List pairs) {
     return tuple;
 }
 
-static int call_library(Call *call, const Step *step) {
-    PyObject *operands = operand_tuple(call, step->operands);
+Outcome call_function(Call *call, const Step *step) {
+    PyObject *operands = operand_tuple(call, step->operands), *function = (PyObject *)step->code;
     PyObject *results = operands ? operand_tuple(call, step->results) : NULL;
-    PyObject *none =
-        results ? PyObject_CallFunctionObjArgs(step->function, operands, results, NULL) : NULL;
+    PyObject *none = results ? PyObject_CallFunctionObjArgs(function, operands, results, NULL) : NULL;
     Py_XDECREF(operands);
     Py_XDECREF(results);
     Py_XDECREF(none);
-    return none ? 0 : -1;
-}
-
-static int run_steps(Call *call) {
-    const Step *last = call->variant->steps + call->variant->step_count;
-    for (const Step *begin = call->variant->steps, *end; begin < last; begin = end) {
-        end = begin + 1;
-        while (!begin->function && end < last && !end->function) end++;
-        for (const Step *step = begin; step < end; step++)
-            if (acquire_objects(call, step) < 0) return -1;
-        if ((begin->function ? call_library(call, begin) : run_launches(call, begin, end)) < 0)
-            return -1;
-        for (const Step *step = begin; step < end; step++) release_objects(call, step);
-    }
-    return 0;
+    return none ? DONE : REPORTED;
 }
 
 // The call
@@ -226,26 +106,24 @@ static void raise_failed_check(Call *call, PyObject *row) {
 static int prepare_writes(const Call *call) {
     for (Py_ssize_t i = 0; i < call->arguments->count; i++) {
         const Argument *argument = &call->arguments->items[i];
-        if (!call->variant->parameters[i].written) continue;
+        if (!call->run.plan->parameters[i].written) continue;
         if (check_writable(argument, i) < 0) return -1;
-        if (argument->kind == TENSOR && mark_tensor_written(argument->given) < 0) return -1;
+        if (argument->kind == TORCH && mark_tensor_written(argument->given) < 0) return -1;
     }
     return 0;
 }
 
 // Whether a result has memory of its own, which no other result shares.
-static bool stands_alone(const Variant *variant, int number) {
+static bool stands_alone(const Plan *plan, int number) {
     int sharers = 0;
-    for (Py_ssize_t i = 0; i < variant->results.count; i++) {
-        const Buffer *buffer = &variant->buffers[variant->results.items[i]];
-        sharers += (buffer->storage == VIEW ? buffer->source : variant->results.items[i]) == number;
-    }
-    return variant->buffers[number].storage == OBJECT && sharers == 1;
+    for (int32_t i = 0; i < plan->results.count; i++)
+        sharers += owner_of(plan, plan->results.items[i]) == number;
+    return plan->buffers[number].storage == ARRAY && sharers == 1;
 }
 
 // Each target that fits takes the place of the tensor that would be allocated.
 static int adopt_targets(Call *call, PyObject *targets) {
-    List results = call->variant->results;
+    List results = call->run.plan->results;
     if (PyTuple_GET_SIZE(targets) != results.count) {
         PyErr_SetString(InternalError, "A call needs a target or None for each result.");
         return -1;
@@ -254,13 +132,15 @@ static int adopt_targets(Call *call, PyObject *targets) {
         PyObject *target = PyTuple_GET_ITEM(targets, i);
         int number = results.items[i];
         Layout layout;
-        if (target == Py_None || !stands_alone(call->variant, number) ||
-            !find_layout(call, &call->variant->buffers[number], &layout) || !layout.bytes)
+        if (target == Py_None || !stands_alone(call->run.plan, number) ||
+            find_layout(&call->run, number, &layout) || !layout.bytes)
             continue;
         char *data;
-        int fits = tensor_fits(target, &layout, &data);
+        int fits = tensor_fits(target, &layout, call->arguments->gpu, &data);
         if (fits < 0) return -1;
-        if (fits) call->slots[number] = (Slot){data, Py_NewRef(target)};
+        if (!fits) continue;
+        call->objects[number] = Py_NewRef(target);
+        call->run.memory[number] = data;
     }
     return 0;
 }
@@ -276,10 +156,10 @@ static int copy_to_other_targets(PyObject *results, PyObject *targets) {
 }
 
 static PyObject *collect_results(Call *call) {
-    List results = call->variant->results;
+    List results = call->run.plan->results;
     PyObject *list = PyList_New(results.count);
     for (Py_ssize_t i = 0; list && i < results.count; i++) {
-        const Buffer *buffer = &call->variant->buffers[results.items[i]];
+        const Buffer *buffer = &call->run.plan->buffers[results.items[i]];
         PyObject *result = buffer->storage == ARGUMENT
                                ? call->arguments->items[buffer->source].given
                                : object_of(call, results.items[i]);
@@ -289,41 +169,51 @@ static PyObject *collect_results(Call *call) {
     return list;
 }
 
-PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets) {
-    const Program *program = &variant->program;
-    Py_ssize_t registers = program->constants + program->count;
-    size_t bytes = (registers + variant->most_operands) * sizeof(Value) +
-                   variant->buffer_count * sizeof(Slot);
+static PyObject *run_call(Call *call, PyObject *targets, bool is_entered) {
+    const Place *place = &call->variant->place;
+    void *stream = NULL;
+    int is_ready = place->object ? find_stream(place, is_entered, &stream) : 1;
+    if (is_ready <= 0) return is_ready ? NULL : Py_NewRef(Py_NotImplemented);
+    if ((targets && adopt_targets(call, targets) < 0) || prepare_writes(call) < 0) return NULL;
+    Outcome outcome = place->object ? run_on_gpu(call, stream) : run_on_cpu(call);
+    if (outcome) {
+        raise_outcome(call, outcome);
+        return NULL;
+    }
+    PyObject *results = collect_results(call);
+    if (results && targets && copy_to_other_targets(results, targets) < 0) Py_CLEAR(results);
+    return results;
+}
+
+PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets,
+                      bool is_entered) {
+    const Plan *plan = &variant->plan;
+    size_t values = plan->register_count + plan->most_operands;
+    size_t bytes = (values + 2 * plan->buffer_count) * sizeof(Value);
     Value inline_words[INLINE_WORDS];
     Value *words = bytes <= sizeof inline_words ? inline_words : PyMem_Malloc(bytes);
     if (!words) return PyErr_NoMemory();
 
-    // Another thread may evaluate the program as soon as any Python code runs.
+    // Another thread may set the variant's registers as soon as any Python code runs.
     Call call = {
+        .run.plan = plan,
+        .run.registers = memcpy(words, variant->registers, plan->register_count * sizeof(Value)),
+        .run.operands = words + plan->register_count,
+        .run.memory = (char **)(words + values),
         .variant = variant,
         .arguments = arguments,
-        .registers = memcpy(words, program->registers, registers * sizeof(Value)),
-        .operands = words + registers,
-        .slots = (Slot *)(words + registers + variant->most_operands),
+        .objects = (PyObject **)(words + values + plan->buffer_count),
     };
-    for (Py_ssize_t i = 0; i < variant->buffer_count; i++) {
-        const Buffer *buffer = &variant->buffers[i];
-        bool given = buffer->storage == ARGUMENT && !arguments->items[buffer->source].empty;
-        call.slots[i] = (Slot){given ? arguments->items[buffer->source].data : NULL, NULL};
-    }
+    for (int i = 0; i < plan->buffer_count; i++) call.objects[i] = NULL;
+    start_run(&call.run, arguments->inputs);
 
     PyObject *results = NULL;
-    if (program->failed_check >= 0)
-        raise_failed_check(&call, PyTuple_GET_ITEM(variant->messages, program->failed_check));
-    else if ((!targets || adopt_targets(&call, targets) == 0) && prepare_writes(&call) == 0 &&
-             run_steps(&call) == 0)
-        results = collect_results(&call);
-    if (results && targets && copy_to_other_targets(results, targets) < 0) Py_CLEAR(results);
+    if (variant->failed_check >= 0)
+        raise_failed_check(&call, PyTuple_GET_ITEM(variant->messages, variant->failed_check));
+    else
+        results = run_call(&call, targets, is_entered);
 
-    for (Py_ssize_t i = 0; i < variant->buffer_count; i++) {
-        Py_XDECREF(call.slots[i].object);
-        release_memory(&call, i);
-    }
+    for (int i = 0; i < plan->buffer_count; i++) Py_XDECREF(call.objects[i]);
     if (words != inline_words) PyMem_Free(words);
     return results;
 }

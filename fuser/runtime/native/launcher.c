@@ -5,16 +5,31 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *miss;
-    PyObject *signal, *elsewhere;  // an exception, and what runs the calls that raise it
     PyObject *explain;  // may reword the InputError of a call that ran
     PyObject *variants;  // a list that only grows, with the last one used in front
 } Launcher;
 
-static Variant *find_variant(Launcher *self, const Arguments *arguments) {
+// What a call asks for besides its inputs. Each is NULL or false if it does not.
+typedef struct {
+    PyObject *device, *targets;
+    PyObject *place;  // in which the arrays are taken to lie
+    bool is_entered;  // whether the caller has made that place ready
+} Request;
+
+static bool is_in_place(const Place *place, const Arguments *arguments, PyObject *chosen) {
+    if (chosen) return place->object == chosen;
+    if (arguments->mixed) return false;
+    if (!place->object) return arguments->gpu == NO_GPU;
+    return place->number == arguments->gpu && place->kind == (int)arguments->kind;
+}
+
+static Variant *find_variant(Launcher *self, const Arguments *arguments, PyObject *place) {
     PyObject **variants = PySequence_Fast_ITEMS(self->variants);
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->variants); i++) {
         PyObject *variant = variants[i];
-        if (!variant_can_run((Variant *)variant, arguments)) continue;
+        if (!is_in_place(&((Variant *)variant)->place, arguments, place) ||
+            !variant_can_run((Variant *)variant, arguments))
+            continue;
         for (; i > 0; i--) variants[i] = variants[i - 1];
         variants[0] = variant;
         return (Variant *)variant;
@@ -22,26 +37,32 @@ static Variant *find_variant(Launcher *self, const Arguments *arguments) {
     return NULL;
 }
 
-static int report_miss(Launcher *self, const Arguments *arguments) {
+static PyObject *flat_inputs(const Arguments *arguments) {
     PyObject *flat = PyTuple_New(arguments->count);
-    if (!flat) return -1;
-    for (Py_ssize_t i = 0; i < arguments->count; i++) {
+    for (Py_ssize_t i = 0; flat && i < arguments->count; i++) {
         const Argument *argument = &arguments->items[i];
         PyObject *object = argument->kind == UNSUPPORTED ? argument->given : argument->object;
         PyTuple_SET_ITEM(flat, i, Py_NewRef(object));
     }
-    PyObject *none = PyObject_CallOneArg(self->miss, flat);
-    Py_DECREF(flat);
+    return flat;
+}
+
+static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
+
+static int report_miss(Launcher *self, const Arguments *arguments, PyObject *place) {
+    PyObject *none = PyObject_CallFunction(self->miss, "NO", flat_inputs(arguments), or_none(place));
     Py_XDECREF(none);
     return none ? 0 : -1;
 }
 
-static int select_device(PyObject *device, Arguments *arguments) {
-    bool has_tensors = arguments->numpy || arguments->torch;
-    PyObject *none = PyObject_CallFunction(hooks.select_device, "Oi", device, has_tensors);
-    Py_XDECREF(none);
-    arguments->torch |= !has_tensors;
-    return none ? 0 : -1;
+static int select_device(Request *request, Arguments *arguments) {
+    PyObject *place =
+        PyObject_CallFunction(hooks.select_device, "ON", request->device, flat_inputs(arguments));
+    if (!place) return -1;
+    if (place != Py_None) request->place = place;  // places last as long as the process
+    Py_DECREF(place);
+    if (arguments->kind == SCALAR) arguments->kind = TORCH;
+    return 0;
 }
 
 static void explain_error(Launcher *self, PyObject *inputs) {
@@ -59,29 +80,30 @@ static void explain_error(Launcher *self, PyObject *inputs) {
     Py_XDECREF(traceback);
 }
 
-static PyObject *launch(Launcher *self, PyObject *inputs, PyObject *device, PyObject *targets,
-                        bool may_miss) {
+static PyObject *launch(Launcher *self, PyObject *inputs, Request request, bool may_miss) {
+    if (limits_are_stale && refresh_limits() < 0) return NULL;
     Arguments arguments;
     PyObject *results = NULL;
-    bool retry = false, ran = false;
+    Variant *variant = NULL;
+    bool retry = false;
     if (read_arguments(inputs, &arguments) == 0 &&
-        (device == Py_None || select_device(device, &arguments) == 0)) {
-        Variant *variant = find_variant(self, &arguments);
-        ran = variant != NULL;
-        if (variant) results = run_variant(variant, &arguments, targets);
-        else if (may_miss) retry = report_miss(self, &arguments) == 0;
+        (!request.device || select_device(&request, &arguments) == 0)) {
+        variant = find_variant(self, &arguments, request.place);
+        if (variant) results = run_variant(variant, &arguments, request.targets, request.is_entered);
+        else if (may_miss) retry = report_miss(self, &arguments, request.place) == 0;
         else PyErr_SetString(InternalError, "No variant serves this call, even after compiling.");
     }
     release_arguments(&arguments);
-    if (!results && !retry && !targets && self->elsewhere &&
-        PyErr_ExceptionMatches(self->signal)) {
-        PyErr_Clear();
-        return PyObject_CallFunctionObjArgs(self->elsewhere, inputs, device, NULL);
+    if (results == Py_NotImplemented) {
+        Py_DECREF(results);
+        return PyObject_CallFunctionObjArgs(variant->place.detour, self, inputs,
+                                            or_none(request.targets), NULL);
     }
-    if (!results && ran && self->explain && PyErr_ExceptionMatches(InputError))
+    if (!results && variant && !variant->place.object && self->explain &&
+        PyErr_ExceptionMatches(InputError))
         explain_error(self, inputs);
     // Python code has run for a long time, so the arguments are read afresh.
-    return retry ? launch(self, inputs, device, targets, false) : results;
+    return retry ? launch(self, inputs, request, false) : results;
 }
 
 static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t flags,
@@ -92,26 +114,30 @@ static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t fla
         (count > positional &&
          PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, 0), "device")))
         return PyErr_Format(PyExc_TypeError, "The call is launch(inputs, device=None).");
-    if (limits_are_stale && refresh_limits() < 0) return NULL;
-    return launch((Launcher *)self, args[0], count == 2 ? args[1] : Py_None, NULL, true);
+    PyObject *device = count == 2 && args[1] != Py_None ? args[1] : NULL;
+    return launch((Launcher *)self, args[0], (Request){.device = device}, true);
 }
 
 static PyObject *fill(Launcher *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "The call is fill(inputs, tuple of targets).");
-    if (limits_are_stale && refresh_limits() < 0) return NULL;
-    return launch(self, args[0], Py_None, args[1], true);
+    return launch(self, args[0], (Request){.targets = args[1]}, true);
+}
+
+static PyObject *run_in(Launcher *self, PyObject *args) {
+    PyObject *place, *inputs, *targets = Py_None;
+    if (!PyArg_ParseTuple(args, "OO|O", &place, &inputs, &targets)) return NULL;
+    targets = PyTuple_Check(targets) ? targets : NULL;
+    return launch(self, inputs, (Request){NULL, targets, place, true}, true);
 }
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *miss, *signal = NULL, *elsewhere = NULL, *explain = NULL;
-    if (!PyArg_ParseTuple(args, "O|OOO", &miss, &signal, &elsewhere, &explain)) return NULL;
+    PyObject *miss, *explain = NULL;
+    if (!PyArg_ParseTuple(args, "O|O", &miss, &explain)) return NULL;
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = launcher_call;
     self->miss = Py_NewRef(miss);
-    self->signal = Py_XNewRef(signal);
-    self->elsewhere = Py_XNewRef(elsewhere);
     self->explain = Py_XNewRef(explain);
     if (!(self->variants = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
@@ -119,8 +145,6 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keyw
 
 static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
     Py_VISIT(self->miss);
-    Py_VISIT(self->signal);
-    Py_VISIT(self->elsewhere);
     Py_VISIT(self->explain);
     Py_VISIT(self->variants);
     return 0;
@@ -128,7 +152,6 @@ static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
 
 static int launcher_clear(Launcher *self) {
     Py_XSETREF(self->miss, Py_NewRef(Py_None));
-    Py_CLEAR(self->elsewhere);
     Py_CLEAR(self->explain);
     return 0;
 }
@@ -136,8 +159,6 @@ static int launcher_clear(Launcher *self) {
 static void launcher_dealloc(Launcher *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->miss);
-    Py_XDECREF(self->signal);
-    Py_XDECREF(self->elsewhere);
     Py_XDECREF(self->explain);
     Py_XDECREF(self->variants);
     Py_TYPE(self)->tp_free(self);
@@ -150,15 +171,6 @@ static PyObject *add(Launcher *self, PyObject *variant) {
     Py_RETURN_NONE;
 }
 
-static PyObject *serves(Launcher *self, PyObject *inputs) {
-    Arguments arguments;
-    PyObject *answer = NULL;
-    if (read_arguments(inputs, &arguments) == 0)
-        answer = PyBool_FromLong(find_variant(self, &arguments) != NULL);
-    release_arguments(&arguments);
-    return answer;
-}
-
 static PyObject *recent(Launcher *self, PyObject *unused) {
     bool any = PyList_GET_SIZE(self->variants) > 0;
     return Py_NewRef(any ? PyList_GET_ITEM(self->variants, 0) : Py_None);
@@ -168,7 +180,7 @@ static PyMethodDef methods[] = {
     {"recent", (PyCFunction)recent, METH_NOARGS},
     {"fill", (PyCFunction)(void (*)(void))fill, METH_FASTCALL},
     {"add", (PyCFunction)add, METH_O},
-    {"serves", (PyCFunction)serves, METH_O},
+    {"run_in", (PyCFunction)run_in, METH_VARARGS},
     {NULL},
 };
 

@@ -9,7 +9,7 @@
 #include <cpuid.h>
 #endif
 
-PyObject *InputError, *InternalError;
+PyObject *InputError, *InternalError, *ToolchainError;
 struct Hooks hooks;
 bool limits_are_stale = true;
 
@@ -18,6 +18,11 @@ static PyObject *bind_hooks(PyObject *module, PyObject *args) {
                           &hooks.limits))
         return NULL;
     Py_INCREF(args);  // for the life of the process
+    Py_RETURN_NONE;
+}
+
+static PyObject *bind_cupy(PyObject *module, PyObject *type) {
+    Py_XSETREF(cupy_type, Py_NewRef(type));
     Py_RETURN_NONE;
 }
 
@@ -103,11 +108,12 @@ static PyObject *supported_isas(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *get_pooled_bytes(PyObject *module, PyObject *unused) {
-    return PyLong_FromSize_t(pooled_bytes());
+    return PyLong_FromSize_t(pooled_bytes() + kept_gpu_bytes());
 }
 
 static PyObject *release_pool(PyObject *module, PyObject *unused) {
     empty_pool();
+    free_gpu_blocks();
     Py_RETURN_NONE;
 }
 
@@ -128,6 +134,7 @@ static PyObject *new_bytes(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"bind_hooks", bind_hooks, METH_VARARGS},
     {"bind_torch", (PyCFunction)(void (*)(void))bind_torch, METH_VARARGS | METH_KEYWORDS},
+    {"bind_cupy", bind_cupy, METH_O},
     {"forget_limits", forget_limits, METH_NOARGS},
     {"describe", describe, METH_O},
     {"memory_file", memory_file, METH_NOARGS},
@@ -149,6 +156,8 @@ static int add_number(PyObject *table, const char *name, long value) {
 }
 
 static int add_tables(PyObject *module) {
+#define NAME(name, field, value) #name,
+    static const char *const opcode_names[] = {LEAVES(NAME) OPERATIONS(NAME) "constant", NULL};
     PyObject *opcodes = PyDict_New(), *codes = PyDict_New();
     bool failed = PyModule_AddObjectRef(module, "OPCODES", opcodes) ||
                   PyModule_AddObjectRef(module, "DTYPES", codes);
@@ -157,17 +166,15 @@ static int add_tables(PyObject *module) {
     for (int i = 0; !failed && i < DTYPE_COUNT; i++) failed = add_number(codes, dtypes[i].name, i);
     Py_XDECREF(opcodes);
     Py_XDECREF(codes);
-    return failed || PyModule_AddIntMacro(module, ARGUMENT) ||
-           PyModule_AddIntMacro(module, OBJECT) || PyModule_AddIntMacro(module, MEMORY) ||
-           PyModule_AddIntMacro(module, VIEW) || PyModule_AddIntMacro(module, BUFFER_OPERAND) ||
-           PyModule_AddIntMacro(module, INTEGER_OPERAND) ||
-           PyModule_AddIntMacro(module, REAL_OPERAND) || PyModule_AddIntMacro(module, NPY_MAXDIMS);
+    return failed || PyModule_AddIntMacro(module, MOST_AXES) ||
+           PyModule_AddIntMacro(module, TORCH) || PyModule_AddIntMacro(module, CUPY);
 }
 
 static int import_errors(void) {
     PyObject *errors = PyImport_ImportModule("fuser.errors");
     bool found = errors && (InputError = PyObject_GetAttrString(errors, "InputError")) &&
-                 (InternalError = PyObject_GetAttrString(errors, "InternalError"));
+                 (InternalError = PyObject_GetAttrString(errors, "InternalError")) &&
+                 (ToolchainError = PyObject_GetAttrString(errors, "ToolchainError"));
     Py_XDECREF(errors);
     return found ? 0 : -1;
 }
@@ -184,7 +191,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && (PyModule_AddType(module, &VariantType) ||
                    PyModule_AddType(module, &ScriptType) ||
                    PyModule_AddType(module, &DispatcherType) ||
-                   PyModule_AddType(module, &LauncherType) || add_tables(module)))
+                   PyModule_AddType(module, &LauncherType) ||
+                   PyModule_AddFunctions(module, gpu_functions) || add_tables(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -12,14 +12,16 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include "../executor/cuda.h"
 #include "blocks.h"
 #include "threads.h"
 
 _Static_assert(sizeof(npy_intp) == sizeof(int64_t), "fuser needs a 64-bit machine");
+_Static_assert(NPY_MAXDIMS <= MOST_AXES, "a layout must hold any array");
 
 // module.c
 
-extern PyObject *InputError, *InternalError;
+extern PyObject *InputError, *InternalError, *ToolchainError;
 
 // The Python functions that take the rare paths. hooks.py describes them.
 extern struct Hooks {
@@ -31,138 +33,120 @@ int refresh_limits(void);
 
 // arguments.c
 
-enum { BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
-       FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, DTYPE_COUNT };
+// What an argument is. The first three are the libraries whose arrays a call can take.
+typedef enum { NUMPY, TORCH, CUPY, SCALAR, UNSUPPORTED } Kind;
 
-typedef struct {
-    const char *name;
-    int shift;  // log2 of the item size
-    int dlpack_code;
-} DtypeFacts;
-extern const DtypeFacts dtypes[DTYPE_COUNT];
-
-// Numbers come first, in the order of `Category` in dtypes.py.
-typedef enum { BOOLEAN, INTEGER, REAL, COMPLEX, ARRAY, TENSOR, UNSUPPORTED } Kind;
+#define NO_GPU (-1)
 
 typedef struct {
     PyObject *given;   // what the caller passed
     PyObject *object;  // what is read: the same, or a stand-in that `adapt` made
-    PyObject *export;  // a DLPack capsule that owns shape and strides, or NULL
+    PyObject *export;  // what owns the shape and strides, if `object` does not
+    Input *input;
     Kind kind;
-    int dtype, rank;
-    int stride_shift;  // NumPy counts strides in bytes
-    bool empty, copied;
-    enum { FITS_INT64, FITS_UINT64, FITS_NEITHER } width;
-    const int64_t *shape, *strides;
-    char *data;
-    int64_t integer;
-    double real, imag;
+    int gpu;
+    bool copied;
 } Argument;
 
 #define INLINE_ARGUMENTS 24
 
 typedef struct {
     Argument *items;
+    Input *inputs;
     Py_ssize_t count;
-    bool numpy, torch;  // whether any item is of that kind
+    // Those of the first array, or SCALAR and NO_GPU; and whether a later array differs.
+    Kind kind;
+    int gpu;
+    bool mixed;
     Argument inline_items[INLINE_ARGUMENTS];
+    Input inline_inputs[INLINE_ARGUMENTS];
 } Arguments;
-
-static inline int64_t stride_of(const Argument *argument, int axis) {
-    return argument->strides[axis] >> argument->stride_shift;
-}
 
 // `release_arguments` must follow, even after a failure.
 int read_arguments(PyObject *inputs, Arguments *arguments);
 void release_arguments(Arguments *arguments);
-bool arguments_overlap(const Argument *a, const Argument *b);
+// Readers give 1 on success, 0 if the object needs `adapt`, and -1 on an error.
+int read_directly(Argument *argument);
 int check_writable(const Argument *argument, Py_ssize_t position);
 PyObject *describe_argument(const Argument *argument);
 PyObject *tuple_of_sizes(const int64_t *sizes, int count);
 
-// arrays.c and tensors.c
+// arrays.c
 
-typedef struct {
-    int dtype, rank;
-    int64_t bytes;
-    int64_t shape[NPY_MAXDIMS], strides[NPY_MAXDIMS];
-} Layout;
-
-// Readers give 1 on success, 0 if the object needs `adapt`, and -1 on an error.
 int init_arrays(void);
 int read_array(Argument *argument);
 PyObject *new_array(const Layout *layout, char **data);
 PyObject *view_of_array(PyObject *base, const Layout *layout, char *data);
 
+extern PyObject *cupy_type;
+int read_cupy_array(Argument *argument);
+int find_cupy_data(PyObject *array, char **data, int *gpu);
+
+// tensors.c
+
 PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords);
 bool is_tensor(PyObject *object);
 int read_tensor(Argument *argument);
+int find_tensor_data(PyObject *object, char **data, int *gpu);
 PyObject *new_tensor(const Layout *layout, char **data);
 // Gives 1 and its data if the tensor has this layout, 0 if it has not, and -1 on an error.
-int tensor_fits(PyObject *object, const Layout *layout, char **data);
+int tensor_fits(PyObject *object, const Layout *layout, int gpu, char **data);
 PyObject *view_of_tensor(PyObject *base, const Layout *layout, int64_t offset);
 int mark_tensor_written(PyObject *tensor);
 int torch_thread_count(void);
 
-// variant.c: a plan in the form that loader.py gives it. Lists point into `Variant.tables`.
+// gpus.c
 
 typedef struct {
-    const int32_t *items;
-    Py_ssize_t count;
-} List;
+    char *data;
+    int64_t bytes;
+    unsigned long long stream;  // the number of the only stream that may use it
+    bool taken;
+} GpuBlock;
 
+#define MOST_GPU_BLOCKS 256
+
+typedef struct Gpu {
+    Driver driver;
+    int device;
+    void *primary_context;
+    GpuBlock blocks[MOST_GPU_BLOCKS];
+    int block_count;
+    int64_t kept_bytes;
+    struct Gpu *next;
+} Gpu;
+
+extern PyMethodDef gpu_functions[];
+// Gives NULL, with no error, if the caller must find the memory elsewhere.
+char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes);
+void return_gpu_block(Gpu *gpu, const char *data);
+int64_t kept_gpu_bytes(void);
+void free_gpu_blocks(void);
+
+// variant.c
+
+// A `Place` of cuda/frameworks.py: one library's arrays on one GPU.
 typedef struct {
-    int dtype, rank;  // rank is -1 for a number
-    int widest;       // the widest kind of number that converts
-    int written;
-    long long lowest, highest;
-} Parameter;
+    PyObject *object;  // NULL on a CPU
+    int kind, number;
+    Gpu *gpu;
+    PyObject *dtypes, *empty, *view, *stream, *current, *detour;
+} Place;
 
-typedef struct {
-    int32_t op, a, b, c;
-} Instruction;
-
-// Registers hold the constants, and then one value for each instruction. The instructions are
-// the leaves, then those that guards need, then the rest. All are kept from the last call.
-typedef struct {
-    const Instruction *instructions;
-    Py_ssize_t constants, leaves, guarding, count;
-    List guards, checks;
-    Value *registers;
-    bool evaluated, guards_hold;
-    Py_ssize_t failed_check;  // or -1
-} Program;
-
-typedef enum { ARGUMENT, OBJECT, MEMORY, VIEW } Storage;
-
-typedef struct {
-    int storage, dtype, source, offset;
-    List shape, strides;
-} Buffer;
-
-typedef enum { BUFFER_OPERAND, INTEGER_OPERAND, REAL_OPERAND } OperandKind;
-
-typedef struct {
-    Kernel kernel;       // a launch has this once it is linked,
-    PyObject *function;  // and a library call this
-    List operands;       // (OperandKind, number) pairs
-    List results;
-    List acquire, release;  // the buffers first needed here, and those last needed here
-    int when, tasks, work, scratch;
-    PyObject *failures;
-} Step;
-
+// A plan, from the tables that loader.py gives it. Its lists point into `tables`.
 typedef struct {
     PyObject_HEAD
+    Plan plan;
+    Place place;
     PyObject *tables, *links;
     PyObject *messages;  // for each check, (message, registers)
-    Program program;
-    Parameter *parameters;
-    Buffer *buffers;
-    Step *steps;
-    Py_ssize_t parameter_count, buffer_count, step_count, most_operands;
-    Py_ssize_t unlinked;  // launches whose code is not there yet
-    List results;
+    PyObject *failures;  // for each step, the messages of its codes
+    List guards, checks;
+    // These are kept from the last call.
+    Value *registers;
+    bool evaluated, guards_hold;
+    int32_t failed_check;  // or -1
+    Py_ssize_t unlinked;   // steps whose code is not there yet
 } Variant;
 
 extern PyTypeObject VariantType, LauncherType;
@@ -173,13 +157,28 @@ bool variant_can_run(Variant *variant, const Arguments *arguments);
 
 extern PyTypeObject ScriptType, DispatcherType;
 
-// program.c
-
-extern const char *const opcode_names[];
-bool evaluate(Program *program, const Argument *arguments);
-
 // call.c
 
-// Must follow `variant_can_run` with no Python code in between.
+typedef struct {
+    Run run;
+    const Variant *variant;
+    const Arguments *arguments;
+    PyObject **objects;  // for each buffer, its array, once one is needed
+} Call;
+
+// Must follow `variant_can_run` with no Python code in between. Without `is_entered`, it gives
+// Py_NotImplemented for a call that must take its place's detour.
 // `targets` is NULL, or as for `Launcher.fill`.
-PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets);
+PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets,
+                      bool is_entered);
+// These two need the GIL.
+Outcome allocate_array(Call *call, int number, const Layout *layout);
+Outcome call_function(Call *call, const Step *step);
+
+// on_cpu.c and on_gpu.c. Each releases the temporaries, whatever the outcome.
+
+Outcome run_on_cpu(Call *call);
+Outcome run_on_gpu(Call *call, void *stream);
+// Gives 1 if a call can go straight to the stream, 0 if it needs the detour, and -1 on an error.
+int find_stream(const Place *place, bool is_entered, void **stream);
+PyObject *new_gpu_array(const Place *place, const Layout *layout, char **data);

@@ -48,9 +48,23 @@ static int export_tensor(PyObject *object, DLTensor *tensor, PyObject **capsule)
     return 0;
 }
 
+static const uint8_t dlpack_codes[DTYPE_COUNT] = {
+    [BOOL] = DL_BOOL,
+    [INT8 ... INT64] = DL_INT,
+    [UINT8 ... UINT64] = DL_UINT,
+    [FLOAT16] = DL_FLOAT,
+    [BFLOAT16] = DL_BFLOAT,
+    [FLOAT32 ... FLOAT64] = DL_FLOAT,
+    [COMPLEX64 ... COMPLEX128] = DL_COMPLEX,
+};
+
+static int gpu_of(const DLTensor *tensor) {
+    return tensor->device_type == DL_CUDA ? tensor->device_id : NO_GPU;
+}
+
 static int dtype_of(const DLTensor *tensor) {
     for (int dtype = 0; dtype < DTYPE_COUNT; dtype++)
-        if (dtypes[dtype].dlpack_code == tensor->code && 8 << dtypes[dtype].shift == tensor->bits)
+        if (dlpack_codes[dtype] == tensor->code && 8 << dtypes[dtype].shift == tensor->bits)
             return tensor->lanes == 1 ? dtype : -1;
     return -1;
 }
@@ -71,7 +85,8 @@ int read_tensor(Argument *argument) {
         return 0;
     }
     int dtype = dtype_of(&tensor);
-    if (dtype < 0 || tensor.device_type != DL_CPU || tensor.rank > NPY_MAXDIMS) return 0;
+    if (tensor.device_type != DL_CPU && tensor.device_type != DL_CUDA) return 0;
+    if (dtype < 0 || tensor.rank > NPY_MAXDIMS) return 0;
     if (tensor.rank && !tensor.strides) return 0;
 
     // DLPack ignores the flags that say the stored values are yet to be negated or conjugated.
@@ -79,18 +94,32 @@ int read_tensor(Argument *argument) {
     if (!lazy && tensor.code == DL_COMPLEX) lazy = ask(torch.is_conj, argument->object);
     if (lazy) return lazy < 0 ? -1 : 0;
 
-    argument->kind = TENSOR;
-    argument->dtype = dtype;
-    argument->rank = tensor.rank;
-    argument->shape = tensor.shape;
-    argument->strides = tensor.strides;
-    argument->stride_shift = 0;
-    argument->empty = false;
-    for (int axis = 0; axis < tensor.rank; axis++) argument->empty |= tensor.shape[axis] == 0;
+    argument->kind = TORCH;
+    argument->gpu = gpu_of(&tensor);
+    Input *input = argument->input;
+    input->dtype = dtype;
+    input->rank = tensor.rank;
+    input->shape = tensor.shape;
+    input->strides = tensor.strides;
+    input->stride_shift = 0;
+    input->empty = has_no_elements(tensor.rank, tensor.shape);
+    input->data = (char *)((uintptr_t)tensor.data + tensor.byte_offset);
     // Weights mapped from a safetensors file can start at any byte. x86-64 and AArch64 load and
     // store there, so we use them in place as torch does, and do not copy them on every call.
-    argument->data = (char *)((uintptr_t)tensor.data + tensor.byte_offset);
-    return argument->empty || tensor.data;
+    return (input->empty || tensor.data) && (argument->gpu == NO_GPU || is_aligned(input));
+}
+
+int find_tensor_data(PyObject *object, char **data, int *gpu) {
+    DLTensor tensor;
+    PyObject *capsule = NULL;
+    int status = export_tensor(object, &tensor, &capsule);
+    if (status == 0) {
+        bool has_data = tensor.data && (tensor.device_type == DL_CPU || gpu_of(&tensor) != NO_GPU);
+        *data = has_data ? (char *)tensor.data + tensor.byte_offset : NULL;
+        *gpu = gpu_of(&tensor);
+    }
+    Py_XDECREF(capsule);
+    return status;
 }
 
 typedef struct {
@@ -118,10 +147,10 @@ static PyObject *new_pooled_tensor(const Layout *layout, char **data) {
         return PyErr_Format(PyExc_MemoryError, "Cannot allocate a tensor of %lld bytes.",
                             (long long)layout->bytes);
     }
-    const DtypeFacts *dtype = &dtypes[layout->dtype];
     pooled->managed = (DLManagedTensor){
         .tensor = {.data = *data, .device_type = DL_CPU, .rank = rank,
-                   .code = dtype->dlpack_code, .bits = 8 << dtype->shift, .lanes = 1,
+                   .code = dlpack_codes[layout->dtype], .bits = 8 << dtypes[layout->dtype].shift,
+                   .lanes = 1,
                    .shape = memcpy(pooled->sizes, layout->shape, row),
                    .strides = memcpy(pooled->sizes + rank, layout->strides, row)},
         .deleter = delete_pooled,
@@ -143,29 +172,28 @@ PyObject *new_tensor(const Layout *layout, char **data) {
         tuple_of_sizes(layout->strides, layout->rank),
         PyTuple_GET_ITEM(torch.dtypes, layout->dtype));
     if (!object || layout->bytes == 0) return object;
-    DLTensor tensor;
-    PyObject *capsule = NULL;
-    if (export_tensor(object, &tensor, &capsule) < 0) {
+    int gpu;
+    if (find_tensor_data(object, data, &gpu) < 0) {
         Py_CLEAR(object);
-    } else if (!tensor.data || tensor.device_type != DL_CPU) {
+    } else if (!*data || gpu != NO_GPU) {
         PyErr_SetString(InputError, "A torch mode is active that makes tensors with no CPU data.");
         Py_CLEAR(object);
-    } else {
-        *data = (char *)tensor.data + tensor.byte_offset;
     }
-    Py_XDECREF(capsule);
     return object;
 }
 
-int tensor_fits(PyObject *object, const Layout *layout, char **data) {
-    Argument tensor = {.object = object};
-    int fits = is_tensor(object) ? read_tensor(&tensor) : 0;
+int tensor_fits(PyObject *object, const Layout *layout, int gpu, char **data) {
+    Input tensor = {0};
+    Argument argument = {.object = object, .input = &tensor};
+    int fits = is_tensor(object) ? read_tensor(&argument) : 0;
     if (fits > 0) fits = tensor.dtype == layout->dtype && tensor.rank == layout->rank;
+    // A GPU's kernels take their results to start on a whole vector.
+    if (fits > 0) fits = argument.gpu == gpu && (gpu == NO_GPU || (uintptr_t)tensor.data % 16 == 0);
     for (int axis = 0; fits > 0 && axis < layout->rank; axis++)
         fits = tensor.shape[axis] == layout->shape[axis] &&
                (tensor.shape[axis] == 1 || tensor.strides[axis] == layout->strides[axis]);
     *data = tensor.data;
-    Py_XDECREF(tensor.export);
+    Py_XDECREF(argument.export);
     return fits;
 }
 

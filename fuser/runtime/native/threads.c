@@ -65,12 +65,12 @@ static void serve_in_team(void *argument) {
 }
 
 // Not inlined, as a job would put many pages on the stack of every small call.
-__attribute__((noinline)) static int32_t run_on_team(const Launch *launch, int threads, int team) {
+__attribute__((noinline)) static Outcome run_on_team(const Launch *launch, int threads, int team) {
     Job job;
-    divide_tasks(&job, launch, threads);
+    start_job(&job, launch, threads);
     // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
     openmp.parallel(serve_in_team, &job, team, 0);
-    return job.status;
+    return job.outcome;
 }
 
 // In a forked child, GNU OpenMP would wait for its parent's threads for ever.
@@ -78,8 +78,8 @@ static void forget_team(void) { forked = true; }
 
 // Launches
 
-int32_t run_launch(const Launch *launch, int torch_threads) {
-    int64_t deserved = smaller(launch->tasks, launch->work / WORK_PER_THREAD);
+Outcome run_launch(const Launch *launch, int torch_threads) {
+    int64_t deserved = threads_deserved(launch);
     int limit = deserved > 1 ? thread_limit(torch_threads) : 1;
     if (limit == 1) return run_alone(launch);
     int threads = smaller(deserved, limit);
@@ -103,7 +103,7 @@ void parallel_for(void *pool, int32_t count, void (*work)(void *job, int32_t i),
     Value loop = {.pointer = &(Loop){work, job}};
     // The bundle has judged already that each call deserves a thread.
     int64_t enough = (int64_t)count << 30;
-    Launch launch = {.kernel = run_loop, .arguments = &loop, .tasks = count, .work = enough};
+    Launch launch = {.routine = run_loop, .arguments = &loop, .tasks = count, .work = enough};
     run_launch(&launch, 0);
 }
 

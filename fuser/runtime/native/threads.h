@@ -3,17 +3,13 @@
 
 #include "jobs.h"
 
-// In picoseconds: the least work that repays another thread.
-#define WORK_PER_THREAD 6000000
-
 void init_threads(void);
 // Each count is 0 if unset. `preferred` overrides PyTorch's count, and `fallback` does not.
 // Without any of the three, the limit is the caller's affinity, up to `quota`.
 void set_thread_limits(int preferred, int fallback, int quota);
 void share_openmp_threads(void);
 // `torch_threads` is PyTorch's count in a call on its tensors, and otherwise 0.
-// Gives 0, a failure code of the kernel, or OUT_OF_MEMORY.
-int32_t run_launch(const Launch *launch, int torch_threads);
+Outcome run_launch(const Launch *launch, int torch_threads);
 
 // What a loaded bundle is given for its threads. See `fuser_parallel_for` in its header.
 int thread_limit(int torch_threads);

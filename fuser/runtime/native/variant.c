@@ -9,29 +9,25 @@ static int to_list(PyObject *bytes, void *address) {
     return 1;
 }
 
-static int parse_program(PyObject *row, Program *program) {
-    const char *constants;
+static int parse_program(PyObject *row, Variant *self) {
+    Plan *plan = &self->plan;
     Py_ssize_t bytes;
-    List code;
-    if (!PyArg_ParseTuple(row, "y#O&nnO&O&", &constants, &bytes, to_list, &code, &program->leaves,
-                          &program->guarding, to_list, &program->guards, to_list, &program->checks))
+    if (!PyArg_ParseTuple(row, "y#iiiO&O&", &plan->instructions, &bytes, &plan->first_leaf,
+                          &plan->first_guarding, &plan->first_other, to_list, &self->guards,
+                          to_list, &self->checks))
         return 0;
-    program->instructions = (const Instruction *)code.items;
-    program->constants = bytes / sizeof(Value);
-    program->count = code.count * sizeof(int32_t) / sizeof(Instruction);
-    program->registers = PyMem_Calloc(program->constants + program->count, sizeof(Value));
-    if (!program->registers) {
+    plan->register_count = bytes / sizeof(Instruction);
+    if (!(self->registers = PyMem_Calloc(plan->register_count, sizeof(Value)))) {
         PyErr_NoMemory();
         return 0;
     }
-    memcpy(program->registers, constants, bytes);
+    set_constants(plan, self->registers);
     return 1;
 }
 
 static int parse_parameter(PyObject *row, void *address) {
     Parameter *parameter = address;
-    return PyArg_ParseTuple(row, "iiipLL", &parameter->dtype, &parameter->rank, &parameter->widest,
-                            &parameter->written, &parameter->lowest, &parameter->highest);
+    return PyArg_ParseTuple(row, "iip", &parameter->dtype, &parameter->rank, &parameter->written);
 }
 
 static int parse_buffer(PyObject *row, void *address) {
@@ -42,10 +38,20 @@ static int parse_buffer(PyObject *row, void *address) {
 
 static int parse_step(PyObject *row, void *address) {
     Step *step = address;
-    return PyArg_ParseTuple(row, "O&O&O&O&iiiiO!", to_list, &step->operands, to_list,
-                            &step->results, to_list, &step->acquire, to_list, &step->release,
-                            &step->when, &step->tasks, &step->work, &step->scratch, &PyTuple_Type,
-                            &step->failures);
+    return PyArg_ParseTuple(row, "iO&O&O&iiiiiii", &step->kind, to_list, &step->operands, to_list,
+                            &step->results, to_list, &step->release, &step->when, &step->tasks,
+                            &step->work, &step->scratch, &step->block_x, &step->block_y,
+                            &step->cluster);
+}
+
+static int parse_place(PyObject *row, Place *place) {
+    if (row == Py_None) return 1;
+    PyObject *capsule, *framework, *device;
+    place->object = row;
+    return PyArg_ParseTuple(row, "OOiiOO!OOOOO", &framework, &device, &place->kind, &place->number,
+                            &capsule, &PyTuple_Type, &place->dtypes, &place->empty, &place->view,
+                            &place->stream, &place->current, &place->detour) &&
+           (place->gpu = PyCapsule_GetPointer(capsule, "gpu"));
 }
 
 static void *parse_rows(PyObject *rows, size_t size, int (*parse)(PyObject *, void *)) {
@@ -64,22 +70,22 @@ static PyObject *variant_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     Variant *self = (Variant *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->tables = Py_NewRef(args);
-    PyObject *parameters, *program, *buffers, *steps;
-    if (!PyArg_ParseTuple(args, "O!O!O!O!O!O&", &PyTuple_Type, &parameters, &PyTuple_Type, &program,
-                          &PyTuple_Type, &self->messages, &PyTuple_Type, &buffers, &PyTuple_Type,
-                          &steps, to_list, &self->results) ||
-        !parse_program(program, &self->program) ||
-        !(self->parameters = parse_rows(parameters, sizeof(Parameter), parse_parameter)) ||
-        !(self->buffers = parse_rows(buffers, sizeof(Buffer), parse_buffer)) ||
-        !(self->steps = parse_rows(steps, sizeof(Step), parse_step))) {
+    Plan *plan = &self->plan;
+    PyObject *parameters, *program, *buffers, *steps, *place;
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O&iO!O!O", &PyTuple_Type, &parameters, &PyTuple_Type,
+                          &program, &PyTuple_Type, &buffers, &PyTuple_Type, &steps, to_list,
+                          &plan->results, &plan->most_operands, &PyTuple_Type, &self->messages,
+                          &PyTuple_Type, &self->failures, &place) ||
+        !parse_program(program, self) || !parse_place(place, &self->place) ||
+        !(plan->parameters = parse_rows(parameters, sizeof(Parameter), parse_parameter)) ||
+        !(plan->buffers = parse_rows(buffers, sizeof(Buffer), parse_buffer)) ||
+        !(plan->steps = parse_rows(steps, sizeof(Step), parse_step))) {
         Py_DECREF(self);
         return NULL;
     }
-    self->parameter_count = PyTuple_GET_SIZE(parameters);
-    self->buffer_count = PyTuple_GET_SIZE(buffers);
-    self->unlinked = self->step_count = PyTuple_GET_SIZE(steps);
-    for (Py_ssize_t i = 0; i < self->step_count; i++)
-        self->most_operands = Py_MAX(self->most_operands, self->steps[i].operands.count / 2);
+    plan->parameter_count = PyTuple_GET_SIZE(parameters);
+    plan->buffer_count = PyTuple_GET_SIZE(buffers);
+    self->unlinked = plan->step_count = PyTuple_GET_SIZE(steps);
     return (PyObject *)self;
 }
 
@@ -90,42 +96,76 @@ static int variant_traverse(Variant *self, visitproc visit, void *arg) {
 
 static void variant_dealloc(Variant *self) {
     PyObject_GC_UnTrack(self);
-    PyMem_Free(self->program.registers);
-    PyMem_Free(self->parameters);
-    PyMem_Free(self->buffers);
-    PyMem_Free(self->steps);
+    PyMem_Free(self->registers);
+    PyMem_Free((void *)self->plan.parameters);
+    PyMem_Free((void *)self->plan.buffers);
+    PyMem_Free((void *)self->plan.steps);
     Py_XDECREF(self->tables);
     Py_XDECREF(self->links);
     Py_TYPE(self)->tp_free(self);
 }
 
-static bool fits(const Parameter *parameter, const Argument *argument) {
-    if (parameter->rank >= 0)
-        return (argument->kind == ARRAY || argument->kind == TENSOR) &&
-               argument->dtype == parameter->dtype && argument->rank == parameter->rank;
-    if ((int)argument->kind > parameter->widest) return false;
-    if (parameter->widest > INTEGER) return true;
-    if (argument->width != FITS_INT64)
-        return argument->width == FITS_UINT64 && parameter->dtype == UINT64;
-    return argument->integer >= parameter->lowest && argument->integer <= parameter->highest;
+// Gives whether the guards hold. Only then are all the registers and `failed_check` set.
+static bool evaluate(Variant *self, const Input *inputs) {
+    const Plan *plan = &self->plan;
+    if (!read_leaves(plan, self->registers, inputs) && self->evaluated) return self->guards_hold;
+    self->evaluated = true;
+    compute(plan, self->registers, plan->first_guarding, plan->first_other);
+    self->guards_hold = first_false(self->registers, self->guards) < 0;
+    if (self->guards_hold) {
+        compute(plan, self->registers, plan->first_other, plan->register_count);
+        self->failed_check = first_false(self->registers, self->checks);
+    }
+    return self->guards_hold;
 }
 
 static bool variant_serves(Variant *self, const Arguments *arguments) {
-    if (arguments->count != self->parameter_count) return false;
+    if (arguments->count != self->plan.parameter_count) return false;
     for (Py_ssize_t i = 0; i < arguments->count; i++)
-        if (!fits(&self->parameters[i], &arguments->items[i])) return false;
-    return evaluate(&self->program, arguments->items);
+        if (!fits_parameter(&arguments->inputs[i], &self->plan.parameters[i])) return false;
+    return evaluate(self, arguments->inputs);
 }
 
 static bool is_picked(const Variant *self, const Step *step) {
-    return !step->function && self->program.registers[step->when].integer;
+    return step->kind == LAUNCH && self->registers[step->when].integer;
 }
 
 bool variant_can_run(Variant *self, const Arguments *arguments) {
     if (!variant_serves(self, arguments)) return false;
-    for (Py_ssize_t i = 0; self->unlinked && i < self->step_count; i++)
-        if (!self->steps[i].kernel && is_picked(self, &self->steps[i])) return false;
+    for (Py_ssize_t i = 0; self->unlinked && i < self->plan.step_count; i++)
+        if (!self->plan.steps[i].code && is_picked(self, &self->plan.steps[i])) return false;
     return true;
+}
+
+// A tensor is (dtype, shape, strides, address), with its sizes as the bytes of int64s.
+static int read_description(PyObject *description, Input *input) {
+    Argument number = {.object = description, .input = input};
+    if (!PyTuple_Check(description)) return read_directly(&number);
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(description, "iy#y#K", &input->dtype, &input->shape, &bytes,
+                          &input->strides, &bytes, &input->data))
+        return -1;
+    input->rank = bytes / sizeof(int64_t);
+    input->empty = has_no_elements(input->rank, input->shape);
+    return 1;
+}
+
+static PyObject *registers_for(Variant *self, PyObject *descriptions) {
+    const Plan *plan = &self->plan;
+    Input *inputs = PyMem_Calloc(plan->parameter_count, sizeof(Input));
+    if (!inputs) return PyErr_NoMemory();
+    bool fit = PyTuple_Size(descriptions) == plan->parameter_count;
+    for (int i = 0; fit && i < plan->parameter_count; i++)
+        fit = read_description(PyTuple_GET_ITEM(descriptions, i), &inputs[i]) > 0 &&
+              inputs[i].rank == plan->parameters[i].rank;
+    if (fit) {
+        self->evaluated = false;
+        read_leaves(plan, self->registers, inputs);
+        compute(plan, self->registers, plan->first_guarding, plan->register_count);
+    }
+    PyMem_Free(inputs);
+    if (!fit) return PyErr_Format(InternalError, "These arguments do not fit the plan.");
+    return PyBytes_FromStringAndSize((char *)self->registers, plan->register_count * sizeof(Value));
 }
 
 static PyObject *serves(Variant *self, PyObject *inputs) {
@@ -141,8 +181,8 @@ static PyObject *picks(Variant *self, PyObject *inputs) {
     Arguments arguments;
     PyObject *numbers = read_arguments(inputs, &arguments) == 0 ? PyList_New(0) : NULL;
     bool served = numbers && variant_serves(self, &arguments);
-    for (Py_ssize_t i = 0; served && numbers && i < self->step_count; i++) {
-        if (!is_picked(self, &self->steps[i])) continue;
+    for (Py_ssize_t i = 0; served && numbers && i < self->plan.step_count; i++) {
+        if (!is_picked(self, &self->plan.steps[i])) continue;
         PyObject *number = PyLong_FromSsize_t(i);
         if (!number || PyList_Append(numbers, number) < 0) Py_CLEAR(numbers);
         Py_XDECREF(number);
@@ -153,25 +193,23 @@ static PyObject *picks(Variant *self, PyObject *inputs) {
 
 // Other threads may be running the steps that are linked already, so those never change.
 static PyObject *link_steps(Variant *self, PyObject *links) {
-    if (!PyTuple_Check(links) || PyTuple_GET_SIZE(links) != self->step_count)
+    if (!PyTuple_Check(links) || PyTuple_GET_SIZE(links) != self->plan.step_count)
         return PyErr_Format(InternalError, "A variant is linked with one entry a step.");
     if (!self->links && !(self->links = PyList_New(0))) return NULL;
     if (PyList_Append(self->links, links) < 0) return NULL;
-    for (Py_ssize_t i = 0; i < self->step_count; i++) {
-        Step *step = &self->steps[i];
+    for (Py_ssize_t i = 0; i < self->plan.step_count; i++) {
+        Step *step = (Step *)&self->plan.steps[i];
         PyObject *link = PyTuple_GET_ITEM(links, i), *owner;
-        unsigned long long address;
-        if (step->kernel || step->function || link == Py_None) continue;
-        if (!PyTuple_Check(link)) step->function = link;
-        else if (PyArg_ParseTuple(link, "KO", &address, &owner))
-            step->kernel = (Kernel)(uintptr_t)address;
-        else return NULL;
+        if (step->code || link == Py_None) continue;
+        if (step->kind == LIBRARY_CALL) step->code = link;
+        else if (!PyArg_ParseTuple(link, "KO", &step->code, &owner)) return NULL;
         self->unlinked--;
     }
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
+    {"registers_for", (PyCFunction)registers_for, METH_O},
     {"serves", (PyCFunction)serves, METH_O},
     {"picks", (PyCFunction)picks, METH_O},
     {"link", (PyCFunction)link_steps, METH_O},

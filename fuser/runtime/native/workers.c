@@ -154,24 +154,24 @@ static void dismiss(const Crew *crew) {
     pthread_mutex_unlock(&roster.lock);
 }
 
-int32_t run_on_workers(const Launch *launch, int threads, int limit) {
+Outcome run_on_workers(const Launch *launch, int threads, int limit) {
     // After a recent launch another is likely to follow, and to find the workers still awake.
     static _Thread_local int64_t last_end;
     bool may_wake =
         launch->work >= WORK_WORTH_WAKING || nanoseconds() - last_end < SPIN_NANOSECONDS;
     Crew crew;
-    int32_t status;
+    Outcome outcome;
     threads = hire(&crew, threads, limit, may_wake);
     if (threads == 1) {
-        status = run_alone(launch);
+        outcome = run_alone(launch);
     } else {
-        divide_tasks(&crew.job, launch, threads);
+        start_job(&crew.job, launch, threads);
         take_part(&crew, 0);
         dismiss(&crew);
-        status = crew.job.status;
+        outcome = crew.job.outcome;
     }
     last_end = nanoseconds();
-    return status;
+    return outcome;
 }
 
 // A child has none of its parent's threads.

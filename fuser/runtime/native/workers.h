@@ -7,4 +7,4 @@ void init_workers(void);
 int64_t nanoseconds(void);
 // Runs a launch on the caller and up to `threads - 1` workers. `limit` bounds the workers of all
 // callers together in the same way.
-int32_t run_on_workers(const Launch *launch, int threads, int limit);
+Outcome run_on_workers(const Launch *launch, int threads, int limit);

@@ -18,7 +18,6 @@ from fuser.errors import InputError
 from fuser.executable import Executable, describe
 from fuser.ir.printer import fingerprint
 from fuser.runtime import torch_tensors
-from fuser.runtime.hooks import OnGpu
 from fuser.runtime.inputs import flatten
 from fuser.tools.common.arrays import memory_for, span_bytes, view_of
 from fuser.tools.common.scripts import summary
@@ -121,9 +120,7 @@ class Recorder:
         if key not in self._names:
             self._names[key] = self.label or _name_of(executable)
         uses_torch = any(map(torch_tensors.is_tensor, flat))
-        # A GPU's variants cannot be asked whether they serve.
-        needs_variant = not is_served or not (executable.variants or executable.gpu_variants)
-        return Call(self._names[key], arguments, copies, uses_torch, needs_variant)
+        return Call(self._names[key], arguments, copies, uses_torch, not is_served)
 
     def _add(self, executable: Executable, variant: object, call: Call) -> None:
         calls = self._fusions.setdefault(fingerprint(executable.fusion), {})
@@ -133,10 +130,8 @@ class Recorder:
 
 def _variant(executable: Executable, inputs: Sequence[Any]) -> object:
     """What tells apart the variants of a fusion, or None if none serves these inputs yet."""
-    try:
-        return next((v.plan for v in executable.variants if v.variant.serves(inputs)), None)
-    except OnGpu:
-        return "gpu"
+    loaded = executable.serving(inputs)
+    return loaded and loaded.plan
 
 
 def _name_of(executable: Executable) -> str:

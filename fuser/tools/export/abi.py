@@ -8,7 +8,7 @@ import enum
 from fuser.dtypes import DataType
 
 KIND = "fuser bundle"
-FORMAT = 1
+FORMAT = 2
 
 MANIFEST = "manifest.json"
 # The build writes these two.
@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     NOT_FOUND = 8
     DUPLICATE = 9
     TABLE_FULL = 10
+    GPU_ERROR = 11
 
 
 MEANINGS = {
@@ -54,6 +55,7 @@ MEANINGS = {
     Status.NOT_FOUND: "no kernel has this name and a key that fits",
     Status.DUPLICATE: "the name and key are registered already",
     Status.TABLE_FULL: "the registry has reached its capacity",
+    Status.GPU_ERROR: "there is no driver, or it refuses a kernel",
 }
 
 
@@ -79,6 +81,7 @@ class Call(ctypes.Structure):
         ("workspace", ctypes.c_void_p),
         ("workspace_bytes", ctypes.c_size_t),
         ("parallel_for", ctypes.c_void_p),
+        # Or, on a GPU, the stream.
         ("pool", ctypes.c_void_p),
         ("threads", ctypes.c_int32),
         ("message", ctypes.c_char * MESSAGE_BYTES),

@@ -7,7 +7,7 @@ import argparse
 from fuser.errors import FuserError
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.tools.common.scripts import input_file, variables_of
-from fuser.tools.export.writing import MACHINES, export
+from fuser.tools.export.writing import export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("directory", metavar="DIRECTORY", help="a new or empty folder, or an earlier bundle")
     add("--only", metavar="NAME", action="append", help="export this fusion; may be repeated")
-    add("--isa", choices=MACHINES, action="append", help="may be repeated (default: this CPU's)")
+    add(
+        "--isa",
+        action="append",
+        help="avx512, avx2, sse2, neon, sm_90 or the like; may be repeated (default: this CPU's)",
+    )
     add("--prefix", default="fused", help="the name of the library (default: fused)")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import json
@@ -18,15 +19,19 @@ from fuser.dtypes import DataType
 from fuser.errors import FuserError, InputError, InternalError, ToolchainError
 from fuser.frontends.random_state import take_random_state
 from fuser.runtime import _native, hooks, torch_tensors
-from fuser.runtime.inputs import describe, flatten, wrong_count
+from fuser.runtime.cuda.frameworks import Place, Sizes, find_place
+from fuser.runtime.inputs import describe, describe_each, flatten, wrong_count
 from fuser.runtime.kernels import Library
-from fuser.runtime.registers import NUMBER_LEAVES
 from fuser.tools.export import abi
 from fuser.tools.export.abi import Status
 
 _FUNCTION = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(abi.Call))
 _CODES = {dtype: code for code, dtype in enumerate(abi.DTYPES)}
-_ERRORS = {Status.TOO_LARGE: MemoryError, Status.WRONG_CPU: ToolchainError}
+_ERRORS = {
+    Status.TOO_LARGE: MemoryError,
+    Status.WRONG_CPU: ToolchainError,
+    Status.GPU_ERROR: ToolchainError,
+}
 
 
 def load(directory: str | os.PathLike[str]) -> Bundle:
@@ -41,14 +46,16 @@ def load(directory: str | os.PathLike[str]) -> Bundle:
         if f"{hashlib.sha256(contents).hexdigest()}  {each}" not in recorded:
             raise _damaged(folder, f"{each} does not match {abi.CHECKSUMS}")
     isa, supported = files[abi.ISA_FILE].decode(errors="replace").strip(), _native.supported_isas()
-    if isa not in supported:
+    is_gpu = isa.startswith("sm_")
+    if not is_gpu and isa not in supported:
         raise ToolchainError(
             f"The bundle in {folder} is built for {isa}, but this CPU runs {', '.join(supported)}. "
             "Export and build it for one of those."
         )
     library = Library(files[name])
     try:
-        return Bundle({n: Fusion(library, facts) for n, facts in manifest["fusions"].items()})
+        fusions = manifest["fusions"].items()
+        return Bundle({n: Fusion(library, facts, is_gpu) for n, facts in fusions})
     except (AttributeError, KeyError, TypeError, InternalError) as error:
         # The manifest was damaged before the build took its checksum.
         raise _damaged(folder, f"{abi.MANIFEST} does not describe {name}") from error
@@ -75,7 +82,9 @@ def _parse(folder: Path, text: bytes) -> dict[str, Any]:
                 f"The bundle in {folder} has format {number}, and this version of fuser reads up "
                 f"to format {abi.FORMAT}. Upgrade fuser."
             )
-        case {"kind": abi.KIND, "format": abi.FORMAT, "prefix": str(name)} if name.isidentifier():
+        case {"kind": abi.KIND, "format": 1 | abi.FORMAT, "prefix": str(name)} if (
+            name.isidentifier()
+        ):
             return dict(manifest)
     raise _damaged(folder, f"{abi.MANIFEST} does not describe a bundle")
 
@@ -108,8 +117,8 @@ class Bundle(Mapping[str, "Fusion"]):
 
 
 class Fusion:
-    def __init__(self, library: Library, facts: Mapping[str, Any]) -> None:
-        self._library = library
+    def __init__(self, library: Library, facts: Mapping[str, Any], is_gpu: bool) -> None:
+        self._library, self._is_gpu = library, is_gpu
         self._shapes, self._run = (
             _FUNCTION(library.function(f"{facts['symbol']}_{part}")) for part in ("shapes", "run")
         )
@@ -119,14 +128,23 @@ class Fusion:
         self._output_count = len(facts["outputs"])
 
     def execute(self, inputs: Sequence[Any]) -> list[Any]:
-        """Like `FusionDefinition.execute` on a CPU, but every result is a new array."""
-        call, results, _alive = self._prepare(inputs)
-        _check(call, self._run(call))
+        """Like `FusionDefinition.execute`, but every result is a new array."""
+        given = flatten(inputs)
+        place = find_place(given, "cuda" if self._is_gpu and not _has_arrays(given) else None)
+        if bool(place) != self._is_gpu:
+            raise InputError(
+                f"The bundle is built for a {'GPU' if self._is_gpu else 'CPU'}, "
+                "and the arrays are not in its memory."
+            )
+        with place.framework.entered(place.device) if place else contextlib.nullcontext():
+            call, results, _alive = self._prepare(given, place)
+            _check(call, self._run(call))
         return results
 
-    def _prepare(self, inputs: Sequence[Any]) -> tuple[abi.Call, list[Any], object]:
+    def _prepare(
+        self, given: Sequence[Any], place: Place | None = None
+    ) -> tuple[abi.Call, list[Any], object]:
         """Gives a call that is ready to run, its results, and the other memory that it uses."""
-        given = flatten(inputs)
         if len(given) != self._input_count:
             raise InputError(wrong_count(self._input_count, len(given)))
         arrays = [self._readable(value, position) for position, value in enumerate(given)]
@@ -140,8 +158,12 @@ class Fusion:
         call.parallel_for, call.threads = _native.parallel_for()
         _check(call, self._shapes(call))
 
-        workspace, call.workspace = _native.new_bytes(call.workspace_bytes)
-        results = [_allocate(output) for output in outputs]
+        if place:
+            call.pool, size = place.stream(), (call.workspace_bytes,)
+            workspace, call.workspace = _on_gpu(place, _CODES[DataType.UInt8], size, (1,))
+        else:
+            workspace, call.workspace = _native.new_bytes(call.workspace_bytes)
+        results = [_allocate(output, place) for output in outputs]
         if any(map(torch_tensors.is_tensor, given)):
             results = [torch_tensors.as_tensor(result) for result in results]
             for position in self._written:
@@ -150,8 +172,8 @@ class Fusion:
 
     def _readable(self, value: Any, position: int) -> Any:
         """The value, or a copy if kernels cannot read it where it is."""
-        if isinstance(value, TensorInfo) or getattr(value, "is_cuda", False):
-            raise InputError(f"Argument {position} is not an array in the CPU's memory.")
+        if isinstance(value, TensorInfo):
+            raise InputError(f"Argument {position} only describes an array.")
         stand_in, is_copy = hooks.adapt(value, position)
         read_only = isinstance(value, np.ndarray) and not value.flags.writeable
         if position in self._written and (is_copy or read_only):
@@ -177,12 +199,30 @@ def _fill(value: abi.Value, argument: Argument, position: int) -> None:
     else:
         is_complex = isinstance(argument, complex)
         value.dtype = _CODES[DataType.ComplexDouble if is_complex else DataType.Double]
-        value.real = NUMBER_LEAVES["float_argument"](argument)
-        value.imag = argument.imag
+        try:
+            value.real, value.imag = argument.real, argument.imag
+        except OverflowError:
+            value.real = math.inf if argument.real > 0 else -math.inf
 
 
-def _allocate(output: abi.Value) -> Any:
-    dtype, shape = abi.DTYPES[output.dtype], output.shape[: output.rank]
+def _has_arrays(inputs: Sequence[Any]) -> bool:
+    return any(isinstance(argument, TensorInfo) for argument in describe_each(inputs))
+
+
+def _on_gpu(place: Place, code: int, shape: Sizes, strides: Sizes) -> tuple[Any, int | None]:
+    array = place.empty(shape, strides, place.dtypes[code])
+    (info,) = describe([array])
+    assert isinstance(info, TensorInfo)
+    return array, info.address
+
+
+def _allocate(output: abi.Value, place: Place | None) -> Any:
+    dtype, shape = abi.DTYPES[output.dtype], tuple(output.shape[: output.rank])
+    if place:
+        array, output.data = _on_gpu(
+            place, output.dtype, shape, tuple(output.strides[: output.rank])
+        )
+        return array
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     memory, output.data = _native.new_bytes(math.prod(shape) * dtype.itemsize)

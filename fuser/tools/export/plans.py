@@ -1,224 +1,151 @@
-"""A plan as the body of a C function: guards, checks, the workspace, and then the launches."""
+"""A plan as the C definitions of the executor's tables."""
 
 from __future__ import annotations
 
-import string
+import math
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from string import Formatter
 
-from fuser.codegen.syntax import Code, cast, prefix, wrapped
+from fuser.codegen.syntax import literal, string, wrapped
 from fuser.dtypes import DataType
-from fuser.plan import Launch, Operand, Plan, Register, SizeCheck
-from fuser.tools.export.expressions import Expressions, string_literal
+from fuser.plan import Instruction, Launch, Plan, Register, SizeCheck
+from fuser.runtime import _native
+from fuser.runtime.tables import NUMBER, BufferRow, OperandKind, Operands, StepRow, Storage, Tables
 from fuser.tools.export.variants import Variant
 
 _PIECE = 72
-# Stands in a message for the conversion of an int64_t, which is a macro.
-_INTEGER = "\0"
+_DTYPES = [name.upper() for name in _native.DTYPES]
+_OPERANDS = {OperandKind.BUFFER: "BUFFER", OperandKind.INTEGER: "WHOLE", OperandKind.REAL: "DOUBLE"}
 
 
-def enumerator(dtype: DataType) -> str:
-    return f"FUSER_{dtype.value.upper()}"
+def describe_plan(
+    variant: Variant, codes: Sequence[str], clean: Callable[[str], str]
+) -> dict[str, object]:
+    """What bundle/plan.j2 lays out.
+
+    `codes` has the kernel of each step, and `clean` prepares a message for the bundle.
+    """
+    plan, tables = variant.plan, Tables(variant.plan)
+    slots = _slots(plan, tables)
+    places = {number: slot for slot, numbers in enumerate(slots) for number in numbers}
+    places |= {number: position for position, number in enumerate(plan.results)}
+    failures = {
+        index: [_pieces(clean(text), 4) for text in step.failures]
+        for index, step in enumerate(plan.steps)
+        if isinstance(step, Launch) and step.failures
+    }
+    return {
+        "parameters": [
+            f"{_DTYPES[dtype]}, {'NUMBER' if rank == NUMBER else rank}, {str(written).lower()}"
+            for dtype, rank, written in tables.parameters
+        ],
+        "instructions": list(map(_instruction, tables.registers.instructions)),
+        "starts": tables.registers.starts,
+        "requirements": _requirements(variant, tables, clean),
+        "buffers": [
+            _buffer(row, places.get(n, row.source)) for n, row in enumerate(tables.buffers)
+        ],
+        "steps": [_step(row, code) for row, code in zip(tables.steps, codes, strict=True)],
+        "failures": failures,
+        "most_operands": tables.most_operands,
+        "results": _list(plan.results),
+        "slots": len(slots),
+    }
 
 
-def write_plan(variant: Variant, routines: Sequence[str], clean: Callable[[str], str]) -> list[str]:
-    """`routines` has the symbol of each step, and `clean` prepares a message for the bundle."""
-    # The first writing only counts how often each register is asked for.
-    everything = Expressions(variant.plan.program, [])
-    asked = _Writer(variant, routines, clean, everything).asked
-    return _Writer(variant, routines, clean, Expressions(variant.plan.program, asked)).lines
-
-
-def _slots(plan: Plan, steps: Sequence[Launch]) -> list[list[int]]:
+def _slots(plan: Plan, tables: Tables) -> list[list[int]]:
     """Groups of temporaries that share memory, since each is dead before the next is first used."""
-    first: dict[int, int] = {}
-    last: dict[int, int] = {}
-    for index, step in enumerate(steps):
-        for kind, number in step.operands:
-            if kind == "buffer":
-                buffer = plan.buffers[number]
-                memory = buffer.source if buffer.kind == "view" else number
-                if plan.buffers[memory].kind == "temporary":
-                    first.setdefault(memory, index)
-                    last[memory] = index
 
     def size(number: int) -> object:
         return plan.buffers[number].dtype.itemsize, Counter(plan.buffers[number].shape)
 
     slots: list[list[int]] = []
-    for number, index in first.items():
-        free = [slot for slot in slots if last[slot[-1]] < index]
-        fitting = [slot for slot in free if size(slot[0]) == size(number)]
-        if free:
-            (fitting or free)[0].append(number)
-        else:
-            slots.append([number])
+    for number, index in tables.first_use.items():
+        if tables.buffers[number].storage is Storage.TEMPORARY:
+            free = [slot for slot in slots if tables.last_use[slot[-1]] < index]
+            fitting = [slot for slot in free if size(slot[0]) == size(number)]
+            if free:
+                (fitting or free)[0].append(number)
+            else:
+                slots.append([number])
     return slots
 
 
-class _Writer:
-    def __init__(
-        self,
-        variant: Variant,
-        routines: Sequence[str],
-        clean: Callable[[str], str],
-        expressions: Expressions,
-    ) -> None:
-        self._plan, self._clean, self._expressions = variant.plan, clean, expressions
-        self._steps = [step for step in variant.plan.steps if isinstance(step, Launch)]
-        self._slot_of: dict[int, str] = {}
-        self.asked: list[Register] = []
-        self.lines: list[str] = []
+def _list(items: Iterable[object], room: int = 60) -> str:
+    words = list(map(str, items))
+    return f"LIST({wrapped(words, room, indent=8)})" if words else "NONE"
 
-        if expressions.reads_inputs:
-            self._add("const fuser_value *const in = call->inputs;")
-        for guard in variant.stretching:
-            self._guard(guard, variant.reasons[guard])
-        # A wrong size also upsets the strides, and the check has the better message.
-        for check in self._plan.checks:
-            self._check(check)
-        for guard in self._plan.guards:
-            if guard not in variant.stretching:
-                self._guard(guard, variant.reasons.get(guard, "an axis has size 1"))
-        self.lines.append("")
-        self._prepare(routines)
-        self.lines.append("")
-        for index, step in enumerate(self._steps):
-            self._launch(index, step)
-        self._add("return FUSER_OK;")
 
-    def _add(self, *statements: str) -> None:
-        pending = self._expressions.pending
-        self.lines += [
-            f"    {line}" for text in (*pending, *statements) for line in text.split("\n")
-        ]
-        pending.clear()
+def _operands(operands: Operands) -> str:
+    return _list((f"{_OPERANDS[kind]}({number})" for kind, number in operands), room=72)
 
-    def _value(self, register: Register) -> Code:
-        self.asked.append(register)
-        return self._expressions.term(register).code
 
-    def _condition(self, register: Register) -> Code:
-        self.asked.append(register)
-        return self._expressions.condition(register)
+def _instruction(instruction: Instruction) -> str:
+    op, operands = instruction
+    if op == "int":
+        return f"CONSTANT(integer, {literal(operands[0], DataType.Index)})"
+    if op != "float":
+        return f"OP({op}, {', '.join(map(str, operands))})"
+    (value,) = operands
+    if math.isfinite(value):
+        return f"CONSTANT(real, {literal(value, DataType.Double)})"
+    sign = "-" if math.copysign(1, value) < 0 else ""
+    return f"CONSTANT(real, {sign}{'NAN' if math.isnan(value) else 'INFINITY'})"
 
-    def _sizes(self, registers: Sequence[Register]) -> str:
-        listed = ", ".join(self._value(register).text for register in registers)
-        return f"SIZES({listed})" if registers else "NULL"
 
-    def _literals(self, text: str) -> list[str]:
-        """A long string is cut into pieces, which C joins again."""
-        pieces = textwrap.wrap(
-            text,
-            _PIECE,
-            expand_tabs=False,
-            replace_whitespace=False,
-            drop_whitespace=False,
-        )
-        return [
-            " PRId64 ".join(map(string_literal, piece.split(_INTEGER))).removesuffix(' ""')
-            for piece in pieces
-        ]
+def _buffer(row: BufferRow, source: int) -> str:
+    fields = row.storage.name, _DTYPES[row.dtype], source, row.offset
+    return ", ".join(map(str, (*fields, _list(row.shape), _list(row.strides))))
 
-    def _refuse(self, holds: Register, status: str, message: str, values: Sequence[str]) -> None:
-        """`message` is a format for printf, in which `_INTEGER` converts an integer."""
-        lines = "".join(f"\n        {piece}" for piece in self._literals(message))
-        passed = f",\n        {', '.join(values)}" if values else ""
-        test = prefix("!", self._condition(holds))
-        self._add(f"if ({test})\n    return fail(call, {status},{lines}{passed});")
 
-    def _guard(self, holds: Register, reason: str) -> None:
+def _step(row: StepRow, code: str) -> list[str]:
+    """The lines of its fields."""
+    names = ["when", "tasks", "work", "scratch"]
+    shape = ["block_x", "block_y", "cluster"] if code.startswith("&") else []
+    sizes = [
+        ", ".join(f".{n} = {getattr(row, n)}" for n in each) for each in (names, shape) if each
+    ]
+    release = [f".release = {_list(row.release)}"] if row.release else []
+    return [f".code = {code}", f".operands = {_operands(row.operands)}", *sizes, *release]
+
+
+def _pieces(text: str, indent: int) -> str:
+    """A long string is cut into pieces, which C joins again."""
+    pieces = textwrap.wrap(
+        text, _PIECE, expand_tabs=False, replace_whitespace=False, drop_whitespace=False
+    )
+    return ("\n" + " " * indent).join(map(string, pieces))
+
+
+def _requirements(variant: Variant, tables: Tables, clean: Callable[[str], str]) -> list[str]:
+    plan, registers = variant.plan, tables.registers
+
+    def plain(text: str) -> str:
+        return clean(text).replace("%", "%%").replace("\0", "")
+
+    def row(holds: Register, status: str, message: str, values: Sequence[Register] = ()) -> str:
+        head = f"{registers.new[holds]}, {status}, {_list(registers.each(values))}"
+        return f"{head},\n     {_pieces(message, 5)}"
+
+    def guard(holds: Register) -> str:
+        reason = variant.reasons.get(holds, "an axis has size 1")
         message = (
             f"No exported variant serves this call. The last one assumes: {reason}. "
             "Export the fusion with these inputs as an example."
         )
-        self._refuse(holds, "FUSER_UNSUPPORTED", self._format(message), [])
+        return row(holds, "FUSER_UNSUPPORTED", plain(message))
 
-    def _check(self, check: SizeCheck) -> None:
+    def check(check: SizeCheck) -> str:
         message, values, following = "", [], iter(check.values)
-        for text, field, _, _ in string.Formatter().parse(check.message):
-            message += self._format(text)
+        for text, field, _, _ in Formatter().parse(check.message):
+            message += plain(text)
             if field is not None:
-                register = check.values[int(field)] if field else next(following)
-                value, kind = self._value(register), self._expressions.term(register).kind
-                message += "%g" if kind == "double" else f"%{_INTEGER}"
-                values.append(
-                    str(value if kind in ("double", "integer") else cast("int64_t", value))
-                )
-        self._refuse(check.condition, "FUSER_BAD_SIZE", message, values)
+                values.append(check.values[int(field)] if field else next(following))
+                message += "%g" if registers.holds_double[values[-1]] else "%d"
+        return row(check.condition, "FUSER_BAD_SIZE", message, values)
 
-    def _format(self, text: str) -> str:
-        return self._clean(text).replace("%", "%%").replace(_INTEGER, "")
-
-    def _table(self, kind: str, name: str, rows: Sequence[str]) -> str:
-        if rows:
-            self._add(f"const {kind} {name}[] = {{", *(f"    {{{row}}}," for row in rows), "};")
-        return name if rows else "NULL"
-
-    def _prepare(self, routines: Sequence[str]) -> None:
-        buffers = self._plan.buffers
-        rows = [
-            f"{enumerator(b.dtype)}, {len(b.shape)}, "
-            f"{self._sizes(b.shape)}, {self._sizes(b.strides)}"
-            for b in (buffers[number] for number in self._plan.results)
-        ]
-        outputs = self._table("layout", "outputs", rows)
-        rows = [
-            f"{routine}, {self._tasks(step)}, {self._value(step.work)}, {self._value(step.scratch)}"
-            for routine, step in zip(routines, self._steps, strict=True)
-        ]
-        steps = self._table("launch", "steps", rows)
-        self._add("workspace space = {0, NULL, NULL};")
-        for index, slot in enumerate(_slots(self._plan, self._steps)):
-            shapes = dict.fromkeys((buffers[n].dtype.itemsize, buffers[n].shape) for n in slot)
-            sizes = [f"bytes_of({size}, {len(s)}, {self._sizes(s)})" for size, s in shapes]
-            name, size = f"slot{index}", sizes[0]
-            if len(sizes) > 1:
-                size = f"{name}_bytes"
-                grown = (f"{size} = larger({size}, {other});" for other in sizes[1:])
-                self._add(f"int64_t {size} = {sizes[0]};", *grown)
-            self._add(f"const int64_t {name} = reserve(&space, {size});")
-            self._slot_of |= dict.fromkeys(slot, name)
-        self._add(
-            f"TRY(prepare(call, mode, {outputs}, {steps}, {len(rows)}, &space));",
-            "if (mode != FUSER_RUN) return FUSER_OK;",
-        )
-
-    def _tasks(self, step: Launch) -> str:
-        when, tasks = self._condition(step.when), self._value(step.tasks)
-        return (
-            str(tasks) if when.text == "true" else f"{when.above('?:')} ? {tasks.above('?:')} : 0"
-        )
-
-    def _launch(self, index: int, step: Launch) -> None:
-        failures = "NULL"
-        if step.failures:
-            failures = f"failures{index}"
-            rows = (
-                "\n    ".join(self._literals(self._clean(failure))) for failure in step.failures
-            )
-            self._add(f"static const char *const {failures}[] = {{", *(f"    {r}," for r in rows))
-            self._add("};")
-        operands = wrapped([self._operand(operand) for operand in step.operands], 0)
-        arguments = f"(fuser_argument[]){{{operands}}}" if step.operands else "NULL"
-        self._add(f"TRY(start(call, &space, &steps[{index}], {failures}, {arguments}));")
-
-    def _operand(self, operand: Operand) -> str:
-        kind, number = operand
-        if kind == "buffer":
-            return f"{{.pointer = {self._address(number)}}}"
-        value = self._value(number)
-        is_real = self._expressions.term(number).kind == "double"
-        return f"{{.{'real' if is_real else 'integer'} = {value}}}"
-
-    def _address(self, number: int) -> str:
-        buffer = self._plan.buffers[number]
-        if buffer.kind == "view":
-            offset = self._value(buffer.offset)
-            return f"shifted({self._address(buffer.source)}, {offset}, {buffer.dtype.itemsize})"
-        if buffer.kind == "argument":
-            return f"data_of(&call->inputs[{buffer.source}])"
-        if buffer.kind == "result":
-            return f"data_of(&call->outputs[{self._plan.results.index(number)}])"
-        return f"space.temporaries + {self._slot_of[number]}"
+    # A wrong size also upsets the strides, and the check has the better message.
+    later = [holds for holds in plan.guards if holds not in variant.stretching]
+    return [*map(guard, variant.stretching), *map(check, plan.checks), *map(guard, later)]

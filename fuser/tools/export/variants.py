@@ -23,7 +23,7 @@ from fuser.plan import Plan, Register
 from fuser.planning.planner import guard_reasons
 from fuser.runtime import locks, registry
 from fuser.runtime.custom.binding import bind
-from fuser.targets import Cpu
+from fuser.targets import Gpu, Target
 from fuser.tools.common.arrays import describe_shapes
 
 # The sizes and numbers of a made-up call decide only which axes stretch.
@@ -59,7 +59,7 @@ class Exported:
 
 
 def compile_variants(
-    name: str, fd: FusionDefinition, examples: Sequence[Sequence[Any]], cpu: Cpu
+    name: str, fd: FusionDefinition, examples: Sequence[Sequence[Any]], target: Target
 ) -> Exported:
     original = fusion_of(fd)
     if not original.results and not original.writes:
@@ -70,6 +70,7 @@ def compile_variants(
         check_arguments(fusion, with_random_state(fd, describe_shapes(inputs), draw=False))
         for inputs in examples
     ]
+    is_gpu = isinstance(target, Gpu)
     variants: list[Variant] = []
     stages: dict[str, Fusion] = {}
 
@@ -78,12 +79,12 @@ def compile_variants(
         with locks.no_fork:
             options, observe = settings.options(), stages.__setitem__
             return compile_fusion(
-                fusion, arguments, cpu, options, observe, made_up=made_up, general=general
+                fusion, arguments, target, options, observe, made_up=made_up, general=general
             )
 
     def add(made: Compilation, arguments: Sequence[Argument] | None) -> int:
-        _refuse_python(name, made)
-        plan = bind(made.plan, cpu, arguments, with_python=False)
+        _refuse_python(name, made, "cuda" if is_gpu else "c")
+        plan = bind(made.plan, target, arguments, with_python=False)
         *_, optimized = stages.values()
         variant = Variant(plan, guard_reasons(made.fusion), tuple(guard_reasons(optimized)))
         if variant not in variants:
@@ -95,10 +96,10 @@ def compile_variants(
         made = compiled(arguments, general=False)
         own.setdefault(_key(made), []).append(add(made, arguments))
 
-    # If the checks admit one layout only, a plan for any strides would never run.
+    # If the checks admit one layout only, a plan for any strides serves only a GPU's long indices.
     promised = all(promise is not False for each in fd._promises.values() for _, promise in each)
     general: dict[object, int] = {}
-    for arguments in calls if fusion.writes or not promised else ():
+    for arguments in calls if fusion.writes or is_gpu or not promised else ():
         made = compiled(arguments, general=True)
         if (guards := tuple(guard.condition for guard in made.fusion.guards)) not in general:
             try:
@@ -112,13 +113,13 @@ def compile_variants(
     return Exported(original, fd._recording.builder.random_draws, tuple(variants), kernels)
 
 
-def _refuse_python(name: str, made: Compilation) -> None:
+def _refuse_python(name: str, made: Compilation, language: str) -> None:
     for tensor in made.fusion.tensors():
-        if isinstance(tensor.op, Call) and not registry.entries(tensor.op.name, ["c"]):
+        if isinstance(tensor.op, Call) and not registry.entries(tensor.op.name, [language]):
             raise FuserError(
                 f"Cannot export {name!r}: it calls {tensor.op.name} at {tensor.where}, which has "
-                "no C source for a bundle to hold. Keep that call outside the fusion, or use a "
-                "custom op with a handler for 'c'."
+                f"no {language.upper()} source for a bundle to hold. Keep that call outside the "
+                f"fusion, or use a custom op with a handler for {language!r}."
             )
 
 

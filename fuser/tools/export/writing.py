@@ -6,46 +6,23 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from fuser._version import __version__
 from fuser.codegen.definitions import fill
-from fuser.codegen.syntax import comment
-from fuser.dtypes import DataType
 from fuser.errors import FuserError
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.ir import sizes
 from fuser.ir.nodes import TensorView, Value
-from fuser.plan import Launch, Source
 from fuser.runtime import toolchain
-from fuser.targets import Cpu
 from fuser.tools.export import abi
-from fuser.tools.export.expressions import string_literal
-from fuser.tools.export.plans import enumerator, write_plan
-from fuser.tools.export.variants import Exported, compile_variants
+from fuser.tools.export.builds import MACHINES, Build, target_named
+from fuser.tools.export.variants import compile_variants
 
-
-class _Machine(NamedTuple):
-    architecture: str
-    # What CMake may call it.
-    processors: str
-    # What `__builtin_cpu_supports` must confirm. Every CPU with these has F16C too.
-    features: tuple[str, ...] = ()
-
-
-_AVX2 = ("avx2", "fma", "bmi", "bmi2")
-_AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq", *_AVX2)
-MACHINES = {
-    "avx512": _Machine("x86_64", "x86_64|amd64|AMD64", _AVX512),
-    "avx2": _Machine("x86_64", "x86_64|amd64|AMD64", _AVX2),
-    "sse2": _Machine("x86_64", "x86_64|amd64|AMD64"),
-    "neon": _Machine("aarch64", "aarch64|arm64"),
-}
 _SPARE_ENTRIES = 16
-_LINE_FOLDER = re.compile(r'^(#line \d+ ").*/', re.MULTILINE)
+_SOURCE = re.compile(rf"({'|'.join(MACHINES)}|sm_\d+)/(kernel\d+\.cu?|fusions\.c)")
 
 
 def export(
@@ -58,9 +35,9 @@ def export(
 ) -> None:
     """Write the fusions as C sources, a header, a CMake file and a manifest.
 
-    `isa` is avx512, avx2, sse2 or neon, or several of them; by default it is this CPU's. `prefix`
-    names the library and starts its symbols. `examples` may give, for a name, lists of inputs
-    whose layouts get kernels of their own.
+    `isa` is avx512, avx2, sse2, neon or a GPU's, such as sm_90, or several of them; by default it
+    is this CPU's. `prefix` names the library and starts its symbols. `examples` may give, for a
+    name, lists of inputs whose layouts get kernels of their own.
     """
     isas = list(dict.fromkeys([isa] if isinstance(isa, str) else isa or [toolchain.host_cpu().isa]))
     examples = examples or {}
@@ -69,12 +46,12 @@ def export(
     _check_folder(folder)
     symbols = _symbols(list(fusions), prefix)
     builds = [
-        _Build(
+        Build(
             each,
             prefix,
             symbols,
             {
-                n: compile_variants(n, fd, examples.get(n, ()), Cpu(each))
+                n: compile_variants(n, fd, examples.get(n, ()), target_named(each))
                 for n, fd in fusions.items()
             },
         )
@@ -93,7 +70,10 @@ def export(
         meanings=abi.MEANINGS,
         dtypes=abi.DTYPES,
         fusions=builds[0].fusions,
+        has_gpu=any(build.is_gpu for build in builds),
     )
+    for header in resources.files("fuser.runtime").joinpath("executor").iterdir():
+        files[f"executor/{header.name}"] = header.read_text("utf-8")
     files["CMakeLists.txt"] = fill(
         "bundle/cmake.j2",
         prefix=prefix,
@@ -127,8 +107,7 @@ def _check_request(
         if name not in fusions:
             raise FuserError(f"There are examples for {name!r}, but no such fusion.")
     for isa in isas:
-        if isa not in MACHINES:
-            raise FuserError(f"The isa is {isa!r}. Choose from {', '.join(MACHINES)}.")
+        target_named(isa)
     if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", prefix):
         raise FuserError(f"The prefix {prefix!r} must be a name in C that starts with a letter.")
 
@@ -147,11 +126,10 @@ def _check_folder(folder: Path) -> None:
 def _write(folder: Path, files: Mapping[str, str]) -> None:
     """A file that is as it was keeps its date, so that a build does not compile it again."""
     try:
-        for isa in MACHINES:
-            for path in (*folder.glob(f"{isa}/kernel*.c"), *folder.glob(f"{isa}/fusions.c")):
-                is_ours = re.fullmatch(r"kernel\d+|fusions", path.stem)
-                if is_ours and f"{isa}/{path.name}" not in files:
-                    path.unlink()
+        for path in folder.glob("*/*"):
+            name = path.relative_to(folder).as_posix()
+            if _SOURCE.fullmatch(name) and name not in files:
+                path.unlink()
         for name, text in files.items():
             path, contents = folder / name, text.encode(errors="backslashreplace")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -181,7 +159,7 @@ def _described(value: Value) -> dict[str, object]:
     return {"dtype": value.dtype.value, "shape": shape}
 
 
-def _manifest(prefix: str, symbols: Mapping[str, str], builds: Sequence[_Build]) -> object:
+def _manifest(prefix: str, symbols: Mapping[str, str], builds: Sequence[Build]) -> object:
     return {
         "kind": abi.KIND,
         "format": abi.FORMAT,
@@ -208,99 +186,3 @@ def _manifest(prefix: str, symbols: Mapping[str, str], builds: Sequence[_Build])
             for name, each in builds[0].exported.items()
         },
     }
-
-
-def _words(value: Value) -> str:
-    if not isinstance(value, TensorView):
-        return f"{value.dtype.value} number"
-    shape = ("?" if (size := sizes.known(extent)) is None else str(size) for extent in value.shape)
-    return f"{value.dtype.value} tensor of shape ({', '.join(shape)})"
-
-
-def _dtype_row(dtype: DataType) -> str:
-    limits = "0, 1" if dtype is DataType.Bool else "0, 0"
-    if dtype.is_integer:
-        macro = dtype.value.upper()
-        highest = f"{macro}_MAX" if np.iinfo(dtype.numpy).max < 2**63 else "INT64_MAX"
-        limits = f"{0 if dtype.is_unsigned else macro + '_MIN'}, {highest}"
-    category = ("BOOLEAN", "INTEGER", "REAL", "COMPLEX")[dtype.category]
-    return f'"{dtype.value}", {category}, {dtype.itemsize}, {dtype.real.itemsize}, {limits}'
-
-
-class _Build:
-    """The sources for one instruction set."""
-
-    def __init__(
-        self, isa: str, prefix: str, symbols: Mapping[str, str], exported: Mapping[str, Exported]
-    ) -> None:
-        self.isa, self._prefix, self.exported = isa, prefix, exported
-        self.processors = MACHINES[isa].processors
-        self.flags = toolchain.isa_flags(Cpu(isa))
-        # By key: each source, and the symbol of each of its entry points.
-        self._sources: dict[str, tuple[int, Source, dict[str, str]]] = {}
-        self.entries: list[str] = []
-        self.fusions = [self._fusion(name, symbols[name], each) for name, each in exported.items()]
-        self.kernel_files = [f"{isa}/kernel{number}.c" for number in range(len(self._sources))]
-
-    def files(self, capacity: int) -> dict[str, str]:
-        files = {
-            self.kernel_files[number]: fill(
-                "bundle/kernel.j2", symbols=symbols, text=_LINE_FOLDER.sub(r"\1", source.text)
-            )
-            for number, source, symbols in self._sources.values()
-        }
-        files[f"{self.isa}/fusions.c"] = fill(
-            "bundle/fusions.j2",
-            isa=self.isa,
-            prefix=self._prefix,
-            architecture=MACHINES[self.isa].architecture,
-            features=MACHINES[self.isa].features,
-            dtype_rows=[(dtype, _dtype_row(dtype)) for dtype in abi.DTYPES],
-            routines=[s for _, _, symbols in self._sources.values() for s in symbols.values()],
-            fusions=self.fusions,
-            entries=self.entries,
-            capacity=capacity,
-        )
-        return files
-
-    def _routine(self, source: Source, function: str) -> str:
-        number, _, symbols = self._sources.setdefault(source.key, (len(self._sources), source, {}))
-        return symbols.setdefault(function, f"{self._prefix}_kernel{number}_{function}")
-
-    def _fusion(self, name: str, symbol: str, exported: Exported) -> dict[str, object]:
-        plans = []
-        for number, variant in enumerate(exported.variants):
-            routines = [
-                self._routine(variant.plan.sources[step.source], step.function)
-                for step in variant.plan.steps
-                if isinstance(step, Launch)
-            ]
-            lines = write_plan(variant, routines, exported.without_folders)
-            plans.append((f"{symbol}_plan{number}", lines))
-        kernels = []
-        for number, (key, tried) in enumerate(exported.kernels.items()):
-            kernel = f"{symbol}_entry{number}"
-            spelled = "NULL" if key is None else string_literal(key)
-            self.entries.append(f"{string_literal(name)}, {spelled}, {kernel}")
-            note = comment("The fallback" if key is None else f"For {key}")
-            kernels.append({"name": kernel, "comment": note, "plans": [plans[n][0] for n in tried]})
-
-        fusion, parameters = exported.fusion, exported.variants[0].plan.parameters
-        notes = [", which it writes to" * parameter.written for parameter in parameters]
-        if exported.random_draws:
-            notes[-2:] = ": the random seed", f": its offset; a call uses {exported.random_draws}"
-        words = [f"  input {n}: {_words(v)}{notes[n]}" for n, v in enumerate(fusion.inputs)]
-        words += [f"  output {n}: {_words(r.tensor)}" for n, r in enumerate(fusion.results)]
-        return {
-            "symbol": symbol,
-            "literal": string_literal(name),
-            "comments": [comment(line) for line in (ascii(name)[1:-1], *words)],
-            "parameters": [
-                f"{enumerator(p.dtype)}, {'FUSER_NUMBER' if p.rank is None else p.rank}, "
-                f"{str(p.written).lower()}"
-                for p in parameters
-            ],
-            "output_count": len(fusion.results),
-            "plans": plans,
-            "kernels": kernels,
-        }

@@ -64,7 +64,7 @@ def _time_steps(plan: Plan, steps: slice, inputs: list[Any]) -> float:
 
 
 def _timer(plan: Plan, inputs: list[Any]) -> Callable[[], float]:
-    def miss(_: object) -> None:
+    def miss(*_: object) -> None:
         raise InternalError("A plan does not serve a copy of the arguments it was compiled for.")
 
     variant = loader.load(plan)

@@ -12,7 +12,6 @@ from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Guard
 from fuser.ir.scalars import TRUE
 from fuser.pipeline import compile_fusion
-from fuser.runtime.toolchain import host_cpu
 from fuser.targets import Target
 from fuser.tools.common import words
 from fuser.tools.inspection.report import Variant
@@ -39,10 +38,8 @@ def describe_variants(
     compiled: list[_Compiled] = []
     variants = []
     for executable in executables:
-        calls: list[tuple[Target, tuple[Argument, ...]]]
-        calls = [(host_cpu(), loaded.arguments) for loaded in executable.variants]
-        calls += executable.gpu_variants
-        for target, first in calls:
+        for loaded in executable.variants:
+            target, first = loaded.target, loaded.arguments
             # A plan keeps its guards without their reasons, and may have come from the cache.
             made = compile_fusion(executable.fusion, first, target, settings.options())
             guards = tuple(guard for guard in made.fusion.guards if guard.condition is not TRUE)

@@ -1,14 +1,18 @@
-// Evaluates a plan's register program. `Instruction` in plan.py defines the operations.
-#include "runtime.h"
+// Works out a plan's sizes and conditions. Build with -fwrapv, as its integers wrap.
+#pragma once
 
-static int64_t divide(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
-static int64_t modulo(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+#include <math.h>
+
+#include "inputs.h"
+
+static inline int64_t divide(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
+static inline int64_t modulo(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
 
 // Whether truncating a / b rounds it up, or down.
-static bool rounds_up(int64_t a, int64_t b) { return modulo(a, b) && (a < 0) != (b < 0); }
-static bool rounds_down(int64_t a, int64_t b) { return modulo(a, b) && (a < 0) == (b < 0); }
+static inline bool rounds_up(int64_t a, int64_t b) { return modulo(a, b) && (a < 0) != (b < 0); }
+static inline bool rounds_down(int64_t a, int64_t b) { return modulo(a, b) && (a < 0) == (b < 0); }
 
-static int64_t power(int64_t base, int64_t exponent) {
+static inline int64_t power(int64_t base, int64_t exponent) {
     if (exponent < 0) return base == -1 && exponent % 2 ? -1 : base == 1 || base == -1;
     int64_t result = 1;
     for (; exponent; exponent >>= 1, base *= base)
@@ -16,18 +20,19 @@ static int64_t power(int64_t base, int64_t exponent) {
     return result;
 }
 
-static int64_t saturate(double x) {
+static inline int64_t saturate(double x) {
     return x != x ? 0 : x >= 0x1p63 ? INT64_MAX : x < -0x1p63 ? INT64_MIN : (int64_t)x;
 }
 
-// Each row: the name, the field of the result, and its value. Leaves read `argument`.
+// Each row: the name, the field of the result, and its value. Leaves read `input`.
 #define LEAVES(X)                                                         \
-    X(size, integer, argument->shape[instruction->b])                     \
-    X(stride, integer, stride_of(argument, instruction->b))               \
-    X(int_argument, integer, argument->integer)                           \
-    X(float_argument, real, argument->real)                               \
-    X(imag_argument, real, argument->imag)                                \
-    X(overlap, integer, arguments_overlap(argument, &arguments[instruction->b]))
+    X(size, integer, input->shape[instruction->b])                        \
+    X(stride, integer, stride_of(input, instruction->b))                  \
+    X(int_argument, integer, input->integer)                              \
+    X(float_argument, real, input->real)                                  \
+    X(imag_argument, real, input->imag)                                   \
+    X(misalignment, integer, (uintptr_t)input->data % 16)                 \
+    X(overlap, integer, spans_meet(span_of(input), span_of(&inputs[instruction->b])))
 
 // The others read their first two operands as the integers a and b, or the doubles x and y.
 #define OPERATIONS(X)                                                     \
@@ -68,55 +73,43 @@ static int64_t saturate(double x) {
     X(to_int, integer, saturate(x))
 
 #define OPCODE(name, field, value) OP_##name,
-#define NAME(name, field, value) #name,
 #define CASE(name, field, value) case OP_##name: result.field = (value); break;
 
-enum { LEAVES(OPCODE) OPERATIONS(OPCODE) };
-const char *const opcode_names[] = {LEAVES(NAME) OPERATIONS(NAME) NULL};
+enum { LEAVES(OPCODE) OPERATIONS(OPCODE) OP_constant };
 
-// Gives whether any leaf differs from the last call's.
-static bool read_leaves(Program *program, const Argument *arguments) {
-    Value *values = program->registers + program->constants;
+static inline void set_constants(const Plan *plan, Value *registers) {
+    for (int32_t i = 0; i < plan->first_guarding; i++)
+        registers[i] = i < plan->first_leaf ? plan->instructions[i].constant : (Value){0};
+}
+
+// Gives whether any register has changed.
+static inline bool read_leaves(const Plan *plan, Value *registers, const Input *inputs) {
     int64_t difference = 0;
-    for (Py_ssize_t i = 0, count = program->leaves; i < count; i++) {
-        const Instruction *instruction = &program->instructions[i];
-        const Argument *argument = &arguments[instruction->a];
+    for (int32_t i = plan->first_leaf, end = plan->first_guarding; i < end; i++) {
+        const Instruction *instruction = &plan->instructions[i];
+        const Input *input = &inputs[instruction->a];
         Value result = {0};
         switch (instruction->op) { LEAVES(CASE) }
-        difference |= result.integer ^ values[i].integer;
-        values[i] = result;
+        difference |= result.integer ^ registers[i].integer;
+        registers[i] = result;
     }
     return difference != 0;
 }
 
-static void compute(Program *program, Py_ssize_t begin, Py_ssize_t end) {
-    Value *registers = program->registers, *values = registers + program->constants;
-    for (Py_ssize_t i = begin; i < end; i++) {
-        const Instruction *instruction = &program->instructions[i];
+static inline void compute(const Plan *plan, Value *registers, int32_t begin, int32_t end) {
+    for (int32_t i = begin; i < end; i++) {
+        const Instruction *instruction = &plan->instructions[i];
         Value first = registers[instruction->a], second = registers[instruction->b], result = {0};
         int64_t a = first.integer, b = second.integer;
         double x = first.real, y = second.real;
         switch (instruction->op) { OPERATIONS(CASE) }
-        values[i] = result;
+        registers[i] = result;
     }
 }
 
-static Py_ssize_t first_false(const Program *program, List conditions) {
-    for (Py_ssize_t i = 0; i < conditions.count; i++)
-        if (!program->registers[conditions.items[i]].integer) return i;
+// The place in the list of the first condition that does not hold, or -1.
+static inline int32_t first_false(const Value *registers, List conditions) {
+    for (int32_t i = 0; i < conditions.count; i++)
+        if (!registers[conditions.items[i]].integer) return i;
     return -1;
-}
-
-// Gives whether the guards hold. Only then are all the registers and `failed_check` set.
-bool evaluate(Program *program, const Argument *arguments) {
-    if (!read_leaves(program, arguments) && program->evaluated) return program->guards_hold;
-    program->evaluated = true;
-    Py_ssize_t rest = program->leaves + program->guarding;
-    compute(program, program->leaves, rest);
-    program->guards_hold = first_false(program, program->guards) < 0;
-    if (program->guards_hold) {
-        compute(program, rest, program->count);
-        program->failed_check = first_false(program, program->checks);
-    }
-    return program->guards_hold;
 }
