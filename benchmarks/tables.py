@@ -33,14 +33,14 @@ def fill(page: str, results: Results) -> str:
     return re.sub(r"<!-- begin (\w+) -->.*?<!-- end \1 -->", block, page, flags=re.DOTALL)
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     body = [f"| {' | '.join(line)} |" for line in lines]
     if not body:
         return _NOT_MEASURED
     return "\n".join([f"| {' | '.join(header)} |", "|---|" + "--:|" * (len(header) - 1), *body])
 
 
-def _duration(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     if seconds is None:
         return _MISSING
     rounded = float(f"{seconds:.3g}")
@@ -63,11 +63,11 @@ def _label(case: Case) -> str:
 
 
 def _peer(row: dict, r: Ratio | None) -> str:
-    return _MISSING if r is None else f"{_duration(typical(row, r.other))}, {r.other}"
+    return _MISSING if r is None else f"{duration(typical(row, r.other))}, {r.other}"
 
 
 def _ours(row: dict) -> str:
-    return "failed" if "error" in row.get("fuser", {}) else _duration(typical(row, "fuser"))
+    return "failed" if "error" in row.get("fuser", {}) else duration(typical(row, "fuser"))
 
 
 def _machine(results: Results) -> str:
@@ -91,22 +91,22 @@ def _summary(results: Results) -> str:
     lines += line("NumPy set, against NumPy", "numpy", partial(ratio, other="NumPy"), ".2f")
     limit = partial(ratio, other="limit")
     lines += line("Core set at L, share of the streaming limit", "large", limit, ".0%")
-    return _table(["Speed over the best peer", "Geometric mean", "Least", "Most", "Cases"], lines)
+    return table(["Speed over the best peer", "Geometric mean", "Least", "Most", "Cases"], lines)
 
 
 def _comparison(section: str, results: Results) -> str:
     columns = {
         "fuser": _ours,
-        "NumPy": lambda row: _duration(typical(row, "NumPy")),
+        "NumPy": lambda row: duration(typical(row, "NumPy")),
         "Best peer": lambda row: _peer(row, against_best(row)),
         "Speed over it": lambda row: _times(against_best(row)),
     }
     if any(contender.name == "limit" for contender in SECTIONS[section].contenders):
-        columns["Limit"] = lambda row: _duration(typical(row, "limit"))
+        columns["Limit"] = lambda row: duration(typical(row, "limit"))
         columns["Share of it"] = lambda row: _share(ratio(row, "limit"))
     rows = results.rows(section).items()
     lines = ([_label(case), *(cell(row) for cell in columns.values())] for case, row in rows)
-    return _table(["Workload", *columns], lines)
+    return table(["Workload", *columns], lines)
 
 
 def _large(results: Results) -> str:
@@ -114,19 +114,19 @@ def _large(results: Results) -> str:
     lines = []
     for case in installed | tuned:
         row = installed.get(case, {})
-        line = [case.problem.title, _ours(row or tuned[case]), _duration(typical(row, "limit"))]
+        line = [case.problem.title, _ours(row or tuned[case]), duration(typical(row, "limit"))]
         line.append(_share(ratio(row, "limit")))
         for peers in row, tuned.get(case, {}):
             line += [_peer(peers, against_best(peers)), _times(against_best(peers))]
         lines.append(line)
     peers = ["Best peer as installed", "Speed over it", "Best tuned peer", "Speed over it"]
-    return _table(["Workload", "fuser", "Limit", "Share of it", *peers], lines)
+    return table(["Workload", "fuser", "Limit", "Share of it", *peers], lines)
 
 
 def _overhead(results: Results) -> str:
     rows = results.rows("overhead").values()
-    lines = ([name, _duration(typical(row, name))] for row in rows for name in row)
-    return _table(["Caller", "`a * b + c` on 16 elements"], lines)
+    lines = ([name, duration(typical(row, name))] for row in rows for name in row)
+    return table(["Caller", "`a * b + c` on 16 elements"], lines)
 
 
 def _latency(results: Results) -> str:
@@ -138,11 +138,11 @@ def _latency(results: Results) -> str:
     }
     for row in results.rows("latency").values():
         lines = [
-            [title, *(_duration(figures.get(measure)) for figures in row.values())]
+            [title, *(duration(figures.get(measure)) for figures in row.values())]
             for measure, title in measures.items()
         ]
         counts = (str(figures.get("compilations", _MISSING)) for figures in row.values())
-        return _table(["Measure", *row], [*lines, ["Kernels built for those lengths", *counts]])
+        return table(["Measure", *row], [*lines, ["Kernels built for those lengths", *counts]])
     return _NOT_MEASURED
 
 
@@ -154,11 +154,11 @@ def _programs(results: Results) -> str:
                 [
                     f"{case.shape[0]:,} {case.problem.title}",
                     *(f"{ours[count]:,}" for count in ("ops", "sources", "lines")),
-                    *(_duration(ours[time]) for time in ("seconds", "python", "compilers")),
+                    *(duration(ours[time]) for time in ("seconds", "python", "compilers")),
                 ]
             )
     counts = ["Ops", "Kernels built", "Lines of the longest"]
-    return _table(["Program", *counts, "First call", "Python's CPU", "Compilers' CPU"], lines)
+    return table(["Program", *counts, "First call", "Python's CPU", "Compilers' CPU"], lines)
 
 
 def _memory(results: Results) -> str:
@@ -170,7 +170,7 @@ def _memory(results: Results) -> str:
         [case.problem.title, *(mebibytes(typical(row, name)) for name in names)]
         for case, row in results.rows("memory").items()
     )
-    return _table(["Extra MiB", *names], lines)
+    return table(["Extra MiB", *names], lines)
 
 
 def _scaling(results: Results) -> str:
@@ -181,8 +181,8 @@ def _scaling(results: Results) -> str:
         if before and after:
             threads = _times(ratio(rows[big], "fuser on one thread"))
             growth = f"{after / before:.1f}"
-            lines.append([_label(small), _duration(before), _duration(after), growth, threads])
-    return _table(
+            lines.append([_label(small), duration(before), duration(after), growth, threads])
+    return table(
         ["Workload", "Time", "Ten times the rows", "Growth", "Speed over one thread"], lines
     )
 
@@ -191,7 +191,7 @@ def _models(results: Results) -> str:
     whole, outside = [], []
     for case, row in results.rows("models").items():
         label = f"{case.problem.title}, {'prompt' if case.shape == PROMPT else 'decode step'}"
-        times = (_duration(typical(row, name)) for name in ("eager", "Inductor"))
+        times = (duration(typical(row, name)) for name in ("eager", "Inductor"))
         speeds = (_times(ratio(row, name)) for name in ("eager", "Inductor"))
         whole.append([label, _ours(row), *times, *speeds])
 
@@ -201,15 +201,13 @@ def _models(results: Results) -> str:
         if "ops" in (ours := row.get("fuser", {})):
             fused = f"{ours['fused']} of {ours['ops']} ({ours['fused'] / ours['ops']:.0%})"
             fusions = f"{ours['fusions']} ({ours['distinct_fusions']})"
-            times = _ours(rest), _duration(typical(rest, "Inductor"))
+            times = _ours(rest), duration(typical(rest, "Inductor"))
             outside.append([label, fused, fusions, *times, _times(ratio(rest, "Inductor"))])
     speeds = ["Speed over eager", "Speed over Inductor"]
     counts = ["Ops fused", "Fusions (distinct)"]
     tables = [
-        _table(["Whole call", "fuser", "eager", "Inductor", *speeds], whole),
-        _table(
-            ["Outside products and attention", *counts, "fuser", "Inductor", speeds[1]], outside
-        ),
+        table(["Whole call", "fuser", "eager", "Inductor", *speeds], whole),
+        table(["Outside products and attention", *counts, "fuser", "Inductor", speeds[1]], outside),
     ]
     return "\n\n".join(dict.fromkeys(tables))
 
@@ -220,8 +218,8 @@ def _startup(results: Results) -> str:
     for case, row in results.rows("startup").items():
         speed = ratio(row, "Inductor")
         share = f"{1 / speed.median:.0%}" if speed else _MISSING
-        lines.append([case.problem.title, *(_duration(typical(row, n)) for n in names), share])
-    return _table(["First call", *names, "Share of Inductor's"], lines)
+        lines.append([case.problem.title, *(duration(typical(row, n)) for n in names), share])
+    return table(["First call", *names, "Share of Inductor's"], lines)
 
 
 def _losses(results: Results) -> str:
@@ -238,7 +236,7 @@ def _losses(results: Results) -> str:
         [_label(case), title, _ours(row), _peer(row, best), _times(best)]
         for title, case, row, best in losses
     )
-    return _table(["Workload", "Set", "fuser", "Best peer", "Speed over it"], lines)
+    return table(["Workload", "Set", "fuser", "Best peer", "Speed over it"], lines)
 
 
 def _failures(results: Results) -> str:

@@ -2,12 +2,14 @@
 
     pip install ".[examples]"
     python examples/gpt2.py "The history of the computer began when"
+    python examples/gpt2.py --device cuda    # needs ".[cuda]", and CuPy or torch for CUDA
 
 The first run downloads the model (350 MB) from the Hugging Face hub. Lengths are symbolic, so the
 kernels that read the prompt serve every later token as well.
 """
 
 import argparse
+import importlib
 import json
 import math
 import time
@@ -100,12 +102,26 @@ def define_head(weights, width, epsilon):
     return fd
 
 
+def mover_to(device):
+    """A function that puts a NumPy array on the device. fuser runs where its arguments are."""
+    if device == "cpu":
+        return np.asarray
+    try:
+        return importlib.import_module("cupy").asarray
+    except ImportError:
+        return lambda array: importlib.import_module("torch").tensor(array, device=device)
+
+
 class GPT2:
-    def __init__(self):
-        self.config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-        stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
-        weights = {name.removeprefix("transformer."): array for name, array in stored.items()}
+    def __init__(self, model=MODEL, device="cpu"):
+        def path_of(name):
+            return str(Path(model, name) if Path(model).is_dir() else hf_hub_download(model, name))
+
+        self.config = json.loads(Path(path_of("config.json")).read_bytes())
+        self.tokenizer = Tokenizer.from_file(path_of("tokenizer.json"))
+        self.move = mover_to(device)
+        stored = load_file(path_of("model.safetensors")).items()
+        weights = {name.removeprefix("transformer."): self.move(array) for name, array in stored}
         self.tables = [weights["wte.weight"], weights["wpe.weight"]]
         self.block_weights = [
             [weights[f"h.{i}.{layer}.{kind}"] for layer in LAYERS for kind in ("weight", "bias")]
@@ -118,13 +134,13 @@ class GPT2:
         self.embedding = define_embedding(self.tables)
         self.block = define_block(self.block_weights[0], width, heads, epsilon)
         self.head = define_head(self.head_weights, width, epsilon)
-        nothing = np.empty((heads, 0, width // heads), np.float32)
+        nothing = self.move(np.empty((heads, 0, width // heads), np.float32))
         self.no_past = [(nothing, nothing)] * len(self.block_weights)
 
     def read(self, tokens, past):
         """The hidden states of more tokens, and each block's keys and values with them added."""
         start = past[0][0].shape[1]
-        (x,) = self.embedding.execute([np.array(tokens, np.int64), start, *self.tables])
+        (x,) = self.embedding.execute([self.move(np.array(tokens, np.int64)), start, *self.tables])
         present = []
         for weights, (keys, values) in zip(self.block_weights, past, strict=True):
             x, keys, values = self.block.execute([x, keys, values, *weights])
@@ -147,9 +163,11 @@ def main():
     parser = argparse.ArgumentParser(description="Generate text with GPT-2.")
     parser.add_argument("prompt", nargs="?", default="The history of the computer began when")
     parser.add_argument("--tokens", type=int, default=18, help="how many to generate")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     options = parser.parse_args()
 
-    model = GPT2()
+    model = GPT2(options.model, options.device)
     prompt, limit = model.tokenizer.encode(options.prompt).ids, model.config["n_positions"]
     if not prompt or options.tokens < 2 or len(prompt) + options.tokens > limit:
         parser.error(f"give a prompt and at least 2 tokens to generate, at most {limit} in all")

@@ -16,9 +16,9 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--target",
-        choices=["c", "cuda"],
+        choices=["c", "cuda", "gpu"],
         default="c",
-        help="with cuda, fusions run as CUDA kernels under the emulator",
+        help="fusions run as CUDA kernels: with cuda under the emulator, and with gpu on a GPU",
     )
     parser.addoption(
         "--nvrtc", action="store_true", help="compile each emulated kernel for sm_80 and sm_90 too"
@@ -35,8 +35,9 @@ def _target(request):
         yield
         return
     from tests.cuda.emulation import emulated
+    from tests.cuda.on_hardware import on_hardware
 
-    with emulated():
+    with emulated() if request.config.getoption("target") == "cuda" else on_hardware():
         yield
 
 

@@ -33,6 +33,9 @@ class Array:
     def get(self):
         return self.host.copy()
 
+    def argmax(self):
+        return self.host.argmax()
+
     def __setitem__(self, key, value):
         self.host[key] = value.host
 

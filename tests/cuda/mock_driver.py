@@ -119,8 +119,9 @@ class Driver:
 
     def allocate(self, size):
         """Every float is NaN until a kernel writes it."""
-        block = np.full(size + 16, 0xFF, np.uint8)
-        block = block[-block.ctypes.data % 16 :][:size]
+        # Views of this keep it alive, which they would not do for a slice of another array.
+        room = bytearray(b"\xff") * (size + 16)
+        block = np.frombuffer(room, np.uint8, size, -np.frombuffer(room, "u1").ctypes.data % 16)
         self.memory[block.ctypes.data] = block
         return block
 

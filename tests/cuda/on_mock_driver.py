@@ -5,6 +5,7 @@ because its mocks take the names of the real driver and of CuPy.
 import contextlib
 import ctypes
 import gc
+import json
 import sys
 import threading
 import types
@@ -21,6 +22,7 @@ from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
 from tests.cuda import mock_cupy
 from tests.cuda.mock_driver import PRIMARY_CONTEXTS, Driver, Graph
+from tests.cuda.on_hardware import Pinned, on_hardware
 from tests.export.bundles import STRICT, build, run
 
 driver = Driver(Gpu(80, 108, 163 << 10), "libcuda.so.1")
@@ -231,6 +233,57 @@ def test_a_gpu_that_nvrtc_does_not_know(monkeypatch):
     monkeypatch.setattr(driver, "target", Gpu(35))
     with pytest.raises(ToolchainError, match="cannot compile for sm_35"):
         device.device.__wrapped__(0)
+
+
+def test_the_harness_for_hardware_keeps_strides_overlaps_and_writes():
+    pinned = Pinned(driver.allocate, lambda: None)
+    with on_hardware(lambda: pinned):
+        with FusionDefinition() as fd:
+            a, b = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
+            fd.add_output(fd.ops.matmul(a, fd.ops.permute(b, [1, 0])))
+            fd.add_output(a + b, alias_input=a)
+        x, launches = X.copy(), len(driver.launches)
+        product, *_ = fd.execute([x[1:], x[-2::-1]])
+    np.testing.assert_array_equal(product, X[1:] @ X[-2::-1].T)
+    np.testing.assert_array_equal(x, [X[0], X[1] + X[1], X[2] + X[0]])
+    assert len(driver.launches) > launches
+
+
+def test_the_gpt2_example_generates_the_same_text_as_on_the_cpu(tmp_path, monkeypatch, capsys):
+    gpt2 = pytest.importorskip("examples.gpt2")
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words, width, rng = [f"w{n}" for n in range(41)], 24, np.random.default_rng(0)
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = {"n_layer": 2, "n_embd": width, "n_head": 3, "n_positions": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 1e-5}))
+    sizes = [(1,), (1, 3), (1, 1), (1,), (1, 4), (4, 1)]
+    layers = {
+        f"h.{n}.{name}": s for n in (0, 1) for name, s in zip(gpt2.LAYERS, sizes, strict=True)
+    }
+    shapes = {"wte.weight": (len(words), width), "wpe.weight": (16, width)}
+    for name, size in (layers | {"ln_f": (1,)}).items():
+        shape = tuple(width * each for each in size)
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    scales = {name: 0.01 if "bias" in name else 2 if "wpe" in name else 0.3 for name in shapes}
+    weights = {
+        name: rng.standard_normal(s, np.float32) * scales[name] for name, s in shapes.items()
+    }
+    save_file(weights, tmp_path / "model.safetensors")
+
+    texts, launches = [], []
+    for named in ("cpu", "cuda"):
+        options = ["w3 w17 w5", "--tokens=8", f"--model={tmp_path}", f"--device={named}"]
+        monkeypatch.setattr(sys, "argv", ["gpt2.py", *options])
+        driver.launches.clear()
+        gpt2.main()
+        texts.append(capsys.readouterr().out.splitlines()[0])
+        launches.append(len(driver.launches))
+    assert texts[0] == texts[1] and len(set(texts[0].split()[3:])) > 2
+    assert launches[0] == 0 and launches[1] > 100
 
 
 @pytest.fixture(scope="module")

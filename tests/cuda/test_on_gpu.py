@@ -1,15 +1,30 @@
 """What only a real GPU can show. `python -m benchmarks.gpu` runs these, also under a sanitizer."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
+import fuser
 from fuser import DataType, FusionDefinition
 from fuser.errors import InputError
 from fuser.tools.workloads import WORKLOADS
+from tests.export.bundles import build
 
 pytestmark = pytest.mark.gpu
 SHAPES = {
-    "rc": [(1, 1), (515, 3), (37, 17), (130, 1001), (64, 4096), (3, 70001)],
+    "rc": [
+        (1, 1),
+        (515, 3),
+        (37, 17),
+        (130, 1001),
+        (64, 4096),
+        (3, 70001),
+        (140, 50257),
+        (2, 262144),
+    ],
     "bhsd": [(2, 2, 3, 5), (3, 5, 67, 128)],
     "nchw": [(3, 24, 5, 7), (5, 40, 32, 20)],
     "bhs": [(2, 3, 7), (2, 3, 132)],
@@ -82,16 +97,35 @@ def test_offsets_past_two_to_the_31(torch):
     assert fd.execute([x])[0].item() == 7
 
 
-def test_a_bad_index_is_reported_later_and_the_device_lives(torch):
-    with FusionDefinition() as fd:
-        x, index = fd.define_tensor([-1]), fd.define_tensor([-1], dtype=DataType.Int)
-        fd.add_output(fd.ops.index_select(x, index, 0))
-    x, index = torch.arange(5.0, device="cuda"), torch.tensor([4, 1], device="cuda")
-    fd.execute([x, index + 1])
-    torch.cuda.synchronize()
-    with pytest.raises(InputError, match="earlier call"):
-        fd.execute([x, index])
-    assert fd.execute([x, index])[0].tolist() == [4, 1]
+BAD_INDEX = """
+import torch
+from fuser import DataType, FusionDefinition
+with FusionDefinition() as fd:
+    x, index = fd.define_tensor([-1]), fd.define_tensor([-1], dtype=DataType.Int)
+    fd.add_output(fd.ops.index_select(x, index, 0))
+(y,) = fd.execute([torch.arange(5.0, device="cuda"), torch.tensor([5, 1], device="cuda")])
+print("read", y.tolist())
+"""
+
+
+def test_a_bad_index_leaves_nothing_to_read(torch):
+    done = subprocess.run([sys.executable, "-c", BAD_INDEX], capture_output=True, text=True)
+    assert done.returncode and "read" not in done.stdout
+    assert "index_select got an index out of range" in done.stdout + done.stderr
+
+
+def test_a_new_thread_and_an_unaligned_tensor(torch):
+    fd, x = WORKLOADS["row_sum"].define(), torch.ones(65, 1001, device="cuda")
+    with ThreadPoolExecutor(1) as pool:
+        for part in (x, x.view(-1)[1 : 1 + 64 * 1001].view(64, 1001)):
+            assert (pool.submit(fd.execute, [part]).result()[0] == 1001).all()
+
+
+def test_a_bundle(torch, tmp_path):
+    fd, x = WORKLOADS["column_sum"].define(), torch.randn(300, 1001, device="cuda")
+    fuser.export({"sum": fd}, tmp_path, isa="sm_{}{}".format(*torch.cuda.get_device_capability()))
+    (y,) = fuser.load(build(tmp_path))["sum"].execute([x])
+    torch.testing.assert_close(y, x.double().sum(0).float(), rtol=1e-5, atol=1e-5)
 
 
 def test_a_host_tensor_among_device_tensors(torch):

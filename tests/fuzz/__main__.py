@@ -20,7 +20,9 @@ def main():
         allow_abbrev=False,
     )
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
-    parser.add_argument("--target", choices=["c", "cuda"], default="c", help="cuda is emulated")
+    parser.add_argument(
+        "--target", choices=["c", "cuda", "gpu"], default="c", help="cuda is emulated, gpu is not"
+    )
     parser.add_argument("--programs", type=int, default=sys.maxsize, help="stop after this many")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes run programs")

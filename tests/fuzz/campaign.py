@@ -12,7 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from fuser import FusionDefinition, settings
 from fuser.runtime.toolchain import host_cpu
 from tests.cuda.emulation import emulated
-from tests.fuzz import sanitizers
+from tests.cuda.on_hardware import on_hardware
+from tests.fuzz import compare, sanitizers
 from tests.fuzz.arrays import array
 from tests.fuzz.generate import varied
 from tests.fuzz.shrink import shrink
@@ -26,8 +27,15 @@ def run(options, folder):
     settings.configure(cache_dir=folder)
     if options.sanitize and host_cpu().isa == "avx512":
         settings.configure(isa="avx2")  # builtins.h has none of AVX-512's masked accesses
-    with emulated() if options.target == "cuda" else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if options.target == "cuda":
+            stack.enter_context(emulated())
         _warm_up()
+        if options.target == "gpu":
+            import torch  # noqa: F401  (or each child would)
+
+            stack.enter_context(on_hardware())
+            compare.RUNS_BAD_INDICES = False
         if options.sanitize:
             sanitizers.fence_arguments()
         if options.plant:

@@ -13,6 +13,8 @@ from tests.fuzz.arrays import clones
 from tests.fuzz.error_bounds import Ball, bounded, mismatches
 
 RANDOM_SEED = 0x1234_5678_9ABC
+# On a real GPU, one would stop the device for the programs that follow.
+RUNS_BAD_INDICES = True
 
 
 class Mismatch(AssertionError):
@@ -32,6 +34,8 @@ def check(fd, inputs, execute=None):
     try:
         balls = bounded(fusion, [*inputs, *state])
     except InputError as error:
+        if not RUNS_BAD_INDICES and "out of range" in str(error):
+            return Counter(refused=1)
         try:
             execute(given)
         except InputError:

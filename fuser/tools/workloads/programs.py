@@ -40,7 +40,7 @@ def layer_norm(ops: Any, x: Any, weight: Any, bias: Any) -> Any:
 
 def residual_rms_norm(ops: Any, x: Any, residual: Any, weight: Any) -> Any:
     h = x + residual
-    return h, _rms_norm(ops, h, weight)
+    return h, rms_norm(ops, h, weight)
 
 
 def layer_norm_backward(ops: Any, dy: Any, x: Any, weight: Any, mean: Any, rstd: Any) -> Any:
@@ -77,7 +77,7 @@ def cross_entropy(ops: Any, logits: Any, target: Any) -> Any:
 
 
 def rms_norm_bf16(ops: Any, x: Any, weight: Any) -> Any:
-    return ops.cast(_rms_norm(ops, x, weight), fuser.DataType.BFloat16)
+    return ops.cast(rms_norm(ops, x, weight), fuser.DataType.BFloat16)
 
 
 def silu_mul_bf16(ops: Any, a: Any, b: Any) -> Any:
@@ -163,5 +163,5 @@ def _row_mean(ops: Any, x: Any) -> Any:
     return ops.sum(x, dims=[-1], keepdim=True) / x.size(-1)
 
 
-def _rms_norm(ops: Any, x: Any, weight: Any) -> Any:
+def rms_norm(ops: Any, x: Any, weight: Any) -> Any:
     return x * ops.rsqrt(_row_mean(ops, x * x) + EPSILON) * weight
