@@ -37,19 +37,36 @@ def mean(b: Builder, x: TensorView, dims: Sequence[int], keepdim: bool = False) 
 
 
 def deviations(
-    b: Builder, x: TensorView, dims: Sequence[int], keepdim: bool = False
+    b: Builder,
+    x: TensorView,
+    dims: Sequence[int],
+    keepdim: bool = False,
+    estimate: TensorView | None = None,
 ) -> tuple[TensorView, TensorView]:
-    """The sum of squared deviations and the mean, both widened. Two passes, so nothing cancels."""
-    x = widened(b, x)
-    centre = mean(b, x, dims)
-    spread = views.unsqueeze(b, centre, dims)
-    delta = b.pointwise("sub", x, spread)
-    if x.dtype.is_complex:
-        real, imag = b.pointwise("real", delta), b.pointwise("imag", delta)
-        square = b.pointwise("add", b.pointwise("mul", real, real), b.pointwise("mul", imag, imag))
-    else:
-        square = b.pointwise("mul", delta, delta)
-    return b.reduce("sum", square, dims, keepdim), spread if keepdim else centre
+    """The sum of squared deviations and the mean, both widened.
+
+    One pass gives an `estimate` of the mean. The next sums the squares around it, so nothing
+    cancels, and measures how far off it was, so that equal values deviate by exactly 0.
+    """
+    x, apply = widened(b, x), b.pointwise
+    estimate = estimate or mean(b, x, dims)
+    delta = apply("sub", x, views.unsqueeze(b, estimate, dims))
+    squares, error = b.reduce("sum", _squared(b, delta), dims), mean(b, delta, dims)
+    n = b.cast(count(b, "var", x, dims), squares.dtype)
+    # An error that is infinite or NaN corrects nothing, and neither does that of no values.
+    excess = apply("mul", _squared(b, error), n)
+    excess = apply("where", apply("isfinite", excess), excess, 0)
+    squares = apply("relu", apply("sub", squares, excess))
+    centre = apply("where", apply("isfinite", error), apply("add", estimate, error), estimate)
+    axes = dims if keepdim else []
+    return views.unsqueeze(b, squares, axes), views.unsqueeze(b, centre, axes)
+
+
+def _squared(b: Builder, x: TensorView) -> TensorView:
+    if not x.dtype.is_complex:
+        return b.pointwise("mul", x, x)
+    real, imag = (_squared(b, b.pointwise(part, x)) for part in ("real", "imag"))
+    return b.pointwise("add", real, imag)
 
 
 def var_mean(

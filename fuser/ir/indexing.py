@@ -12,9 +12,17 @@ from fuser.ir.views import Range
 
 
 def take_along_axis(
-    b: Builder, x: TensorView, index: TensorView, dim: int, op: str = "take_along_axis"
+    b: Builder,
+    x: TensorView,
+    index: TensorView,
+    dim: int,
+    op: str = "take_along_axis",
+    strict: bool = False,
 ) -> TensorView:
-    """The ranks are equal, and off `dim` the axes match or stretch. `op` goes into errors."""
+    """The ranks are equal, and off `dim` the axes match or stretch. `op` goes into errors.
+
+    `strict` is for a user's indices, which must be in range even where nothing reads the result.
+    """
     index = _as_index(b, op, x, index)
     dim = b.dim(op, dim, x.ndim)
     root = [
@@ -23,7 +31,7 @@ def take_along_axis(
     ]
     _check_not_empty(b, op, x, dim, [axis.extent for axis in root])
     note_lookup(b, op, index, x.shape[dim], dim)
-    return b.tensor(nodes.Gather(dim, op), x.dtype, [x, index], root)
+    return b.tensor(nodes.Gather(dim, op, strict), x.dtype, [x, index], root)
 
 
 def gather(b: Builder, x: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -31,17 +39,20 @@ def gather(b: Builder, x: TensorView, index: TensorView, dim: int) -> TensorView
     index = _as_index(b, "gather", x, index)
     dim = b.dim("gather", dim, x.ndim)
     others = [other for other in range(x.ndim) if other != dim]
-    return take_along_axis(b, _cropped(b, "gather", x, index, others), index, dim, "gather")
+    source = _cropped(b, "gather", x, index, others)
+    return take_along_axis(b, source, index, dim, "gather", strict=True)
 
 
-def take(b: Builder, x: TensorView, index: TensorView, dim: int, op: str = "take") -> TensorView:
+def take(
+    b: Builder, x: TensorView, index: TensorView, dim: int, op: str = "take", strict: bool = False
+) -> TensorView:
     """Axis `dim` gives way to all the axes of `index`, as in `numpy.take` or an embedding."""
     dim = b.dim(op, dim, x.ndim)
     if index.ndim == 0:
-        return views.squeeze(b, take(b, x, b.with_rank(index, 1), dim, op), [dim])
+        return views.squeeze(b, take(b, x, b.with_rank(index, 1), dim, op, strict), [dim])
     flags = [True] * dim + [False] * index.ndim + [True] * (x.ndim - dim - 1)
     source = views.unsqueeze(b, x, range(dim + 1, dim + index.ndim))
-    return take_along_axis(b, source, b.broadcast(index, flags), dim, op)
+    return take_along_axis(b, source, b.broadcast(index, flags), dim, op, strict)
 
 
 def select(b: Builder, x: TensorView, index: SizeLike, dim: int) -> TensorView:
@@ -83,6 +94,21 @@ def scatter(
     values = _cropped(b, op, values, index, list(range(index.ndim)))
     operation = nodes.Scatter(dim, accumulate, op)
     return b.tensor(operation, x.dtype, [x, index, values], b.like(x.logical))
+
+
+def refuse(b: Builder, wrong: TensorView, fault: str) -> TensorView:
+    """Fail the call with `fault` if any element of `wrong` is True."""
+    # It is a gather from one element, at index 1 if anything is wrong.
+    index = b.with_rank(b.cast(b.reduce("max", wrong, range(wrong.ndim)), DataType.Int), 1)
+    operation = nodes.Gather(0, "require", fault=fault)
+    source = views.full(b, [1], False, DataType.Bool)
+    return b.tensor(operation, source.dtype, [source, index], b.like(index.logical))
+
+
+def range_fault(op: nodes.Gather | nodes.Scatter) -> str:
+    """What a call says when an index of this op is out of range."""
+    fault = op.fault if isinstance(op, nodes.Gather) else ""
+    return fault or f"{op.name} got an index out of range for axis {op.dim}"
 
 
 def note_lookup(

@@ -67,10 +67,16 @@ class Iota:
 
 @dataclass(frozen=True)
 class Gather:
-    """Operands (source, index): the source, at `index` along `dim`. `name` goes into errors."""
+    """Operands (source, index): the source, at `index` along `dim`. `name` goes into errors.
+
+    A kernel checks the indices that it reads. With `strict`, the others fail the call too.
+    """
 
     dim: int
     name: str
+    strict: bool = False
+    # Makes it a requirement, which runs though nothing reads it, and fails with this message.
+    fault: str = ""
 
 
 @dataclass(frozen=True)
@@ -168,6 +174,10 @@ class TensorView:
         return [operand for operand in self.operands if isinstance(operand, TensorView)]
 
     @property
+    def is_requirement(self) -> bool:
+        return isinstance(self.op, Gather) and bool(self.op.fault)
+
+    @property
     def site(self) -> object:
         """What the results of one call have in common. Any other tensor is its own."""
         op = self.op
@@ -255,6 +265,7 @@ class Fusion:
     checks: tuple[Check, ...] = ()
     guards: tuple[Guard, ...] = ()
     # Ops that no output needs, until dead-code removal. Their sizes must agree all the same.
+    # Requirements stay here, and are run.
     unused: tuple[TensorView, ...] = ()
     # Only for messages, about the fusion as it was built: passes leave these as they are.
     input_lines: tuple[SourceLine, ...] = ()

@@ -36,6 +36,7 @@ def evaluate(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Array]:
     """Return the results, and store the writes into `inputs`. Sums accumulate in float64."""
     interpreter = Interpreter(fusion, inputs)
     outputs = [r.tensor for r in fusion.results] + [w.tensor for w in fusion.writes]
+    outputs += [tensor for tensor in fusion.unused if tensor.is_requirement]
     values: dict[TensorView, Array] = {}
     for tensor in postorder(outputs, lambda tensor: tensor.producers):
         operands = [
@@ -151,6 +152,8 @@ class Interpreter:
                 return np.arange(root[0])
             case nodes.Gather():
                 source, index = stretched(0, op.dim), stretched(1)
+                if op.fault and index.any():
+                    raise InputError(f"{tensor.where}: {op.fault}")
                 return source[_positions(tensor, index, op.dim, source.shape)]
             case nodes.Scatter():
                 return _scatter(tensor, op, stretched(0), operands[1], operands[2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple
 
-from fuser.analysis.algebra import ZERO, Index
+from fuser.analysis.algebra import ZERO, Datum, Index
 from fuser.analysis.indexing import (
     Access,
     Position,
@@ -17,7 +17,9 @@ from fuser.analysis.indexing import (
 )
 from fuser.analysis.signs import takes_nonpositive
 from fuser.dtypes import DataType
+from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
+from fuser.ir.indexing import range_fault
 from fuser.ir.nodes import (
     Cat,
     Expand,
@@ -32,7 +34,7 @@ from fuser.ir.nodes import (
 )
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
 from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
-from fuser.kernel.primitives import FALSE, TRUE, add, both, const, mul, prim, select, splat
+from fuser.kernel.primitives import FALSE, TRUE, add, both, const, lt, mul, prim, select, splat
 from fuser.kernel.statements import Failure, Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
@@ -109,6 +111,16 @@ def choose(condition: Expr, a: Value, b: Value) -> Value:
     return from_parts([select(condition, x, y) for x, y in zip(parts(a), parts(b), strict=True)])
 
 
+def _needing(index: Index, value: Value, dtype: DataType) -> Value:
+    """`value`, made to depend on a checked index. A source of one repeated element does not."""
+    checked = index.atom.value if isinstance(index.atom, Datum) else None
+    assert isinstance(checked, Expr)
+    if checked in postorder(parts(value), lambda e: () if e is checked else e.children):
+        return value
+    other = constant(int(value == constant(0, dtype)), dtype)
+    return choose(lt(checked, 0), other, value)  # never `other`
+
+
 class Values:
     """The values at one point."""
 
@@ -146,8 +158,7 @@ class Values:
         """An index that was read at `at`, made safe to use in an axis of this size."""
         assert isinstance(tensor.op, Gather | Scatter) and isinstance(index, Expr)
         point = self._point
-        message = f"{tensor.op.name} got an index out of range for axis {tensor.op.dim}"
-        code = point.frame.failure(Failure(tensor.where, message))
+        code = point.frame.failure(Failure(tensor.where, range_fault(tensor.op)))
         active = point.holds(at.conditions)
         # A broadcast index is read outside the loops that it spans, and those may be empty.
         for axis, own in zip(tensor.logical, at.position, strict=True):
@@ -181,7 +192,8 @@ class Values:
             source, indices = accesses
             size = source.tensor.shape[op.dim]
             index = self.checked_index(tensor, (yield indices), indices, size)
-            return (yield source._replace(position=replaced(source.position, op.dim, index)))
+            value = yield source._replace(position=replaced(source.position, op.dim, index))
+            return _needing(index, value, tensor.dtype)
 
         values: list[Value] = []
         pending = iter(accesses)

@@ -15,6 +15,7 @@ from fuser.passes.dead_code import remove_dead_code
 from fuser.passes.reshapes import move_reshapes
 from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
+from fuser.passes.unread_indices import check_unread_indices
 from fuser.settings import Options
 
 # Verifying costs half as much as a pass, so a program of more tensors is verified once.
@@ -36,6 +37,8 @@ def optimize(
         "simplify": simplify,
         # After those two, which make equal shapes look equal.
         "common_subexpressions": merge_common_subexpressions,
+        # Before dead_code, since a gather that nothing reads has indices too.
+        "unread_indices": check_unread_indices,
         "dead_code": remove_dead_code,
         # Last, so that it sees which shapes are equal, and only the readers that matter.
         "move_reshapes": move_reshapes,

@@ -75,6 +75,10 @@ class Storage:
                 places[result.tensor, result.stride_order] = self._place(result)
         self.results = [places[result.tensor, result.stride_order] for result in fusion.results]
         self.writes = [self._write(write.tensor, write.target) for write in fusion.writes]
+        # First, so that a write after them can go straight into its input.
+        self.outputs[:0] = requirements = [t for t in fusion.unused if t.is_requirement]
+        for tensor in requirements:
+            self.temporary(tensor)
 
     def copy(self, tensor: TensorView) -> TensorView:
         """A new tensor with the same values, which can have a location of its own."""

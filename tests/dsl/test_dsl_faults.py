@@ -5,6 +5,7 @@ import pytest
 from dsl_programs import assert_close, assert_equal, counting, define, normal, run
 
 from fuser import DataType, FusionDefinition
+from fuser.errors import InputError
 
 f16, f32 = np.float16, np.float32
 
@@ -214,3 +215,33 @@ def test_signed_zeros():
 def test_permuted_strides_with_gaps_and_an_odd_address():
     x = counting(6, 5, 41)[1::2, :, 1:38].transpose(2, 0, 1)
     assert_equal(run(lambda ops, x: ops.reshape(x, [-1])[3:] + 1, x), [x.reshape(-1)[3:] + 1])
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda ops, take, x: take(x)[:1] * 2,
+        lambda ops, take, x: take(ops.full([5], 1.0, DataType.Float)),
+        lambda ops, take, x: take(x[:1]),
+        lambda ops, take, x: ops.pad(take(x), [1, -1]),
+        lambda ops, take, x: [take(x), x + 1][1],
+    ],
+)
+def test_a_bad_index_fails_the_call_though_nothing_needs_its_value(rest):
+    with FusionDefinition() as fd:
+        x, index = fd.define_tensor([-1]), fd.define_tensor([-1], dtype=DataType.Int)
+        fd.add_output(rest(fd.ops, lambda source: fd.ops.index_select(source, index, 0), x))
+    values = np.arange(5, dtype=np.float32)
+    fd.validate([values, np.array([0, 0])])
+    with pytest.raises(InputError, match="index_select got an index out of range"):
+        fd.execute([values, np.array([0, 5])])
+
+
+def test_equal_values_have_no_variance():
+    with FusionDefinition() as fd:
+        for each in fd.ops.var_mean(fd.define_tensor([-1, -1]), [1]):
+            fd.add_output(each)
+    levels = np.array([1000.1, 0.3, -7e9, np.inf], np.float32)
+    variance, mean = fd.execute([np.repeat(levels, 24).reshape(4, 24)])
+    np.testing.assert_array_equal(variance, [0, 0, 0, np.nan])
+    np.testing.assert_array_equal(mean, levels)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import fuser
 from fuser.errors import InputError
+from fuser.frontends.torch_backend import backend
 from tests.torch_backend.harness import assert_matches, check, compiled, stayed
 
 evaluated = pytest.mark.usefixtures("evaluated")
@@ -318,7 +319,24 @@ def test_an_index_out_of_range_names_the_line(index):
         compiled(function)[0](torch.randn(2, 3), *(torch.tensor([i]) for i in index))
 
 
-@pytest.mark.parametrize("keywords", [{"mode": "max-autotune"}, {"options": {"reprot": print}}])
+@pytest.mark.parametrize("keywords", [{"mode": "fastest"}, {"options": {"reprot": print}}])
 def test_unknown_settings_are_refused(keywords):
-    with pytest.raises(RuntimeError, match="The fuser back end has"):
+    with pytest.raises(RuntimeError, match="The fuser back end has no"):
         torch.compile(torch.sin, backend="fuser", **keywords)(torch.ones(2))
+
+
+@evaluated
+@pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
+def test_every_mode_of_inductors_is_taken(mode):
+    x = torch.randn(3)
+    assert_matches(torch.compile(torch.sin, backend="fuser", mode=mode)(x), x.sin())
+
+
+@evaluated
+def test_an_option_of_inductors_warns_once():
+    backend._ignore_option.cache_clear()
+    x, settings = torch.randn(3), {"backend": "fuser", "options": {"epilogue_fusion": True}}
+    with pytest.warns(UserWarning, match="epilogue_fusion") as caught:
+        for function in (lambda x: x.sin(), lambda x: x.cos()):
+            assert_matches(torch.compile(function, **settings)(x), function(x))
+    assert sum("epilogue_fusion" in str(each.message) for each in caught) == 1

@@ -179,9 +179,23 @@ def test_a_near_tie_goes_to_eager(race):
     assert race({"split columns": 0.95, "oneDNN": 0.98}) == "eager"
 
 
-def test_a_race_on_a_busy_machine_does_not_count(race):
-    assert race({"split columns": 0.5}, busy=True) == "eager"
-    assert race({"eager, swapped": 0.5}) == "eager, swapped"
+def test_a_busy_machine_runs_the_race_on_one_thread_and_keeps_nothing(race):
+    assert race({"split columns": 0.01, "eager, swapped": 0.02}, busy=True) == "eager, swapped"
+    assert torch.get_num_threads() == 2
+    assert race({"split columns": 0.5}) == "split columns"
+
+
+@evaluated
+def test_the_report_says_that_the_machine_was_busy(monkeypatch, tmp_path):
+    monkeypatch.setattr(fuser.settings, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(timing, "_waiting", itertools.count(step=100).__next__)
+    threads, seconds = set(), timing._seconds
+    monkeypatch.setattr(
+        timing, "_seconds", lambda *given: threads.add(torch.get_num_threads()) or seconds(*given)
+    )
+    report = check(torch.mm, torch.ones(2, 512), torch.ones(512, 600))
+    assert "[2, 512] @ [512, 600] was timed on one thread" in str(report)
+    assert threads == {1, 2}
 
 
 @pytest.mark.parametrize("sizes", [(128, 768, 50257), (10**6, 2, 8), (1, 1, 10**9), (9999,) * 3])

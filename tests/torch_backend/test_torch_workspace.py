@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import itertools
 import threading
 import weakref
 
@@ -46,8 +47,27 @@ def test_layers_share_blocks(monkeypatch):
     take = workspace.Workspace.take
     monkeypatch.setattr(workspace.Workspace, "take", lambda w: made.append(take(w)) or made[-1])
     assert "out=Kept" in check_calls(layers)
-    assert made[0] is made[1] is made[2]
-    assert len({tensor.data_ptr() for tensor in made[0]}) <= 4
+    assert made[0][0] is made[1][0] is made[2][0]
+    assert len({tensor.data_ptr() for tensor in made[0][0]}) <= 4
+
+
+@evaluated
+def test_models_share_memory_which_goes_when_they_do():
+    def model(width):
+        sizes = itertools.pairwise([8, width, width, 8])
+        return torch.nn.Sequential(*(torch.nn.Linear(*pair) for pair in sizes)).requires_grad_(
+            False
+        )
+
+    workspace.free_arenas()
+    x, models = torch.randn(4, 8), [model(width) for width in (16, 64, 32)]
+    compiled_models = [compiled(each, dynamic=False)[0] for each in models]
+    for _ in range(2):
+        assert_matches([each(x) for each in compiled_models], [each(x) for each in models])
+    (storage,) = (weakref.ref(arena.storage) for arena in workspace._idle)
+    del models, compiled_models
+    gc.collect()
+    assert storage() is None
 
 
 @pytest.mark.parametrize(

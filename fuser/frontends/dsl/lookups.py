@@ -30,7 +30,7 @@ class LookupOps(OpsBase):
         """Off `dim`, the axes of `arg` and `index` match or broadcast."""
         name = "take_along_axis"
         x, where, dim = self._tensor(name, arg), self._tensor(name, index), self._int(name, dim)
-        return self._new_tensor(indexing.take_along_axis(self._builder, x, where, dim))
+        return self._new_tensor(indexing.take_along_axis(self._builder, x, where, dim, strict=True))
 
     @op
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -38,7 +38,7 @@ class LookupOps(OpsBase):
         x, where, dim = self._tensor(name, arg), self._tensor(name, index), self._int(name, dim)
         if where.ndim > 1:
             b.fail(f"{name}: the index must have rank 0 or 1, not {where.ndim}.")
-        return self._new_tensor(indexing.take(b, x, b.with_rank(where, 1), dim, name))
+        return self._new_tensor(indexing.take(b, x, b.with_rank(where, 1), dim, name, strict=True))
 
     @op
     def select(self, arg: TensorView, index: Size, dim: int) -> TensorView:
@@ -86,7 +86,7 @@ class LookupOps(OpsBase):
         index, table = self._tensor(name, input), self._tensor(name, weight)
         if table.ndim != 2:
             b.fail(f"{name}: the weight must have rank 2, not {table.ndim}.")
-        rows = indexing.take(b, table, index, 0, name)
+        rows = indexing.take(b, table, index, 0, name, strict=True)
         if max_norm is not None:
             rows = self._limit_norm(rows, max_norm, 2.0 if norm_type is None else norm_type)
         return self._new_tensor(rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,12 +17,14 @@ from fuser.errors import DefinitionError
 from fuser.executable import Executable
 from fuser.frontends.torch_backend.decompositions import decompositions
 from fuser.frontends.torch_backend.fakes import fake, hint
+from fuser.frontends.torch_backend.gpus import Replays, obstacle
 from fuser.frontends.torch_backend.partition import partition
 from fuser.frontends.torch_backend.products import choose_products
 from fuser.frontends.torch_backend.report import GraphReport, make_report
-from fuser.frontends.torch_backend.support import find_support
+from fuser.frontends.torch_backend.support import Obstacle, find_support
 from fuser.frontends.torch_backend.tidying import tidy
 from fuser.frontends.torch_backend.translation import Region, signature, translate
+from fuser.frontends.torch_backend.workspace import free_arenas_with
 from fuser.frontends.torch_backend.wrapper import write_wrapper
 from fuser.runtime.container import usable_cpus
 
@@ -34,38 +37,74 @@ def compile_module(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The one option, `report`, is a function to call with each graph's `GraphReport`."""
-    if mode is not None:
-        raise DefinitionError(f'The fuser back end has no mode "{mode}". Leave `mode` out.')
+    """Our one option, `report`, is a function to call with each graph's `GraphReport`."""
     others = dict(options or {})
     listener = others.pop("report", None)
-    if others or not (listener is None or callable(listener)):
+    if not (listener is None or callable(listener)):
         raise DefinitionError(
-            'The fuser back end has one option, "report", which takes a function such as print. '
-            f"It was given {options}."
+            f'The option "report" takes a function such as print, not {listener!r}.'
         )
-    compiler = aot_autograd(
-        inference_compiler=functools.partial(compile_graph, "inference", listener),
-        fw_compiler=functools.partial(compile_graph, "forward", listener),
-        bw_compiler=functools.partial(compile_graph, "backward", listener),
+    for name in others:
+        _ignore_option(name)
+    replays = Replays() if _wants_cuda_graphs(mode) else None
+    free_arenas_with(example_inputs)
+
+    def compiler(kind: str) -> Callable[..., Any]:
+        return functools.partial(compile_graph, kind, listener, obstacle=obstacle, replays=replays)
+
+    return aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         # A backward pass recomputes cheap values inside its fusions, so fewer are saved.
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
-    )
-    return compiler(module, example_inputs)
+    )(module, example_inputs)
+
+
+def _wants_cuda_graphs(mode: str | None) -> bool:
+    """The modes are Inductor's, and this is the only thing in them that applies to fuser."""
+    if mode is None:
+        return False
+    from torch._inductor import list_mode_options
+
+    if mode not in (modes := list_mode_options()):
+        raise DefinitionError(
+            f'The fuser back end has no mode "{mode}". Choose from {", ".join(modes)}.'
+        )
+    return bool(modes[mode].get("triton.cudagraphs"))
+
+
+@functools.cache
+def _ignore_option(name: str) -> None:
+    from torch._inductor import list_options
+
+    if name.replace("-", "_") not in list_options():
+        raise DefinitionError(
+            f'The fuser back end has no option "{name}", and neither has Inductor. '
+            'Its own is "report".'
+        )
+    warnings.warn(f'The fuser back end ignores Inductor\'s option "{name}".', stacklevel=1)
 
 
 def compile_graph(
-    kind: str, listener: Listener | None, module: GraphModule, _: Sequence[Any]
+    kind: str,
+    listener: Listener | None,
+    module: GraphModule,
+    _: Sequence[Any],
+    obstacle: Obstacle | None = None,
+    replays: Replays | None = None,
 ) -> Callable[[list[Any]], Any]:
-    support = find_support(module.graph)
+    support = find_support(module.graph, obstacle)
     tidy(module.graph, support)
     choose_products(module.graph, support)
     steps = partition(module.graph, support)
     executables = _compile_regions([step for step in steps if isinstance(step, Region)])
     # Dynamo guards what a forward graph takes. Saved tensors are as their ops left them.
     run, source = write_wrapper(module, support, steps, executables, kind != "backward")
+    if replays:
+        run = replays.around(run, kind, module, support.notes)
     if listener:
         listener(make_report(kind, support, steps, len(set(executables.values())), source))
     run._boxed_call = True  # type: ignore[attr-defined]

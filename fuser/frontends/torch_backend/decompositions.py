@@ -12,19 +12,20 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from fuser.frontends.torch_backend.refusals import eager_refusal
+
 aten = torch.ops.aten
 
 _DECOMPOSED = """
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training native_batch_norm_backward
-    native_group_norm_backward
     _prelu_kernel _prelu_kernel_backward elu elu_backward glu glu_backward hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh_backward leaky_relu
     leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward softplus
     softplus_backward threshold
     binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss mse_loss_backward
     smooth_l1_loss smooth_l1_loss_backward
-    celu logit nan_to_num xlogy pixel_shuffle pixel_unshuffle
+    celu logit pixel_shuffle pixel_unshuffle
 """
 
 # Optimizers and gradient clipping call `_foreach_NAME` on lists. This is the op for one tensor.
@@ -41,6 +42,11 @@ _FOR_ONE: dict[str, Callable[..., Any]] = {
 # Their one tensor holds a number for each element of the lists.
 _PACKED = (aten._foreach_addcdiv.Tensor, aten._foreach_addcmul.Tensor)
 
+# In training these have a rule.
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+)
 # Each with the position of its weight.
 _NORMS = {
     aten._native_batch_norm_legit.default: 1,
@@ -54,13 +60,30 @@ _NORMS = {
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()])
+    for op, function in table.items():
+        table[op] = functools.partial(_unless_refused, op, function)
+    for op in _BATCH_NORMS:
+        table[op] = functools.partial(_unless_training, table[op])
     for op, weight in _NORMS.items():
         table[op] = functools.partial(_mixed_norm, op, weight, table.get(op))
     for name, function in _FOR_ONE.items():
-        for op in getattr(aten, f"_foreach_{name}").op_overloads():
+        packet = getattr(aten, f"_foreach_{name}")
+        for op in (getattr(packet, overload) for overload in packet.overloads()):
             if not op._schema.is_mutable and op not in _PACKED:
                 table[op] = functools.partial(_for_each, function)
     return table
+
+
+def _unless_refused(op: Any, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """A decomposition lacks most of its op's checks."""
+    if eager_refusal(op, arguments, keywords):
+        return NotImplemented
+    return function(*arguments, **keywords)
+
+
+def _unless_training(function: Callable[..., Any], *arguments: Any) -> Any:
+    *_, training, _momentum, _epsilon = arguments
+    return NotImplemented if training else function(*arguments)
 
 
 def _mixed_norm(op: Any, weight: int, otherwise: Callable[..., Any] | None, *arguments: Any) -> Any:

@@ -45,8 +45,9 @@ def fake(node: Node) -> Any:
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [each for each in values if isinstance(each, torch.Tensor)]
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in tensors_of(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def is_getitem(node: Node) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.partition import Step
-from fuser.frontends.torch_backend.support import Support
+from fuser.frontends.torch_backend.support import Support, wrapped_op
 from fuser.frontends.torch_backend.translation import Region
 
 
@@ -38,6 +38,8 @@ class GraphReport:
     distinct_fusions: int
     # The Python that runs the graph.
     source: str
+    # What made the graph slower than it could be.
+    notes: tuple[str, ...] = ()
 
     @property
     def ops(self) -> int:
@@ -52,7 +54,7 @@ class GraphReport:
             f"{self.kind} graph: {self.fused} of {self.ops} ops fused ({self.share:.0%}); "
             f"fusions: {self.fusions}, distinct: {self.distinct_fusions}"
         )
-        return "\n".join([summary, *map(str, self.stayed)])
+        return "\n".join([summary, *map(str, self.stayed), *self.notes])
 
 
 def make_report(
@@ -68,11 +70,13 @@ def make_report(
         if isinstance(step, Node) and step in support.reasons:
             key = _name(support.parts.get(step, step)), support.reasons[step]
             counts[key] += 1
-            line = fakes.user_line(step)
+            # A higher-order op leaves the line to its results.
+            lines = map(fakes.user_line, (step, *filter(fakes.is_getitem, step.users)))
+            line = next((each for each in lines if each is not fakes.NO_LINE), fakes.NO_LINE)
             places.setdefault(key, None if line is fakes.NO_LINE else str(line))
     stayed = tuple(Stayed(*key, count, places[key]) for key, count in counts.most_common())
-    return GraphReport(kind, fused, stayed, len(regions), distinct, source)
+    return GraphReport(kind, fused, stayed, len(regions), distinct, source, tuple(support.notes))
 
 
 def _name(node: Node) -> str:
-    return str(node.target).removesuffix(".default")
+    return str(wrapped_op(node)).removesuffix(".default")

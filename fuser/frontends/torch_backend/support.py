@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from fuser.errors import DefinitionError
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, fake, hint, tensors_of
+from fuser.frontends.torch_backend.refusals import eager_refusal
 from fuser.frontends.torch_backend.rules import RULES, Kind, UnsupportedError
 from fuser.frontends.torch_backend.translation import Region, signature, translate
 
@@ -22,6 +25,9 @@ _REASONS = {
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), "only an allocation"),
 }
 
+# Says why no fusion can run on a device, if none can.
+Obstacle = Callable[[torch.device], str | None]
+
 
 @dataclass
 class Support:
@@ -32,6 +38,8 @@ class Support:
     parts: dict[Node, Node] = field(default_factory=dict)
     # Ops of ours that end a fusion: their readers get them from memory.
     stored: set[Node] = field(default_factory=set)
+    # Whatever else the report should say.
+    notes: list[str] = field(default_factory=list)
 
     def is_repeated(self, node: Node) -> bool:
         return node in self.kinds and self.kinds[node].is_repeated
@@ -64,10 +72,10 @@ def only_reads(node: Node) -> bool:
 
 
 def _is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return torch.Tag.nondeterministic_seeded in getattr(wrapped_op(node), "tags", ())
 
 
-def find_support(graph: Graph) -> Support:
+def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
     support = Support()
     trials: dict[Hashable, str | None] = {}
     for node in graph.nodes:
@@ -76,30 +84,49 @@ def find_support(graph: Graph) -> Support:
         if fakes.is_getitem(node):
             if fakes.source(node) in support.kinds:
                 support.kinds[node] = support.kinds[fakes.source(node)]
-        elif reason := _missing_rule(node) or _unreadable(node) or _trial(node, trials):
-            if tensors_of(fake(node)):
+        elif reason := _missing_rule(node) or _unreadable(node, obstacle) or _trial(node, trials):
+            if not _is_about_sizes(node):
                 support.reasons[node] = reason
         else:
             support.kinds[node] = RULES[str(node.target)].kind
+    _leave_copies_of_storage(graph, support)
     _leave_gapped_results(graph, support)
     return support
+
+
+def _is_about_sizes(node: Node) -> bool:
+    """Whether it only reads sizes, or computes or checks numbers."""
+    if tensors_of(fake(node)):
+        return False
+    reads_tensors = any(tensors_of(fake(each)) for each in node.all_input_nodes)
+    is_higher_order = isinstance(node.target, torch._ops.HigherOrderOperator)
+    return _family(node).startswith(("sym_", "_assert_tensor_metadata")) or not (
+        reads_tensors or is_higher_order
+    )
+
+
+def wrapped_op(node: Node) -> Any:
+    """The op that a higher-order one runs, as under `checkpoint`; otherwise the node's own."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return next((a for a in node.args if isinstance(a, torch._ops.OpOverload)), node.target)
+    return node.target
 
 
 def _missing_rule(node: Node) -> str | None:
     if str(node.target) in RULES:
         return None
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return "not an ATen op"
     if is_attention(node):
         return "attention"
     if _is_random(node):
         return "it draws from PyTorch's generator"
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return "not an ATen op"
     if mutates(node):
         return "it changes an input that something else reads or computes"
     return _REASONS.get(_family(node), "fuser has no rule for it")
 
 
-def _unreadable(node: Node) -> str | None:
+def _unreadable(node: Node, obstacle: Obstacle | None) -> str | None:
     values = [fake(each) for each in (node, *node.all_input_nodes)]
     if any(value is None for value in values):
         return "PyTorch did not record its operands"
@@ -111,28 +138,48 @@ def _unreadable(node: Node) -> str | None:
             return "a tensor is sparse, nested or lazily negated"
         if tensor.device.type not in ("cpu", "cuda"):
             return f"a tensor is on the {tensor.device.type} device"
+        if obstacle and (reason := obstacle(tensor.device)):
+            return reason
     if len({tensor.device for tensor in tensors}) != 1 or node.kwargs.get("pin_memory"):
         return "it involves more than one device"
     numbers = [value for value in values if type(value) in SYMBOL_DTYPES]
     numbers += [number for tensor in tensors for number in (*tensor.shape, *tensor.stride())]
     if any(hint(number) is None for number in numbers):
         return "a size or number depends on data"
+    if RULES[str(node.target)].kind is Kind.LOOKUP and 0 in map(hint, tensors[0].shape):
+        return "its result is empty, and only its indices matter"
     return None
 
 
 def _trial(node: Node, trials: dict[Hashable, str | None]) -> str | None:
-    """Translate the op alone, to learn whether its rule takes these arguments."""
+    """Translate the op alone, to learn whether its rule takes these arguments, as eager must."""
     region = Region([node])
     key = signature(region)
     if key not in trials:
         try:
             translate(region)
             trials[key] = None
+            if RULES[str(node.target)].kind is not Kind.VIEW:
+                trials[key] = eager_refusal(node.target, *map_arg((node.args, node.kwargs), fake))
         except UnsupportedError as error:
             trials[key] = str(error)
         except DefinitionError as error:
             trials[key] = str(error).removeprefix(f"{fakes.user_line(node)}: ")
     return trials[key]
+
+
+def _leave_copies_of_storage(graph: Graph, support: Support) -> None:
+    """Eager's copy of a changed tensor keeps all of its storage, which `as_strided` can read."""
+    reached: set[Node] = set()
+    for node in reversed(graph.nodes):
+        family = _family(node)
+        is_copy = family == "copy" or family.endswith("_scatter")
+        if node in reached and is_copy and node in support.kinds:
+            del support.kinds[node]
+            support.reasons[node] = "`as_strided` reads the storage around its result"
+        passes_on = is_copy or fakes.is_getitem(node) or getattr(node.target, "is_view", False)
+        if family.startswith("as_strided") or (node in reached and passes_on):
+            reached.add(fakes.source(node))
 
 
 def _leave_gapped_results(graph: Graph, support: Support) -> None:

@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import fake
 from fuser.frontends.torch_backend.rules import Kind
-from fuser.frontends.torch_backend.support import Support, mutates
+from fuser.frontends.torch_backend.support import Support, mutates, only_reads
+from fuser.graphs import postorder
 
 
 def tidy(graph: Graph, support: Support) -> None:
@@ -22,7 +23,7 @@ def tidy(graph: Graph, support: Support) -> None:
             earlier.clear()
         if node not in support.kinds or node in exposed:
             continue
-        if _is_plain_copy(node):
+        if _is_plain_copy(node) and _only_values_matter(node, support):
             same = fakes.source(node)
         else:
             same = earlier.setdefault(repr((node.target, node.args, node.kwargs)), node)
@@ -38,6 +39,13 @@ def _is_plain_copy(node: Node) -> bool:
     if node.target is not torch.ops.aten.clone.default:
         return False
     return fakes.layout(fake(node)) == fakes.layout(fake(fakes.source(node)))
+
+
+def _only_values_matter(node: Node, support: Support) -> bool:
+    """Other readers may see where it lies in its storage, which no guard holds an input to."""
+    views = postorder([node], lambda each: [*filter(support.is_repeated, each.users)])
+    readers = (user for each in views for user in each.users)
+    return all(reader in support.kinds or only_reads(reader) for reader in readers)
 
 
 def _exposed(graph: Graph, support: Support) -> set[Node]:

@@ -120,6 +120,13 @@ def _converted(b: Builder, value: Any, wanted: torch.Tensor | None) -> Any:
     return b.cast(value.value if isinstance(value, Term) else value, DTYPES[wanted.dtype])
 
 
+def _can_fail(node: Node) -> bool:
+    rule = RULES.get(str(node.target))
+    if rule and rule.kind is Kind.DIVISION:
+        return not fake(node).is_floating_point()
+    return bool(rule and rule.kind is Kind.LOOKUP)
+
+
 def signature(region: Region) -> Hashable:
     """Equal for regions that translate alike, such as those of a model's repeated layers."""
     symbols: dict[Any, str] = {}
@@ -139,10 +146,14 @@ def signature(region: Region) -> Hashable:
 
     everything = (*region.inputs, *region.implied, *region.nodes)
     names = {node: f"%{place}" for place, node in enumerate(everything)}
-    parts: list[object] = [len(region.inputs), [describe(fake(node)) for node in everything]]
+    parts: list[object] = [
+        len(region.inputs),
+        region.device,
+        [describe(fake(node)) for node in everything],
+    ]
     for node in (*region.nodes, *region.writes):
         parts.append((str(node.target), map_arg((node.args, node.kwargs), names.__getitem__)))
-        if (rule := RULES.get(str(node.target))) and rule.kind is Kind.LOOKUP:
+        if _can_fail(node):
             parts.append(fakes.user_line(node))  # its error names the line
     parts += [(names[node], stride_ranks(fake(node))) for node in region.outputs]
     # As text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.

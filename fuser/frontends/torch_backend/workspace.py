@@ -6,7 +6,9 @@ A matrix product empties the caches, after which making or freeing a tensor take
 from __future__ import annotations
 
 import collections
+import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.support import Support, only_reads
 from fuser.frontends.torch_backend.translation import Region
 from fuser.graphs import postorder
+from fuser.runtime.container import usable_cpus
 
 aten = torch.ops.aten
 
@@ -34,6 +37,11 @@ class Block(NamedTuple):
     dtype: torch.dtype
     length: int
 
+    @property
+    def size(self) -> int:
+        """In bytes, up to a whole cache line."""
+        return -(-self.length * self.dtype.itemsize // 64) * 64
+
 
 class _Place(NamedTuple):
     block: int
@@ -42,14 +50,39 @@ class _Place(NamedTuple):
     offset: int
 
 
+class Arena:
+    """Memory that all graphs share, so that one which no longer runs holds none of its own."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+        self.tensors: dict[Workspace, list[torch.Tensor]] = {}
+
+
+# A call takes an arena and gives it back. One that finds none idle makes another.
+_idle: collections.deque[Arena] = collections.deque(maxlen=usable_cpus())
+
+
+def free_arenas() -> None:
+    _idle.clear()
+
+
+def free_arenas_with(inputs: Sequence[object]) -> None:
+    """Dynamo keeps a graph after its model is gone, so watch one of the model's parameters."""
+    for value in inputs:
+        if type(value) is torch.nn.Parameter and value.is_cpu and value.layout == torch.strided:
+            weakref.finalize(value.untyped_storage(), free_arenas)
+            return
+
+
 class Workspace:
-    """A call takes the tensors and gives them back. One that finds them taken makes its own."""
+    """Where a graph's intermediates lie in an arena."""
+
+    give_back = _idle.append
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self.places: dict[_Place, int] = {}
-        self._idle: collections.deque[list[torch.Tensor]] = collections.deque(maxlen=1)
-        self.give_back = self._idle.append
 
     def number(self, block: int, tensor: torch.Tensor) -> int:
         """Which of the tensors lies in this block with the layout of a fake one."""
@@ -57,17 +90,30 @@ class Workspace:
         place = _Place(block, shape, strides, expression(tensor.storage_offset()))
         return self.places.setdefault(place, len(self.places))
 
-    def take(self) -> list[torch.Tensor]:
+    def take(self) -> tuple[list[torch.Tensor], Arena]:
         try:
-            return self._idle.pop()
+            arena = _idle.pop()
         except IndexError:
-            # Tensors made in inference mode could not be written outside it.
-            with torch.inference_mode(False):
-                blocks = [torch.empty(n, dtype=dtype, device="cpu") for dtype, n in self.blocks]
-                return [
-                    blocks[block].as_strided(shape, strides, offset)
-                    for block, shape, strides, offset in self.places
-                ]
+            return self._move_into(None)
+        tensors = arena.tensors.get(self)
+        return (tensors, arena) if tensors else self._move_into(arena)
+
+    def _move_into(self, arena: Arena | None) -> tuple[list[torch.Tensor], Arena]:
+        starts = [0, *itertools.accumulate(block.size for block in self.blocks)]
+        if arena is None or arena.size < starts[-1]:
+            arena = Arena(starts[-1])
+        # Tensors made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            # A storage for each, since PyTorch refuses some operands that share one with `out`.
+            blocks = [
+                torch.empty(0, dtype=block.dtype, device="cpu").set_(arena.storage[start:stop])
+                for block, start, stop in zip(self.blocks, starts, starts[1:], strict=False)
+            ]
+            tensors = [
+                blocks[at.block].as_strided(at.shape, at.strides, at.offset) for at in self.places
+            ]
+        arena.tensors[self] = tensors
+        return tensors, arena
 
 
 def plan_workspace(steps: Sequence[Step], support: Support) -> tuple[Workspace, dict[Node, int]]:
@@ -82,9 +128,9 @@ def plan_workspace(steps: Sequence[Step], support: Support) -> tuple[Workspace, 
             if not (block := _block(fake(node))) or not (readers := sole_readers(node, support)):
                 continue
             if not free[block]:
-                if (size := block.length * block.dtype.itemsize) > room:
+                if block.size > room:
                     continue
-                room -= size
+                room -= block.size
                 free[block].append(len(workspace.blocks))
                 workspace.blocks.append(block)
             homes[node] = free[block].pop()  # the last to be freed may still be in a cache

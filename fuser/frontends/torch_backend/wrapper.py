@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from fuser.errors import InputError
 from fuser.executable import Executable
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import expression, fake, layout
@@ -35,6 +36,10 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     ),
 }
 _assert_layout = torch._C._dynamo.guards.assert_size_stride
+
+
+class BadIndexError(InputError, IndexError):
+    """Eager raises `IndexError` from some lookups and `RuntimeError` from others. This is both."""
 
 
 class Wrapper(NamedTuple):
@@ -122,7 +127,14 @@ class _Writer:
             arguments += f", {self._text(region.device)}"
         call = f"{self._global(function, 'fusion')}({arguments})"
         results = ["_" if node in self._homes else self._define(node) for node in region.outputs]
-        self._emit(call if set(results) <= {"_"} else f"[{', '.join(results)}] = {call}")
+        line = call if set(results) <= {"_"} else f"[{', '.join(results)}] = {call}"
+        if executable.fusion.lookups:
+            caught, convert = (
+                self._global(InputError, "input_error"),
+                self._global(_as_eager, "as_eager"),
+            )
+            line = f"try: {line}\n    except {caught} as Error: raise {convert}(Error) from None"
+        self._emit(line)
         self._exact.update(node for node in region.outputs if fakes.is_dense(fake(node)))
         for node in region.writes:
             self._names[node] = self._names[fakes.source(node)]
@@ -144,8 +156,8 @@ class _Writer:
             self._first.append(self._fetch_weights())
         if count := len(self._workspace.places):
             names = ", ".join(map(_kept, range(count)))
-            self._first.append(f"[{names}] = Kept = {self._global(self._workspace.take, 'take')}()")
-            self._emit(f"{self._global(self._workspace.give_back, 'give_back')}(Kept)")
+            self._first.append(f"[{names}], Arena = {self._global(self._workspace.take, 'take')}()")
+            self._emit(f"{self._global(self._workspace.give_back, 'give_back')}(Arena)")
         self._emit(f"return {self._text(output.args[0])}")
         body: list[str] = []
         later = set(self._lasting)
@@ -308,15 +320,22 @@ class _Writer:
         return self._global(value, type(value).__name__)
 
 
+def held_inputs() -> list[int]:
+    """The positions of the inputs that a module holds, in the forward graph being compiled."""
+    context = torch._guards.TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
 def _parameters(inputs: Sequence[Node]) -> set[Node]:
     """The inputs that a module holds, unless an op could move one to other memory."""
-    context = torch._guards.TracingContext.try_get()
-    if not inputs or context is None or context.fw_metadata is None:
+    if not inputs or any(map(may_move_inputs, inputs[0].graph.nodes)):
         return set()
-    if any(map(may_move_inputs, inputs[0].graph.nodes)):
-        return set()
-    held = set(context.fw_metadata.static_input_indices)
+    held = set(held_inputs())
     return {node for position, node in enumerate(inputs) if position in held}
+
+
+def _as_eager(error: InputError) -> InputError:
+    return BadIndexError(*error.args) if "index out of range" in str(error) else error
 
 
 def _filler(executable: Executable) -> Callable[..., list[Any]]:

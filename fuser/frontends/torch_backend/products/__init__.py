@@ -47,6 +47,7 @@ def choose_products(graph: Graph, support: Support) -> None:
                 node.replace_all_uses_with(_rewritten(node, form, support))
             graph.erase_node(node)
             del support.reasons[node]
+    support.notes += timer.notes
 
 
 def _operands(node: Node) -> tuple[Any, Any, Any]:

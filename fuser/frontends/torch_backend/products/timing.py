@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from fuser.frontends.torch_backend.products.forms import EAGER, Form, Product, forms_for
+from fuser.frontends.torch_backend.products.forms import (
+    EAGER,
+    SPLIT_COLUMNS,
+    SPLIT_DEPTH,
+    Form,
+    Product,
+    forms_for,
+)
 from fuser.runtime.cache import Cache, make_key
+
+Clock = Callable[[], float]
 
 # A larger product is timed on a part of this many multiply-adds and weights.
 _MOST_WORK = 1 << 29
@@ -30,7 +42,7 @@ _FREE_BYTES = 1 << 16
 _CLEAR_WIN = 1.04
 # After two rounds, a form that is this many times slower than the best drops out.
 _HOPELESS = 1.5
-# If this thread ran for less of the time than this, other programs had the cores.
+# If a thread ran for less of the time than this, other programs had the cores.
 _UNDISTURBED = 0.85
 
 
@@ -41,6 +53,8 @@ class Timer:
         self._bytes = min(weight_bytes, _MOST_MEMORY)
         self._memories: dict[torch.dtype, torch.Tensor] = {}
         self._winners: dict[Product, Form] = {}
+        # For the report.
+        self.notes: list[str] = []
 
     def fastest(self, product: Product) -> Form:
         if product not in self._winners:
@@ -53,10 +67,20 @@ class Timer:
         if name := cache.read(entry):
             return forms[name.decode()]
         with unset_fake_temporarily(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            winner = _race(_shrunk(product), list(forms.values()), self._memory(product.dtype))
-        if winner:
+            part, memory = _shrunk(product), self._memory(product.dtype)
+            winner, is_fair = _race(part, list(forms.values()), memory, time.perf_counter)
+        if is_fair:
             cache.write(entry, winner.name.encode())
-        return winner or EAGER
+            return winner
+        # The next run may have the cores, so this answer is not kept.
+        with ThreadPoolExecutor(1) as pool:
+            winner = pool.submit(_race_alone, part, list(forms.values()), memory).result()
+        shapes = f"[{product.rows}, {product.depth}] @ [{product.depth}, {product.columns}]"
+        self.notes.append(
+            f"Other programs held the cores, so {shapes} was timed on one thread. "
+            f"Its form: {winner.name}."
+        )
+        return winner
 
     def _memory(self, dtype: torch.dtype) -> torch.Tensor:
         if dtype not in self._memories:
@@ -91,29 +115,53 @@ def _shrunk(product: Product) -> Product:
         sizes[longest] = half - half % threads or half
 
 
-def _race(product: Product, forms: Sequence[Form], memory: torch.Tensor) -> Form | None:
-    """None if the machine was too busy to tell."""
+def _race_alone(product: Product, forms: Sequence[Form], memory: torch.Tensor) -> Form:
+    """On a thread of its own. With no other to wait for, its CPU time ignores other programs."""
+    torch.get_num_threads()  # PyTorch sets a thread's count at first use, and not again
+    # Unlike `torch.set_num_threads`, these concern only the calling thread.
+    libraries = ctypes.CDLL(torch._C.__file__)
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+        if hasattr(libraries, name):
+            getattr(libraries, name)(1)
+    whole = [form for form in forms if form not in (SPLIT_DEPTH, SPLIT_COLUMNS)]
+    return _race(product, whole, memory, time.thread_time)[0]
+
+
+def _race(
+    product: Product, forms: Sequence[Form], memory: torch.Tensor, clock: Clock
+) -> tuple[Form, bool]:
+    """The winner, and whether each thread had a core throughout."""
     ones = functools.partial(torch.ones, dtype=product.dtype, device="cpu")
     x = _matrix(ones(product.rows * product.depth), product.rows, product.x_transposed)
     bias = ones(product.columns) if product.has_bias else None
     weights = _weights(product, memory)
     for form in forms:
-        _seconds(form, x, next(weights), bias)  # a library may generate code for a new shape
+        _seconds(form, x, next(weights), bias, clock)  # a library may generate code for a new shape
 
     times: dict[Form, list[float]] = {form: [] for form in forms}
-    start, start_running = time.perf_counter(), time.thread_time()
+    start_waiting, start, start_running = _waiting(), clock(), time.thread_time()
     for rounds in range(1, _MOST_ROUNDS + 1):
         for form, each in times.items():
-            each.append(_seconds(form, x, next(weights), bias))
+            each.append(_seconds(form, x, next(weights), bias, clock))
         if rounds == 2:
             limit = _HOPELESS * min(map(min, times.values()))
             times = {form: each for form, each in times.items() if min(each) <= limit}
-        elapsed = time.perf_counter() - start
+        elapsed = clock() - start
         if len(times) == 1 or (rounds >= _FEWEST_ROUNDS and elapsed > _SECONDS):
             break
-    if time.thread_time() - start_running < _UNDISTURBED * elapsed:
-        return None
-    return min(times, key=lambda form: statistics.median(times[form]) * _handicap(form))
+    is_fair = time.thread_time() - start_running >= _UNDISTURBED * elapsed
+    # This thread may have run only to spin, while another waited for a core.
+    is_fair &= elapsed >= _UNDISTURBED * (elapsed + _waiting() - start_waiting)
+    return min(times, key=lambda form: statistics.median(times[form]) * _handicap(form)), is_fair
+
+
+def _waiting() -> float:
+    """How many seconds the threads of this process have spent ready to run, but with no core."""
+    total = 0
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            total += int(path.read_text().split()[1])
+    return total / 1e9
 
 
 def _handicap(form: Form) -> float:
@@ -131,20 +179,22 @@ def _weights(product: Product, memory: torch.Tensor) -> Iterator[torch.Tensor]:
         yield _matrix(memory[start : start + size], product.depth, product.w_transposed)
 
 
-def _seconds(form: Form, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None) -> float:
+def _seconds(
+    form: Form, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, clock: Clock
+) -> float:
     """Views are left out, since the wrapper makes them far quicker than this does."""
     seconds = 0.0
 
     def op(target: Any, *arguments: Any, **keywords: Any) -> Any:
         nonlocal seconds
-        start = time.perf_counter()
+        start = clock()
         value = target(*arguments, **keywords)
-        seconds += 0 if target.is_view else time.perf_counter() - start
+        seconds += 0 if target.is_view else clock() - start
         return value
 
     y = form.multiply(op, x, w, bias)
     if form.finish and y.nbytes >= _FREE_BYTES:
-        start = time.perf_counter()
+        start = clock()
         y.clone()
-        seconds += _FINISH_COPIES * (time.perf_counter() - start)
+        seconds += _FINISH_COPIES * (clock() - start)
     return seconds

@@ -6,15 +6,17 @@ import functools
 import math
 from typing import Any
 
+import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.fx import Node
 
 from fuser.dtypes import DataType
-from fuser.frontends.torch_backend.fakes import DTYPES, fake
-from fuser.frontends.torch_backend.rules.registry import Site, formula, rule
+from fuser.frontends.torch_backend.fakes import DTYPES, expression, fake
+from fuser.frontends.torch_backend.rules.registry import Kind, Site, formula, rule, widened
 from fuser.frontends.torch_backend.rules.terms import Term
-from fuser.ir import views
+from fuser.ir import indexing, views
 from fuser.ir.nodes import TensorView
+from fuser.ir.scalars import ONE
 
 # ATen's ops that are one row of our table, in the result's dtype.
 _SAME_NAME = """
@@ -22,12 +24,10 @@ _SAME_NAME = """
     expm1 floor fmax fmin frac gcd hypot lgamma log log10 log1p log2 logaddexp maximum minimum neg
     reciprocal relu round rsqrt sigmoid sign silu sin sinh sqrt tan tanh trunc
 """
-_WITH_NUMBERS = "mul fmod remainder copysign bitwise_and bitwise_or bitwise_xor"
+_WITH_NUMBERS = "copysign bitwise_and bitwise_or bitwise_xor"
 _ROWS = {
     **{name: name for name in _SAME_NAME.split()},
     **{name: f"{name}.Tensor {name}.Scalar" for name in _WITH_NUMBERS.split()},
-    "truediv": "div.Tensor div.Scalar",
-    "floor_divide": "floor_divide",
     "bitwise_left_shift": "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar",
     "bitwise_right_shift": "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar",
 }
@@ -122,9 +122,48 @@ def lerp(start: Term, end: Term, weight: Term) -> Term:
     return (weight.apply("abs") < 0.5).choose(start + weight * step, end - step * (1 - weight))
 
 
-@rule("div.Tensor_mode div.Scalar_mode")
-def divide(site: Site, a: Any, b: Any, rounding: str | None) -> Term:
-    x, y = site.term(a), site.term(b)
+def _factor(site: Site, value: Any) -> Term:
+    """The CPU's products and quotients do not round a second operand of one element to 16 bits."""
+    if site.on_cpu and isinstance(value, TensorView) and set(value.shape) <= {ONE}:
+        return site.term(value, widened(site.dtype))
+    return site.term(value)
+
+
+@rule("mul.Tensor mul.Scalar")
+def multiply(site: Site, a: Any, b: Any) -> Term:
+    return site.term(a) * _factor(site, b)
+
+
+def _divisor(site: Site, y: Term) -> Term:
+    """On the CPU, eager refuses an integer of 0."""
+    is_empty = 0 in map(expression, fake(site.node).shape)
+    if site.on_cpu and not site.dtype.is_float and not y.fixed and not is_empty:
+        fault = "ZeroDivisionError: an integer is divided by zero"
+        if isinstance(y.value, TensorView):
+            indexing.refuse(site.b, y.apply("eq", 0).value, fault)
+        else:
+            site.b.check(y.apply("ne", 0).value, f"{fault}.")
+    return y
+
+
+def _rest(name: str, site: Site, *operands: Any) -> Term:
+    """Numbers are rounded to 16 bits here, as in eager, for that can change the whole result."""
+    x, y = (site.term(site.b.cast(value, site.dtype)) for value in operands)
+    return x.apply(name, _divisor(site, y))
+
+
+for _name in ("fmod", "remainder"):
+    rule(f"{_name}.Tensor {_name}.Scalar", Kind.DIVISION)(functools.partial(_rest, _name))
+
+
+@rule("floor_divide", Kind.DIVISION)
+def floor_divide(site: Site, a: Any, b: Any) -> Term:
+    return divide(site, a, b, "floor")
+
+
+@rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", Kind.DIVISION)
+def divide(site: Site, a: Any, b: Any, rounding: str | None = None) -> Term:
+    x, y = site.term(a), _divisor(site, _factor(site, b))
     if rounding is None:
         return x / y
     if rounding == "floor":
@@ -164,6 +203,22 @@ def clamp(x: Term, low: Term | None, high: Term | None = None) -> Term:
 @formula("clamp_max clamp_max.Tensor")
 def clamp_max(x: Term, high: Term) -> Term:
     return x.apply("minimum", high)
+
+
+@rule("nan_to_num")
+def nan_to_num(site: Site, x: TensorView, *replacements: Any) -> Term:
+    y = values = site.own(clone(site, x))
+    if x.dtype.is_float:
+        largest = torch.finfo(fake(site.node).dtype).max
+        defaults = {"isnan": 0, "isposinf": largest, "isneginf": -largest}
+        for (test, default), given in zip(defaults.items(), replacements, strict=True):
+            y = values.apply(test).choose(y.like(default if given is None else given), y)
+    return y
+
+
+@formula("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
+def xlogy(x: Term, y: Term) -> Term:
+    return (x.apply("eq", 0) & y.apply("eq", y)).choose(0, x * y.apply("log"))
 
 
 @formula("sgn")

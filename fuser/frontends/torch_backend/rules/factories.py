@@ -50,6 +50,8 @@ def arange_to(site: Site, stop: Any) -> Term:
 
 @rule("arange.start arange.start_step", Kind.FACTORY)
 def arange(site: Site, start: Any, stop: Any, step: Any = 1) -> Term:
+    if site.dtype is DataType.Bool:
+        raise UnsupportedError("eager has no range of bools")
     length = expression(fake(site.node).shape[0])
     if not isinstance(length, int):
         if not all(map(_is_integer, (start, stop, step))):

@@ -11,12 +11,11 @@ from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import indexing, sizes, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
-from fuser.ir.scalars import ZERO
 
 
 @rule("embedding", Kind.LOOKUP)
 def embedding(site: Site, weight: TensorView, index: TensorView, *_: Any) -> TensorView:
-    return indexing.take(site.b, weight, index, 0, "embedding")
+    return indexing.take(site.b, weight, index, 0, "embedding", strict=True)
 
 
 def _at_least_1d(site: Site, x: TensorView) -> TensorView:
@@ -26,14 +25,14 @@ def _at_least_1d(site: Site, x: TensorView) -> TensorView:
 @rule("index_select", Kind.LOOKUP)
 def index_select(site: Site, x: TensorView, dim: int, index: TensorView) -> TensorView:
     b = site.b
-    taken = indexing.take(b, _at_least_1d(site, x), _at_least_1d(site, index), dim, "index_select")
+    taken = indexing.take(
+        b, _at_least_1d(site, x), _at_least_1d(site, index), dim, "index_select", strict=True
+    )
     return taken if x.ndim else views.squeeze(b, taken, [0])
 
 
 @rule("gather", Kind.LOOKUP)
 def gather(site: Site, x: TensorView, dim: int, index: TensorView, _: bool) -> TensorView:
-    if ZERO in index.shape:
-        return views.full_like(site.b, index, 0, x.dtype)
     taken = indexing.gather(site.b, _at_least_1d(site, x), _at_least_1d(site, index), dim)
     return taken if index.ndim else views.squeeze(site.b, taken, [0])
 
@@ -63,4 +62,4 @@ def index(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> Te
     moved = views.permute(b, x, [*others[:place], *given, *others[place:]])
     shape = [x.shape[dim] for dim in others]
     shape.insert(place, sizes.product(x.shape[dim] for dim in given))
-    return indexing.take(b, reshape(b, moved, shape), flat.value, place, "index")
+    return indexing.take(b, reshape(b, moved, shape), flat.value, place, "index", strict=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.dtypes import DataType
-from fuser.frontends.torch_backend.rules.registry import Kind, Site, rule, widened
+from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule, widened
 from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import composites, indexing, views
 from fuser.ir.nodes import TensorView
@@ -57,32 +57,79 @@ def log_softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: 
 
 
 def _normalize(
-    site: Site, x: TensorView, count: int, weight: Any, bias: Any, epsilon: Any
+    site: Site, x: TensorView, dims: Sequence[int], weight: Any, bias: Any, epsilon: Any
 ) -> list[Term]:
-    """Over the last `count` axes. Gives the result, the mean and one over the deviation."""
-    dims, values = range(x.ndim - count, x.ndim), site.own(x)
-    mean = values.mean(dims)
-    centred = values - mean
-    scale = ((centred * centred).mean(dims) + values.like(epsilon)).apply("rsqrt")
-    y = centred * scale
+    """Gives the result, the mean, one over the deviation, and the sum of squared deviations."""
+    b, values = site.b, site.own(x)
+    count = values.like(composites.count(b, "norm", x, dims))
+    # Divided first, so that the sum cannot overflow.
+    estimate = (values * (1 / count)).sum(dims, False).value
+    squares, mean = (
+        Term(b, v) for v in composites.deviations(b, values.value, dims, True, estimate)
+    )
+    scale = (squares / count + values.like(epsilon)).apply("rsqrt")
+    y = (values - mean) * scale
     y = y if weight is None else y * values.like(weight)
-    return [y if bias is None else y + values.like(bias), mean, scale]
+    return [y if bias is None else y + values.like(bias), mean, scale, squares]
+
+
+def _normalize_backward(
+    site: Site, grad: TensorView, x: TensorView, dims: Sequence[int], *statistics: Any
+) -> list[Term]:
+    """The gradient of `x`, and the terms of those of the weight and the bias."""
+    g = site.own(grad)
+    mean, scale, weight = (each and g.like(each) for each in statistics)
+    normalized = (g.like(x) - mean) * scale
+    weighted = g if weight is None else g * weight
+    residual = weighted - weighted.mean(dims) - normalized * (weighted * normalized).mean(dims)
+    return [residual * scale, g * normalized, g]
 
 
 @rule("native_layer_norm")
 def layer_norm(site: Site, x: TensorView, shape: Sequence[Any], *rest: Any) -> list[Term]:
-    return _normalize(site, x, len(shape), *rest)
+    return _normalize(site, x, range(x.ndim - len(shape), x.ndim), *rest)[:3]
+
+
+@rule("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
+def batch_norm(site: Site, x: TensorView, weight: Any, bias: Any, *rest: Any) -> list[Any]:
+    b, (*running, training, momentum, epsilon) = site.b, rest
+    if not training:
+        raise UnsupportedError("it was not decomposed")
+    dims = [0, *range(2, x.ndim)]
+    weight, bias = (v and views.unsqueeze(b, v, dims) for v in (weight, bias))
+    y, *statistics = _normalize(site, x, dims, weight, bias, epsilon)
+    mean, scale, squares = (Term(b, views.squeeze(b, each.value, dims)) for each in statistics)
+    share = y.like(momentum)
+    latest = mean, squares / (y.like(composites.count(b, "batch_norm", x, dims)) - 1)
+    pairs = zip(latest, running, strict=False)
+    return [y, mean, scale, *(share * new + (1 - share) * y.like(old) for new, old in pairs)]
+
+
+def _grouped(x: TensorView, groups: Any) -> tuple[list[Any], list[Any]]:
+    """The shapes of `x` and of a weight, with the channels in groups."""
+    channels = [groups, compute("floor_divide", x.shape[1], groups)]
+    return [x.shape[0], *channels, *x.shape[2:]], channels + [1] * (x.ndim - 2)
 
 
 @rule("native_group_norm")
 def group_norm(site: Site, x: TensorView, weight: Any, bias: Any, *rest: Any) -> list[TensorView]:
     b, (*_, groups, epsilon) = site.b, rest
-    channels = [groups, compute("floor_divide", x.shape[1], groups)]
-    grouped = reshape(b, x, [x.shape[0], *channels, *x.shape[2:]])
-    weight, bias = (v and reshape(b, v, channels + [1] * (x.ndim - 2)) for v in (weight, bias))
-    y, *statistics = _normalize(site, grouped, x.ndim - 1, weight, bias, epsilon)
-    reduced = range(2, grouped.ndim)
-    return [reshape(b, y.value, x.shape), *(views.squeeze(b, s.value, reduced) for s in statistics)]
+    (shape, channels), dims = _grouped(x, groups), range(2, x.ndim + 1)
+    weight, bias = (v and reshape(b, v, channels) for v in (weight, bias))
+    y, *statistics, _ = _normalize(site, reshape(b, x, shape), dims, weight, bias, epsilon)
+    return [reshape(b, y.value, x.shape), *(views.squeeze(b, s.value, dims) for s in statistics)]
+
+
+@rule("native_group_norm_backward")
+def group_norm_backward(site: Site, grad: TensorView, x: TensorView, *rest: Any) -> list[Any]:
+    b, (mean, scale, weight, *_, groups, _) = site.b, rest
+    (shape, channels), dims = _grouped(x, groups), range(2, x.ndim + 1)
+    mean, scale = (views.unsqueeze(b, each, dims) for each in (mean, scale))
+    grouped = reshape(b, grad, shape), reshape(b, x, shape)
+    weight = weight and reshape(b, weight, channels)
+    first, *terms = _normalize_backward(site, *grouped, dims, mean, scale, weight)
+    sums = (each.sum([0, *dims[1:]], False).value for each in terms)
+    return [reshape(b, first.value, x.shape), *(reshape(b, each, x.shape[1:2]) for each in sums)]
 
 
 @rule("native_layer_norm_backward")
@@ -97,11 +144,8 @@ def layer_norm_backward(
     *_: Any,
 ) -> list[Term]:
     rows, dims = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
-    g = site.own(grad)
-    normalized = (g.like(x) - g.like(mean)) * g.like(scale)
-    weighted = g if weight is None else g * g.like(weight)
-    residual = weighted - weighted.mean(dims) - normalized * (weighted * normalized).mean(dims)
-    return [residual * g.like(scale), (g * normalized).sum(rows, False), g.sum(rows, False)]
+    first, *terms = _normalize_backward(site, grad, x, dims, mean, scale, weight)
+    return [first, *(each.sum(rows, False) for each in terms)]
 
 
 def _classes(site: Site, target: TensorView, weight: Any, ignored: Any) -> tuple[Term, Term, Term]:
@@ -111,7 +155,7 @@ def _classes(site: Site, target: TensorView, weight: Any, ignored: Any) -> tuple
     classes = counts.choose(classes, 0)
     if weight is None:
         return counts, classes, site.term(counts.value, widened(site.dtype))
-    weights = site.own(indexing.take(site.b, weight, classes.value, 0, "nll_loss"))
+    weights = site.own(indexing.take(site.b, weight, classes.value, 0, "nll_loss", strict=True))
     return counts, classes, counts.choose(weights, 0)
 
 
@@ -131,7 +175,8 @@ def nll_loss(
     b, axis = site.b, _class_axis(x)
     counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
     column = views.unsqueeze(b, classes.value, [axis])
-    picked = views.squeeze(b, indexing.take_along_axis(b, x, column, axis, "nll_loss"), [axis])
+    taken = indexing.take_along_axis(b, x, column, axis, "nll_loss", strict=True)
+    picked = views.squeeze(b, taken, [axis])
     losses = counts.choose(-site.own(picked) * weights, 0)
     if reduction == _NONE and x.ndim > 1:
         return [losses, Term(b, views.full(b, [], 0, site.dtype))]

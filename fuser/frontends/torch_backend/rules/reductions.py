@@ -40,7 +40,17 @@ def _logical(name: str, site: Site, x: TensorView, dims: Dims = None, keep: bool
 
 
 def _scan(name: str, site: Site, x: TensorView, dim: int) -> TensorView:
-    return site.b.scan(name, _operand(site, x).value, dim) if x.ndim else x
+    if not x.ndim:
+        return x
+    values = _operand(site, x).value
+    return site.b.scan(
+        name, _doubled(site, values) if site.dtype is DataType.Float else values, dim
+    )
+
+
+def _doubled(site: Site, x: TensorView) -> TensorView:
+    """On the CPU, eager's scans and variances run in float64, and so overflow only at the end."""
+    return site.b.cast(x, DataType.Double) if site.on_cpu else x
 
 
 rule("sum sum.dim_IntList")(functools.partial(_reduce, "sum"))
@@ -65,7 +75,8 @@ def var_mean(site: Site, x: TensorView, dims: Dims, correction: Any, keep: bool)
     if isinstance(correction, Scalar):
         raise UnsupportedError("its correction is dynamic")
     correction = 1 if correction is None else correction
-    pair = composites.var_mean(site.b, site.own(x).value, site.dims(x, dims), correction, keep)
+    values = _doubled(site, site.own(x).value)
+    pair = composites.var_mean(site.b, values, site.dims(x, dims), correction, keep)
     return [Term(site.b, value) for value in pair]
 
 

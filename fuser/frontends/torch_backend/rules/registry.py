@@ -30,6 +30,7 @@ class UnsupportedError(Exception):
 class Kind(enum.Enum):
     COMPUTE = "belongs to one fusion"
     LOOKUP = "belongs to one fusion, and can fail on an index"
+    DIVISION = "belongs to one fusion, and can fail on an integer of 0"
     VIEW = "is repeated wherever it is read"
     FACTORY = "is repeated wherever it is read, and reads no tensor"
 
@@ -64,6 +65,10 @@ class Site:
         if isinstance(value, TensorView) and value.ndim:
             value = self.b.cast(value, dtype)
         return Term(self.b, self.b.cast(value, widened(dtype)))
+
+    @property
+    def on_cpu(self) -> bool:
+        return tensors_of(fake(self.node))[0].device.type == "cpu"
 
     def own(self, x: TensorView) -> Term:
         """`x` widened for arithmetic, with no promotion."""

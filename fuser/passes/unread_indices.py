@@ -1,0 +1,59 @@
+"""Check the indices of a strict gather that the kernels might not read in full.
+
+Before:  T2 = gather(T0, T1);  return T2[1:]
+After:   the same, and  require not any(T1 < 0 or T1 >= i0)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.ir import indexing, sizes
+from fuser.ir.domains import Resize
+from fuser.ir.editor import Editor
+from fuser.ir.nodes import Fusion, Gather, Pointwise, Reduce, TensorView
+from fuser.ir.scalars import FALSE, ZERO
+from fuser.ops.table import OPS, Rule
+
+# No value of another operand lets lowering leave out an operand of these.
+_NEVER_FOLDED = ("cast", "set", "segment_set", "neg", "add", "sub")
+_ON_FLOATS = (Rule.COMMON, Rule.FLOAT, Rule.KEEP, Rule.REAL)
+
+
+def check_unread_indices(fusion: Fusion) -> Fusion:
+    strict = [t for t in fusion.tensors() if isinstance(t.op, Gather) and t.op.strict]
+    if not strict:
+        return fusion
+    whole = {*(r.tensor for r in fusion.results), *(w.tensor for w in fusion.writes)}
+    for tensor in reversed(fusion.tensors()):
+        if tensor in whole:
+            whole.update(_read_in_full(tensor))
+    b = Editor(fusion)
+    added = [_requirement(b, tensor) for tensor in strict if tensor not in whole]
+    return replace(fusion, unused=(*fusion.unused, *added))
+
+
+def _read_in_full(tensor: TensorView) -> list[TensorView]:
+    """The operands of which every element is computed, if every element of `tensor` is."""
+    op, operands = tensor.op, tensor.producers
+    if ZERO in tensor.shape or any(isinstance(s, Resize) for s in tensor.domain.transforms):
+        return []
+    if isinstance(op, Gather):
+        return operands[1:]
+    if isinstance(op, Reduce) and op.name.startswith("arg"):
+        return []
+    if isinstance(op, Pointwise) and op.name not in _NEVER_FOLDED:
+        is_plain = tensor.dtype.is_float and OPS[op.name].rule in _ON_FLOATS and op.name != "pow"
+        return [] if not is_plain or any(x.dtype.is_complex for x in operands) else operands
+    return operands
+
+
+def _requirement(b: Editor, gather: TensorView) -> TensorView:
+    assert isinstance(gather.op, Gather)
+    b.line, apply = gather.where, b.pointwise
+    source, index = gather.producers
+    size = source.shape[gather.op.dim]
+    wrong = apply("logical_or", apply("lt", index, 0), apply("ge", index, size))
+    if (empty := sizes.is_empty(gather.shape)) is not FALSE:
+        wrong = apply("logical_and", wrong, apply("logical_not", empty))
+    return indexing.refuse(b, wrong, indexing.range_fault(gather.op))
