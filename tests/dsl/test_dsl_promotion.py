@@ -1,6 +1,7 @@
 """The dtype of each op's result."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -120,3 +121,34 @@ def test_constants_are_rounded_to_their_dtype():
 def test_the_largest_unsigned_constant():
     x = np.uint64([5])
     assert_equal(interpret(define(lambda ops, x: x ^ (2**64 - 1), x), [x]), [~x])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_integers_compare_by_value(dtype):
+    info = np.iinfo(dtype)
+    values = [info.min, 0, 5, 44, info.max]
+    numbers = [-(2**63), -1, 5, 300, 2**32 + 5, 2**63 - 1]
+    tests = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
+    with FusionDefinition() as fd:
+        x, n = fd.define_tensor([-1], dtype=DataType(dtype)), fd.define_scalar(DataType.Int)
+        point = fd.define_tensor([], dtype=DataType.Int)
+        for test in tests:
+            for result in test(x, n), test(point, x), test(x, -1), test(2**64 - 1, x):
+                fd.add_output(result)
+    for n in numbers:
+        results = fd.execute([np.array(values, dtype), n, np.array(n)])
+        pairs = [[(v, n), (n, v), (v, -1), (2**64 - 1, v)] for v in values]
+        expected = [[test(*row[k]) for row in pairs] for test in tests for k in range(4)]
+        assert [each.tolist() for each in results] == expected
+
+
+def test_a_bound_beyond_the_dtype_does_not_wrap():
+    with FusionDefinition() as fd:
+        x, ops = fd.define_tensor([-1], dtype=DataType.Int8), fd.ops
+        for same in ops.clamp(x, -200, 300), ops.minimum(x, 300), ops.fmax(-(2**40), x):
+            fd.add_output(same)
+        fd.add_output(ops.threshold(x, 300, 7))
+        fd.add_output(ops.threshold(x, -2.5, 7))
+    values = [-100, -2, 100]
+    results = [each.tolist() for each in fd.execute([np.array(values, np.int8)])]
+    assert results == [values, values, values, [7, 7, 7], [7, -2, 100]]

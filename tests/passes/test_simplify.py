@@ -80,7 +80,9 @@ def negation():
 
 def test_the_observer_sees_each_pass_that_is_on():
     seen = stages(*negation(), disabled_passes={"simplify"})
-    expected = "concretize replace_sizes common_subexpressions unread_indices dead_code move_reshapes"
+    expected = (
+        "concretize replace_sizes common_subexpressions unread_indices dead_code move_reshapes"
+    )
     assert list(seen) == expected.split()
     assert [repr(tensor) for tensor in seen["dead_code"].tensors()] == ["T0", "T1", "T2"]
 

@@ -9,11 +9,13 @@ if importlib.util.find_spec("torch") is None:
 @pytest.fixture(autouse=True)
 def _fresh_dynamo(monkeypatch):
     import torch
+    from torch._functorch import config
 
     torch.compiler.reset()
     torch.manual_seed(0)
     # The check runs a graph's first call under a dispatch mode, where nothing is kept.
-    monkeypatch.setattr("torch._functorch.config.check_custom_op_aliasing", False, raising=False)
+    if hasattr(config, "check_custom_op_aliasing"):
+        monkeypatch.setattr(config, "check_custom_op_aliasing", False)
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from fuser.ir.nodes import TensorView, Value
 from fuser.ops.table import OPS, Op, Rule
 
 _FULL_FLOATS = (DataType.Float, DataType.Double)
+# Each with the comparison by which its first operand wins.
+_EXTREMES = {"maximum": "gt", "fmax": "gt", "minimum": "lt", "fmin": "lt"}
 
 
 class ElementwiseOps(OpsBase):
@@ -28,8 +30,32 @@ class ElementwiseOps(OpsBase):
             condition, operands = operands[:1], operands[1:]
             if condition[0].dtype is not DataType.Bool:
                 b.fail(f"{row.name}: the condition must be Bool, not {condition[0].dtype!r}.")
+        if row.rule is Rule.COMPARE:
+            return self._compare(row.name, *operands)
         dtype = self._operand_dtype(row, operands)
+        if row.name in _EXTREMES:
+            return self._extreme(row.name, dtype, *operands)
         return b.pointwise(row.name, *condition, *self._converted(operands, dtype))
+
+    def _compare(self, name: str, x: Value, y: Value) -> Value:
+        """Integers compare by their values, whatever their dtypes."""
+        b, dtype = self._builder, promotion.ordering([x, y])
+        result = b.pointwise(name, *self._converted([x, y], dtype))
+        # No dtype holds both UInt64 and a negative number, which is then the smaller.
+        for signed, holds_if_smaller in ((x, ("lt", "le", "ne")), (y, ("gt", "ge", "ne"))):
+            if dtype.is_unsigned and not promotion.holds(dtype, signed):
+                test, join = (
+                    ("lt", "logical_or") if name in holds_if_smaller else ("ge", "logical_and")
+                )
+                result = b.pointwise(join, result, b.pointwise(test, signed, 0))
+        return result
+
+    def _extreme(self, name: str, dtype: DataType, x: Value, y: Value) -> Value:
+        """An integer that `dtype` cannot hold wraps only if it is chosen."""
+        b, converted = self._builder, self._converted([x, y], dtype)
+        if not dtype.is_integer or all(promotion.holds(dtype, each) for each in (x, y)):
+            return b.pointwise(name, *converted)
+        return b.pointwise("where", self._compare(_EXTREMES[name], x, y), *converted)
 
     def _operand_dtype(self, row: Op, operands: list[Value]) -> DataType:
         common = promotion.common(operands)
@@ -42,7 +68,7 @@ class ElementwiseOps(OpsBase):
         if row.rule is Rule.FULL_FLOAT and common not in _FULL_FLOATS:
             self._builder.fail(f"{row.name} needs Float or Double operands, not {common!r}.")
         match row.rule:
-            case Rule.COMMON | Rule.COMPARE | Rule.COMPLEX:
+            case Rule.COMMON | Rule.COMPLEX:
                 return promotion.widened(common)
             case Rule.FLOAT:
                 return promotion.floating(promotion.widened(common))
@@ -114,15 +140,18 @@ class ElementwiseOps(OpsBase):
         value = given = self._value("clamp", arg)
         for name, bound in (("maximum", low), ("minimum", high)):
             if bound is not None:
-                value = b.pointwise(name, value, b.cast(self._scalar("clamp", bound), value.dtype))
+                value = self._extreme(name, value.dtype, value, self._scalar("clamp", bound))
         return self._new(b.pointwise("set", value) if value is given else value)
 
     @op
     def threshold(self, arg: Operand, limit: Operand, fill: Operand, /) -> Any:
         """`fill` where `arg <= limit`, and `arg` elsewhere."""
         b, value = self._builder, self._value("threshold", arg)
-        bound, other = (b.cast(self._scalar("threshold", v), value.dtype) for v in (limit, fill))
-        return self._new(b.pointwise("where", b.pointwise("le", value, bound), other, value))
+        bound, other = (self._scalar("threshold", each) for each in (limit, fill))
+        below = self._compare(
+            "le", value, b.cast(bound, value.dtype) if value.dtype.is_float else bound
+        )
+        return self._new(b.pointwise("where", below, b.cast(other, value.dtype), value))
 
 
 def _method_for(row: Op) -> Callable[..., Any]:

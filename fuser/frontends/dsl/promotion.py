@@ -7,7 +7,8 @@ from functools import reduce
 
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Reduce, TensorView, Value
-from fuser.ir.scalars import Number
+from fuser.ir.scalars import Constant, Number
+from fuser.ops.formats import limits
 
 _SIGNED = {2: DataType.Int16, 4: DataType.Int32, 8: DataType.Int}
 
@@ -52,6 +53,21 @@ def common(operands: Sequence[Value]) -> DataType:
         else:
             points.append(operand.dtype)
     return reduce(_fold, [reduce(join, tier) for tier in (scalars, points, arrays) if tier])
+
+
+def ordering(operands: Sequence[Value]) -> DataType:
+    """The dtype to compare in. Where the common one would wrap an integer, it is wider."""
+    dtype = common(operands)
+    if not dtype.is_integer:
+        return widened(dtype)
+    return reduce(join, (each.dtype for each in operands if not holds(dtype, each)), dtype)
+
+
+def holds(dtype: DataType, integer: Value) -> bool:
+    """Whether an integer dtype is certain to hold a value."""
+    low, high = limits(dtype)
+    reach = [integer.value.real] if isinstance(integer, Constant) else limits(integer.dtype)
+    return all(low <= each <= high for each in reach)
 
 
 def _fold(lower: DataType, upper: DataType) -> DataType:
