@@ -4,8 +4,8 @@
 #include <stdint.h>
 
 #ifndef __clang__
-// Interleave the turns of unrolled loops, and never take 0 - x for -x.
-#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math")
+// Interleave the turns of unrolled loops. Never take 0 - x for -x, or (float)(int)x for trunc(x).
+#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math", "trapping-math")
 #endif
 
 typedef union fuser_argument { void *pointer; int64_t integer; double real; } fuser_argument;
@@ -58,6 +58,9 @@ INLINE f32x8 load_first_f32x8(const float *p, int64_t count) {
 }
 
 INLINE f32x8 select_f32x8(mask8 mask, f32x8 a, f32x8 b) {
+#ifdef __clang__
+    __asm__("" : "+x"(a));  // or it takes this for a maximum, and mixes up 0 and -0
+#endif
     return __builtin_ia32_blendvps256(b, a, (f32x8)mask);
 }
 

@@ -4,8 +4,8 @@
 #include <stdint.h>
 
 #ifndef __clang__
-// Interleave the turns of unrolled loops, and never take 0 - x for -x.
-#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math")
+// Interleave the turns of unrolled loops. Never take 0 - x for -x, or (float)(int)x for trunc(x).
+#pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math", "trapping-math")
 #endif
 
 typedef union fuser_argument { void *pointer; int64_t integer; double real; } fuser_argument;

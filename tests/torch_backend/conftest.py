@@ -7,15 +7,16 @@ if importlib.util.find_spec("torch") is None:
 
 
 @pytest.fixture(autouse=True)
-def _fresh_dynamo(monkeypatch):
+def _fresh_dynamo():
     import torch
     from torch._functorch import config
 
     torch.compiler.reset()
     torch.manual_seed(0)
     # The check runs a graph's first call under a dispatch mode, where nothing is kept.
-    if hasattr(config, "check_custom_op_aliasing"):
-        monkeypatch.setattr(config, "check_custom_op_aliasing", False)
+    check = "check_custom_op_aliasing"
+    with config.patch({check: False} if hasattr(config, check) else {}):
+        yield
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from fuser.codegen.syntax import (
     ternary,
 )
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Const, Expr, Function, Load, Memory, Prim
+from fuser.kernel.expressions import Apply, Const, Expr, Function, Load, Memory, Prim
 from fuser.kernel.primitives import add, const, extract, mul, ne, prim, select, splat
 from fuser.kernel.statements import Prefetch, Store, Transpose
 from fuser.targets import Cpu
@@ -169,7 +169,7 @@ class C:
     def _rearrange(self, value: Prim, show: Show) -> Code | None:
         """Primitives that only move lanes about, where they need no helper."""
         op, operands = value.op, value.operands
-        if op == "select" and operands[0].lanes == 1:
+        if op == "select" and operands[0].lanes == 1 and not _may_pass_for_extreme(value):
             then, otherwise = (splat(operand, value.lanes) for operand in operands[1:])
             typed = self._typed(then, show) if isinstance(otherwise, Const) else show(then)
             return ternary(show(operands[0]), typed, show(otherwise))
@@ -262,6 +262,27 @@ class C:
             single = "f" if value.dtype is DataType.Float else ""
             return call(f"__builtin_{name}{single}", *map(show, value.operands))
         return None
+
+
+def _may_pass_for_extreme(choice: Prim) -> bool:
+    """Whether Clang might take a scalar select for a maximum, which its helper prevents."""
+
+    def behind(value: Expr) -> Expr:
+        while isinstance(value, Prim) and value.op in ("convert", "not"):
+            value = value.operands[0]
+        return value
+
+    # An arm that is also compared has two uses, and so a name.
+    test, *arms = map(behind, choice.operands)
+    if (
+        choice.lanes > 1
+        or not choice.dtype.is_float
+        or any(isinstance(a, Prim | Apply | Load) for a in arms)
+    ):
+        return False
+    return not isinstance(test, Prim) or (
+        test.op in ("lt", "le") and test.operands[0].dtype.is_float
+    )
 
 
 def _is_foregone(a: Expr, b: Expr) -> bool:

@@ -109,7 +109,7 @@ class Helpers:
             body="\n".join(s if s.startswith("#") else f"    {s}" for s in body.split("\n")),
         )
 
-    def _print(self, name: str, function: Function) -> str:
+    def _print(self, name: str, function: Function, prelude: str = "") -> str:
         statements, result = place_function(function, self._types.has_pair)
         printer = Printer(self._dialect, function.parameters)
         printer.block(statements, result=result)
@@ -117,7 +117,9 @@ class Helpers:
         lines += [line.text.removeprefix("    ") for line in printer.lines]
         parameters = {printer.names[p]: self._types.of(p) for p in function.parameters}
         result_type = self._types.of(result)
-        return self._lay_out(name, result_type, parameters, "\n".join(lines), function.comment)
+        return self._lay_out(
+            name, result_type, parameters, prelude + "\n".join(lines), function.comment
+        )
 
     def _write(self, name: str, use: Prim) -> str:
         """Prefer an instruction, then other primitives, and last a loop over the lanes."""
@@ -132,12 +134,18 @@ class Helpers:
             return self._lay_out(name, types.of(value), parameters, self._check(*operands), "")
         has_pair = types.has_pair(value)
         body = None if has_pair else instruction(value, types) or self._plain(value, operands)
+        prelude = ""
+        if value.op == "select" and value.dtype.is_float and not has_pair:
+            registers = {"neon": "w", "avx512": "v"}.get(types.isa, "x")
+            if registers != "w" and value.lanes > 1 and types.size(value.dtype, value.lanes) < 16:
+                registers = "m"  # x86 has no register for half a vector
+            prelude = fill("c/hidden_arm.j2", registers=registers) + "\n"
         if body is None:
             expansion = by_halves(value) if has_pair else expand(value, types)
             if expansion is not None:
-                return self._print(name, Function(name, symbols, *expansion))
+                return self._print(name, Function(name, symbols, *expansion), prelude)
             body = self._each_lane(value, operands)
-        return self._lay_out(name, types.of(value), parameters, body, "")
+        return self._lay_out(name, types.of(value), parameters, prelude + body, "")
 
     def _plain(self, value: Prim, operands: list[Expr]) -> str | None:
         """Bodies that need C's own syntax."""
@@ -147,6 +155,8 @@ class Helpers:
             if value.dtype is DataType.Bool:
                 return f"return ({result}){{0}} - (int32_t)x;"
             return f"return {braces(result, ['x'] * lanes)};"
+        if op == "select" and lanes == 1:
+            return "return mask ? a : b;"
         if op == "bitcast":
             return f"return (union {{ {self._types.of(x)} from; {result} to; }}){{x}}.to;"
         if op in _DIVISIONS and lanes == 1:
