@@ -32,6 +32,7 @@ _NAMES = """
     split split_with_sizes squeeze stack t transpose tril triu unbind unsafe_split
     unsqueeze view
     gather index_select __getitem__
+    scatter scatter_add index_add index_copy index_fill index_put
     all amax amin any argmax argmin cumprod cumsum linalg.vector_norm logsumexp max mean min prod
     std std_mean sum var var_mean
     softmax log_softmax _softmax_backward_data torch.ops.aten._safe_softmax.default
@@ -41,6 +42,9 @@ _FUNCTIONAL = """
     batch_norm binary_cross_entropy_with_logits celu elu embedding gelu glu group_norm hardsigmoid
     hardswish hardtanh huber_loss layer_norm leaky_relu logsigmoid mish mse_loss nll_loss
     pixel_shuffle pixel_unshuffle prelu relu rms_norm silu smooth_l1_loss softplus threshold
+    max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
+    adaptive_max_pool2d adaptive_max_pool3d adaptive_avg_pool1d
+    adaptive_avg_pool2d adaptive_avg_pool3d
 """
 NAMES = [*_NAMES.split(), *(f"nn.functional.{name}" for name in _FUNCTIONAL.split())]
 DTYPES = ["float32", "bfloat16", "int64", "bool"]
@@ -49,6 +53,8 @@ DTYPES = ["float32", "bfloat16", "int64", "bool"]
 _LIMITS = {
     "a size or number depends on data",
     "it writes to a slice with a step",
+    "its index is a mask",
+    "its result is empty, and only its indices matter",
     "its order is neither 1 nor 2",
     "its result is not dense in memory",
 }

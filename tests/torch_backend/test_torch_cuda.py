@@ -114,3 +114,14 @@ def test_training_under_cuda_graphs():
     for x in torch.randn(5, 4, 8, device="cuda"):
         gradients = [torch.autograd.grad(f(x).sin().sum(), model[0].weight) for f in (ours, model)]
         torch.testing.assert_close(*gradients)
+
+
+def test_dropout_and_scatters_on_a_gpu(on_fake_gpu, trees):
+    def function(x):
+        y = torch.ops.aten.native_dropout(x.sin(), 0.5, True)[0]
+        few, many = (torch.zeros(n, dtype=torch.int64, device=x.device) for n in (4, 1000))
+        return y.scatter(0, few, 1.0).index_fill(0, many, 2.0)
+
+    reports, _ = on_fake_gpu(function)
+    assert reports[0].fusions == 1
+    assert stayed(reports).keys() == {"fuser.dropout_mask", "aten.index_fill.int_Scalar"}

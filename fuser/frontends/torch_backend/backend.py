@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from fuser.errors import DefinitionError
 from fuser.executable import Executable
 from fuser.frontends.torch_backend.decompositions import decompositions
+from fuser.frontends.torch_backend.dropout import split_dropouts
 from fuser.frontends.torch_backend.fakes import fake, hint
 from fuser.frontends.torch_backend.gpus import Replays, obstacle
 from fuser.frontends.torch_backend.partition import partition
@@ -96,6 +97,7 @@ def compile_graph(
     obstacle: Obstacle | None = None,
     replays: Replays | None = None,
 ) -> Callable[[list[Any]], Any]:
+    split_dropouts(module.graph)
     support = find_support(module.graph, obstacle)
     tidy(module.graph, support)
     choose_products(module.graph, support)

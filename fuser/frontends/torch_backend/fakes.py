@@ -6,10 +6,12 @@ import math
 import operator
 import os
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.utils._sympy.functions import Max
 
 from fuser.dtypes import DataType
@@ -118,3 +120,12 @@ def user_line(node: Node) -> SourceLine:
         return NO_LINE
     path, line = next((f for f in reversed(frames) if not f[0].startswith(_TORCH)), frames[-1])
     return SourceLine(path, int(line))
+
+
+def add_part(whole: Node, target: Callable[..., Any], *arguments: Any, **keywords: Any) -> Node:
+    """Insert a node that helps to compute `whole`, with a fake result and the same line."""
+    part = whole.graph.call_function(target, arguments, keywords)
+    with cast(Any, tensors_of(fake(whole))[0]).fake_mode:
+        value = target(*map_arg(arguments, fake), **keywords)
+    part.meta = {"val": value, "stack_trace": whole.stack_trace}
+    return part

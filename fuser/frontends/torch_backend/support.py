@@ -19,10 +19,14 @@ from fuser.frontends.torch_backend.translation import Region, signature, transla
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_linear_pointwise")
 _CONVOLUTIONS = ("convolution", "convolution_backward")
+_INDICES = (torch.int32, torch.int64)
 _REASONS = {
     **dict.fromkeys(_PRODUCTS, "a matrix product"),
     **dict.fromkeys(_CONVOLUTIONS, "a convolution"),
-    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty"), "only an allocation"),
+    **dict.fromkeys(
+        ("empty", "empty_like", "empty_strided", "new_empty"),
+        "only an allocation",
+    ),
 }
 
 # Says why no fusion can run on a device, if none can.
@@ -146,7 +150,9 @@ def _unreadable(node: Node, obstacle: Obstacle | None) -> str | None:
     numbers += [number for tensor in tensors for number in (*tensor.shape, *tensor.stride())]
     if any(hint(number) is None for number in numbers):
         return "a size or number depends on data"
-    if RULES[str(node.target)].kind is Kind.LOOKUP and 0 in map(hint, tensors[0].shape):
+    is_empty = [0 in map(hint, tensor.shape) for tensor in tensors]
+    has_indices = any(t.dtype in _INDICES and not e for t, e in zip(tensors, is_empty, strict=True))
+    if RULES[str(node.target)].kind is Kind.LOOKUP and is_empty[0] and has_indices:
         return "its result is empty, and only its indices matter"
     return None
 
@@ -202,7 +208,7 @@ def may_move_inputs(node: Node) -> bool:
     """Whether it could give an input other memory, as `set_` does, and any custom op might."""
     if mutates(node):
         return not is_write(node)
-    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "mkldnn")
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "mkldnn", "fuser")
 
 
 def is_write(node: Node) -> bool:

@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
-from fuser.frontends.torch_backend.fakes import expression, fake, hint, is_dense
+from fuser.frontends.torch_backend.fakes import add_part, expression, fake, hint, is_dense
 from fuser.frontends.torch_backend.products.forms import EAGER, Form, Product, row_major
 from fuser.frontends.torch_backend.products.timing import Timer
 from fuser.frontends.torch_backend.rules import RULES
@@ -99,10 +98,7 @@ def _rewritten(node: Node, form: Form, support: Support) -> Node:
 def _add_part(
     whole: Node, support: Support, target: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Node:
-    part = whole.graph.call_function(target, arguments, keywords)
-    with fake(whole).fake_mode:
-        value = target(*map_arg(arguments, fake), **keywords)
-    part.meta = {"val": value, "stack_trace": whole.stack_trace}
+    part = add_part(whole, target, *arguments, **keywords)
     support.parts[part] = whole
     if rule := RULES.get(str(target)):
         support.kinds[part] = rule.kind

@@ -5,7 +5,9 @@ from fuser.frontends.torch_backend.rules import (
     factories,
     lookups,
     networks,
+    pooling,
     reductions,
+    scatters,
     shapes,
 )
 from fuser.frontends.torch_backend.rules.registry import RULES, Kind, Site, UnsupportedError
@@ -19,6 +21,8 @@ __all__ = [
     "factories",
     "lookups",
     "networks",
+    "pooling",
     "reductions",
+    "scatters",
     "shapes",
 ]

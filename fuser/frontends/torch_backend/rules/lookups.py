@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
@@ -11,6 +11,7 @@ from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import indexing, sizes, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
+from fuser.ir.scalars import ZERO
 
 
 @rule("embedding", Kind.LOOKUP)
@@ -18,7 +19,7 @@ def embedding(site: Site, weight: TensorView, index: TensorView, *_: Any) -> Ten
     return indexing.take(site.b, weight, index, 0, "embedding", strict=True)
 
 
-def _at_least_1d(site: Site, x: TensorView) -> TensorView:
+def at_least_1d(site: Site, x: TensorView) -> TensorView:
     return site.b.with_rank(x, max(x.ndim, 1))
 
 
@@ -26,20 +27,30 @@ def _at_least_1d(site: Site, x: TensorView) -> TensorView:
 def index_select(site: Site, x: TensorView, dim: int, index: TensorView) -> TensorView:
     b = site.b
     taken = indexing.take(
-        b, _at_least_1d(site, x), _at_least_1d(site, index), dim, "index_select", strict=True
+        b, at_least_1d(site, x), at_least_1d(site, index), dim, "index_select", strict=True
     )
     return taken if x.ndim else views.squeeze(b, taken, [0])
 
 
 @rule("gather", Kind.LOOKUP)
 def gather(site: Site, x: TensorView, dim: int, index: TensorView, _: bool) -> TensorView:
-    taken = indexing.gather(site.b, _at_least_1d(site, x), _at_least_1d(site, index), dim)
+    if ZERO in index.shape:
+        return views.full_like(site.b, index, 0, x.dtype)
+    taken = indexing.gather(site.b, at_least_1d(site, x), at_least_1d(site, index), dim)
     return taken if index.ndim else views.squeeze(site.b, taken, [0])
 
 
-@rule("index.Tensor _unsafe_index.Tensor", Kind.LOOKUP)
-def index(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> TensorView:
-    """The indexed axes are merged into one, which a single index then reads."""
+class Indexed(NamedTuple):
+    """A tensor whose indexed axes are merged into the one at `dim`, and the positions in that."""
+
+    merged: TensorView
+    positions: TensorView
+    dim: int
+    # The axes, in the order that they were merged in.
+    order: list[int]
+
+
+def merge_indexed(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> Indexed:
     b = site.b
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype in (DataType.Bool, DataType.UInt8) for index in given.values()):
@@ -59,7 +70,13 @@ def index(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> Te
     # As in NumPy, the result's axes take the place of adjacent indices, and otherwise go first.
     place = min(given) if max(given) - min(given) < len(given) else 0
     others = [dim for dim in range(x.ndim) if dim not in given]
-    moved = views.permute(b, x, [*others[:place], *given, *others[place:]])
+    order = [*others[:place], *given, *others[place:]]
     shape = [x.shape[dim] for dim in others]
     shape.insert(place, sizes.product(x.shape[dim] for dim in given))
-    return indexing.take(b, reshape(b, moved, shape), flat.value, place, "index", strict=True)
+    return Indexed(reshape(b, views.permute(b, x, order), shape), flat.value, place, order)
+
+
+@rule("index.Tensor _unsafe_index.Tensor", Kind.LOOKUP)
+def index(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> TensorView:
+    merged, flat, dim, _ = merge_indexed(site, x, indices)
+    return indexing.take(site.b, merged, flat, dim, "index", strict=True)
