@@ -14,7 +14,7 @@ from fuser.frontends.dsl.values import TensorView as Tensor
 from fuser.frontends.dsl.versions import version
 from fuser.frontends.jit.function import jit
 from fuser.frontends.random_state import manual_seed
-from fuser.runtime._native import empty_pool
+from fuser.runtime.pool import empty_pool
 from fuser.runtime.statistics import stats
 from fuser.settings import configure
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +15,12 @@ import numpy as np
 from fuser import settings
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import Category, DataType
-from fuser.errors import FuserError, InputError, InternalError
-from fuser.ir.nodes import Fusion, TensorView
-from fuser.ir.printer import fingerprint
+from fuser.errors import FuserError, InputError, InternalError, SourceLine
+from fuser.graphs import postorder
+from fuser.ir.nodes import Fusion, Input, TensorView, View
+from fuser.ir.printer import fingerprint, op_name
 from fuser.plan import Plan
-from fuser.runtime import collector, loader, locks, plan_json
+from fuser.runtime import collector, gradients, loader, locks, plan_json, profiling, torch_tensors
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cache import Cache, make_key
 from fuser.runtime.cuda.frameworks import Place, find_place
@@ -28,6 +31,8 @@ from fuser.runtime.toolchain import Toolchain, find_toolchain
 from fuser.targets import Target
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
+
+_NAMED_OPS = 8
 
 # Each is called with every new `Executable`, and may wrap its `launch`.
 observers: list[Callable[[Executable], None]] = []
@@ -50,14 +55,20 @@ class LoadedPlan:
 class Executable:
     """`launch(inputs, device=None)` runs the fusion and gives a list of its results.
 
-    `repro` writes a script that makes a call, for the message of an `InternalError`.
+    `repro` writes a script that makes a call, for the message of an `InternalError`. A caller that
+    deals with autograd and tracing itself passes `is_watched=False`.
     """
 
     def __init__(
-        self, fusion: Fusion, repro: Callable[[Sequence[Argument]], str] | None = None
+        self,
+        fusion: Fusion,
+        repro: Callable[[Sequence[Argument]], str] | None = None,
+        is_watched: bool = True,
     ) -> None:
-        self.fusion = fusion
-        self.launcher = Launcher(self._add_variant, self._explain)
+        self.fusion, self._is_watched = fusion, is_watched
+        self.launcher = Launcher(self._add_variant, self._explain, self._detour, is_watched)
+        # Makes the call as an op of torch's, for tensors that are being traced.
+        self.as_op: Callable[[list[Any], object], list[Any]] | None = None
         self.launch: Callable[..., list[Any]] = self.launcher
         self.variants: list[LoadedPlan] = []
         self._repro = repro
@@ -110,6 +121,39 @@ class Executable:
                     machine.link(variant, plan)
             self.variants.append(LoadedPlan(plan, arguments, variant, machine))
             self.launcher.add(variant)
+
+    @functools.cached_property
+    def written(self) -> list[int]:
+        """The positions of the arguments that a call writes to."""
+        bases = postorder((write.target for write in self.fusion.writes), lambda t: t.producers)
+        return sorted(tensor.op.position for tensor in bases if isinstance(tensor.op, Input))
+
+    @functools.cached_property
+    def where(self) -> SourceLine:
+        """The user's line of its last op."""
+        tensors = self.fusion.tensors()
+        return max(tensors, key=lambda tensor: tensor.name).where
+
+    @functools.cached_property
+    def title(self) -> str:
+        """What profilers call it."""
+        tensors = sorted(self.fusion.tensors(), key=lambda tensor: tensor.name)
+        ops = dict.fromkeys(op_name(t) for t in tensors if not isinstance(t.op, Input | View))
+        names = [name for name in ops if name not in ("cast", "set", "expand")] or ["copy"]
+        listed = ", ".join(names[:_NAMED_OPS] + ["..."] * (len(names) > _NAMED_OPS))
+        return f"fuser: {listed} ({os.path.basename(self.where.path)}:{self.where.line})"
+
+    def _detour(self, inputs: Sequence[object], device: object, targets: Any) -> list[Any]:
+        flat = flatten(inputs)
+        if self.as_op and torch_tensors.is_traced(flat):
+            return self.as_op(flat, device)
+        run = functools.partial(self.launcher.directly, inputs, device, targets)
+        with profiling.named(lambda: self.title):
+            return (
+                gradients.watched(run, flat, self.written, self.where)
+                if self._is_watched
+                else run()
+            )
 
     def _explain(self, error: Exception, inputs: Sequence[object]) -> None:
         if self.fusion.lookups:

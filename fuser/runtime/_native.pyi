@@ -53,14 +53,21 @@ class Launcher:
     If there is none, it calls `miss` with the flattened inputs and the place that the call has
     chosen, if any. That must provide one, or raise.
     If a variant raises `InputError`, `explain(error, inputs)` may reword it first.
+    A call that is profiled goes to `detour(inputs, device, targets)`. If `is_watched`, so does one
+    that autograd or a dispatch mode has to hear of, or whose inputs cannot be read.
     """
 
     def __new__(
         cls,
         miss: Callable[[tuple[object, ...], Any], None],
         explain: Callable[[Exception, Sequence[object]], None] = ...,
+        detour: Callable[[Sequence[object], object, Any], list[Any]] = ...,
+        is_watched: bool = False,
         /,
     ) -> Launcher: ...
+    def directly(self, inputs: Sequence[object], device: object, targets: Any, /) -> list[Any]:
+        """A call that takes no detour."""
+
     def __call__(self, inputs: Sequence[object], /, device: object = None) -> list[Any]: ...
     def fill(self, inputs: Sequence[object], targets: tuple[object, ...], /) -> list[Any]:
         """A call on torch tensors that stores each result in its target, unless that is None.
@@ -112,6 +119,9 @@ def bind_hooks(
     /,
 ) -> None: ...
 def bind_torch(**parts: object) -> None: ...
+def make_resizable(tensor: Any, /) -> Any:
+    """A CPU tensor that borrows its memory, or a copy of it, whose storage torch can resize."""
+
 def bind_cupy(array_type: type, /) -> None: ...
 def forget_limits() -> None: ...
 def memory_file() -> int: ...

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +50,54 @@ def _bind() -> Any:
         thread_count=torch.get_num_threads,
         exchange_api=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         share_threads=not _is_forked_child(),
+        storage_address=vars(torch._C)["_storage_address"],
+        storage_fields=_storage_fields(torch),
+        is_grad_enabled=torch.is_grad_enabled,
+        count_modes=torch._C._len_torch_dispatch_stack,
+        requires_grad=vars(torch._C.TensorBase)["requires_grad"],
+        profiler=(vars(torch.autograd.profiler), sys.intern("_is_profiler_enabled")),
+        forward_ad=(vars(torch.autograd.forward_ad), sys.intern("_current_level")),
     )
     return torch
+
+
+def _storage_fields(torch: Any) -> tuple[int, int, int]:
+    """The offsets of `resizable_` and `allocator_` in a `c10::StorageImpl`, and the allocator.
+
+    torch has no call that gives a resizable storage memory of ours. Unless its own storages and a
+    borrowed one differ exactly as expected, this gives zeros, and results do not use the pool.
+    """
+
+    def words(storage: Any) -> list[int]:
+        return list((ctypes.c_int64 * 10).from_address(storage._cdata))
+
+    with torch.utils._python_dispatch._disable_current_modes():
+        borrowed = torch.from_numpy(np.empty(300, np.uint8)).untyped_storage()
+    storages = (
+        torch.UntypedStorage(100, device="cpu"),
+        torch.UntypedStorage(200, device="cpu"),
+        borrowed,
+    )
+    # A vtable, the counts, four words of a DataPtr, the size, and then flags, a byte each.
+    first, second, third = found = [*map(words, storages)]
+    seen = [(each[2], each[6], each[7] & 0xFFFF) for each in found]
+    if seen == [(s.data_ptr(), s.nbytes(), 0x100 * s.resizable()) for s in storages]:
+        for word in (8, 9):
+            if first[word] == second[word] != 0 == third[word]:
+                return 7 * 8 + 1, word * 8, first[word]
+    return 0, 0, 0
+
+
+def is_traced(inputs: Sequence[object]) -> bool:
+    """Whether a call has to be an op of torch's: it is under a mode, or a tensor has no data."""
+    torch = sys.modules.get("torch")
+    tensors: list[Any] = [*filter(is_tensor, inputs)]
+    if torch is None or any(isinstance(value, np.ndarray) for value in inputs):
+        return False
+    has_no_data = torch._subclasses.fake_tensor.is_fake
+    return bool(torch._C._len_torch_dispatch_stack()) or any(
+        t.is_meta or has_no_data(t) for t in tensors
+    )
 
 
 def _is_forked_child() -> bool:
@@ -118,6 +166,11 @@ def as_tensor(value: Any) -> Any:
     if value.dtype.name == "bfloat16":
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(value)
+
+
+def as_result(value: Any) -> Any:
+    """`as_tensor` for a new array, which the tensor leaves behind if it is resized."""
+    return _native.make_resizable(as_tensor(value)) if isinstance(value, np.ndarray) else value
 
 
 def view(

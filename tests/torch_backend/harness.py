@@ -15,7 +15,7 @@ from fuser.ir.reference import evaluate
 class Evaluated:
     """Stands in for an `Executable`: the NumPy evaluator runs the fusion, so nothing compiles."""
 
-    def __init__(self, fusion):
+    def __init__(self, fusion, is_watched):
         self.fusion = fusion
 
     def prepare(self, inputs):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
@@ -18,7 +21,7 @@ from fuser.frontends.dsl.sources import Sources, example_source
 from fuser.frontends.random_state import take_random_state
 from fuser.ir.builder import user_line
 from fuser.ir.nodes import Fusion
-from fuser.runtime import locks
+from fuser.runtime import locks, torch_tensors
 from fuser.runtime.inputs import flatten, wrong_count
 
 _PICKLE_FORMAT = 1
@@ -47,8 +50,16 @@ class FusionDefinition(Boundary, Sources):
         self._executable: Executable | None = None
         self._launch: Launch | None = None
         self._saved_inputs: tuple[Argument, ...] | None = None
+        self._take_token()
+
+    def _take_token(self) -> None:
+        """Dynamo guards on it, so that another graph, or more of this one, is traced anew."""
+        self._token = f"definition {next(_tokens)}"
+        by_token[self._token] = self
 
     def __enter__(self) -> Self:
+        if self._recording.steps:
+            self._take_token()
         self._recording.is_open = True
         open_definitions.set((*open_definitions.get(), self.ops))
         self._executable = self._launch = None
@@ -68,6 +79,11 @@ class FusionDefinition(Boundary, Sources):
             return self._execute_slowly(inputs, options)
         return launch(inputs)
 
+    def _execute_as_op(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
+        return _as_op(self._token, inputs, options.get("device"))
+
+    execute._torchdynamo_inline = _execute_as_op  # type: ignore[attr-defined]
+
     def _execute_slowly(self, inputs: Sequence[Any], options: ExecuteOptions) -> list[Any]:
         for name in options:
             if name not in ExecuteOptions.__optional_keys__:
@@ -78,6 +94,9 @@ class FusionDefinition(Boundary, Sources):
         if options.get("print_repro"):
             print(self.repro_script_for(inputs))
         if self._recording.builder.random_draws:
+            # The op draws when it runs.
+            if torch_tensors.is_traced(flatten(inputs)):
+                return self._execute_as_op(inputs, **options)
             inputs = with_random_state(self, inputs)
         elif self._executable is not None:
             self._launch = launch
@@ -160,6 +179,16 @@ class FusionDefinition(Boundary, Sources):
         vars(self).update(attached(state["extra"], values))
 
 
+by_token: weakref.WeakValueDictionary[str, FusionDefinition] = weakref.WeakValueDictionary()
+_tokens = itertools.count()
+
+
+def _as_op(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
+    from fuser.frontends.dsl import torch_program  # it imports torch
+
+    return torch_program.execute(token, inputs, device)
+
+
 def fusion_of(fd: FusionDefinition) -> Fusion:
     """The IR of what has been recorded."""
     fd._define()
@@ -177,6 +206,7 @@ def executable_of(fd: FusionDefinition) -> Executable:
         executable = Executable(
             fusion, lambda arguments: repro_script(recording.source(), arguments[:visible])
         )
+        executable.as_op = functools.partial(_as_op, fd._token)
         if not recording.is_open:
             fd._executable = executable
         return executable

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fuser.errors import DefinitionError, FuserError
 from fuser.frontends import inspecting
-from fuser.runtime import collector, locks
+from fuser.runtime import collector, locks, torch_tensors
 from fuser.runtime._native import Dispatcher
 
 if TYPE_CHECKING:
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
 _PICKLE_FORMAT = 1
 _REMEMBERED_TRACES = 64
 
+# Dynamo guards on a function's token.
+by_token: weakref.WeakValueDictionary[str, Jitted] = weakref.WeakValueDictionary()
+_tokens = itertools.count()
+
 
 class Jitted(Dispatcher):
     """A function that `fuser.jit` has decorated."""
@@ -31,6 +37,8 @@ class Jitted(Dispatcher):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
+        self._token = f"jit {next(_tokens)}"
+        by_token[self._token] = self
         self._history: History | None = None
         self._executables: collections.deque[Executable] = collections.deque(
             maxlen=_REMEMBERED_TRACES
@@ -47,7 +55,11 @@ class Jitted(Dispatcher):
         is_inlined = trace is not None and trace.is_tracing()
         if is_inlined or os.environ.get("FUSER_DISABLE_JIT", "") not in ("", "0"):
             return self.__wrapped__(*args, **keywords)
-        script, executable, _ = self._trace(args, keywords)
+        if any(map(torch_tensors.is_tensor, (*args, *keywords.values()))):
+            from fuser.frontends.jit import torch_program  # it imports torch
+
+            return torch_program.call(self, args, keywords)
+        script, executable, *_ = self._trace(args, keywords)
         self._executables.append(executable)
         self._add(script)
         for result in script.run(*args, *keywords.values()):
@@ -56,6 +68,17 @@ class Jitted(Dispatcher):
             f"{self!r} reads a global or an attribute that changed while it was traced. "
             "Pass that value as an argument."
         )
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        """Calls go straight to the extension. This is for Dynamo, which cannot trace that."""
+        return super().__call__(*args, **keywords)
+
+    def _under_dynamo(self, /, *args: Any, **keywords: Any) -> Any:
+        from fuser.frontends.jit import torch_program
+
+        return torch_program.under_dynamo(self._token, args, keywords)
+
+    __call__._torchdynamo_inline = _under_dynamo  # type: ignore[attr-defined]
 
     def _trace(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> TracedCall:
         # Not imported with `fuser`, for the sake of those who use only the DSL.
@@ -79,7 +102,7 @@ class Jitted(Dispatcher):
         """Report how a call with these arguments is compiled. The arguments stay as they are."""
         from fuser.ir.printer import fingerprint
 
-        _, executable, inputs = self._trace(args, keywords)
+        _, executable, inputs, _ = self._trace(args, keywords)
         traces, text = list(self._executables), fingerprint(executable.fusion)
         executable = next((e for e in traces if fingerprint(e.fusion) == text), executable)
         name = getattr(self, "__name__", None)

@@ -33,6 +33,8 @@ class TracedCall(NamedTuple):
     executable: Executable
     # The fusion's inputs in the call that was traced.
     inputs: list[Any]
+    # What the function gave, with stand-ins for its arrays.
+    returned: Any
 
 
 def trace_call(
@@ -75,4 +77,4 @@ def _trace(
         if trace.refusal:
             raise trace.refusal
         script, executable = finish(trace, outside, returned)
-    return TracedCall(script, executable, trace.values)
+    return TracedCall(script, executable, trace.values, returned)

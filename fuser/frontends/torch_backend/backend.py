@@ -121,7 +121,7 @@ def _compile_regions(regions: Sequence[Region]) -> dict[Region, Executable]:
         for region in regions:
             key = region.device, signature(region)
             if key not in shared:
-                shared[key] = Executable(translate(region))
+                shared[key] = Executable(translate(region), is_watched=False)
                 # A GPU's kernels are compiled when they are first launched.
                 if region.device.type == "cpu":
                     examples = [_example(fake(node)) for node in region.inputs]

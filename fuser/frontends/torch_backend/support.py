@@ -121,6 +121,8 @@ def _missing_rule(node: Node) -> str | None:
         return None
     if is_attention(node):
         return "attention"
+    if str(node.target).startswith("fuser.run"):
+        return "it is a fusion of your own"
     if _is_random(node):
         return "it draws from PyTorch's generator"
     if not isinstance(node.target, torch._ops.OpOverload):

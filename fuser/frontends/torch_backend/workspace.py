@@ -22,6 +22,7 @@ from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.support import Support, only_reads
 from fuser.frontends.torch_backend.translation import Region
 from fuser.graphs import postorder
+from fuser.runtime import pool
 from fuser.runtime.container import usable_cpus
 
 aten = torch.ops.aten
@@ -65,6 +66,9 @@ _idle: collections.deque[Arena] = collections.deque(maxlen=usable_cpus())
 
 def free_arenas() -> None:
     _idle.clear()
+
+
+pool.keepers.append(free_arenas)
 
 
 def free_arenas_with(inputs: Sequence[object]) -> None:

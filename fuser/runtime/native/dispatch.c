@@ -244,6 +244,7 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *ke
     Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = dispatch;
+    type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;  // even past a subclass's own `__call__`
     if (!(self->scripts = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }

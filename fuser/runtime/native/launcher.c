@@ -6,6 +6,8 @@ typedef struct {
     vectorcallfunc vectorcall;
     PyObject *miss;
     PyObject *explain;  // may reword the InputError of a call that ran
+    PyObject *detour;   // takes the calls that a profiler or torch has to hear of
+    int is_watched;     // whether that includes autograd and tracing
     PyObject *variants;  // a list that only grows, with the last one used in front
 } Launcher;
 
@@ -14,6 +16,7 @@ typedef struct {
     PyObject *device, *targets;
     PyObject *place;  // in which the arrays are taken to lie
     bool is_entered;  // whether the caller has made that place ready
+    bool may_detour;
 } Request;
 
 static bool is_in_place(const Place *place, const Arguments *arguments, PyObject *chosen) {
@@ -80,20 +83,34 @@ static void explain_error(Launcher *self, PyObject *inputs) {
     Py_XDECREF(traceback);
 }
 
+// `status` is that of reading the arguments, which fails for fake and meta tensors.
+static int needs_detour(Launcher *self, const Arguments *arguments, int status) {
+    if (status < 0) return self->is_watched && PyErr_ExceptionMatches(InputError) ? 1 : -1;
+    if (has_nvtx_tool || is_profiled()) return 1;
+    return self->is_watched && arguments->kind == TORCH ? torch_is_watching(arguments) : 0;
+}
+
 static PyObject *launch(Launcher *self, PyObject *inputs, Request request, bool may_miss) {
     if (limits_are_stale && refresh_limits() < 0) return NULL;
     Arguments arguments;
     PyObject *results = NULL;
     Variant *variant = NULL;
     bool retry = false;
-    if (read_arguments(inputs, &arguments) == 0 &&
-        (!request.device || select_device(&request, &arguments) == 0)) {
+    int status = read_arguments(inputs, &arguments);
+    if (status == 0 && request.device) status = select_device(&request, &arguments);
+    if (request.may_detour && self->detour) status = needs_detour(self, &arguments, status);
+    if (status == 0) {
         variant = find_variant(self, &arguments, request.place);
         if (variant) results = run_variant(variant, &arguments, request.targets, request.is_entered);
         else if (may_miss) retry = report_miss(self, &arguments, request.place) == 0;
         else PyErr_SetString(InternalError, "No variant serves this call, even after compiling.");
     }
     release_arguments(&arguments);
+    if (status > 0) {
+        PyErr_Clear();
+        return PyObject_CallFunctionObjArgs(self->detour, inputs, or_none(request.device),
+                                            or_none(request.targets), NULL);
+    }
     if (results == Py_NotImplemented) {
         Py_DECREF(results);
         return PyObject_CallFunctionObjArgs(variant->place.detour, self, inputs,
@@ -115,13 +132,20 @@ static PyObject *launcher_call(PyObject *self, PyObject *const *args, size_t fla
          PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, 0), "device")))
         return PyErr_Format(PyExc_TypeError, "The call is launch(inputs, device=None).");
     PyObject *device = count == 2 && args[1] != Py_None ? args[1] : NULL;
-    return launch((Launcher *)self, args[0], (Request){.device = device}, true);
+    return launch((Launcher *)self, args[0], (Request){.device = device, .may_detour = true}, true);
 }
 
 static PyObject *fill(Launcher *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2 || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "The call is fill(inputs, tuple of targets).");
-    return launch(self, args[0], (Request){.targets = args[1]}, true);
+    return launch(self, args[0], (Request){.targets = args[1], .may_detour = true}, true);
+}
+
+static PyObject *directly(Launcher *self, PyObject *args) {
+    PyObject *inputs, *device, *targets;
+    if (!PyArg_ParseTuple(args, "OOO", &inputs, &device, &targets)) return NULL;
+    Request request = {device == Py_None ? NULL : device, PyTuple_Check(targets) ? targets : NULL};
+    return launch(self, inputs, request, true);
 }
 
 static PyObject *run_in(Launcher *self, PyObject *args) {
@@ -132,13 +156,16 @@ static PyObject *run_in(Launcher *self, PyObject *args) {
 }
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    PyObject *miss, *explain = NULL;
-    if (!PyArg_ParseTuple(args, "O|O", &miss, &explain)) return NULL;
+    PyObject *miss, *explain = NULL, *detour = NULL;
+    int is_watched = false;
+    if (!PyArg_ParseTuple(args, "O|OOp", &miss, &explain, &detour, &is_watched)) return NULL;
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = launcher_call;
     self->miss = Py_NewRef(miss);
     self->explain = Py_XNewRef(explain);
+    self->detour = Py_XNewRef(detour);
+    self->is_watched = is_watched;
     if (!(self->variants = PyList_New(0))) Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -146,6 +173,7 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keyw
 static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
     Py_VISIT(self->miss);
     Py_VISIT(self->explain);
+    Py_VISIT(self->detour);
     Py_VISIT(self->variants);
     return 0;
 }
@@ -153,6 +181,7 @@ static int launcher_traverse(Launcher *self, visitproc visit, void *arg) {
 static int launcher_clear(Launcher *self) {
     Py_XSETREF(self->miss, Py_NewRef(Py_None));
     Py_CLEAR(self->explain);
+    Py_CLEAR(self->detour);
     return 0;
 }
 
@@ -160,6 +189,7 @@ static void launcher_dealloc(Launcher *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->miss);
     Py_XDECREF(self->explain);
+    Py_XDECREF(self->detour);
     Py_XDECREF(self->variants);
     Py_TYPE(self)->tp_free(self);
 }
@@ -179,6 +209,7 @@ static PyObject *recent(Launcher *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"recent", (PyCFunction)recent, METH_NOARGS},
     {"fill", (PyCFunction)(void (*)(void))fill, METH_FASTCALL},
+    {"directly", (PyCFunction)directly, METH_VARARGS},
     {"add", (PyCFunction)add, METH_O},
     {"run_in", (PyCFunction)run_in, METH_VARARGS},
     {NULL},

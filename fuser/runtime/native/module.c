@@ -11,7 +11,7 @@
 
 PyObject *InputError, *InternalError, *ToolchainError;
 struct Hooks hooks;
-bool limits_are_stale = true;
+bool limits_are_stale = true, has_nvtx_tool;
 
 static PyObject *bind_hooks(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOO", &hooks.adapt, &hooks.numpy_dtype, &hooks.select_device,
@@ -134,6 +134,7 @@ static PyObject *new_bytes(PyObject *module, PyObject *args) {
 static PyMethodDef functions[] = {
     {"bind_hooks", bind_hooks, METH_VARARGS},
     {"bind_torch", (PyCFunction)(void (*)(void))bind_torch, METH_VARARGS | METH_KEYWORDS},
+    {"make_resizable", make_resizable, METH_O},
     {"bind_cupy", bind_cupy, METH_O},
     {"forget_limits", forget_limits, METH_NOARGS},
     {"describe", describe, METH_O},
@@ -184,6 +185,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModuleDef_HEAD_INIT, .m_name = "fuser.runtime._native", .m_size = -1,
         .m_methods = functions};
     if (PyArray_ImportNumPyAPI() < 0 || import_errors() < 0 || init_arrays() < 0) return NULL;
+    has_nvtx_tool = getenv("NVTX_INJECTION64_PATH");
     init_memory();
     init_threads();
     pthread_atfork(NULL, NULL, mark_limits_stale);

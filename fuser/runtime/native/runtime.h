@@ -28,7 +28,7 @@ extern struct Hooks {
     PyObject *adapt, *numpy_dtype, *select_device, *limits;
 } hooks;
 
-extern bool limits_are_stale;
+extern bool limits_are_stale, has_nvtx_tool;
 int refresh_limits(void);
 
 // arguments.c
@@ -87,6 +87,10 @@ int find_cupy_data(PyObject *array, char **data, int *gpu);
 PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords);
 bool is_tensor(PyObject *object);
 int read_tensor(Argument *argument);
+bool is_profiled(void);
+// Whether autograd or a dispatch mode has to hear of a call on torch tensors, or -1 on an error.
+int torch_is_watching(const Arguments *arguments);
+PyObject *make_resizable(PyObject *module, PyObject *tensor);
 int find_tensor_data(PyObject *object, char **data, int *gpu);
 PyObject *new_tensor(const Layout *layout, char **data);
 // Gives 1 and its data if the tensor has this layout, 0 if it has not, and -1 on an error.

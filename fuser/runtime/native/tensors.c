@@ -7,21 +7,34 @@ static struct {
     PyObject *bound;  // keeps the others alive
     PyObject *tensor_type, *parameter_type, *dtypes;
     PyObject *is_neg, *is_conj, *to_dlpack, *from_dlpack, *empty, *view, *written, *thread_count;
+    PyObject *storage_address, *is_grad_enabled, *count_modes, *requires_grad;
+    // The globals of two modules, each with the name of the one that says whether it is in use.
+    PyObject *profiler, *profiler_flag, *forward_ad, *forward_level;
+    // Where a storage says that it can be resized, and by which allocator. NULL if unknown.
+    Py_ssize_t resizable_at, allocator_at;
+    void *allocator;
     const DLExchangeApi *api;
 } torch;
 
 PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords) {
     static char *names[] = {"tensor_type", "parameter_type", "dtypes", "is_neg", "is_conj",
                             "to_dlpack", "from_dlpack", "empty", "view", "written",
-                            "thread_count", "exchange_api", "share_threads", NULL};
+                            "thread_count", "exchange_api", "share_threads",
+                            "storage_address", "storage_fields", "is_grad_enabled", "count_modes",
+                            "requires_grad", "profiler", "forward_ad", NULL};
     PyObject *capsule;
     int share_threads;
+    Py_ssize_t allocator;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "$OOO!OOOOOOOOOp", names, &torch.tensor_type, &torch.parameter_type,
+            args, keywords, "$OOO!OOOOOOOOOpO(nnn)OOO(O!U)(O!U)", names, &torch.tensor_type, &torch.parameter_type,
             &PyTuple_Type, &torch.dtypes, &torch.is_neg, &torch.is_conj, &torch.to_dlpack,
             &torch.from_dlpack, &torch.empty, &torch.view, &torch.written, &torch.thread_count,
-            &capsule, &share_threads))
+            &capsule, &share_threads, &torch.storage_address, &torch.resizable_at,
+            &torch.allocator_at, &allocator, &torch.is_grad_enabled, &torch.count_modes,
+            &torch.requires_grad, &PyDict_Type, &torch.profiler, &torch.profiler_flag, &PyDict_Type,
+            &torch.forward_ad, &torch.forward_level))
         return NULL;
+    torch.allocator = (void *)allocator;
     Py_XSETREF(torch.bound, PyDict_Copy(keywords));
     if (!torch.bound) return NULL;
     torch.api = NULL;
@@ -69,12 +82,15 @@ static int dtype_of(const DLTensor *tensor) {
     return -1;
 }
 
-static int ask(PyObject *question, PyObject *tensor) {
-    PyObject *answer = PyObject_CallOneArg(question, tensor);
-    if (!answer) return -1;
-    int yes = answer == Py_True;
-    Py_DECREF(answer);
+// Takes a new reference, or NULL after an error.
+static int is_true(PyObject *answer) {
+    int yes = answer ? PyObject_IsTrue(answer) : -1;
+    Py_XDECREF(answer);
     return yes;
+}
+
+static int ask(PyObject *question, PyObject *tensor) {
+    return is_true(PyObject_CallOneArg(question, tensor));
 }
 
 int read_tensor(Argument *argument) {
@@ -109,6 +125,25 @@ int read_tensor(Argument *argument) {
     return (input->empty || tensor.data) && (argument->gpu == NO_GPU || is_aligned(input));
 }
 
+bool is_profiled(void) {
+    return torch.bound && PyDict_GetItemWithError(torch.profiler, torch.profiler_flag) == Py_True;
+}
+
+int torch_is_watching(const Arguments *arguments) {
+    PyObject *level = PyDict_GetItemWithError(torch.forward_ad, torch.forward_level);
+    if (level && PyLong_AsLong(level) >= 0) return 1;
+    int has_modes = is_true(PyObject_CallNoArgs(torch.count_modes));
+    if (has_modes) return has_modes;
+    descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;
+    for (Py_ssize_t i = 0; i < arguments->count; i++) {
+        if (arguments->items[i].kind != TORCH) continue;
+        PyObject *answer = get(torch.requires_grad, arguments->items[i].given, NULL);
+        int needs = is_true(answer);
+        if (needs) return needs < 0 ? -1 : is_true(PyObject_CallNoArgs(torch.is_grad_enabled));
+    }
+    return 0;
+}
+
 int find_tensor_data(PyObject *object, char **data, int *gpu) {
     DLTensor tensor;
     PyObject *capsule = NULL;
@@ -138,6 +173,18 @@ static void delete_unless_taken(PyObject *capsule) {
         delete_pooled(PyCapsule_GetPointer(capsule, "dltensor"));
 }
 
+// When torch resizes the storage, it moves to memory of torch's own and lets go of the old.
+PyObject *make_resizable(PyObject *module, PyObject *tensor) {
+    if (!torch.allocator) return PyObject_CallMethod(tensor, "clone", NULL);
+    PyObject *address = PyObject_CallOneArg(torch.storage_address, tensor);
+    char *storage = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    if (!storage) return NULL;
+    memcpy(storage + torch.allocator_at, &torch.allocator, sizeof torch.allocator);
+    storage[torch.resizable_at] = true;
+    return Py_NewRef(tensor);
+}
+
 static PyObject *new_pooled_tensor(const Layout *layout, char **data) {
     int rank = layout->rank;
     size_t row = rank * sizeof(int64_t);
@@ -162,15 +209,18 @@ static PyObject *new_pooled_tensor(const Layout *layout, char **data) {
     }
     PyObject *object = PyObject_CallOneArg(torch.from_dlpack, capsule);
     Py_DECREF(capsule);
+    if (object) Py_SETREF(object, make_resizable(NULL, object));
     return object;
 }
 
 PyObject *new_tensor(const Layout *layout, char **data) {
-    if (layout->bytes >= POOLED_BYTES) return new_pooled_tensor(layout, data);
-    PyObject *object = PyObject_CallFunction(
-        torch.empty, "NNO", tuple_of_sizes(layout->shape, layout->rank),
-        tuple_of_sizes(layout->strides, layout->rank),
-        PyTuple_GET_ITEM(torch.dtypes, layout->dtype));
+    if (layout->bytes >= POOLED_BYTES && torch.allocator) return new_pooled_tensor(layout, data);
+    PyObject *parts[] = {tuple_of_sizes(layout->shape, layout->rank),
+                         tuple_of_sizes(layout->strides, layout->rank),
+                         PyTuple_GET_ITEM(torch.dtypes, layout->dtype)};
+    PyObject *object = parts[0] && parts[1] ? PyObject_Vectorcall(torch.empty, parts, 3, NULL) : NULL;
+    Py_XDECREF(parts[0]);
+    Py_XDECREF(parts[1]);
     if (!object || layout->bytes == 0) return object;
     int gpu;
     if (find_tensor_data(object, data, &gpu) < 0) {

@@ -18,7 +18,7 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import FuserError, InputError, InternalError, ToolchainError
 from fuser.frontends.random_state import take_random_state
-from fuser.runtime import _native, hooks, torch_tensors
+from fuser.runtime import _native, gradients, hooks, torch_tensors
 from fuser.runtime.cuda.frameworks import Place, Sizes, find_place
 from fuser.runtime.inputs import describe, describe_each, flatten, wrong_count
 from fuser.runtime.kernels import Library
@@ -122,6 +122,7 @@ class Fusion:
         self._shapes, self._run = (
             _FUNCTION(library.function(f"{facts['symbol']}_{part}")) for part in ("shapes", "run")
         )
+        self._symbol: str = facts["symbol"]
         self._written = [n for n, each in enumerate(facts["inputs"]) if each["written"]]
         self._random_draws: int = facts["random_draws"]
         self._input_count = len(facts["inputs"]) - (2 if self._random_draws else 0)
@@ -136,10 +137,14 @@ class Fusion:
                 f"The bundle is built for a {'GPU' if self._is_gpu else 'CPU'}, "
                 "and the arrays are not in its memory."
             )
-        with place.framework.entered(place.device) if place else contextlib.nullcontext():
-            call, results, _alive = self._prepare(given, place)
-            _check(call, self._run(call))
-        return results
+
+        def run() -> list[Any]:
+            with place.framework.entered(place.device) if place else contextlib.nullcontext():
+                call, results, _alive = self._prepare(given, place)
+                _check(call, self._run(call))
+            return results
+
+        return gradients.watched(run, given, self._written, self._symbol)
 
     def _prepare(
         self, given: Sequence[Any], place: Place | None = None
@@ -165,7 +170,7 @@ class Fusion:
             workspace, call.workspace = _native.new_bytes(call.workspace_bytes)
         results = [_allocate(output, place) for output in outputs]
         if any(map(torch_tensors.is_tensor, given)):
-            results = [torch_tensors.as_tensor(result) for result in results]
+            results = [torch_tensors.as_result(result) for result in results]
             for position in self._written:
                 torch_tensors.bind().autograd.graph.increment_version(given[position])
         return call, results, (arrays, workspace)

@@ -1,0 +1,109 @@
+"""A definition as the program of a torch op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuser.arguments import TensorInfo
+from fuser.dtypes import DataType
+from fuser.errors import InputError
+from fuser.executable import check_arguments
+from fuser.frontends import torch_op
+from fuser.frontends.dsl.definition import FusionDefinition, by_token, executable_of
+from fuser.frontends.torch_op import Output
+from fuser.ir.nodes import Input
+from fuser.runtime import gradients
+from fuser.runtime.inputs import flatten
+
+
+class Program:
+    """Its results are the definition's, and then the new values of the inputs that it writes."""
+
+    def __init__(self, fd: FusionDefinition) -> None:
+        self._fd = fd
+
+    @property
+    def where(self) -> object:
+        return executable_of(self._fd).where
+
+    def _outputs(self, shape_of: Any) -> list[Output]:
+        executable = executable_of(self._fd)
+        fusion = executable.fusion
+        outputs = [
+            Output(r.tensor.dtype, shape_of(r.tensor), r.stride_order) for r in fusion.results
+        ]
+        written: list[Any] = [fusion.inputs[position] for position in executable.written]
+        return outputs + [Output(each.dtype, shape_of(each)) for each in written]
+
+    def outputs(self, inputs: list[Any]) -> list[Output]:
+        fusion = executable_of(self._fd).fusion
+        inputs = inputs + [0, 0] * bool(self._fd._recording.builder.random_draws)
+        check_arguments(fusion, [*map(_described, inputs)])
+        evaluate = torch_op.evaluator(inputs)
+        # With symbols, the checks wait for the call, where they cost no guard.
+        if not any(
+            isinstance(n, _SYMBOLS) for each in inputs for n in getattr(each, "shape", [each])
+        ):
+            for check in fusion.checks:
+                if not evaluate(check.condition):
+                    raise InputError(check.message.format(*map(evaluate, check.values)))
+        return self._outputs(lambda tensor: [*map(evaluate, tensor.shape)])
+
+    def run(self, inputs: list[Any], device: torch.device | None) -> list[torch.Tensor]:
+        written = executable_of(self._fd).written
+        inputs = [each.clone() if n in written else each for n, each in enumerate(inputs)]
+        has_tensors = any(isinstance(each, torch.Tensor) for each in inputs)
+        results = (
+            self._fd.execute(inputs)
+            if has_tensors
+            else self._fd.execute(inputs, device=device or "cpu")
+        )
+        results += [inputs[position] for position in written]
+        orders = (each.stride_order for each in self._outputs(lambda tensor: ()))
+        return [y if order else y.contiguous() for y, order in zip(results, orders, strict=True)]
+
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _described(value: Any) -> Any:
+    """Only kinds, dtypes and ranks matter here."""
+    if isinstance(value, _SYMBOLS):
+        return value.node.pytype(0)
+    name = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    if not isinstance(value, torch.Tensor) or name not in {each.value for each in DataType}:
+        return value
+    return TensorInfo(DataType(name), (1,) * value.ndim, (1,) * value.ndim)
+
+
+@torch_op.constant
+def _describe(token: str) -> tuple[str, tuple[int, ...], tuple[int, ...], bool]:
+    """Its name, what it writes, the input that each result is or else -1, and if it is random."""
+    fd = by_token[token]
+    executable = executable_of(fd)
+    # A plain copy, since the definition may grow, and a subclass may not pickle.
+    plain = FusionDefinition.__new__(FusionDefinition)
+    plain.__setstate__(FusionDefinition.__getstate__(fd) | {"extra": {}})
+    fusion = executable.fusion
+    stored = {
+        w.tensor: w.target.op.position for w in fusion.writes if isinstance(w.target.op, Input)
+    }
+    same = tuple(-1 if r.stride_order else stored.get(r.tensor, -1) for r in fusion.results)
+    draws = bool(fd._recording.builder.random_draws)
+    return torch_op.name_of(Program(plain)), tuple(executable.written), same, draws
+
+
+def execute(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
+    """Dynamo traces this."""
+    name, written, same, draws = _describe(token)
+    flat = flatten(inputs)
+    results = torch_op.call(name, flat, device, draws)
+    for position, value in zip(written, results[len(same) :], strict=True):
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and not gradients.is_parameter(flat[position])
+        ):
+            flat[position].copy_(value)
+    return [results[n] if position < 0 else flat[position] for n, position in enumerate(same)]

@@ -1,0 +1,195 @@
+"""A jitted function on torch's CPU tensors: directly, or as the program of a torch op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+
+from fuser.dtypes import DataType
+from fuser.errors import DefinitionError, InputError
+from fuser.frontends import torch_op
+from fuser.frontends.jit.arrays import Array
+from fuser.frontends.jit.function import Jitted, by_token
+from fuser.frontends.torch_op import Output
+from fuser.ir.builder import user_line
+from fuser.ir.scalars import ScalarInput, walk
+from fuser.runtime import gradients, torch_tensors
+
+_INPUTS = (torch.Tensor, bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def call(function: Jitted, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    values = [*args, *keywords.values()]
+    if torch_tensors.is_traced(values):
+        return call_as_op(function._token, values, tuple(keywords))
+    arrays = [*map(_as_array, values)]
+    given = {id(array): value for array, value in zip(arrays, values, strict=True)}
+    structure = []
+
+    def run() -> list[Any]:
+        leaves, spec = tree_flatten(_apply(function, arrays, tuple(keywords)))
+        structure.append(spec)
+        return [given[id(each)] if id(each) in given else _as_tensor(each) for each in leaves]
+
+    return tree_unflatten(gradients.watched(run, values, (), user_line()), structure[0])
+
+
+def _apply(function: Any, values: Sequence[Any], names: Sequence[str]) -> Any:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _as_array(value: Any) -> Any:
+    """It is read-only, since autograd would not hear of a write."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if not value.is_cpu:
+        raise InputError(
+            f"{user_line()}: fuser.jit takes tensors on the CPU, and this is on {value.device}. "
+            "A FusionDefinition runs on a GPU."
+        )
+    # `numpy()` forbids a storage to be resized ever after, so it gets one that only borrows.
+    array = torch_tensors.as_numpy(
+        torch.utils.dlpack.from_dlpack(value.detach().resolve_conj().resolve_neg())
+    )
+    array.flags.writeable = False
+    return array
+
+
+def _as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return torch_tensors.as_result(value if _is_own(value) else np.array(value))
+
+
+def _is_own(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.base is None
+
+
+class Program:
+    """One call in a graph. `fixed` has each argument that is neither a tensor nor a number."""
+
+    def __init__(self, function: Jitted, names: tuple[str, ...], fixed: dict[int, Any]) -> None:
+        self._function, self._names, self._fixed = function, names, fixed
+        self.where = repr(function)
+        self.container: type | None = None
+        # The dtypes and shapes that the graph counts on, given a call's inputs.
+        self._promised: Callable[[list[Any]], list[Output]] | None = None
+
+    def _values(self, inputs: list[Any]) -> list[Any]:
+        rest = iter(inputs)
+        count = len(inputs) + len(self._fixed)
+        return [self._fixed[n] if n in self._fixed else next(rest) for n in range(count)]
+
+    def outputs(self, inputs: list[Any]) -> list[Output]:
+        examples = [*map(_example, inputs)]
+        traced = _apply(
+            lambda *a, **k: self._function._trace(a, k), self._values(examples), self._names
+        )
+        arrays = traced.returned
+        self.container = type(arrays) if type(arrays) in (tuple, list) else None
+        arrays = arrays if self.container else [arrays]
+        if traced.executable.written or not all(type(each) is Array for each in arrays):
+            raise DefinitionError(
+                f"To be traced by PyTorch, {self.where} must write to no argument, and return an "
+                "array, or a tuple or list of arrays."
+            )
+        # Each of the fusion's inputs is an argument, by its place, or else is as it was traced.
+        places = {id(each): n for n, each in enumerate(examples) if isinstance(each, np.ndarray)}
+        sources = [(places.get(id(each)), each) for each in traced.inputs]
+        results = [(DataType(each.dtype.name), each.extents) for each in arrays]
+        # The trace works out its numbers in Python, so a shape that needs one is fixed as it is.
+        if any(isinstance(s, ScalarInput) for _, extents in results for s in walk(extents)):
+            for value in inputs:
+                tree_map(guard_scalar, list(getattr(value, "shape", [value])))
+
+        def promised(given: list[Any]) -> list[Output]:
+            evaluate = torch_op.evaluator([v if n is None else given[n] for n, v in sources])
+            return [Output(dtype, [*map(evaluate, extents)]) for dtype, extents in results]
+
+        self._promised = promised
+        return promised(inputs)
+
+    def run(self, inputs: list[Any], device: torch.device | None) -> list[torch.Tensor]:
+        arrays = [_as_array(each) for each in inputs]
+        returned = _apply(self._function, self._values(arrays), self._names)
+        self.container = type(returned) if type(returned) in (tuple, list) else None
+        results = returned if self.container else [returned]
+        found = [Output(DataType(each.dtype.name), list(each.shape)) for each in results]
+        if self._promised and found != self._promised(inputs):
+            raise InputError(
+                f"{self.where} gives results of other shapes or dtypes than when PyTorch traced "
+                "it. If it branches on a size, compile with dynamic=False."
+            )
+        return [_as_tensor(each).contiguous() for each in results]
+
+
+def _example(value: Any) -> Any:
+    """Like the argument in the call that is being traced, with one element behind it."""
+    if not isinstance(value, torch.Tensor):
+        return _hint(value)
+    dtype = DataType(str(value.dtype).removeprefix("torch.")).numpy
+    return np.broadcast_to(np.zeros((), dtype), [*map(_hint, value.shape)])
+
+
+def _hint(number: Any) -> Any:
+    return number.node.hint if hasattr(number, "node") else number
+
+
+@torch_op.constant
+def _name(
+    token: str, names: tuple[str, ...], places: tuple[int, ...], fixed: tuple[Any, ...]
+) -> str:
+    program = Program(by_token[token], names, dict(zip(places, fixed, strict=True)))
+    return torch_op.name_of(program, is_unique=True)
+
+
+@torch_op.constant
+def _container(name: str) -> str:
+    container = torch_op.program_named(name).container
+    return container.__name__ if container else ""
+
+
+@torch_op.constant
+def _must_not_break() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+def _is_fixed(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all([isinstance(each, int) or _is_fixed(each) for each in value])  # noqa: C419
+    return value is None or isinstance(value, (str, type))
+
+
+def under_dynamo(token: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Dynamo traces this. Where the graph breaks, the function is called as usual."""
+    values = [*args, *keywords.values()]
+    has_tensors = any([isinstance(each, torch.Tensor) for each in values])  # noqa: C419
+    if has_tensors:
+        return call_as_op(token, values, tuple(keywords))
+    if not _must_not_break():
+        torch._dynamo.graph_break()
+    values = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
+    return tree_map(lambda result: result.numpy(), call_as_op(token, values, tuple(keywords)))
+
+
+def call_as_op(token: str, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+    """Dynamo traces this."""
+    places = tuple([n for n, each in enumerate(values) if not isinstance(each, _INPUTS)])
+    fixed = tuple([values[n] for n in places])
+    if not _is_fixed(fixed):
+        raise InputError(
+            "To be traced by PyTorch, a jitted function must be given only tensors, numbers, "
+            "strings, None, types, and tuples of integers."
+        )
+    name = _name(token, names, places, fixed)
+    results = torch_op.call(name, [each for each in values if isinstance(each, _INPUTS)])
+    container = _container(name)
+    return tuple(results) if container == "tuple" else results if container else results[0]
