@@ -14,6 +14,7 @@ from fuser.ir.evaluate_scalars import evaluator, run_checks
 from fuser.ir.nodes import Fusion, Guard, TensorView
 from fuser.ir.scalars import Number, Scalar
 from fuser.kernel.statements import Kernel
+from fuser.lowering.gpu import lower_for_gpu
 from fuser.lowering.index_width import choose_index_bits
 from fuser.lowering.routines import lower
 from fuser.passes import optimize
@@ -176,8 +177,9 @@ class _Kernels:
 def _compile_for_gpu(
     segment: Segment, storage: Storage, target: Gpu, evaluate: Callable[[Scalar], Number] | None
 ) -> tuple[CompiledKernel, Guard]:
-    schedules = tuple(schedule_for_gpu(segment, storage, target))
-    lowered = tuple(lower(schedule, segment, storage) for schedule in schedules)
+    planned = schedule_for_gpu(segment, storage, target)
+    forms = [form for schedule in planned for form in lower_for_gpu(schedule, segment, storage)]
+    schedules, lowered = zip(*forms, strict=True)
     bits, guard = choose_index_bits([each.frame for each in lowered], evaluate)
     kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered), bits)
     return CompiledKernel(segment, schedules, lowered, kernel, cuda.render(kernel)), guard

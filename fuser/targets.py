@@ -29,7 +29,12 @@ class Gpu:
 
     @property
     def max_cluster(self) -> int:
-        """The most blocks that can read each other's shared memory, on any such device."""
+        """The most blocks that can read each other's shared memory.
+
+        8 is portable. A whole H100 or H200 has processing clusters of 16 multiprocessors or more.
+        """
+        if self.architecture == 90 and self.multiprocessors >= 114:
+            return 16
         return 8 if self.architecture >= 90 else 1
 
 

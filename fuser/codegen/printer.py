@@ -31,6 +31,7 @@ from fuser.kernel.statements import (
     Break,
     Comment,
     Declare,
+    Effect,
     If,
     Let,
     Loop,
@@ -55,13 +56,15 @@ class Dialect(Protocol):
     """A target's spellings. `show` prints an operand, or names a memory."""
 
     reserved: re.Pattern[str]
+    # Whether its compiler unrolls every innermost loop unless it is told not to.
+    unrolls_unasked: bool
 
     def type_name(self, dtype: DataType, lanes: int) -> str: ...
     def function_name(self, function: Function) -> str: ...
     def constant(self, value: Const) -> Code: ...
     def primitive(self, value: Prim, show: Show) -> Code: ...
     def load(self, value: Load, show: Show) -> Code: ...
-    def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str: ...
+    def effect(self, statement: Store | Prefetch | Transpose | Effect, show: Show) -> str: ...
     def scratch(self, memory: Memory, name: str, offset: Code) -> str: ...
     def unroll(self, trips: int) -> str: ...
 
@@ -311,7 +314,7 @@ class Printer:
                 if continued:
                     self.line(f"{_INDENT}{advance};")
             else:
-                if loop.unroll or loop.copies > 1:
+                if loop.unroll or loop.copies > 1 or self._is_rolled(loop):
                     self.line(self.dialect.unroll(_trips(loop) if loop.unroll else loop.copies))
                 self.line(f"for ({first}; {test}; {advance}) {{")
                 self._nested(loop.body)
@@ -321,6 +324,10 @@ class Printer:
             self._paused[loop.index] = counter
         elif counter is not None:
             self._idle[loop.index.name] = counter
+
+    def _is_rolled(self, loop: Loop) -> bool:
+        inner = (s for s in loop.body if isinstance(s, Loop | Runs))
+        return self.dialect.unrolls_unasked and not any(inner)
 
     def _runs(self, runs: Runs) -> None:
         with self.names.scope():

@@ -13,6 +13,7 @@ from fuser.graphs import postorder
 from fuser.ir.nodes import Fusion
 from fuser.ir.scalars import (
     Constant,
+    Misalignment,
     Number,
     Opaque,
     Overlap,
@@ -59,6 +60,8 @@ def evaluator(arguments: Sequence[Argument]) -> Callable[[Scalar], Number]:
                 return tensor(scalar.position).strides[scalar.axis]
             case Opaque():
                 return evaluate(scalar.value)
+            case Misalignment():
+                return (tensor(scalar.position).address or 0) % 16
             case Overlap():
                 return tensor(scalar.first).overlaps(tensor(scalar.second))
         assert isinstance(scalar, ScalarInput)

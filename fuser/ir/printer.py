@@ -19,6 +19,7 @@ from fuser.ir.domains import AxisKind, IterDomain, Merge, Resize, Split, Transfo
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.scalars import (
     Constant,
+    Misalignment,
     Opaque,
     Overlap,
     Scalar,
@@ -146,6 +147,8 @@ def _leaf(scalar: Scalar) -> str:
             return f"argument{scalar.position}.stride[{scalar.axis}]"
         case Opaque():
             return scalar.name
+        case Misalignment():
+            return f"misalignment(argument{scalar.position})"
     assert isinstance(scalar, Overlap)
     return f"overlap(argument{scalar.first}, argument{scalar.second})"
 

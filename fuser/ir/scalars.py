@@ -64,6 +64,13 @@ class Overlap(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Misalignment(Scalar):
+    """The address of the tensor argument at `position`, modulo 16."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
 class Opaque(Scalar):
     """A size that a kernel takes as `name`. Only the launcher sees how it comes about."""
 

@@ -108,8 +108,11 @@ class Prim(Expr, metaclass=Interned):
                           code `detail`.
 
     On a GPU only:
-    builtin               no operands: the Index that CUDA calls `detail`, such as threadIdx.x
+    builtin               no operands: the Index that CUDA calls `detail`, such as threadIdx.x, or
+                          cluster_index, cluster_count or cluster_rank
+    ex2 rcp               Float: 2^x within 2 ULP and 1 / x within 1, with subnormals taken as 0
     across_row            one part of the states of a row's threads (x), joined; see `Join`
+    across_cluster        the same, for a row that the blocks of a cluster may share
     before_in_row         the same, of the threads before this one
     down_column           the same, of a column's threads (y); only the first gets the result
     """
@@ -140,7 +143,7 @@ class Join:
     """How threads join their states, whose parts are the operands, and which part is wanted.
 
     The threads must all get there together, so a `Let` binds the result. They exchange each part
-    through 8 bytes a thread (a warp, along a row) at the start of the scratch memory.
+    through 8 bytes a lane (a warp, along a row) at the start of the scratch memory.
     """
 
     name: str

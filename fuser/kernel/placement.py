@@ -39,6 +39,7 @@ from fuser.kernel.statements import (
     Break,
     Comment,
     Declare,
+    Effect,
     If,
     Let,
     Loop,
@@ -188,6 +189,8 @@ class _Placer:
                 parts = self.need_line(s.sizes, beside=24)
                 self.overwrite([s.target])
                 return lambda: Transpose(s.tile, s.array, s.stored, *[p.placed for p in parts])
+            case Effect():
+                return self.effect(s)
             case Loop():
                 start = None
                 if s.start is not None:
@@ -231,6 +234,20 @@ class _Placer:
                 for t, row in zip(s.targets, rows, strict=True)
             )
             return Assign(targets, tuple(row[0].placed for row in rows), s.origin)
+
+        return build
+
+    def effect(self, s: Effect) -> Callable[[], Statement]:
+        places = [part for address in s.addresses for part in address.children]
+        parts = self.need_line([*places, *s.values], beside=7 * len(places))
+        for address in s.addresses:
+            self.cast_roles(address)
+        self.overwrite(address.memory for address in s.addresses[:1])
+
+        def build() -> Statement:
+            placed = (part.placed for part in parts)
+            addresses = tuple(_address(address, placed) for address in s.addresses)
+            return replace(s, addresses=addresses, values=tuple(placed))
 
         return build
 
@@ -412,6 +429,8 @@ def _writes(body: Sequence[Statement]) -> Iterator[Memory]:
                 yield statement.address.memory
             case Transpose():
                 yield statement.target
+            case Effect():
+                yield from (address.memory for address in statement.addresses[:1])
             case Loop() | Runs():
                 yield from _writes(statement.body)
             case If():

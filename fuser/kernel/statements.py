@@ -119,6 +119,21 @@ class Transpose:
 
 
 @dataclass(frozen=True)
+class Effect:
+    """What only a GPU does to memory. It changes that of its first address.
+
+    fetch                  start to copy `lanes` elements to scratch, from the second address
+    await                  wait until this thread's fetches have landed
+    atomic_add atomic_max  combine the one value, a UInt64, with the element at the address
+    """
+
+    op: str
+    addresses: tuple[Address, ...] = ()
+    values: tuple[Expr, ...] = ()
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
 class Loop:
     """for (index = start; index <= stop - reach; index += step)
 
@@ -179,6 +194,7 @@ Statement = (
     | Store
     | Prefetch
     | Transpose
+    | Effect
     | Loop
     | Runs
     | If
@@ -207,6 +223,8 @@ class Routine:
     names: Mapping[Expr, str] = field(default_factory=dict)
     # On a GPU, the most threads that a block has. Its tasks are its grid.
     max_threads: int = 1
+    # On a GPU, the arrays in which each vector is aligned, and has all its lanes or none.
+    aligned: frozenset[Memory] = frozenset()
     # Code k of a `check_index` stands for failure k - 1.
     failures: tuple[Failure, ...] = ()
 

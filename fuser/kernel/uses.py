@@ -35,6 +35,10 @@ def _mentions(body: Sequence[Statement]) -> Iterator[Used]:
             case st.Transpose():
                 yield from (statement.tile, statement.array)
                 yield from statement.sizes
+            case st.Effect(_, addresses, values):
+                yield from addresses
+                yield from values
+                yield from (part for address in addresses for part in address.children)
             case st.Loop() | st.Runs():
                 yield from filter(None, (statement.start, statement.stop))
                 yield from _mentions(statement.body)

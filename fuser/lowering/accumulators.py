@@ -79,7 +79,7 @@ class Reduction:
         """One of the primitives that join the states of a GPU's threads."""
         assert isinstance(self.tensor.op, Reduce | Scan)
         name = self.tensor.op.name
-        functions = _join_functions(name, self.dtype)
+        functions = join_functions(name, self.dtype)
         return tuple(
             Prim(part.dtype, part.lanes, op, state, Join(name, functions, self.identity, number))
             for number, part in enumerate(state)
@@ -192,8 +192,11 @@ class Search(Accumulator):
 class Scanner:
     """A scan: what came before this turn, and the prefix within a vector."""
 
-    def __init__(self, tensor: TensorView, lanes: int, threaded: bool, blocked: bool) -> None:
+    def __init__(
+        self, tensor: TensorView, lanes: int, threaded: bool, blocked: bool, start: State = ()
+    ) -> None:
         self._reduction = reduction = Reduction(tensor)
+        self._start = start or reduction.identity
         self._threaded, self._blocked = threaded, blocked
         self._total = reduction.variables("total", lanes)
         # A sum's part of this block, which starts from what rounding has lost so far.
@@ -201,7 +204,7 @@ class Scanner:
 
     def declare(self) -> list[Statement]:
         part = self._reduction.declare(self._part) if self._part else []
-        return [*self._reduction.declare(self._total), *part]
+        return [*map(Declare, self._total, self._start), *part]
 
     def step(self, point: Point, value: Value, across_lanes: bool) -> tuple[list[Statement], Value]:
         reduction, lanes = self._reduction, point.lanes
@@ -260,7 +263,7 @@ def _lanes_function(name: str, dtype: DataType, lanes: int) -> Function:
 
 
 @functools.cache
-def _join_functions(name: str, dtype: DataType) -> tuple[Function, ...]:
+def join_functions(name: str, dtype: DataType) -> tuple[Function, ...]:
     reducer = REDUCERS[name]
     identity = reducer.identity(dtype)
     a, b = (tuple(Symbol(part.dtype, 1, side) for part in identity) for side in "ab")

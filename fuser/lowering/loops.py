@@ -94,7 +94,7 @@ class Loops:
         extent = point.algebra.extent(piece.whole.extent)
         # Variables are made from the outside in, and a run holds the loop that walks it.
         runs = Runs(Var(extent)) if loop.lanes > 1 else None
-        variable = self._variable(loop, extent)
+        variable = self._variable(point, extent)
         index = Symbol(INDEX, 1, self._name(loop.axis if split else piece.whole, point))
         ends = (point.expression(piece.start), piece.stop)
         span = Span(
@@ -142,7 +142,7 @@ class Loops:
             turns.append(body(replace(point, known=indices)))
         return interleaved(*turns) if len(turns) == 2 else [s for turn in turns for s in turn]
 
-    def _variable(self, loop: LoopAxis, extent: Index) -> Var:
+    def _variable(self, point: Point, extent: Index) -> Var:
         return Var(extent)
 
     def _write(self, opened: Opened) -> list[Statement]:
@@ -198,7 +198,7 @@ class Loops:
             for part, value in parts.items():
                 if part not in self._task_merges:
                     symbol = Symbol(INDEX, 1, self._name(part, point))
-                    variable = Var(point.algebra.extent(part.extent))
+                    variable = self._variable(point, point.algebra.extent(part.extent))
                     lets.insert(0, Let(symbol, value))
                     point = point.binding(variable, symbol, symbol)
                     point.known[part] = Index.of(variable)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fuser.analysis.algebra import ZERO
 from fuser.analysis.indexing import Access, Position, aligned, replaced, row_major
 from fuser.dtypes import DataType
+from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import FALSE, Scalar, apply, integer
 from fuser.ir.sizes import times
@@ -58,7 +59,6 @@ class NestLowering:
         self._loops, self._sources = loops, sources
         self._axes = nest.domain.loops()
         self._own_lanes = max((axis.lanes for axis in self._axes), default=1)
-        self._threads = next((axis.threads for axis in self._axes if axis.threads), None)
         # With lanes across rows, each element of a row in scratch is a whole vector.
         self._row_lanes = max((axis.lanes for axis in schedule.outer.loops()), default=1)
         self._rows: dict[TensorView, KeptRow] = {}
@@ -85,21 +85,10 @@ class NestLowering:
     def statements(self, point: Point) -> list[Statement]:
         across = self._own_lanes > 1
         lanes = max(point.lanes, self._own_lanes)
-        unroll = max((axis.unroll for axis in self._axes), default=1)
         blocks = self._nest.block_loops
-        reduced = self._sinks(*_IN_REGISTERS)
-        searches = [s for s in reduced if self._nest.in_order and reducer_of(s.tensor).positional]
-        accumulators = {
-            sink: Search(sink.tensor, point, lanes, unroll)
-            if sink in searches
-            else Accumulator(sink.tensor, lanes, unroll, blocked=blocks > 0)
-            for sink in reduced
-        }
-        threaded = self._threads is not None
-        scanners = {
-            sink: Scanner(sink.tensor, lanes, threaded, blocked=self._nest.in_order)
-            for sink in self._sinks(Role.SCAN)
-        }
+        accumulators = {s: self._accumulator(s, point, lanes) for s in self._sinks(*_IN_REGISTERS)}
+        searches = any(isinstance(each, Search) for each in accumulators.values())
+        scanners = {sink: self._scanner(sink, lanes) for sink in self._sinks(Role.SCAN)}
 
         def turn(point: Point) -> list[Statement]:
             values = Values(point, self._sources)
@@ -131,30 +120,35 @@ class NestLowering:
         statements += [s for each in scanners.values() for s in each.declare()]
         statements += self._loops.open(self._axes[:blocks], point, block)
         for sink, accumulator in accumulators.items():
-            reduction = accumulator.reduction
-            state = self._joined(reduction, accumulator.result(across), point)
-            if sink.role is Role.PARTIAL:
-                statements += self._store_partial(sink, state, point)
-            else:
-                lets, result = reduction.bind(
-                    parts(reduction.reducer.finish(state, reduction.dtype))
-                )
-                statements += lets
-                self._sources.reduced[sink.tensor] = from_parts(result)
+            statements += self._conclude(sink, accumulator, point)
         self._sources.kept.update(self._rows)
         return statements
+
+    def _accumulator(self, sink: Sink, point: Point, lanes: int) -> Accumulator:
+        unroll = max((axis.unroll for axis in self._axes), default=1)
+        if self._nest.in_order and reducer_of(sink.tensor).positional:
+            return Search(sink.tensor, point, lanes, unroll)
+        return Accumulator(sink.tensor, lanes, unroll, blocked=self._nest.block_loops > 0)
+
+    def _scanner(self, sink: Sink, lanes: int) -> Scanner:
+        return Scanner(sink.tensor, lanes, threaded=False, blocked=self._nest.in_order)
+
+    def _conclude(self, sink: Sink, accumulator: Accumulator, point: Point) -> list[Statement]:
+        return self._deliver(sink, accumulator.result(self._own_lanes > 1), point)
+
+    def _deliver(self, sink: Sink, state: State, point: Point) -> list[Statement]:
+        """Store the state of a whole nest, or make its result known to those that follow."""
+        reduction = Reduction(sink.tensor)
+        if sink.role is Role.PARTIAL:
+            pairs = zip(self._partials(sink, point), state, strict=True)
+            return [store(point, *pair, reduction.origin) for pair in pairs]
+        lets, result = reduction.bind(parts(reduction.reducer.finish(state, reduction.dtype)))
+        self._sources.reduced[sink.tensor] = from_parts(result)
+        return lets
 
     def _turn(self, body: list[Statement]) -> list[Statement]:
         """One turn of the innermost loop, given what its sinks do."""
         return body
-
-    def _joined(self, reduction: Reduction, state: State, point: Point) -> State:
-        """The state of the whole nest, given this thread's."""
-        return state
-
-    def _store_partial(self, sink: Sink, state: State, point: Point) -> list[Statement]:
-        pairs = zip(self._partials(sink, point), state, strict=True)
-        return [store(point, *pair, origin_of(sink.tensor)) for pair in pairs]
 
     def start_chunk(self, point: Point) -> list[Statement]:
         """Clear the accumulators of the column reductions."""
@@ -230,11 +224,15 @@ class NestLowering:
     def _partials(self, sink: Sink, point: Point) -> list[Address]:
         return self._in_chunk(self._schedule.partials[sink.tensor], sink, point)
 
+    def _chunk(self, sink: Sink) -> IterDomain | None:
+        return self._nest.domain.root[0] if sink.role is Role.COMBINE else self._schedule.chunk
+
     def _in_chunk(self, arrays: tuple[Location, ...], sink: Sink, point: Point) -> list[Address]:
-        assert self._schedule.chunk is not None
+        chunk = self._chunk(sink)
+        assert chunk is not None
         axes = dict(zip(sink.tensor.root, sink.axes, strict=True))
         kept = replace(sink, axes=tuple(axes[axis] for axis in sink.tensor.logical))
-        position = (point.known[self._schedule.chunk], *position_of(kept, point))
+        position = (point.known[chunk], *position_of(kept, point))
         return [point.address(*point.element(array, position)) for array in arrays]
 
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
@@ -305,14 +303,19 @@ class NestLowering:
         memory, offset = point.element(self._storage.locations[tensor], position)
         return [point.address(memory, part) for part in part_offsets(offset, tensor.dtype)]
 
-    def _scatter(
-        self, tensor: TensorView, position: Position, point: Point, values: Values
-    ) -> tuple[list[Address], tuple[Expr, ...]]:
+    def _target(self, tensor: TensorView, position: Position, values: Values) -> Position:
+        """Of a scatter's update."""
         assert isinstance(tensor.op, Scatter)
         dim, indices = tensor.op.dim, tensor.producers[1]
         at = Access(indices, aligned(indices, position))
         index = values.checked_index(tensor, values.of(at), at, tensor.shape[dim])
-        addresses = self._addresses(tensor, replaced(position, dim, index), point)
+        return replaced(position, dim, index)
+
+    def _scatter(
+        self, tensor: TensorView, position: Position, point: Point, values: Values
+    ) -> tuple[list[Address], tuple[Expr, ...]]:
+        assert isinstance(tensor.op, Scatter)
+        addresses = self._addresses(tensor, self._target(tensor, position, values), point)
         value = values.operand(tensor, position, 2)
         if tensor.op.accumulate:
             old = from_parts([load(point, address) for address in addresses])

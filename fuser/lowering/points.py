@@ -82,7 +82,7 @@ class Vector:
     runs: Runs
     # How many lanes are in range, if not all.
     count: Expr | None = None
-    # Which of the unrolled accumulators, or of a row's registers, this turn uses.
+    # Which of the unrolled accumulators this turn uses.
     slot: Expr | None = None
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fuser.analysis.algebra import Algebra
 from fuser.dtypes import DataType
@@ -17,8 +18,6 @@ from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source
 from fuser.lowering.loops import Loops
 from fuser.lowering.nests import NestLowering, SideBySideLowering
 from fuser.lowering.points import Point
-from fuser.lowering.thread_loops import ThreadLoops
-from fuser.lowering.thread_nests import RowRegisters, ThreadNestLowering
 from fuser.lowering.values import Sources
 from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.segments import Segment
@@ -34,23 +33,33 @@ class Lowered:
     frame: Frame
 
 
+class Walk(NamedTuple):
+    """How a target goes through a schedule."""
+
+    loops: Loops
+    sources: Sources
+    nests: Sequence[NestLowering]
+    top: Point
+
+
 def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
+    """For a CPU."""
     segment = schedule.stage or segment
-    frame = _frame(schedule, segment, storage)
-    begin, end = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
-    domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
-    loops = ThreadLoops(domains, schedule) if schedule.block else Loops(domains, begin, end)
+    frame = frame_for(schedule, segment, storage)
+    tasks = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
+    loops = Loops([schedule.outer, *(nest.domain for nest in schedule.nests)], *tasks)
     loops.name_extents(frame)
     sources = Sources({t: storage.locations[t] for t in segment.inputs}, loops.staging)
-    shared = (schedule, storage, frame, loops, sources)
     outer = schedule.outer.loops()
-    nests: Sequence[NestLowering]
-    if schedule.block:
-        registers = RowRegisters(sources, schedule.slots)
-        nests = [ThreadNestLowering(nest, *shared, registers) for nest in schedule.nests]
-    else:
-        kind = SideBySideLowering if outer and outer[-1].lanes > 1 else NestLowering
-        nests = [kind(nest, *shared) for nest in schedule.nests]
+    kind = SideBySideLowering if outer and outer[-1].lanes > 1 else NestLowering
+    nests = [kind(nest, schedule, storage, frame, loops, sources) for nest in schedule.nests]
+    top = Point(frame, Algebra(), DataType.Int if schedule.lane_bytes == 8 else DataType.Int32)
+    return lower_walk(schedule, Walk(loops, sources, nests, top), *tasks)
+
+
+def lower_walk(schedule: Schedule, walk: Walk, begin: Symbol, end: Symbol) -> Lowered:
+    loops, sources, nests, top = walk
+    frame, outer = top.frame, schedule.outer.loops()
 
     def row(point: Point) -> list[Statement]:
         sources.reduced.clear()
@@ -65,7 +74,6 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
         start = [statement for nest in nests for statement in nest.start_chunk(point)]
         return start + loops.open(outer[1:2], point, block)
 
-    top = Point(frame, Algebra(), DataType.Int if schedule.lane_bytes == 8 else DataType.Int32)
     if any(nest.has(Role.ACCUMULATE) for nest in schedule.nests):
         body = loops.open(outer[:1], top, chunk)
     else:
@@ -92,14 +100,14 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     return Lowered(routine, passed, frame.scratch_bytes, frame)
 
 
-def _frame(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:
+def frame_for(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:
     written: set[Allocation] = set()
     volatile: set[Allocation] = set()
     for sink in (sink for nest in schedule.nests for sink in nest.sinks):
         allocations = set()
-        if sink.role in (Role.STORE, Role.SCATTER):
+        if sink.role in (Role.STORE, Role.SCATTER, Role.SETTLE):
             allocations = {storage.locations[sink.tensor].allocation}
-        elif sink.role in (Role.PARTIAL, Role.ACCUMULATE):
+        elif sink.role in (Role.PARTIAL, Role.ACCUMULATE, Role.CLEAR, Role.WEIGH, Role.TALLY):
             arrays = schedule.partials[sink.tensor] + schedule.spilled.get(sink.tensor, ())
             allocations = {array.allocation for array in arrays}
         written |= allocations

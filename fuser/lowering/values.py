@@ -39,6 +39,7 @@ from fuser.kernel.statements import Failure, Origin, Store
 from fuser.lowering.frame import INDEX, recast
 from fuser.lowering.points import Point
 from fuser.lowering.staging import Staging
+from fuser.ops.coarse import lower_coarse
 from fuser.ops.lower import lower_op
 from fuser.ops.values import Value, constant, from_parts, parts
 from fuser.scheduling.schedule import reducer_of
@@ -82,6 +83,8 @@ class Sources:
         self.kept: dict[TensorView, KeptRow] = {}
         # Finds an element among the rows that a GPU's thread holds in registers.
         self.held: Callable[[Point, Access], Value | None] = lambda point, access: None
+        # The ops that may take a GPU's coarse instructions.
+        self.coarse: set[TensorView] = set()
         self.origins: dict[Expr, Origin] = {}
 
 
@@ -204,6 +207,8 @@ class Values:
                 values.append((yield next(pending)))
         if (condition := self._on_indices(access, accesses)) is not None:
             return point.holds((condition,))
+        if isinstance(op, Pointwise) and tensor in self._sources.coarse:
+            return lower_coarse(op.name, values, tensor.dtype)
         if isinstance(op, Pointwise):
             dtypes = [operand.dtype for operand in tensor.operands]
             nonpositive = takes_nonpositive(tensor)

@@ -14,12 +14,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from fuser.analysis.signs import takes_nonpositive
+from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Call, Input, TensorView
 from fuser.ir.scalars import (
     Constant,
+    Misalignment,
     Opaque,
     Scalar,
     ScalarInput,
@@ -134,6 +136,10 @@ class Counterparts:
     def __init__(self, first: Outline, repeat: Outline) -> None:
         pairs = zip(first.nodes, repeat.nodes, strict=True)
         self._found = {old: new for old, new in pairs if isinstance(old, Scalar | Allocation)}
+        for old, new in list(self._found.items()):
+            if isinstance(old, Allocation) and old.kind == "argument":
+                ours, theirs = (Misalignment(DataType.Int, each.position) for each in (old, new))
+                self._found[ours] = theirs
 
     def source(self, old: Source) -> Source:
         if isinstance(old, ImaginaryPart):

@@ -146,6 +146,7 @@ class _Planner:
                 # A GPU's kernel reports its own.
                 failures=() if schedule.block else tuple(map(str, lowered.routine.failures)),
                 block=tuple(map(register, schedule.block)),
+                cluster=register(schedule.cluster) if schedule.cluster else None,
             )
             for schedule, lowered in zip(kernel.schedules, kernel.lowered, strict=True)
         ]

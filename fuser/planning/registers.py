@@ -6,6 +6,7 @@ from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir.scalars import (
     Constant,
+    Misalignment,
     Opaque,
     Overlap,
     Scalar,
@@ -71,6 +72,8 @@ class Registers:
                 return self.emit("stride", scalar.position, scalar.axis)
             case Opaque():
                 return self[scalar.value]
+            case Misalignment():
+                return self.emit("misalignment", scalar.position)
             case Overlap():
                 return self.emit("overlap", scalar.first, scalar.second)
             case ScalarInput():

@@ -59,12 +59,17 @@ class Accesses:
         nested = (atom for index in self._indices for atom in index.nested_atoms())
         self._indices += [part for atom in nested for part in atom.parts]
 
-    def merge_contiguous(self) -> None:
-        """Merge each pair of neighbouring axes that every index treats as one."""
+    def merge_contiguous(self, alike: bool = False) -> None:
+        """Merge each pair of neighbouring axes that every index treats as one.
+
+        Nests that are `alike` have roots of the same extents, and merge only what all of them can.
+        """
+        nests = [domain for domain in self._domains[1:] if domain.root]
         for domain in self._domains:
-            roots, merged = domain.root, None
-            for outer, inner in zip([None, *roots], roots, strict=False):
-                if merged and outer and self._act_as_one(outer, inner):
+            together = nests if alike and domain in nests else [domain]
+            merged = None
+            for n, inner in enumerate(domain.root):
+                if merged and all(self._act_as_one(*d.root[n - 1 : n + 1]) for d in together):
                     merged = domain.merge(merged, inner)
                 else:
                     merged = inner

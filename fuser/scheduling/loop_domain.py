@@ -27,8 +27,12 @@ class Parallel(enum.Enum):
     # Its turns are the threads of a GPU's block. There a TASK is a block, and a TILE is along y.
     THREAD_X = "threadIdx.x"
     THREAD_Y = "threadIdx.y"
-    # The steps of a thread along a row, each with registers of its own.
-    SLOT = "register slot"
+    # Its turns are the blocks of a cluster.
+    CLUSTER = "block of a cluster"
+    # A GPU thread's vector, which starts where an array is aligned. The first and last of a line
+    # are short or, if it is peeled, go element by element in a loop of their own.
+    SHIFTED = "shifted vector"
+    PEELED = "peeled vector"
 
 
 class LoopAxis(NamedTuple):
@@ -46,6 +50,7 @@ class LoopAxis(NamedTuple):
     masked: bool = False
 
 
+_CUT_VECTORS = (Parallel.SHIFTED, Parallel.PEELED)
 _THREADS = (Parallel.THREAD_X, Parallel.THREAD_Y)
 
 
@@ -66,11 +71,18 @@ class LoopDomain:
         self._names = names
 
     def split(
-        self, axis: IterDomain, factor: Scalar | int, label: str = "block"
+        self,
+        axis: IterDomain,
+        factor: Scalar | int,
+        label: str = "block",
+        reach: Scalar | None = None,
     ) -> tuple[IterDomain, IterDomain]:
-        """Make `axis` (outer, inner), with `factor` turns of the inner. It need not divide."""
+        """Make `axis` (outer, inner), with `factor` turns of the inner. It need not divide.
+
+        The parts cover `reach` turns, if that is to be more than the axis has.
+        """
         factor = integer(factor) if isinstance(factor, int) else factor
-        outer = self._axis(ceil_div(axis.extent, factor), axis.kind)
+        outer = self._axis(ceil_div(reach or axis.extent, factor), axis.kind)
         inner = self._axis(factor, axis.kind)
         self.transforms.append(Split(axis, outer, inner))
         self.labels[outer] = label
@@ -116,12 +128,24 @@ class LoopDomain:
         inner.root.insert(0, axis)
         inner.leaves.insert(0, axis)
 
+    def prepend(self, extent: Scalar, label: str) -> IterDomain:
+        """Add an outermost axis that no tensor has."""
+        axis = self._axis(extent, AxisKind.ITERATION)
+        self.root.insert(0, axis)
+        self.leaves.insert(0, axis)
+        self.labels[axis] = label
+        return axis
+
+    def beside(self) -> LoopDomain:
+        """A domain for another nest over the same roots."""
+        return LoopDomain(self.root, self._names)
+
     def loops(self) -> list[LoopAxis]:
         sources = {(t.outer, t.inner): t.source for t in self.transforms if isinstance(t, Split)}
         loops: list[LoopAxis] = []
         for leaf in self.leaves:
             loop = LoopAxis(leaf, self.parallel.get(leaf, Parallel.SERIAL))
-            if loop.parallel is Parallel.VECTOR:
+            if loop.parallel in (Parallel.VECTOR, *_CUT_VECTORS):
                 loop = loop._replace(lanes=value_of(leaf.extent))
             elif loop.parallel is Parallel.UNROLL:
                 loop = loop._replace(unroll=value_of(leaf.extent))
@@ -142,7 +166,8 @@ class LoopDomain:
                     )
             loops.append(loop)
         if loops:
-            loops[-1] = loops[-1]._replace(copies=self.copies, masked=self.masked)
+            last = -2 if loops[-1].parallel in _CUT_VECTORS else -1
+            loops[last] = loops[last]._replace(copies=self.copies, masked=self.masked)
         return loops
 
     def _axis(self, extent: Scalar, kind: AxisKind) -> IterDomain:

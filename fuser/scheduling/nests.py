@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from fuser.ir.domains import AxisKind, IterDomain
@@ -22,10 +22,18 @@ from fuser.segmentation.storage import Location, Storage, allocate
 _LOAD_COST = 3
 
 
-def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = True) -> Schedule:
+def plan_nests(
+    name: str,
+    segment: Segment,
+    group: Group,
+    *,
+    keep_rows: bool = True,
+    early: Mapping[TensorView, TensorView] | None = None,
+) -> Schedule:
     """An untransformed schedule for the segment's group or one of its finishers.
 
-    A nest serves every anchor of one phase and one inner shape; a reduction ends a phase.
+    A nest serves every anchor of one phase and one inner shape; a reduction ends a phase. A
+    reduction in `early` runs in the phase of another, though it needs that one's result.
     """
     anchors = [a for a in segment.anchors if a in group.outer or a in group.beside]
     lead = next((a for a in anchors if a.reduced and a in group.outer), None) or next(
@@ -36,7 +44,7 @@ def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = T
     in_memory = sorted(range(len(roots)), key=lambda n: lead.order.index(group.outer[lead][n]))
     outer = LoopDomain([roots[n] for n in in_memory], names)
 
-    phases = _phases(anchors)
+    phases = _phases(anchors, early or {})
     shapes = {a: tuple(a.space[axis].extent for axis in group.inner(a)) for a in anchors}
     kept = _worth_keeping(anchors, phases, shapes) if keep_rows else []
     nests: dict[tuple[int, tuple[Scalar, ...]], Nest] = {}
@@ -74,11 +82,13 @@ def plan_nests(name: str, segment: Segment, group: Group, *, keep_rows: bool = T
     return Schedule(name, outer, [nests[key] for key in sorted(nests, key=lambda key: key[0])])
 
 
-def _phases(anchors: list[Anchor]) -> dict[Anchor, int]:
+def _phases(anchors: list[Anchor], early: Mapping[TensorView, TensorView]) -> dict[Anchor, int]:
     ready: dict[TensorView, int] = {}
     phases = {}
     for anchor in anchors:
         phases[anchor] = max((ready.get(read.tensor, 0) for read in anchor.reads), default=0)
+        if anchor.tensor in early:
+            phases[anchor] = ready[early[anchor.tensor]] - 1
         ready[anchor.tensor] = phases[anchor] + bool(anchor.reduced)
     return phases
 
@@ -152,17 +162,22 @@ def second_stage(name: str, segment: Segment, group: Group, first: Schedule) -> 
     assert first.chunk is not None
     schedule = plan_nests(name, segment, group)
     (nest,) = reducing_nests(schedule)
+    schedule.chunk, schedule.partials = combine_chunks(nest, first.chunk.extent), first.partials
+    schedule.passed[first.chunk.extent] = "chunks"
+    return schedule
+
+
+def combine_chunks(nest: Nest, chunks: Scalar, role: Role = Role.REDUCE) -> IterDomain:
+    """Make a nest loop over the partial results of its sinks of this role. Gives its new axis."""
     dropped = set(nest.domain.root)
     nest.sinks = [
         Sink(Role.COMBINE, sink.tensor, tuple(None if a in dropped else a for a in sink.axes))
         for sink in nest.sinks
-        if sink.role is Role.REDUCE
+        if sink.role is role
     ]
-    chunk = IterDomain(nest.domain.root[0].name, first.chunk.extent, AxisKind.REDUCTION)
+    chunk = IterDomain(nest.domain.root[0].name, chunks, AxisKind.REDUCTION)
     nest.domain.root, nest.domain.leaves = [chunk], [chunk]
-    schedule.chunk, schedule.partials = chunk, first.partials
-    schedule.passed[chunk.extent] = "chunks"
-    return schedule
+    return chunk
 
 
 def points(domain: LoopDomain) -> Scalar:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from fuser.analysis.shifts import ShiftedSum
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.printer import axis_name, scalar_formatter
-from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, apply
+from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.segmentation.segments import Segment
@@ -34,6 +36,11 @@ class Role(enum.Enum):
     KEEP = "keep"
     STORE = "store"
     SCATTER = "scatter into"
+    # The steps of a scatter whose updates go at once: see lowering/gpu/scatters.py.
+    CLEAR = "clear the tallies of"
+    WEIGH = "find the greatest update of"
+    TALLY = "add up the updates of"
+    SETTLE = "add the tallies to"
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,25 @@ class Sink:
     axes: tuple[IterDomain | None, ...]
 
 
-@dataclass
+class Shift(NamedTuple):
+    """A line's vectors start where `lead` is aligned, up to `most` elements from their places."""
+
+    lead: Sink
+    most: Scalar
+
+
+class Held(NamedTuple):
+    """The rows that a GPU's block has in shared memory."""
+
+    # The vectors of each row, and the elements of all.
+    vectors: Scalar
+    length: Scalar
+    # For each element, the bytes that inputs may take, and all its bytes.
+    input_bytes: int
+    element_bytes: int
+
+
+@dataclass(eq=False)
 class Nest:
     domain: LoopDomain
     sinks: list[Sink] = field(default_factory=list)
@@ -85,11 +110,20 @@ class Schedule:
     # On a GPU, the threads of a block along x and y, and the most that there can be.
     block: tuple[Scalar, ...] = ()
     max_threads: int = 1
-    # How many vectors of a row a thread holds in registers, and how many tiles a block holds.
-    slots: int = 0
+    # On a GPU, the number of blocks if it is not that of the tasks, and those in a cluster.
+    grid: Scalar | None = None
+    cluster: Scalar | None = None
+    # What a block has in shared memory: rows, or this many tiles.
+    held: Held | None = None
     tiles: int = 0
-    # Past this many blocks, each takes several tasks.
-    max_blocks: int | None = None
+    # The inputs that a loop which takes several turns at once loads ahead.
+    streams: set[TensorView] = field(default_factory=set)
+    # By the axis that counts a line's vectors.
+    shifts: dict[IterDomain, Shift] = field(default_factory=dict)
+    # Whether launches in which every vector is whole and aligned get a function of their own.
+    if_aligned: bool = False
+    # The sums that run beside the maximum that their terms are shifted by.
+    shifted: dict[TensorView, ShiftedSum] = field(default_factory=dict)
     # Sizes that the caller works out and passes by these names.
     passed: dict[Scalar, str] = field(default_factory=dict)
 
@@ -97,8 +131,7 @@ class Schedule:
     def tasks(self) -> Scalar:
         """How many tasks to run or, on a GPU, how many blocks."""
         axes = (axis for axis, kind in self.outer.parallel.items() if kind is Parallel.TASK)
-        tasks = next((axis.extent for axis in axes), ONE)
-        return apply("minimum", tasks, self.max_blocks) if self.max_blocks else tasks
+        return self.grid or next((axis.extent for axis in axes), ONE)
 
 
 def reducer_of(tensor: TensorView) -> Reducer:

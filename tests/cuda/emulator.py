@@ -1,4 +1,4 @@
-"""Runs CUDA source on the CPU, unchanged and with its real launch shapes. See fibers.cpp."""
+"""Runs CUDA source on the CPU, with its real launch shapes. See fibers.cpp."""
 
 import ctypes
 import functools
@@ -19,7 +19,9 @@ from fuser.targets import Gpu
 
 HERE = Path(__file__).parent
 CHECKS = "thread,alignment,signed-integer-overflow,integer-divide-by-zero,shift-exponent,bounds"
-KERNEL = re.compile(r"__launch_bounds__\((\d+)\) (\w+)\(")
+KERNEL = re.compile(r"__launch_bounds__\((\d+)(?:, \d+)?\) (\w+)\(")
+ASM = re.compile(r'\basm(?: volatile)?\("([\w.]+) ?([^";]*);"(.*)\);')
+ASM_OPERAND = re.compile(r'"[=+]?\w"\(((?:[^()]|\([^()]*\))*)\)')
 
 
 class Fault(AssertionError):
@@ -37,7 +39,8 @@ class Launch(ctypes.Structure):
             (name, ctypes.c_int64)
             for name in ("argument_count", "region_count", "blocks", "x", "y")
         ),
-        *((name, ctypes.c_int64) for name in ("shared_bytes", "bank_conflicts", "asserted")),
+        *((name, ctypes.c_int64) for name in ("shared_bytes", "cluster")),
+        *((name, ctypes.c_int64) for name in ("bank_conflicts", "asserted")),
     )
 
 
@@ -68,12 +71,21 @@ def fibers():
     return library
 
 
+def call_for(asm):
+    """The function of device.h that stands for an instruction. One that it lacks is an error."""
+    name, operands, constraints = asm.groups()
+    values = ASM_OPERAND.findall(constraints)
+    arguments = re.sub(r"\[?%(\d+)\]?", lambda found: values[int(found[1])], operands)
+    return f"ptx::{name.replace('.', '_')}({arguments});"
+
+
 class Module:
-    def __init__(self, source):
+    def __init__(self, source, architecture=90):
+        source = ASM.sub(call_for, source)
         self.bounds = {name: int(threads) for threads, name in KERNEL.findall(source)}
         entries = "".join(f"ENTRY({name})\n" for name in self.bounds)
         flags = ["-Og", "-ffp-contract=off", "-frounding-math", "-fno-strict-aliasing"]
-        flags += ["-fno-exceptions", "-w"]
+        flags += ["-fno-exceptions", "-w", f"-D__CUDA_ARCH__={10 * architecture}"]
         flags += [f"-fsanitize={CHECKS}", "-include", str(HERE / "device.h")]
         fibers()
         path = build(f"{source}\n{entries}", *flags, "-nostdlib", "-Wl,-Bsymbolic", "-lm", "-lc")
@@ -85,7 +97,7 @@ class Module:
         x, y = block
         if not (0 < blocks <= gpu.max_grid and 0 < x * y <= min(self.bounds[name], gpu.max_block)):
             raise Fault(f"{name} cannot be launched as {blocks} blocks of {block}")
-        if cluster != 1:
+        if not 0 < cluster <= gpu.max_cluster or blocks % cluster:
             raise Fault(f"{name} cannot be launched in clusters of {cluster}")
         if shared_bytes > gpu.shared_bytes:
             raise Fault(f"{name} cannot have {shared_bytes} bytes of shared memory")
@@ -94,7 +106,7 @@ class Module:
         pointers = (getattr(self._library, f"enter_{name}"), packed, spans)
         launch = Launch(
             *(ctypes.cast(pointer, ctypes.c_void_p) for pointer in pointers),
-            *(len(arguments), len(regions), blocks, x, y, shared_bytes),
+            *(len(arguments), len(regions), blocks, x, y, shared_bytes, cluster),
         )
         if fault := fibers().emulate(ctypes.byref(launch)):
             if launch.asserted:

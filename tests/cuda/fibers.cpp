@@ -1,4 +1,4 @@
-// Runs a CUDA kernel on the CPU: one block at a time, with a fiber for each of its threads.
+// Runs a CUDA kernel on the CPU: one cluster of blocks at a time, with a fiber for each of its threads.
 //
 // Kernels are compiled with -fsanitize=thread and parts of -fsanitize=undefined, but are linked
 // against this file in place of those runtimes. So every load and store comes through `access`.
@@ -6,6 +6,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -16,45 +17,56 @@
 
 using std::to_string;
 
-constexpr int MAX_THREADS = 1024, WARP = 32, NOBODY = -1, SEVERAL = -2;
+constexpr int MAX_THREADS = 1024, MAX_CLUSTER = 16, WARP = 32, SEVERAL = -1;
 constexpr size_t STACK_BYTES = 1 << 18, SHARED_BYTES = 227 << 10;
 
 struct dim3 { unsigned x, y, z; };
-struct Place { dim3 thread, block, threads, blocks; };
+struct Place { dim3 thread, block, threads, blocks; unsigned cluster; };
 struct Region { char *start; size_t bytes; };
 struct Launch {
     void (*kernel)(const int64_t *);
     const int64_t *arguments;
     const Region *regions;
-    int64_t argument_count, region_count, blocks, x, y, shared_bytes;
+    int64_t argument_count, region_count, blocks, x, y, shared_bytes, cluster;
     int64_t bank_conflicts;  // the most words of one bank that a warp asked for at once
     int64_t asserted;
 };
 
-enum State { NEW, READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum State { NEW, READY, AT_BARRIER, AT_CLUSTER_BARRIER, AT_SHUFFLE, DONE };
+// A cp.async that has not been waited for, and the number of its group.
+struct Copy { size_t place; const char *source; int bytes, group; };
 struct Thread {
     jmp_buf start, resume;
     char *stack;
     State state;
-    int line, source;
+    bool arrived;
+    int line, source, groups;
     unsigned mask;
     uint64_t offered, received;
     std::vector<int> shared_words;
+    std::vector<Copy> copies;
 };
-// Who last touched a byte of shared memory, and between which barriers.
-struct Touch { int64_t written = -1, read = -1; int writer = NOBODY, reader = NOBODY; };
+// Who last touched a byte of shared memory, and between which barriers. Barriers count from 1.
+struct Touch { int64_t written, read; int writer, reader; };
+struct Byte { Touch by_thread, by_block; bool awaited; };
+struct Block {
+    alignas(16) char scratch[SHARED_BYTES];
+    Byte bytes[SHARED_BYTES];
+    Thread threads[MAX_THREADS];
+    int64_t epoch;
+};
 
-alignas(16) char scratch[SHARED_BYTES];
-static Touch touches[SHARED_BYTES];
-static Thread threads[MAX_THREADS];
+static Block *cluster[MAX_CLUSTER];
+// Those of the block that is running, which has this rank in its cluster.
+static Thread *threads;
 static Launch *launch;
 static jmp_buf scheduler, failure;
-static int current, block;
-static int64_t epoch;
+static int current, rank, first_block;
+static int64_t epochs, cluster_epoch, last_remote_access;
 static std::string message;
 
 [[noreturn]] static void fail(const std::string &what) {
-    message = what + " (block " + to_string(block) + ", thread " + to_string(current) + ")";
+    message = what + " (block " + to_string(first_block + rank) + ", thread " + to_string(current) + ")";
     _longjmp(failure, 1);
 }
 
@@ -64,30 +76,54 @@ static bool within(const char *p, size_t bytes, const char *start, size_t size) 
     return p >= start && p + bytes <= start + size;
 }
 
-static void access_shared(size_t offset, size_t bytes, bool writes) {
-    for (Touch *touch = touches + offset; touch < touches + offset + bytes; touch++) {
-        if ((touch->written == epoch && touch->writer != current) ||
-            (writes && touch->read == epoch && touch->reader != current))
+// Notes an access, and says whether somebody else's since the last barrier conflicts with it.
+static bool races(Touch &touch, int64_t epoch, int who, bool writes) {
+    if ((touch.written == epoch && touch.writer != who) ||
+        (writes && touch.read == epoch && touch.reader != who))
+        return true;
+    if (writes) {
+        touch.written = epoch, touch.writer = who;
+    } else {
+        touch.reader = touch.read == epoch && touch.reader != who ? SEVERAL : who;
+        touch.read = epoch;
+    }
+    return false;
+}
+
+static void access_shared(int owner, size_t offset, size_t bytes, bool writes) {
+    if (owner != rank) {
+        if (cluster_epoch == 1) fail("access to a block that may not have started");
+        last_remote_access = cluster_epoch;
+    }
+    Byte *const first = cluster[owner]->bytes + offset;
+    for (Byte *byte = first; byte < first + bytes; byte++) {
+        if (byte->awaited) fail("missing wait: shared memory is used while a copy is under way");
+        if (races(byte->by_thread, cluster[rank]->epoch, current, writes))
             fail("missing barrier: two threads race on shared memory");
-        if (!writes && touch->writer == NOBODY) fail("read of shared memory that nobody wrote");
-        if (writes) {
-            touch->written = epoch, touch->writer = current;
-        } else {
-            touch->reader = touch->read == epoch && touch->reader != current ? SEVERAL : current;
-            touch->read = epoch;
-        }
+        if (races(byte->by_block, cluster_epoch, rank, writes))
+            fail("missing cluster barrier: two blocks race on shared memory");
+        if (!byte->by_thread.written) fail("read of shared memory that nobody wrote");
     }
     threads[current].shared_words.push_back(offset / 4);
 }
 
-static void access(const char *p, size_t bytes, bool writes) {
-    if (within(p, bytes, threads[current].stack, STACK_BYTES)) return;
-    if (within(p, bytes, scratch, launch->shared_bytes))
-        return access_shared(p - scratch, bytes, writes);
+static void access_global(const char *p, size_t bytes, bool writes) {
     for (int n = 0; n < launch->region_count; n++)
         if (within(p, bytes, launch->regions[n].start, launch->regions[n].bytes)) return;
     fail(std::string("out-of-bounds ") + (writes ? "store" : "load") + " of " + to_string(bytes) +
          " bytes");
+}
+
+static void access(const char *p, size_t bytes, bool writes) {
+    if (within(p, bytes, threads[current].stack, STACK_BYTES)) return;
+    for (int owner = 0; owner < launch->cluster; owner++)
+        if (within(p, bytes, cluster[owner]->scratch, launch->shared_bytes))
+            return access_shared(owner, p - cluster[owner]->scratch, bytes, writes);
+    access_global(p, bytes, writes);
+}
+
+static void mark_awaited(const Copy &copy, bool awaited) {
+    for (int n = 0; n < copy.bytes; n++) cluster[rank]->bytes[copy.place + n].awaited = awaited;
 }
 
 // The n-th shared access of each thread of a warp is taken to be one instruction.
@@ -112,7 +148,7 @@ static void wait_as(State state, int line) {
 
 static void fiber() {
     if (!_setjmp(threads[current].start)) _longjmp(scheduler, 1);
-    int64_t arguments[4096];
+    int64_t arguments[launch->argument_count + 1];
     std::copy_n(launch->arguments, launch->argument_count, arguments);
     launch->kernel(arguments);
     wait_as(DONE, 0);
@@ -160,11 +196,13 @@ static void run_warp(int first, int count, bool backwards) {
     }
 }
 
-static void run_block(bool backwards) {
+// Until all its threads are done, or wait for the rest of the cluster.
+static State run_block(bool backwards) {
     const int count = launch->x * launch->y, warps = (count + WARP - 1) / WARP;
-    std::fill_n(touches, launch->shared_bytes, Touch());
-    for (int t = 0; t < count; t++) threads[t].state = NEW, threads[t].shared_words.clear();
-    for (epoch = 0;; epoch++) {
+    threads = cluster[rank]->threads;
+    do {
+        cluster[rank]->epoch = ++epochs;
+        for (int t = 0; t < count; t++) threads[t].state = threads[t].state == NEW ? NEW : READY;
         for (int n = 0; n < warps; n++)
             run_warp((backwards ? warps - 1 - n : n) * WARP, count, backwards);
         for (current = 0; current < count; current++) {
@@ -174,10 +212,33 @@ static void run_block(bool backwards) {
             if (thread.state != threads[0].state || thread.line != threads[0].line)
                 fail("divergent barrier on line " + to_string(std::max(thread.line, threads[0].line)));
         }
-        if (threads[0].state == DONE) break;
-        for (int t = 0; t < count; t++) threads[t].state = READY;
+    } while (threads[0].state == AT_BARRIER);
+    return threads[0].state;
+}
+
+static void run_cluster(bool backwards) {
+    const int count = launch->x * launch->y, size = launch->cluster;
+    for (rank = 0; rank < size; rank++) {
+        if (!cluster[rank]) cluster[rank] = (Block *)calloc(1, sizeof(Block));
+        std::fill_n(cluster[rank]->bytes, launch->shared_bytes, Byte());
+        for (Thread *thread = cluster[rank]->threads; thread < cluster[rank]->threads + count; thread++) {
+            thread->state = NEW, thread->arrived = false, thread->groups = 0;
+            thread->shared_words.clear(), thread->copies.clear();
+        }
     }
-    if (block == 0) count_bank_conflicts(0, std::min(WARP, count));
+    last_remote_access = 0;
+    for (cluster_epoch = 1;; cluster_epoch++) {
+        int done = 0;
+        for (int n = 0; n < size; n++) {
+            rank = backwards ? size - 1 - n : n;
+            done += run_block(backwards) == DONE;
+        }
+        if (done == size) break;
+        if (done) fail("divergent cluster barrier: a block ends while another waits");
+    }
+    if (last_remote_access == cluster_epoch) fail("access to a block that may have ended");
+    threads = cluster[0]->threads;
+    if (first_block == 0) count_bank_conflicts(0, std::min(WARP, count));
 }
 
 static std::vector<std::string> contents() {
@@ -195,18 +256,71 @@ const char *emulate(Launch *given) {
     launch = given;
     if (_setjmp(failure)) return message.c_str();
     before = contents();
-    for (block = 0; block < launch->blocks; block++) run_block(false);
+    for (first_block = 0; first_block < launch->blocks; first_block += launch->cluster)
+        run_cluster(false);
     forwards = contents();
     for (int n = 0; n < launch->region_count; n++)
         if (before[n] != forwards[n]) before[n].copy(launch->regions[n].start, before[n].size());
-    for (block = launch->blocks - 1; block >= 0; block--) run_block(true);
+    while ((first_block -= launch->cluster) >= 0) run_cluster(true);
     return contents() == forwards ? nullptr : "missing barrier: results depend on the threads' order";
 }
 
 Place emulated_place() {
     const unsigned x = launch->x, y = launch->y;
-    return {{current % x, current / x, 0}, {unsigned(block), 0, 0}, {x, y, 1},
-            {unsigned(launch->blocks), 1, 1}};
+    return {{current % x, current / x, 0}, {unsigned(first_block + rank), 0, 0}, {x, y, 1},
+            {unsigned(launch->blocks), 1, 1}, unsigned(launch->cluster)};
+}
+
+char *emulated_scratch() { return cluster[rank]->scratch; }
+
+void emulated_cluster_barrier(bool waits, int line) {
+    if (threads[current].arrived != waits)
+        fail("a cluster barrier's arrivals and waits do not alternate, on line " + to_string(line));
+    threads[current].arrived = !waits;
+    if (waits) wait_as(AT_CLUSTER_BARRIER, line);
+}
+
+void *__cluster_map_shared_rank(const char *p, unsigned owner) {
+    if (owner >= launch->cluster) fail("no block of the cluster has rank " + to_string(owner));
+    return cluster[owner]->scratch + (p - cluster[rank]->scratch);
+}
+
+void emulated_copy(unsigned place, const char *source, int bytes) {
+    if (bytes != 4 && bytes != 8 && bytes != 16) fail("cp.async has no such size");
+    if (place % bytes || uintptr_t(source) % bytes) fail("misaligned cp.async");
+    if (place + int64_t(bytes) > launch->shared_bytes) fail("out-of-bounds cp.async");
+    access_global(source, bytes, false);
+    access_shared(rank, place, bytes, true);
+    threads[current].copies.push_back({place, source, bytes, threads[current].groups});
+    mark_awaited(threads[current].copies.back(), true);
+}
+
+void emulated_commit() { threads[current].groups++; }
+
+// A copy lands as late as it may. Other threads can rely on it only after a further barrier.
+void emulated_wait(int groups_left) {
+    std::vector<Copy> &copies = threads[current].copies;
+    auto copy = copies.begin();
+    for (; copy < copies.end() && copy->group < threads[current].groups - groups_left; copy++) {
+        mark_awaited(*copy, false);
+        access_shared(rank, copy->place, copy->bytes, true);
+        memcpy(cluster[rank]->scratch + copy->place, copy->source, copy->bytes);
+    }
+    copies.erase(copies.begin(), copy);
+}
+
+// The farthest float within `bound` ULP, on a side that the value picks. Powers of two stay exact.
+float emulated_error(double exact, float bound) {
+    float result = exact;
+    const uint32_t bits = __builtin_bit_cast(uint32_t, result);
+    if (!std::isnormal(result) || bits << 9 == 0) return result;
+    const double reach = std::ldexp(bound, std::ilogb(result) - 23);
+    const float side = bits * 0x9e3779b1u >> 31 ? INFINITY : -INFINITY;
+    for (float next; std::fabs((next = std::nextafter(result, side)) - exact) <= reach;) {
+        result = next;
+        if (__builtin_bit_cast(uint32_t, result) << 9 == 0) break;
+    }
+    return result;
 }
 
 void emulated_barrier(int line) { wait_as(AT_BARRIER, line); }

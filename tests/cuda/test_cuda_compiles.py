@@ -17,7 +17,7 @@ from tests.cuda.emulator import build
 
 pytest.importorskip("cuda.bindings")
 ARCHITECTURES = (80, 90)
-WIDE_LOAD = re.compile(r"ld\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)")
+WIDE_LOAD = re.compile(r"ld\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)|cp\.async\.cg")
 WIDE_STORE = re.compile(r"st\.global\.(v4\.[bfu]32|v2\.[bfu]64)")
 
 
@@ -39,8 +39,11 @@ def test_a_workload_has_no_spills_and_128_bit_accesses(name, architecture):
             is_untiled = function.startswith("elements(") and "elements_tiled" in compiled.functions
             if not function.startswith("combine") and not is_untiled:
                 assert WIDE_LOAD.search(function), function.partition("(")[0]
-                # The last kernel is the one that writes any large result.
-                if kernel is kernels[-1] and len(workload.outputs[0].axes) > 1:
+                # The last kernel, in its last pass, is the one that writes any large result.
+                is_early = function.startswith("pass") and "rows_held" in compiled.functions
+                is_early = is_early and not function.startswith(kernel.kernel.routines[-1].name)
+                is_early |= function.startswith("chunks(") and "scan_chunks" in compiled.functions
+                if kernel is kernels[-1] and len(workload.outputs[0].axes) > 1 and not is_early:
                     assert WIDE_STORE.search(function), function.partition("(")[0]
 
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from fuser import DataType
+from fuser.codegen.cuda import functions
 from fuser.executable import Executable
 from fuser.ir.builder import Builder
 from fuser.ops.table import OPS
 from fuser.runtime.toolchain import host_cpu
+from tests.compiler.compiling import define
 from tests.cuda.emulation import emulated
 from tests.ops.op_samples import DTYPES, operand_pairs
 
@@ -35,7 +37,11 @@ def every_op(dtype):
 
 
 @pytest.mark.parametrize("dtype", [DataType(name) for name in TESTED])
-def test_ops_give_the_same_values_as_in_c(dtype):
+def test_ops_give_the_same_values_as_in_c(dtype, monkeypatch, tmp_path):
+    if dtype.real is DataType.Float:
+        # CUDA's own functions have other bits. The next test holds those to the contract.
+        monkeypatch.setattr(functions, "_LIBRARY", {})
+        monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     if host_cpu().isa == "sse2":
         pytest.skip("the C rounds a fused multiply-add twice here")
     names, fusion = every_op(dtype)
@@ -48,3 +54,18 @@ def test_ops_give_the_same_values_as_in_c(dtype):
             ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
         np.testing.assert_array_equal(ours, theirs, name, strict=True)
     assert device.launches
+
+
+def test_ops_that_call_the_functions_of_cuda_are_within_four_ulp():
+    names = ["exp", "log", "tanh", "erf"]
+    x, _ = operand_pairs(DataType.Float)
+    with emulated() as device:
+        fd = define(lambda ops, x: tuple(getattr(ops, name)(x) for name in names), x)
+        results = fd.execute([x])
+    for name, ours in zip(names, results, strict=True):
+        assert f"{name}f(" in "".join(device.sources.values())
+        exact = OPS[name].evaluate(x.astype(float), dtype=DataType.Double)
+        with np.errstate(all="ignore"):
+            rounded = exact.astype(np.float32)
+            is_near = abs(ours - exact) <= 4 * np.spacing(abs(rounded)).astype(float)
+        assert (is_near | (ours == rounded) | (np.isnan(ours) & np.isnan(exact))).all(), name

@@ -4,8 +4,8 @@ import contextlib
 from unittest import mock
 
 from fuser.lowering import index_width
-from fuser.scheduling import gpu
 from fuser.scheduling.cpu import tuning
+from fuser.scheduling.gpu import tuning as gpu
 from fuser.segmentation import groups
 
 _LOW = {
@@ -23,7 +23,22 @@ _LOW = {
         # Work that seems this slow is shared among threads.
         "PICOSECONDS_PER_OP": 25_000,
     },
-    gpu: {"MAX_BLOCKS": 3},
+    gpu: {
+        "MAX_BLOCKS": 5,
+        "BLOCK": 32,
+        "ROW_THREADS": 64,
+        "CHUNK_STEPS": 1,
+        "ROW_STEPS": 2,
+        "SCAN_STEPS": 2,
+        "BLOCK_STEPS": 2,
+        "LONG_ROW_STEPS": 0,
+        "FEWEST_TO_SHIFT": 1,
+        "HELD_BY_BLOCK": 1024,
+        "FEWEST_IN_PART": 4,
+        "KEEP_COST": 9,
+        "LONG_COLUMN": 8,
+        "MANY_UPDATES": 3,
+    },
     groups: {"MAX_LONE_ROW": 8, "LONG_ROW": 64},
     index_width: {"LIMIT": 64},
 }

@@ -30,7 +30,7 @@ from fuser.codegen.syntax import (
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Apply, Const, Expr, Function, Load, Memory, Prim
 from fuser.kernel.primitives import add, const, extract, mul, ne, prim, select, splat
-from fuser.kernel.statements import Prefetch, Store, Transpose
+from fuser.kernel.statements import Effect, Prefetch, Store, Transpose
 from fuser.targets import Cpu
 
 _KEYWORDS = (
@@ -51,6 +51,7 @@ _UNSPLATTED = ("splat", "any", "first_lanes", "low", "high", "join")
 
 class C:
     reserved = _RESERVED
+    unrolls_unasked = False
 
     def __init__(self, cpu: Cpu) -> None:
         self.definitions = Definitions()
@@ -77,7 +78,8 @@ class C:
     def load(self, value: Load, show: Show) -> Code:
         return self.accesses.load(value, show)
 
-    def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str:
+    def effect(self, statement: Store | Prefetch | Transpose | Effect, show: Show) -> str:
+        assert not isinstance(statement, Effect)
         if isinstance(statement, Store):
             return self.accesses.store(statement, show)
         if isinstance(statement, Transpose):

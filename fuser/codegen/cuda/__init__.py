@@ -7,9 +7,10 @@ from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Line, Printer, Rendered
 from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Memory
+from fuser.kernel.expressions import Join, Memory, Prim
 from fuser.kernel.placement import place
 from fuser.kernel.statements import Kernel, Routine
+from fuser.kernel.uses import used_by
 
 __all__ = ["Rendered", "render", "render_with_map"]
 
@@ -38,7 +39,7 @@ def render_with_map(kernel: Kernel) -> Rendered:
 
 def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
     """Every argument arrives in 8 bytes, of which a narrower integer is the low ones."""
-    dialect.failures = routine.failures
+    dialect.enter(routine)
     printer = Printer(dialect, routine.parameters, routine.origins)
     printer.block(routine.body, routine.scratch)
     parameters, singles = [], []
@@ -56,9 +57,17 @@ def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
         "cuda/kernel.j2",
         comments=[comment(routine.comment)] if routine.comment else [],
         name=routine.name,
-        threads=routine.max_threads,
+        bounds=_bounds(routine),
         parameters=wrapped(parameters, COLUMNS - 54 - len(routine.name)),
         singles=singles,
         body="\n".join(line.text for line in printer.lines),
     )
     return source, printer.lines
+
+
+def _bounds(routine: Routine) -> str:
+    """Unless one block is said to be enough, ptxas spills a little to fit another. A reduction
+    keeps enough loads in flight without that."""
+    used = used_by(routine.body)
+    joins = any(isinstance(each, Prim) and isinstance(each.detail, Join) for each in used)
+    return f"{routine.max_threads}, 1" if joins else str(routine.max_threads)

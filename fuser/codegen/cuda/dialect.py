@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from fuser.codegen.cuda.functions import scalar_form
+from fuser.codegen.cuda.functions import library_name, own_body, scalar_form
 from fuser.codegen.cuda.memory import Accesses
 from fuser.codegen.cuda.scalars import Scalars
 from fuser.codegen.cuda.unit import Unit
@@ -29,7 +29,7 @@ from fuser.dtypes import DataType
 from fuser.kernel.expressions import Apply, Const, Expr, Function, Join, Load, Memory, Prim
 from fuser.kernel.placement import place_function
 from fuser.kernel.primitives import splat
-from fuser.kernel.statements import Failure, Prefetch, Store, Transpose
+from fuser.kernel.statements import Effect, Failure, Prefetch, Routine, Store, Transpose
 
 _WORDS = (
     "alignas alignof and asm auto bitand bitor bool break case catch char class compl const "
@@ -37,8 +37,9 @@ _WORDS = (
     "friend goto if inline int linux long mutable namespace new not nullptr operator or private "
     "protected public register requires return short signed sizeof static struct switch template "
     "this throw true try typedef typeid typename union unix unsigned using virtual void volatile "
-    "while xor INFINITY INLINE NAN Vec blockDim blockIdx gridDim threadIdx warpSize "
-    "scratch shuffle lesser greater floor_div ceil_div row_mask check_index(_\\d+)? "
+    "while xor INFINITY INLINE LANE NAN Vec blockDim blockIdx gridDim threadIdx warpSize "
+    "scratch shuffle lesser greater floor_div ceil_div row_mask check_index(_\\d+)? await_fetches "
+    "cluster_(index|count|rank|size) atomic(Add|Max) (exp|log|tanh)f "
     "(fma|fabs|sqrt|floor|ceil|trunc|rint|fmod|pow|nextafter|lgamma|cbrt|erfc?|sin|cos|tan|hypot)f?"
 )
 # Besides those words: the names of types and of helpers.
@@ -47,6 +48,7 @@ _RESERVED = re.compile(
 )
 _JOIN_NOTES = {
     "across_row": "The {} over a row's threads, for each of them.",
+    "across_cluster": "The {} over a row's threads in all the blocks of a cluster.",
     "before_in_row": "The {} over the threads before this one in its row.",
     "down_column": "The {} over a column's threads, for the first of them.",
 }
@@ -62,20 +64,24 @@ def _unsplatted(value: Expr) -> Expr:
 
 class Cuda:
     reserved = _RESERVED
+    unrolls_unasked = True
 
     def __init__(self, index_bits: int) -> None:
         self.unit = Unit(index_bits)
-        # Those of the routine that is being printed.
-        self.failures: Sequence[Failure] = ()
+        self._failures: Sequence[Failure] = ()
         self._scalars = Scalars(self.unit)
         self._accesses = Accesses(self.unit, self._scalars)
         self._text = Printer(self, ()).show
+
+    def enter(self, routine: Routine) -> None:
+        """What follows is printed for this routine."""
+        self._failures, self._accesses.aligned = routine.failures, routine.aligned
 
     def type_name(self, dtype: DataType, lanes: int) -> str:
         return self.unit.name(dtype, lanes)
 
     def unroll(self, trips: int) -> str:
-        return "#pragma unroll"
+        return "#pragma unroll" if trips > 1 else "#pragma unroll 1"
 
     def scratch(self, memory: Memory, name: str, offset: Code) -> str:
         self.unit.use_scratch()
@@ -89,9 +95,11 @@ class Cuda:
     def load(self, value: Load, show: Show) -> Code:
         return self._accesses.load(value, show)
 
-    def effect(self, statement: Store | Prefetch | Transpose, show: Show) -> str:
+    def effect(self, statement: Store | Prefetch | Transpose | Effect, show: Show) -> str:
         if isinstance(statement, Store):
             return self._accesses.store(statement, show)
+        if isinstance(statement, Effect):
+            return self._accesses.effect(statement, show)
         assert isinstance(statement, Transpose)
         return self._accesses.transpose(statement, show)
 
@@ -112,9 +120,9 @@ class Cuda:
             return postfix(show(operands[0]), f"[{value.detail}]")
         if op == "check_index":
             return self._check(value, show)
+        if isinstance(value.detail, Join):
+            return call(self._join(op, value.detail, value.lanes), *map(show, operands))
         if value.lanes == 1:
-            if isinstance(value.detail, Join):
-                return call(self._join(op, value.detail), *map(show, operands))
             return self._scalars.primitive(value, show)
         if op == "lane":
             return Code(f"{unit.of(value)}{{{listed(range(value.lanes))}}}")
@@ -132,7 +140,16 @@ class Cuda:
         if op == "convert" and first.dtype.compute is not first.dtype:
             dtype = DataType.Bool if value.dtype is DataType.Bool else first.dtype
             return self._accesses.widen(show(first), dtype, value.lanes)
+        if op == "div" and value.dtype is DataType.Float and operands[1].lanes == 1:
+            return self._divide(value, show)
         return self._on_each_lane(value, show)
+
+    def _divide(self, value: Prim, show: Show) -> Code:
+        kind = self.unit.of(value)
+        body = fill("cuda/divide.j2", type=kind, lanes=value.lanes)
+        note = "IEEE's quotients from one reciprocal, each corrected by its exact remainder."
+        self.unit.define("operator/", kind, {"a": kind, "b": "float"}, body, note)
+        return infix(show(value.operands[0]), "/", show(value.operands[1]))
 
     def _on_each_lane(self, value: Prim, show: Show) -> Code:
         op, operands = value.op, tuple(map(_unsplatted, value.operands))
@@ -159,6 +176,8 @@ class Cuda:
         )
 
     def _print(self, name: str, function: Function) -> str:
+        if known := library_name(function):
+            return known
         printer = Printer(self, function.parameters)
         parameters = {printer.names[p]: self.unit.of(p) for p in function.parameters}
 
@@ -168,12 +187,13 @@ class Cuda:
             return "\n".join(line.text.removeprefix("    ") for line in printer.lines)
 
         result = self.unit.of(function.body)
-        return self.unit.define(name, result, parameters, body, function.comment, function)
+        text = own_body(function) or body
+        return self.unit.define(name, result, parameters, text, function.comment, function)
 
     def _check(self, value: Prim, show: Show) -> Code:
         """Each of the user's lookups has a helper of its own, which holds its message."""
         assert isinstance(value.detail, int)
-        failure = self.failures[value.detail - 1]
+        failure = self._failures[value.detail - 1]
         body = fill(
             "cuda/check_index.j2",
             message=string(failure.message),
@@ -189,10 +209,11 @@ class Cuda:
             name = self._lift(name, self.unit.of(value), parameters, lane, key=None)
         return call(name, *map(show, value.operands))
 
-    def _join(self, op: str, join: Join) -> str:
+    def _join(self, op: str, join: Join, lanes: int) -> str:
+        """Only the states of columns are vectors."""
         unit, identity = self.unit, join.identity
         names = ["x"] if len(identity) == 1 else [f"x{n}" for n in range(len(identity))]
-        parameters = {name: unit.of(part) for name, part in zip(names, identity, strict=True)}
+        parameters = {n: unit.name(p.dtype, lanes) for n, p in zip(names, identity, strict=True)}
 
         def body() -> str:
             unit.use_scratch()
@@ -200,13 +221,15 @@ class Cuda:
                 note = "The threads of this warp that share a row, and so take the same branches."
                 unit.define("row_mask", "unsigned", {}, fill("cuda/row_mask.j2"), note)
             parts = [
-                {"x": name, "type": unit.of(part), "identity": self._text(part)}
+                {"x": name, "type": parameters[name], "identity": self._text(part)}
                 for name, part in zip(names, identity, strict=True)
             ]
             step = self._join_step(join, names)
-            return fill("cuda/join.j2", op=op, name=step, parts=parts, result=names[join.part])
+            return fill(
+                "cuda/join.j2", op=op, name=step, lanes=lanes, parts=parts, result=names[join.part]
+            )
 
-        name = f"{join.name}_{op}_{suffix(identity[0].dtype, 1)}"
+        name = f"{join.name}_{op}_{suffix(identity[0].dtype, lanes)}"
         note = _JOIN_NOTES[op].format(join.name)
         return unit.define(name, parameters[names[join.part]], parameters, body, note, join)
 
@@ -235,9 +258,7 @@ def _lanes_of(parameters: Mapping[str, Expr]) -> tuple[Expr, ...]:
 def _name(value: Prim) -> str:
     """As in sqrt_f32x4 or to_i32x4."""
     op, detail = value.op, value.detail
-    if isinstance(detail, Join):
-        op = f"{detail.name}_{op}"
-    elif isinstance(detail, DataType):
+    if isinstance(detail, DataType):
         op = f"round_to_{suffix(detail, 1)}"
     elif isinstance(detail, str):
         op = detail

@@ -1,14 +1,28 @@
-"""A `Function` of vectors as the function of scalars that it applies to each lane."""
+"""A `Function` as CUDA has it: of scalars, and by the GPU's own means where those are better."""
 
 from __future__ import annotations
 
 import functools
 
+from fuser.codegen.definitions import fill
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.kernel.expressions import Apply, Const, Expr, Function, Prim, Symbol
 
 _ACROSS_LANES = ("shuffle", "extract", "lane")
+# NVIDIA builds these on the GPU's instructions, and holds them to 2 ULP.
+_LIBRARY = {"exp": "expf", "exp_nonpositive": "expf", "log": "logf", "tanh": "tanhf", "erf": "erff"}
+_EXTREMES = {"running_max": "max", "running_min": "min"}
+
+
+def library_name(function: Function) -> str | None:
+    return _LIBRARY.get(function.name) if function.body.dtype is DataType.Float else None
+
+
+def own_body(function: Function) -> str | None:
+    if function.name in _EXTREMES and function.body.dtype is DataType.Float:
+        return fill("cuda/extreme.j2", op=_EXTREMES[function.name])
+    return None
 
 
 @functools.cache

@@ -33,6 +33,11 @@ _BODIES = {
     "floor_div": "return b == 0 ? 0 : a / b - (a % b < 0);",
     "ceil_div": "return b == 0 ? 0 : a / b + (a % b > 0);",
 }
+_OF_CLUSTER = {
+    "cluster_index": "blockIdx.x >> (31 - __clz(cluster_size()))",
+    "cluster_count": "gridDim.x >> (31 - __clz(cluster_size()))",
+    "cluster_rank": "blockIdx.x & (cluster_size() - 1)",
+}
 
 
 def wraps(value: Prim) -> bool:
@@ -69,7 +74,7 @@ class Scalars:
     def primitive(self, value: Prim, show: Show) -> Code:
         op, dtype = value.op, value.dtype
         if op == "builtin":
-            return Code(str(value.detail))
+            return self._builtin(str(value.detail))
         if op in ("convert", "bitcast", "narrow"):
             return self._conversion(value, show(value.operands[0]))
         codes = [show(operand) for operand in value.operands]
@@ -77,6 +82,9 @@ class Scalars:
             return codes[0]
         if op == "select":
             return ternary(*codes)
+        if op in ("ex2", "rcp"):
+            body = fill("cuda/approximate.j2", op=op)
+            return call(self._unit.define(f"{op}_f32", "float", {"x": "float"}, body), *codes)
         if op == "unlikely":
             return call("__builtin_expect", codes[0], 0)
         if op == "mul_low":
@@ -106,11 +114,23 @@ class Scalars:
             self._libdevice("unsigned short __nv_float2half_rn(float)")
             return call("__nv_float2half_rn", value)
         if dtype is DataType.BFloat16:
-            name, body = "bf16_from_f32", fill("cuda/bf16_from_f32.j2")
-            return call(
-                self._unit.define(name, self._unit.name(dtype), {"x": "float"}, body), value
-            )
+            return cast(self._unit.name(dtype), self.pair(value, Code("0"), dtype))
         return value if dtype.compute is dtype else cast(self._unit.name(dtype), value)
+
+    def pair(self, low: Code, high: Code, dtype: DataType) -> Code:
+        """Two floats, rounded to a 16-bit type, in one word."""
+        if dtype is DataType.Half:
+            self._libdevice("unsigned short __nv_float2half_rn(float)")
+        form = suffix(dtype, 1)
+        parameters, body = {"low": "float", "high": "float"}, fill("cuda/pair.j2", format=form)
+        return call(self._unit.define(f"pair_{form}", "uint32_t", parameters, body), low, high)
+
+    def _builtin(self, name: str) -> Code:
+        if name not in _OF_CLUSTER:
+            return Code(name)
+        note = "A power of two."
+        self._unit.define("cluster_size", "unsigned", {}, fill("cuda/cluster_size.j2"), note)
+        return call(self._unit.define(name, "unsigned", {}, f"return {_OF_CLUSTER[name]};"))
 
     def _macro(self, name: str, text: str) -> None:
         """One that nvcc's headers may have defined."""
@@ -123,6 +143,8 @@ class Scalars:
         source, dtype = value.operands[0].dtype, value.dtype
         if value.op == "narrow":
             assert isinstance(value.detail, DataType)
+            if value.detail is DataType.BFloat16:
+                return call("__int_as_float", self.pair(Code("0"), x, value.detail))
             return self.decode(self.encode(x, value.detail), value.detail)
         if value.op == "bitcast" and dtype.is_float != source.is_float:
             single = dtype.itemsize == 4
