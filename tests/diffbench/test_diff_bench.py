@@ -266,6 +266,8 @@ def test_cuda_needs_no_gpu(diff_bench):
     assert (status, list(fusion["diffs"])) == (0, ["kernel 0", "PTX of kernel 0"])
     assert fusion["head"]["registers"] > 0 and fusion["head"]["spill_bytes"] == 0
     assert fusion["head"]["instructions"] > 0 and fusion["kernel_time"] is None
+    (estimate,) = fusion["head"]["estimates"]
+    assert estimate["function"].startswith("elements") and estimate["instructions_per_byte"] > 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -137,7 +137,9 @@ def to_json(comparison: Comparison) -> str:
 def _outcome_json(outcome: Outcome) -> dict[str, object]:
     def side(record: Record) -> dict[str, object]:
         arguments = [words.argument(argument_of(value)) for value in record.inputs]
-        return {"arguments": arguments, "error": record.error, **tables.figures(record)}
+        estimates = list(map(dataclasses.asdict, tables.estimates(record)))
+        figures = {**tables.figures(record), "estimates": estimates}
+        return {"arguments": arguments, "error": record.error, **figures}
 
     changes = {
         "results": outcome.results,

@@ -30,6 +30,27 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
+class FunctionEstimate:
+    """What `inspect` estimates for a CUDA function that the call runs."""
+
+    function: str
+    instructions_per_byte: float
+    resident_threads: int
+    bytes_in_flight: int
+    limiter: str
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> FunctionEstimate:
+        return FunctionEstimate(
+            expect(data["function"], str),
+            expect(data["instructions_per_byte"], float),
+            expect(data["resident_threads"], int),
+            expect(data["bytes_in_flight"], int),
+            expect(data["limiter"], str),
+        )
+
+
+@dataclass(frozen=True)
 class KernelCode:
     source: str
     # None where there is no tool to count them.
@@ -39,6 +60,8 @@ class KernelCode:
     registers: int | None
     shared_bytes: int | None
     spill_bytes: int | None
+    # Older workers and snapshots have none.
+    estimates: tuple[FunctionEstimate, ...] = ()
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> KernelCode:
@@ -46,6 +69,7 @@ class KernelCode:
         return KernelCode(
             source=expect(data["source"], str),
             ptx=expect(data["ptx"], str | None),
+            estimates=tuple(map(FunctionEstimate.from_json, data.get("estimates", ()))),
             **{name: expect(data[name], int | None) for name in counts},
         )
 

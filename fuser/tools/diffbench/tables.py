@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fuser.tools.common import words
 from fuser.tools.diffbench import code_diff, intervals, results
 from fuser.tools.diffbench.comparison import BASE_ONLY, FAILED, HEAD_ONLY, Comparison, Outcome
-from fuser.tools.diffbench.records import Record
+from fuser.tools.diffbench.records import FunctionEstimate, Record
 from fuser.tools.diffbench.timing import TimeChange
 
 _TONES = {
@@ -48,6 +48,23 @@ def _figure(outcome: Outcome, name: str) -> str:
     return " → ".join(dict.fromkeys(str(value) for value in values if value is not None))
 
 
+def estimates(record: Record) -> list[FunctionEstimate]:
+    return [estimate for kernel in record.kernels for estimate in kernel.estimates]
+
+
+def _estimates(outcome: Outcome) -> Cell:
+    def text(record: Record) -> str:
+        return "; ".join(
+            f"{e.function}: {e.instructions_per_byte:.1f} instructions a byte, "
+            f"{e.resident_threads} threads, {words.size(e.bytes_in_flight)} in flight, "
+            f"limited by {e.limiter}"
+            for e in estimates(record)
+        )
+
+    sides = (text(record) for record in (outcome.base, outcome.head) if record)
+    return Cell(" → ".join(dict.fromkeys(filter(None, sides))))
+
+
 def _time(change: TimeChange | None) -> Cell:
     if change is None:
         return Cell()
@@ -65,6 +82,7 @@ _COLUMNS: dict[str, Callable[[Outcome], Cell]] = {
     "Registers": lambda outcome: Cell(_figure(outcome, "registers")),
     "Shared bytes": lambda outcome: Cell(_figure(outcome, "shared_bytes")),
     "Spilled bytes": lambda outcome: Cell(_figure(outcome, "spill_bytes")),
+    "Estimated for an H100": _estimates,
     "Results": lambda outcome: _verdict(outcome.results.verdict) if outcome.results else Cell(),
     "Kernel time": lambda outcome: _time(outcome.call),
     "Compile time": lambda outcome: _time(outcome.compile),

@@ -38,7 +38,7 @@ from fuser.tools.common.arrays import row_major
 from fuser.tools.common.recording import Call, Recorder
 from fuser.tools.common.scripts import run_script, summary
 from fuser.tools.diffbench import protocol
-from fuser.tools.diffbench.records import WORKLOADS, KernelCode
+from fuser.tools.diffbench.records import WORKLOADS, FunctionEstimate, KernelCode
 from fuser.tools.diffbench.suites import workloads_named
 from fuser.tools.diffbench.values import Store, Value
 from fuser.tools.inspection import inspect
@@ -260,8 +260,13 @@ def _kernel_code(kernel: Kernel) -> KernelCode:
         return max((getattr(each, figure) for each in kernel.resources), default=None)
 
     ptx = kernel.assembly if kernel.resources else None
-    figures = map(most, ("registers", "shared_bytes", "spill_bytes"))
-    return KernelCode(kernel.source, kernel.instructions, ptx, *figures)
+    estimates = tuple(
+        FunctionEstimate.from_json({"function": each.function, **dataclasses.asdict(each.estimate)})
+        for each in kernel.resources
+        if each.estimate
+    )
+    figures = (most("registers"), most("shared_bytes"), most("spill_bytes"))
+    return KernelCode(kernel.source, kernel.instructions, ptx, *figures, estimates)
 
 
 def _cpu_seconds() -> float:

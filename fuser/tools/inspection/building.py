@@ -21,7 +21,7 @@ from fuser.ir.scalars import Scalar
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.planner import CompiledKernel
-from fuser.runtime import loader, locks
+from fuser.runtime import locks
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.registry import NoKernelError
 from fuser.runtime.toolchain import host_cpu
@@ -223,11 +223,7 @@ def _with_machine_code(
     if isinstance(machine, Cpu):
         code = disassemble(plan.sources[launches[0].source])
     else:
-        values = loader.evaluate(plan, arguments)
-        shared = {step.function: int(values[step.scratch]) for step in launches}
-        code = compile_to_ptx(
-            kernel.source, machine, {name: shared[name] for name in kernel.launches}
-        )
+        code = compile_to_ptx(kernel.source, machine, plan, launches, arguments)
     return dataclasses.replace(
         kernel, assembly=code.text, instructions=code.instructions, resources=code.resources
     )

@@ -19,6 +19,14 @@ def kernel_facts(kernel: Kernel) -> list[str]:
         f"{size(each.shared_bytes)} of shared memory, and spills {size(each.spill_bytes)}."
         for each in kernel.resources
     ]
+    facts += [
+        f"Estimated for an H100, {each.function} takes {guess.instructions_per_byte:.1f} "
+        f"instructions a byte, with {count(guess.resident_threads, 'thread')} and "
+        f"{size(guess.bytes_in_flight)} in flight on each multiprocessor. "
+        f"Its limit would be {guess.limiter}."
+        for each in kernel.resources
+        if (guess := each.estimate)
+    ]
     if timing := kernel.timing:
         facts.append(
             f"Takes {duration(timing.seconds)}: {timing.bytes_per_second / 1e9:.1f} GB/s, "

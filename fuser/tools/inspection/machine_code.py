@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
+import shutil
 import subprocess
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from fuser.arguments import Argument
 from fuser.errors import ToolchainError
-from fuser.plan import Source
-from fuser.runtime import kernels, nvrtc
+from fuser.plan import Launch, Plan, Source
+from fuser.runtime import kernels, loader, nvrtc
 from fuser.runtime.toolchain import find_toolchain
 from fuser.targets import Gpu
+from fuser.tools.inspection.estimates import Code, estimate, sass
 from fuser.tools.inspection.report import Resources
 
 _INSTRUCTION = re.compile(r"^ +[0-9a-f]+:\t(.*)", re.MULTILINE)
@@ -27,16 +33,38 @@ class MachineCode(NamedTuple):
     resources: tuple[Resources, ...] = ()
 
 
-def compile_to_ptx(source: str, gpu: Gpu, launches: Mapping[str, int]) -> MachineCode:
-    """`launches` has the shared memory that each function that runs is launched with."""
-    compiled = nvrtc.compile(source, gpu.architecture)
-    resources = tuple(
-        Resources(
-            name, needs.registers, needs.shared_bytes + launches.get(name, 0), needs.spill_stores
-        )
-        for name, needs in sorted(compiled.functions.items())
-    )
-    return MachineCode(compiled.ptx, len(_PTX_INSTRUCTION.findall(compiled.ptx)), resources)
+def compile_to_ptx(
+    source: str, gpu: Gpu, plan: Plan, launches: Sequence[Launch], arguments: Sequence[Argument]
+) -> MachineCode:
+    """`launches` are those of the plan that have their functions in this source."""
+    compiled, functions = _compiled(source, gpu.architecture)
+    values = loader.evaluate(plan, arguments)
+    running = {launch.function: launch for launch in launches if values[launch.when]}
+    resources = []
+    for name, needs in sorted(compiled.functions.items()):
+        launch, found = running.get(name), None
+        shared = needs.shared_bytes + (int(values[launch.scratch]) if launch else 0)
+        if launch and name in functions:
+            code = Code(functions[name], compiled.ptx, needs.registers, shared)
+            found = estimate(code, launch, plan, values, arguments)
+        resources.append(Resources(name, needs.registers, shared, needs.spill_stores, found))
+    return MachineCode(compiled.ptx, len(_PTX_INSTRUCTION.findall(compiled.ptx)), tuple(resources))
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(source: str, architecture: int) -> tuple[nvrtc.Compiled, dict[str, sass.Function]]:
+    """With the machine code of each function, if nvdisasm is there to list it."""
+    compiled = nvrtc.compile(source, architecture)
+    wheels = [os.path.join(folder, "nvidia", "cu13", "bin") for folder in sys.path if folder]
+    tool = shutil.which("nvdisasm", path=os.pathsep.join(wheels)) or shutil.which("nvdisasm")
+    if tool is None:
+        return compiled, {}
+    with tempfile.NamedTemporaryFile(prefix="fuser-") as cubin:
+        cubin.write(compiled.cubin)
+        cubin.flush()
+        listed = subprocess.run([tool, "-c", cubin.name], capture_output=True, text=True)
+    # One that is older than NVRTC may refuse the file.
+    return compiled, sass.parse(listed.stdout) if listed.returncode == 0 else {}
 
 
 def disassemble(source: Source) -> MachineCode:

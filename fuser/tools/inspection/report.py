@@ -98,6 +98,21 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """Of one launch on an H100, worked out from its machine code. Nothing here is measured."""
+
+    instructions_per_byte: float
+    # These two are for each multiprocessor.
+    resident_threads: int
+    bytes_in_flight: int
+    # memory, instructions, resident threads or bytes in flight.
+    limiter: str
+    bytes_moved: int
+    # Of the bytes of its large arrays, the share that goes by 128-bit accesses.
+    wide_share: float
+
+
+@dataclass(frozen=True)
 class Resources:
     """What one function of a CUDA kernel needs."""
 
@@ -106,6 +121,8 @@ class Resources:
     # For the arguments of the report. A function that they do not run has none.
     shared_bytes: int
     spill_bytes: int
+    # If the arguments run it, and nvdisasm is installed.
+    estimate: Estimate | None = None
 
 
 @dataclass(frozen=True)
