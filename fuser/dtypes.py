@@ -35,6 +35,8 @@ class DataType(enum.Enum):
     Double = "float64"
     ComplexFloat = "complex64"
     ComplexDouble = "complex128"
+    Float8_e4m3fn = "float8_e4m3fn"
+    Float8_e5m2 = "float8_e5m2"
     # Address arithmetic in the kernel IR. The tensor IR spells it Int.
     Index = "index"
     Null = "null"
@@ -55,8 +57,23 @@ class DataType(enum.Enum):
 
     @property
     def compute(self) -> DataType:
-        """The type that holds a value of this type inside a kernel."""
+        """The type that holds a value of this type inside a kernel. For a float8, its bits."""
         return _WIDENED.get(self, self)
+
+    @property
+    def widened(self) -> DataType:
+        """The type to do arithmetic in: Float for a narrower float, and otherwise itself."""
+        return DataType.Float if self.is_float and self.itemsize < 4 else self
+
+    @property
+    def is_float8(self) -> bool:
+        """These can be cast and moved about, and nothing else."""
+        return self.is_float and self.itemsize == 1
+
+    @property
+    def is_in_numpy(self) -> bool:
+        """The others come from ml_dtypes."""
+        return self is not DataType.BFloat16 and not self.is_float8
 
     @property
     def real(self) -> DataType:
@@ -81,11 +98,11 @@ class DataType(enum.Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self is DataType.BFloat16:
-            import ml_dtypes  # slow to import, and only bfloat16 needs it
+        if not self.is_in_numpy:
+            import ml_dtypes  # slow to import
 
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
+            added: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.value))
+            return added
         return np.dtype("int64" if self is DataType.Index else self.value)
 
 
@@ -105,6 +122,8 @@ _FACTS = {
     DataType.Double: (Category.FLOAT, 8),
     DataType.ComplexFloat: (Category.COMPLEX, 8),
     DataType.ComplexDouble: (Category.COMPLEX, 16),
+    DataType.Float8_e4m3fn: (Category.FLOAT, 1),
+    DataType.Float8_e5m2: (Category.FLOAT, 1),
     DataType.Index: (Category.INTEGER, 8),
 }
 _WIDENED = {
@@ -114,5 +133,7 @@ _WIDENED = {
     DataType.Int16: DataType.Int32,
     DataType.UInt8: DataType.Int32,
     DataType.UInt16: DataType.Int32,
+    DataType.Float8_e4m3fn: DataType.Int32,
+    DataType.Float8_e5m2: DataType.Int32,
 }
 _PARTS = {DataType.ComplexFloat: DataType.Float, DataType.ComplexDouble: DataType.Double}

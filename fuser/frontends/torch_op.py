@@ -61,13 +61,11 @@ def constant(function: F) -> F:
     return function
 
 
-def name_of(program: Program, is_unique: bool = False) -> str:
-    """Programs that pickle alike share a name, unless they are unique."""
-    name = f"{len(_programs)}.{id(program)}:" if is_unique else ":"
-    # A local function cannot be pickled, and so runs only in this process.
-    with contextlib.suppress(
-        *(pickle.PicklingError, AttributeError, TypeError) if is_unique else ()
-    ):
+def name_of(program: Program, label: str = "") -> str:
+    """With a `label` that is its own, it need not pickle, and then runs only in this process."""
+    name = f"{label}:"
+    tolerated = (pickle.PicklingError, AttributeError, TypeError) if label else ()
+    with contextlib.suppress(*tolerated):
         name += base64.b64encode(zlib.compress(pickle.dumps(program))).decode()
     _programs.setdefault(name, program)
     return name

@@ -43,6 +43,7 @@ MAX_RANK = 32
 MAX_OPS = 100_000
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MOVES = ("cast", "set", "segment_set", "where")
 _BOOL_RULES = (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL)
 _COMPLEX = {DataType.Float: DataType.ComplexFloat, DataType.Double: DataType.ComplexDouble}
 # Ops whose result is not negative if no operand is.
@@ -160,6 +161,8 @@ class Builder:
         return isinstance(size, Size) or size in self._non_negative
 
     def scalar_input(self, dtype: DataType) -> Scalar:
+        if dtype.is_float8:
+            self.fail(f"a scalar input cannot be {dtype!r}. Define it as Float, and cast it.")
         self._count_op()
         value = ScalarInput(dtype, self._scalar_name(), len(self.inputs))
         self.inputs.append(value)
@@ -310,7 +313,7 @@ class Builder:
         row, given = OPS[name], (first, *rest)
         typed = given[1:] if row.rule is Rule.WHERE else given
         (common,) = {value.dtype for value in typed if isinstance(value, Value)}
-        if common.category not in row.accepts:
+        if common.category not in row.accepts or (common.is_float8 and name not in _MOVES):
             self.fail(f"{name} is not defined for {common!r}.")
         operands = [v if isinstance(v, Value) else self.constant(v, common) for v in given]
         dtype = dtype or _result_dtype(row.rule, common)
@@ -423,7 +426,7 @@ class Builder:
         return self.tensor(op, x.dtype, [x], self.like(x.logical))
 
     def _check_ordered(self, name: str, x: TensorView) -> None:
-        if x.dtype.is_complex and name not in ("sum", "prod"):
+        if x.dtype.is_float8 or (x.dtype.is_complex and name not in ("sum", "prod")):
             self.fail(f"{name} is not defined for {x.dtype!r}.")
 
     # The finished program

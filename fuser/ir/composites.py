@@ -19,7 +19,7 @@ from fuser.ir.views import Range
 
 
 def widened(b: Builder, x: TensorView) -> TensorView:
-    return b.cast(x, x.dtype.compute) if x.dtype.is_float else x
+    return b.cast(x, x.dtype.widened)
 
 
 def count(b: Builder, op: str, x: TensorView, dims: Sequence[int]) -> Scalar:
@@ -124,7 +124,7 @@ def random(
     extents = [b.extent(distribution, size) for size in shape]
     index = reshape(b, b.iota(sizes.product(extents)), extents)
     seed, offset = state or b.random_state()
-    drawn = b.pointwise(f"random_{distribution}", seed, offset, index, dtype=dtype.compute)
+    drawn = b.pointwise(f"random_{distribution}", seed, offset, index, dtype=dtype.widened)
     assert isinstance(drawn, TensorView)
     result = b.cast(drawn, dtype)
     if result is drawn or distribution == "normal":

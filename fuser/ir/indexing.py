@@ -86,6 +86,8 @@ def scatter(
         values = views.full_like(b, index, values, x.dtype)
     if values.ndim != index.ndim:
         b.fail(f"{op}: the index has rank {index.ndim}, and the values have rank {values.ndim}.")
+    if accumulate and x.dtype.is_float8:
+        b.fail(f"{op} cannot add in {x.dtype!r}.")
     if values.dtype is not x.dtype:
         b.fail(f"{op}: the tensor is {x.dtype!r}, and the values are {values.dtype!r}.")
     _check_covers(b, op, x, index, [other for other in range(x.ndim) if other != dim])

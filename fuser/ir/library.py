@@ -11,7 +11,6 @@ from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import Attribute, TensorView, Value
 from fuser.ir.scalars import Scalar
 from fuser.ir.sizes import SizeLike, compute
-from fuser.ir.views import Range
 
 
 def call(
@@ -91,6 +90,8 @@ def linear(
 def _check_operands(b: Builder, op: str, x: TensorView, y: TensorView) -> None:
     if x.dtype is not y.dtype:
         b.fail(f"{op}: the operands are {x.dtype!r} and {y.dtype!r}. Cast one of them.")
+    if x.dtype.is_float8:
+        b.fail(f"{op} is not defined for {x.dtype!r}.")
     if x.ndim == 0 or y.ndim == 0:
         b.fail(f"{op}: each operand needs at least one axis.")
 
@@ -100,15 +101,18 @@ def _check_inner(b: Builder, op: str, ours: Scalar, theirs: Scalar) -> None:
     b.check(sizes.equal(ours, theirs), message, ours, theirs)
 
 
-def argsort(b: Builder, x: TensorView, dim: int, descending: bool = False) -> TensorView:
-    """Stable. NaN sorts as the largest value."""
-    if x.dtype.is_complex:
+def argsort(
+    b: Builder, x: TensorView, dim: int, descending: bool = False, count: Scalar | None = None
+) -> TensorView:
+    """Stable. NaN sorts as the largest value. With `count`, it gives only the first positions."""
+    if x.dtype.is_complex or x.dtype.is_float8:
         b.fail(f"argsort is not defined for {x.dtype!r}.")
     dim = b.dim("argsort", dim, max(x.ndim, 1))
     if x.ndim == 0:
         return views.full(b, [], 0, DataType.Int)
     attributes: dict[str, Attribute] = {"dim": dim, "descending": descending}
-    return call(b, "argsort", [x], [(DataType.Int, x.shape)], attributes)[0]
+    shape = [*x.shape[:dim], count or x.shape[dim], *x.shape[dim + 1 :]]
+    return call(b, "argsort", [x, count] if count else [x], [(DataType.Int, shape)], attributes)[0]
 
 
 def topk(
@@ -120,8 +124,7 @@ def topk(
     count, size = b.size("topk", k), source.shape[dim]
     fits = sizes.all_of(compute("ge", count, 0), compute("le", count, size))
     b.check(fits, "topk: k is {0}, but must be from 0 to the axis's size, {1}.", count, size)
-    order = argsort(b, source, dim, descending=largest)
-    positions = views.slice_axes(b, order, {dim: Range(0, count)}, in_range=True)
+    positions = argsort(b, source, dim, largest, count)
     values = indexing.take_along_axis(b, source, positions, dim, "topk")
     if x.ndim == 0:
         return views.squeeze(b, values, [0], "topk"), views.squeeze(b, positions, [0], "topk")

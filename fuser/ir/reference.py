@@ -236,7 +236,7 @@ def _widened(values: Array, name: str = "sum") -> Array:
     if dtype.is_complex:
         return values.astype(np.complex128)
     if dtype.is_float:
-        return values.astype(np.float64 if name in ("sum", "prod") else dtype.compute.numpy)
+        return values.astype(np.float64 if name in ("sum", "prod") else dtype.widened.numpy)
     return values
 
 
@@ -306,7 +306,9 @@ def _linear(x: Array, weight: Array, bias: Array | None = None) -> list[Array]:
     return [product if bias is None else product + _widened(bias)]
 
 
-def _argsort(x: Array, dim: int, descending: bool) -> list[Array]:
+def _argsort(x: Array, count: Array | None = None, *, dim: int, descending: bool) -> list[Array]:
+    if count is not None:
+        return [_argsort(x, dim=dim, descending=descending)[0].take(np.arange(int(count)), dim)]
     if not descending:
         return [np.argsort(_widened(x), dim, kind="stable")]
     # Sort the reversed axis, so that equal elements keep their order once it is reversed again.

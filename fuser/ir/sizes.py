@@ -158,7 +158,7 @@ def kind_of(extent: Scalar) -> AxisKind:
 def is_size_op(node: ScalarOp) -> bool:
     """Whether the launcher can evaluate this node."""
     dtypes = [node.dtype, *(operand.dtype for operand in node.operands)]
-    if any(dtype.is_complex or dtype in (DataType.Half, DataType.BFloat16) for dtype in dtypes):
+    if any(dtype.is_complex or dtype.widened is not dtype for dtype in dtypes):
         return False
     return node.op in SIZE_OPS or (node.op in INTEGER_SIZE_OPS and not node.dtype.is_float)
 

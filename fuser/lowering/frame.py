@@ -70,7 +70,7 @@ class Frame:
         if allocation not in self._memories:
             memory = self._memories[allocation] = Memory(
                 allocation.name,
-                allocation.dtype.real,
+                DataType.UInt8 if allocation.dtype.is_float8 else allocation.dtype.real,
                 written=allocation in self._written,
                 volatile=allocation in self._volatile,
             )

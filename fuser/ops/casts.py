@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from fuser.dtypes import DataType
+from fuser.ops import float8
 from fuser.ops.terms import Term, helper, narrow, select
 
 
 def cast(x: Term, dtype: DataType) -> Term:
+    if dtype.is_float8:
+        x = _round_to_odd(x) if x.dtype is DataType.Double else x.to(DataType.Float)
+        return float8.ENCODERS[dtype](x)
     if dtype is DataType.BFloat16 and x.dtype.is_integer:
         # Half needs no such care: an integer that Float has to round overflows it.
         x = _exact_double(x) if x.dtype.itemsize == 8 else x.to(DataType.Double)
@@ -23,7 +27,7 @@ def _sticky(bits: Term, count: int) -> Term:
 
 @helper
 def _round_to_odd(x: Term) -> Term:
-    """A float that rounds to the same 16-bit value as x does."""
+    """A float that rounds to the same narrow value as x does."""
     return _sticky(x.bits.named("bits"), 40).view(DataType.Double).to(DataType.Float)
 
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from fuser.dtypes import DataType
+from fuser.ops import references
 
 
 class Format(NamedTuple):
@@ -22,6 +25,9 @@ class Format(NamedTuple):
 
 
 FORMATS = {
+    # It has no infinity, and uses that exponent for numbers.
+    DataType.Float8_e4m3fn: Format(3, 7),
+    DataType.Float8_e5m2: Format(2, 15),
     DataType.Half: Format(10, 15),
     DataType.BFloat16: Format(7, 127),
     DataType.Float: Format(23, 127),
@@ -41,6 +47,9 @@ def limits(dtype: DataType) -> tuple[float, float]:
 
 def held(number: float, dtype: DataType) -> float:
     """A number cast to a real type. Floats round to even, and integers truncate and wrap."""
+    if dtype.is_float8:
+        with np.errstate(all="ignore"):
+            return float(references.cast(np.asarray(float(number)), dtype))
     if dtype.is_float:
         return _rounded(number, FORMATS[dtype])
     if dtype is DataType.Bool:

@@ -9,6 +9,7 @@ from fuser.errors import DefinitionError
 from fuser.kernel.expressions import Const
 from fuser.kernel.primitives import const, convert
 from fuser.ops.complexes import Pair
+from fuser.ops.float8 import DECODERS
 from fuser.ops.formats import limits
 from fuser.ops.table import OPS, Rule
 from fuser.ops.terms import Term, narrow
@@ -27,12 +28,15 @@ def lower_op(
 
     `nonpositive` promises that the operand is never above 0, to an op that can use that.
     """
+    if name == "cast" and (decode := DECODERS.get(operand_dtypes[0])):
+        assert not isinstance(operands[0], Complex)
+        operands, operand_dtypes = [decode(Term(operands[0])).expr], [DataType.Float]
     if name == "cast":
         if isinstance(operands[0], Const):
             return constant(operands[0].value, dtype)
         if dtype.is_complex and not isinstance(operands[0], Complex):
             return Complex(convert(operands[0], dtype.real), const(0, dtype.real))
-        if _holds(dtype, operand_dtypes[0]):
+        if not dtype.is_float8 and _holds(dtype, operand_dtypes[0]):
             dtype = dtype.compute
     op = OPS[name]
     if op.rule is Rule.FULL_FLOAT and dtype.compute is not dtype:

@@ -95,10 +95,12 @@ def make_complex(real: Array, imag: Array) -> Array:
 def cast(x: Array, dtype: DataType) -> Any:
     if not dtype.is_complex:
         x = x.real
-    if dtype is DataType.BFloat16:
+    if not dtype.is_in_numpy:
         # ml_dtypes goes through float32, and so rounds twice.
-        wide = x.astype(np.longdouble)
-        unit = np.maximum(np.frexp(wide)[1], -125) - 8
+        import ml_dtypes
+
+        wide, info = x.astype(np.longdouble), ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+        unit = np.maximum(np.frexp(wide)[1] - 1, info.minexp) - info.nmant
         x = np.ldexp(np.rint(np.ldexp(wide, -unit)), unit).astype(np.float32)
     return x.astype(dtype.numpy)
 

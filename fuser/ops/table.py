@@ -60,7 +60,8 @@ class Op(NamedTuple):
 
 
 def _widened(array: ref.Array) -> ref.Array:
-    return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+    is_narrow = array.dtype.name.startswith(("float8", "float16", "bfloat16"))
+    return array.astype(np.float32) if is_narrow else array
 
 
 def _lazy(path: str) -> Callable[..., Any]:

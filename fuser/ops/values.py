@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Expr
 from fuser.kernel.primitives import const
@@ -30,6 +32,10 @@ def from_parts(parts: Sequence[Expr]) -> Value:
 
 
 def real_constant(number: float, dtype: DataType) -> Expr:
+    if dtype.is_float8:
+        return const(
+            np.asarray(held(number, dtype), dtype.numpy).view(np.uint8).item(), dtype.compute
+        )
     return const(held(number, dtype), dtype.compute)
 
 

@@ -15,9 +15,13 @@ import numpy as np
 from fuser.plan import Array, LibraryCall
 from fuser.runtime import registry
 from fuser.runtime.custom.context import Attributes, Context, describe_device
+from fuser.runtime.torch_tensors import as_numpy
 from fuser.targets import Target
 
 Function = Callable[[Sequence[Any], Sequence[Any]], None]
+
+# Selecting is quicker than sorting if a row is this many times longer than what is wanted of it.
+_FEW = 8
 
 
 def tensor_operands(step: LibraryCall) -> list[Array]:
@@ -67,7 +71,7 @@ def function_of(step: LibraryCall, target: Target) -> Function:
 def _matmul(context: Context) -> None:
     operands, (out,) = context.operands, context.results
     if _needs_numpy(out):
-        _numpy_product(_as_array(out), *map(_as_array, operands))
+        _numpy_product(as_numpy(out), *map(as_numpy, operands))
         return
     a, b = map(_detached, operands)
     # Given `out`, torch resizes it unless a vector is spelled as a matrix.
@@ -84,8 +88,8 @@ def _matmul(context: Context) -> None:
 def _linear(context: Context) -> None:
     operands, (out,) = context.operands, context.results
     if _needs_numpy(out):
-        x, weight, *bias = map(_as_array, operands)
-        _numpy_product(_as_array(out), x, weight.T, *bias)
+        x, weight, *bias = map(as_numpy, operands)
+        _numpy_product(as_numpy(out), x, weight.T, *bias)
         return
     torch = sys.modules["torch"]
     x, weight, *bias = map(_detached, operands)
@@ -98,16 +102,42 @@ def _linear(context: Context) -> None:
 
 
 def _argsort(context: Context) -> None:
-    (x,), (out,) = context.operands, context.results
+    """A result that is shorter than its operand holds the first positions, as for `topk`."""
+    (x, *_), (out,) = context.operands, context.results
     dim, descending = context.attrs.get("dim", int), context.attrs.get("descending", bool)
-    if not isinstance(out, np.ndarray):
-        out.copy_(x.argsort(dim=dim, descending=descending, stable=True))
-    elif descending:
-        # Reversing twice keeps equal elements in their order.
-        order = np.argsort(np.flip(_widened(x), dim), axis=dim, stable=True)
-        np.subtract(x.shape[dim] - 1, np.flip(order, dim), out=out)
+    count, is_array = out.shape[dim], isinstance(out, np.ndarray)
+    if 0 in out.shape:
+        return
+    if _FEW * count <= x.shape[dim] and (is_array or out.is_cpu):
+        rows = np.moveaxis(_widened(as_numpy(x)), dim, -1)
+        first = _first_positions(_as_rows(rows), count, descending)
+        np.moveaxis(as_numpy(out), dim, -1)[...] = first.reshape(*rows.shape[:-1], count)
+    elif not is_array:
+        out.copy_(x.argsort(dim=dim, descending=descending, stable=True).narrow(dim, 0, count))
     else:
-        out[...] = np.argsort(_widened(x), axis=dim, stable=True)
+        np.moveaxis(out, dim, -1)[...] = _stable_order(
+            np.moveaxis(_widened(x), dim, -1), descending
+        )[..., :count]
+
+
+def _stable_order(rows: Any, descending: bool) -> Any:
+    if not descending:
+        return np.argsort(rows, stable=True)
+    # Reversing twice keeps equal elements in their order.
+    return rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], stable=True)[..., ::-1]
+
+
+def _first_positions(rows: Any, count: int, descending: bool) -> Any:
+    """Sorts only what is no worse than each row's last winner, so that ties keep their order."""
+    length = rows.shape[1]
+    place = length - count if descending else count - 1
+    last = np.partition(rows, place)[:, place, None]
+    found = np.flatnonzero(~(rows < last if descending else rows > last))
+    numbers, positions = np.divmod(found, length)
+    order = _stable_order(rows[numbers, positions], descending)
+    by_row = order[np.argsort(numbers[order], stable=True)]
+    starts = np.searchsorted(numbers, np.arange(len(rows)))
+    return positions[by_row[starts[:, None] + np.arange(count)]]
 
 
 def _sort(context: Context) -> None:
@@ -134,10 +164,6 @@ def _numpy_product(out: Any, a: Any, b: Any, bias: Any = None) -> None:
 def _needs_numpy(out: Any) -> bool:
     """torch multiplies neither booleans nor most unsigned integers."""
     return isinstance(out, np.ndarray) or not out.dtype.is_signed
-
-
-def _as_array(value: Any) -> Any:
-    return value if isinstance(value, np.ndarray) else value.numpy()
 
 
 def _as_rows(value: Any) -> Any:

@@ -153,9 +153,11 @@ def as_numpy(value: Any) -> Any:
         return value
     torch = sys.modules["torch"]
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(DataType.BFloat16.numpy)
-    return tensor.numpy()
+    dtype = DataType(str(tensor.dtype).removeprefix("torch."))
+    if not dtype.is_in_numpy:
+        tensor = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+    # `numpy()` forbids a storage to be resized ever after, so it gets one that only borrows.
+    return torch._C._from_dlpack(torch._C._to_dlpack(tensor)).numpy().view(dtype.numpy)
 
 
 def as_tensor(value: Any) -> Any:
@@ -163,8 +165,9 @@ def as_tensor(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     torch = bind()
-    if value.dtype.name == "bfloat16":
-        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    if value.dtype.name.startswith(("bfloat16", "float8")):
+        bits = torch.from_numpy(value.view(f"i{value.itemsize}"))
+        return bits.view(getattr(torch, value.dtype.name))
     return torch.from_numpy(value)
 
 

@@ -11,7 +11,11 @@ from fuser.kernel.expressions import Address, Load, Memory, Symbol
 from fuser.kernel.primitives import mul
 from fuser.kernel.statements import Loop, Prefetch, Store, Transpose
 
-TYPES = [t for t in DataType if t not in (DataType.Index, DataType.Null) and not t.is_complex]
+TYPES = [
+    t
+    for t in DataType
+    if t not in (DataType.Index, DataType.Null) and not t.is_complex and not t.is_float8
+]
 # One type of each size, for the forms that only move bytes.
 SIZES = [DataType.Int8, DataType.BFloat16, DataType.Float, DataType.Double]
 STRIDES = {"adjacent": 1, "reversed": -1, "even": 2, "strided": -3, "still": 0, "indexed": None}

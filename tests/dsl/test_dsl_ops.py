@@ -276,3 +276,18 @@ def test_batch_norm(torch, training):
     want = torch.nn.functional.batch_norm(x, mean, var, weight, bias, training, 0.1, 1e-5)
     got = run(lambda ops, *args: ops.batch_norm(*args, 0.1, 1e-5, training)[0], *inputs)
     assert_close([*got, *inputs[3:]], [want, mean, var])
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+@pytest.mark.parametrize("largest", [False, True])
+def test_a_few_of_many_are_in_a_stable_sorts_order(largest, as_tensor):
+    x = np.random.default_rng(0).integers(40, size=(3, 500, 2)).astype(np.float32)
+    x[0, ::9, 0], x[1, 1:, 1], x[2, 7, 0] = np.nan, np.nan, np.nan
+    with FusionDefinition() as fd:
+        source, k = fd.define_tensor([-1, -1, -1]), fd.define_scalar(DataType.Int)
+        fd.add_output(fd.ops.topk(source, k, 1, largest)[1])
+    keys = np.nan_to_num(x, nan=99)
+    order = np.argsort(-keys if largest else keys, 1, stable=True)
+    for count in 0, 1, 30, 400:
+        given = pytest.importorskip("torch").from_numpy(x) if as_tensor else x
+        assert fd.execute([given, count])[0].tolist() == order[:, :count].tolist()

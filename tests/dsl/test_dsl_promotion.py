@@ -11,7 +11,8 @@ from fuser import DataType, FusionDefinition
 from fuser.ir.sizes import constant
 
 D = DataType
-REAL_DTYPES = [dtype for dtype in D if dtype not in (D.Index, D.Null) and not dtype.is_complex]
+DTYPES = [dtype for dtype in D if dtype not in (D.Index, D.Null)]
+REAL_DTYPES = [dtype for dtype in DTYPES if not dtype.is_complex]
 
 # Operands: a dtype is a tensor with axes, [dtype] a 0-d tensor, and (dtype,) a scalar input.
 CASES = [
@@ -94,7 +95,7 @@ def test_a_full_reduction_still_ranks_as_a_tensor_with_axes():
 
 def test_tensors_of_the_types_that_pytorch_promotes_agree_with_it():
     torch = pytest.importorskip("torch")
-    dtypes = [d for d in D if d not in (D.Index, D.Null, D.UInt16, D.UInt32, D.UInt64)]
+    dtypes = [d for d in DTYPES if d not in (D.UInt16, D.UInt32, D.UInt64) and not d.is_float8]
     with FusionDefinition() as fd:
         for a, b in itertools.product(dtypes, dtypes):
             chosen = fd.ops.where(True, operand(fd, a), operand(fd, b))
@@ -103,10 +104,10 @@ def test_tensors_of_the_types_that_pytorch_promotes_agree_with_it():
 
 
 def test_every_dtype_goes_in_and_comes_out():
-    inputs = [np.array([0, 1, 100]).astype(dtype.numpy) for dtype in REAL_DTYPES]
+    inputs = [np.array([0, 1, 96]).astype(dtype.numpy) for dtype in REAL_DTYPES]
     got = run(lambda ops, *xs: [ops.where(x > 0, x, True) for x in xs], *inputs)
     assert [array.dtype for array in got] == [x.dtype for x in inputs]
-    assert_equal(got, [[1, 1, 1], *[[1, 1, 100]] * (len(inputs) - 1)])
+    assert_equal(got, [[1, 1, 1], *[[1, 1, 96]] * (len(inputs) - 1)])
 
 
 def test_constants_are_rounded_to_their_dtype():
@@ -152,3 +153,15 @@ def test_a_bound_beyond_the_dtype_does_not_wrap():
     values = [-100, -2, 100]
     results = [each.tolist() for each in fd.execute([np.array(values, np.int8)])]
     assert results == [values, values, values, [7, 7, 7], [7, -2, 100]]
+
+
+def test_a_divisor_an_exponent_or_a_count_beyond_the_dtype_does_not_wrap():
+    with FusionDefinition() as fd:
+        x, ops = fd.define_tensor([-1], dtype=DataType.Int8), fd.ops
+        n = fd.define_scalar(DataType.Int)
+        for result in x // n, ops.fmod(x, n), ops.gcd(x, 258), x**n, x << n, x >> 257, 300 // x:
+            fd.add_output(result)
+    results = fd.execute([np.array([-100, 6], np.int8), 256])
+    assert {each.dtype.name for each in results} == {"int8"}
+    expected = [[-1, 0], [-100, 6], [2, 6], [0, 0], [0, 0], [-1, 0], [-3, 50]]
+    assert [each.tolist() for each in results] == expected

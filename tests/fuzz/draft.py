@@ -10,7 +10,7 @@ from tests.fuzz.programs import CALLS, Array, Dim, Line, run
 MOST_ELEMENTS = 400_000
 MOST_AXES = 5
 
-DTYPES = [dtype for dtype in DataType if dtype not in (DataType.Index, DataType.Null)]
+DTYPES = [d for d in DataType if d not in (DataType.Index, DataType.Null) and not d.is_float8]
 FLOATS = [dtype for dtype in DTYPES if dtype.is_float]
 ONE = Dim((1,) * CALLS, "b")
 

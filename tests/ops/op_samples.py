@@ -7,7 +7,7 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.ops.formats import FORMATS
 
-DTYPES = [d for d in DataType if d not in (DataType.Index, DataType.Null)]
+DTYPES = [d for d in DataType if d not in (DataType.Index, DataType.Null) and not d.is_float8]
 
 
 def special_values(dtype):

@@ -8,8 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from fuser.frontends.torch_backend import backend
-from fuser.frontends.torch_backend.fakes import DTYPES
 from fuser.ir.reference import evaluate
+from fuser.runtime.torch_tensors import as_numpy, as_tensor
 
 
 class Evaluated:
@@ -23,22 +23,14 @@ class Evaluated:
 
     def launch(self, inputs, device=None):
         with np.errstate(all="ignore"):
-            arrays = evaluate(self.fusion, [*map(_to_numpy, inputs)])
+            arrays = evaluate(self.fusion, [*map(as_numpy, inputs)])
         return [*map(_to_torch, arrays, self.fusion.results)]
-
-
-def _to_numpy(value):
-    if not isinstance(value, torch.Tensor):
-        return value
-    if value.dtype is torch.bfloat16:
-        return value.detach().view(torch.int16).numpy().view(DTYPES[value.dtype].numpy)
-    return value.detach().numpy()
 
 
 def _to_torch(array, result):
     outermost_first = sorted(range(array.ndim), key=lambda axis: -result.stride_order[axis])
     dtype = getattr(torch, array.dtype.name)
-    values = torch.from_numpy(array.astype(np.float32) if dtype is torch.bfloat16 else array)
+    values = as_tensor(array)
     return torch.empty_permuted(array.shape, outermost_first, dtype=dtype).copy_(values)
 
 

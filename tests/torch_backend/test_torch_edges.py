@@ -176,3 +176,17 @@ def test_the_report_lists_ops_that_give_no_tensor():
 
     report = check(function, torch.rand(4))
     assert {"aten._assert_async.msg", "aten._local_scalar_dense"} <= stayed([report]).keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_float8_casts_have_eagers_bits(dtype):
+    def function(x, stored):
+        return (x * 2).to(dtype).t(), (x.double() + 1e-12).to(dtype), stored[1:].bfloat16() * 2
+
+    x = torch.cat([torch.linspace(-2, 2, 2**15 + 1), torch.logspace(-6, 6, 2**15 - 1)]).view(64, -1)
+    stored = torch.arange(256, dtype=torch.uint8).view(dtype)
+    ours, reports = compiled(function, fullgraph=True)
+    for actual, expected in zip(ours(x, stored), function(x, stored), strict=True):
+        assert actual.dtype is expected.dtype
+        assert_matches(actual.float(), expected.float(), rtol=0, atol=0)
+    assert not stayed(reports)

@@ -274,13 +274,13 @@ def test_random_ops_give_eager_numbers():
 @evaluated
 def test_what_we_lack_stays_with_a_reason():
     def function(x, z):
-        return (z * z).abs() + x, x.to(torch.float8_e5m2).float() + x.digamma()
+        return (z * z).abs() + x, x.to(torch.float8_e5m2fnuz).float() + x.digamma()
 
     report = check(function, torch.rand(4) + 1, torch.randn(4, dtype=torch.complex64))
     assert stayed([report]) == {
         "aten.mul.Tensor": "a tensor is torch.complex64",
         "aten.abs": "a tensor is torch.complex64",
-        "aten._to_copy": "a tensor is torch.float8_e5m2",
+        "aten._to_copy": "a tensor is torch.float8_e5m2fnuz",
         "aten.digamma": "fuser has no rule for it",
     }
     assert "2 of 7 ops fused (29%)" in str(report)

@@ -15,6 +15,8 @@ from fuser.ir.nodes import TensorView, Value
 from fuser.ops.table import OPS, Op, Rule
 
 _FULL_FLOATS = (DataType.Float, DataType.Double)
+# Wrapping an operand of these would change more than the high bits of the result.
+_NOT_MODULAR = ("div", "floor_divide", "mod", "fmod", "remainder", "gcd", "pow")
 # Each with the comparison by which its first operand wins.
 _EXTREMES = {"maximum": "gt", "fmax": "gt", "minimum": "lt", "fmin": "lt"}
 
@@ -35,6 +37,13 @@ class ElementwiseOps(OpsBase):
         dtype = self._operand_dtype(row, operands)
         if row.name in _EXTREMES:
             return self._extreme(row.name, dtype, *operands)
+        if dtype.is_integer and not all(promotion.holds(dtype, each) for each in operands):
+            if row.name in _NOT_MODULAR:
+                wide = self._converted(operands, promotion.ordering(operands))
+                return b.cast(b.pointwise(row.name, *wide), dtype)
+            if row.name.endswith("shift") and not promotion.holds(dtype, count := operands[1]):
+                # Any count from 64 on, or below 0, shifts every bit out.
+                operands[1] = b.pointwise("minimum", b.cast(count, DataType.UInt64), 64)
         return b.pointwise(row.name, *condition, *self._converted(operands, dtype))
 
     def _compare(self, name: str, x: Value, y: Value) -> Value:
@@ -69,9 +78,9 @@ class ElementwiseOps(OpsBase):
             self._builder.fail(f"{row.name} needs Float or Double operands, not {common!r}.")
         match row.rule:
             case Rule.COMMON | Rule.COMPLEX:
-                return promotion.widened(common)
+                return common.widened
             case Rule.FLOAT:
-                return promotion.floating(promotion.widened(common))
+                return promotion.floating(common.widened)
             case Rule.WHERE | Rule.FULL_FLOAT:
                 return common
             case Rule.LOGICAL:
@@ -84,7 +93,7 @@ class ElementwiseOps(OpsBase):
 
     def _promoted(self, name: str, *args: object) -> list[Value]:
         operands = [self._value(name, arg) for arg in args]
-        return self._converted(operands, promotion.widened(promotion.common(operands)))
+        return self._converted(operands, promotion.common(operands).widened)
 
     def _scaled(self, name: str, combine: str, a: Operand, b: Operand, alpha: Operand) -> Any:
         self._scalar(name, alpha)

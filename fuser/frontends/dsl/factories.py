@@ -89,11 +89,11 @@ class FactoryOps(OpsBase):
         """Numbers in [minval, maxval)."""
         name, b, apply = "uniform", self._builder, self._builder.pointwise
         dtype = self._float_dtype(name, dtype)
-        low, high = (b.cast(self._scalar(name, arg), dtype.compute) for arg in (minval, maxval))
-        unit = self._random(name, self._shape(name, shape), dtype.compute, rng_seed, rng_offset)
+        low, high = (b.cast(self._scalar(name, arg), dtype.widened) for arg in (minval, maxval))
+        unit = self._random(name, self._shape(name, shape), dtype.widened, rng_seed, rng_offset)
         result = b.cast(apply("add", apply("mul", unit, apply("sub", high, low)), low), dtype)
         # Rounding can reach the excluded bound.
-        reached = apply("ge", b.cast(result, dtype.compute), high)
+        reached = apply("ge", b.cast(result, dtype.widened), high)
         reached = apply("logical_and", reached, apply("lt", low, high))
         return self._new_tensor(apply("where", reached, b.cast(low, dtype), result))
 
@@ -110,8 +110,8 @@ class FactoryOps(OpsBase):
     ) -> TensorView:
         name, b, apply = "normal", self._builder, self._builder.pointwise
         dtype = self._float_dtype(name, dtype)
-        centre, scale = (b.cast(self._scalar(name, arg), dtype.compute) for arg in (mean, std))
-        unit = self._random(name, self._shape(name, shape), dtype.compute, rng_seed, rng_offset)
+        centre, scale = (b.cast(self._scalar(name, arg), dtype.widened) for arg in (mean, std))
+        unit = self._random(name, self._shape(name, shape), dtype.widened, rng_seed, rng_offset)
         return self._new_tensor(b.cast(apply("add", apply("mul", unit, scale), centre), dtype))
 
     @op

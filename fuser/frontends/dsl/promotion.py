@@ -47,7 +47,7 @@ def common(operands: Sequence[Value]) -> DataType:
     arrays: list[DataType] = []
     for operand in operands:
         if not isinstance(operand, TensorView):
-            scalars.append(widened(operand.dtype))
+            scalars.append(operand.dtype.widened)
         elif operand.ndim or isinstance(operand.op, Reduce):
             arrays.append(operand.dtype)
         else:
@@ -59,7 +59,7 @@ def ordering(operands: Sequence[Value]) -> DataType:
     """The dtype to compare in. Where the common one would wrap an integer, it is wider."""
     dtype = common(operands)
     if not dtype.is_integer:
-        return widened(dtype)
+        return dtype.widened
     return reduce(join, (each.dtype for each in operands if not holds(dtype, each)), dtype)
 
 
@@ -74,10 +74,6 @@ def _fold(lower: DataType, upper: DataType) -> DataType:
     if lower.category <= upper.category:
         return upper
     return join(upper, DataType.ComplexFloat) if upper.is_float else lower
-
-
-def widened(dtype: DataType) -> DataType:
-    return dtype.compute if dtype.is_float else dtype
 
 
 def floating(dtype: DataType) -> DataType:

@@ -93,7 +93,7 @@ class ReductionOps(OpsBase):
 
     def _floating(self, name: str, arg: object) -> nodes.TensorView:
         x = self._tensor(name, arg)
-        return self._builder.cast(x, promotion.floating(promotion.widened(x.dtype)))
+        return self._builder.cast(x, promotion.floating(x.dtype.widened))
 
     def _var_mean(
         self, name: str, arg: object, dims: object, correction: object, keepdim: object
@@ -116,7 +116,7 @@ class ReductionOps(OpsBase):
         self, arg: TensorView, dims: Axes = None, correction: int = 1, keepdim: bool = False
     ) -> tuple[TensorView, TensorView]:
         dtype = self._tensor("var_mean", arg).dtype
-        if promotion.widened(dtype) is not dtype:
+        if dtype.widened is not dtype:
             self._builder.fail(f"var_mean is not defined for {dtype!r}. Cast to Float first.")
         variance, mean = self._var_mean("var_mean", arg, dims, correction, keepdim)
         return self._new_tensor(variance), self._new_tensor(mean)

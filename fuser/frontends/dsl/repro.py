@@ -9,7 +9,6 @@ import numpy as np
 
 from fuser._version import __version__
 from fuser.arguments import Argument, TensorInfo
-from fuser.dtypes import DataType
 from fuser.frontends.dsl.recording import source
 
 _MAKE_ARRAY = '''\
@@ -33,7 +32,7 @@ def make_array(shape, strides, dtype):
 def repro_script(function: str, arguments: Sequence[Argument] | None) -> str:
     """`function` is the source of `nvfuser_fusion`."""
     dtypes = {a.dtype for a in arguments or () if isinstance(a, TensorInfo)}
-    imports = ["import ml_dtypes"] * (DataType.BFloat16 in dtypes)
+    imports = ["import ml_dtypes"] * any(not dtype.is_in_numpy for dtype in dtypes)
     imports += ["import numpy as np", ""] * bool(dtypes)
     lines = [
         f"# fuser {__version__}",
@@ -56,6 +55,6 @@ def repro_script(function: str, arguments: Sequence[Argument] | None) -> str:
 def _argument(argument: Argument) -> str:
     if not isinstance(argument, TensorInfo):
         return source(argument)
-    is_bfloat16 = argument.dtype is DataType.BFloat16
-    dtype = "ml_dtypes.bfloat16" if is_bfloat16 else f'"{argument.dtype.value}"'
+    name = argument.dtype.value
+    dtype = f'"{name}"' if argument.dtype.is_in_numpy else f"ml_dtypes.{name}"
     return f"make_array({argument.shape}, {argument.strides}, {dtype})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,6 +83,11 @@ def _described(value: Any) -> Any:
 @torch_op.constant
 def _describe(token: str) -> tuple[str, tuple[int, ...], tuple[int, ...], bool]:
     """Its name, what it writes, the input that each result is or else -1, and if it is random."""
+    return _description(token)
+
+
+@functools.lru_cache(maxsize=256)
+def _description(token: str) -> tuple[str, tuple[int, ...], tuple[int, ...], bool]:
     fd = by_token[token]
     executable = executable_of(fd)
     # A plain copy, since the definition may grow, and a subclass may not pickle.

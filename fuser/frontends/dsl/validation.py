@@ -25,6 +25,8 @@ _TOLERANCES = {
     DataType.Float: (2e-6, 7e-3),
     DataType.Half: (4e-3, 8.0),
     DataType.BFloat16: (3.2e-2, 64.0),
+    DataType.Float8_e4m3fn: (0.125, 250.0),
+    DataType.Float8_e5m2: (0.25, 500.0),
 }
 _MANY = 2_000_000
 # Relative errors add up along a chain of ops.

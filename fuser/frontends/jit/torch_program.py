@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from fuser.ir.builder import user_line
 from fuser.ir.scalars import ScalarInput, walk
 from fuser.runtime import gradients, torch_tensors
 
+_PROCESS = uuid.uuid4()
 _INPUTS = (torch.Tensor, bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -53,10 +55,7 @@ def _as_array(value: Any) -> Any:
             f"{user_line()}: fuser.jit takes tensors on the CPU, and this is on {value.device}. "
             "A FusionDefinition runs on a GPU."
         )
-    # `numpy()` forbids a storage to be resized ever after, so it gets one that only borrows.
-    array = torch_tensors.as_numpy(
-        torch.utils.dlpack.from_dlpack(value.detach().resolve_conj().resolve_neg())
-    )
+    array = torch_tensors.as_numpy(value)
     array.flags.writeable = False
     return array
 
@@ -74,8 +73,10 @@ def _is_own(value: Any) -> bool:
 class Program:
     """One call in a graph. `fixed` has each argument that is neither a tensor nor a number."""
 
-    def __init__(self, function: Jitted, names: tuple[str, ...], fixed: dict[int, Any]) -> None:
-        self._function, self._names, self._fixed = function, names, fixed
+    def __init__(
+        self, function: Jitted, names: tuple[str, ...], fixed: dict[int, Any], lasts: bool
+    ) -> None:
+        self._function, self._names, self._fixed, self._lasts = function, names, fixed, lasts
         self.where = repr(function)
         self.container: type | None = None
         # The dtypes and shapes that the graph counts on, given a call's inputs.
@@ -112,7 +113,7 @@ class Program:
             evaluate = torch_op.evaluator([v if n is None else given[n] for n, v in sources])
             return [Output(dtype, [*map(evaluate, extents)]) for dtype, extents in results]
 
-        self._promised = promised
+        self._promised = promised if self._lasts else None
         return promised(inputs)
 
     def run(self, inputs: list[Any], device: torch.device | None) -> list[torch.Tensor]:
@@ -143,10 +144,12 @@ def _hint(number: Any) -> Any:
 
 @torch_op.constant
 def _name(
-    token: str, names: tuple[str, ...], places: tuple[int, ...], fixed: tuple[Any, ...]
+    token: str, names: tuple[str, ...], places: tuple[int, ...], fixed: tuple[Any, ...], lasts: bool
 ) -> str:
-    program = Program(by_token[token], names, dict(zip(places, fixed, strict=True)))
-    return torch_op.name_of(program, is_unique=True)
+    """A call in a graph that `lasts` has a program of its own. Other calls that are alike share."""
+    program = Program(by_token[token], names, dict(zip(places, fixed, strict=True)), lasts)
+    label = uuid.uuid4() if lasts else uuid.uuid5(_PROCESS, repr((token, names, places, fixed)))
+    return torch_op.name_of(program, label.hex)
 
 
 @torch_op.constant
@@ -189,7 +192,7 @@ def call_as_op(token: str, values: Sequence[Any], names: tuple[str, ...]) -> Any
             "To be traced by PyTorch, a jitted function must be given only tensors, numbers, "
             "strings, None, types, and tuples of integers."
         )
-    name = _name(token, names, places, fixed)
+    name = _name(token, names, places, fixed, torch.compiler.is_compiling())
     results = torch_op.call(name, [each for each in values if isinstance(each, _INPUTS)])
     container = _container(name)
     return tuple(results) if container == "tuple" else results if container else results[0]

@@ -19,6 +19,7 @@ from fuser.frontends.torch_backend.translation import Region, signature, transla
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_linear_pointwise")
 _CONVOLUTIONS = ("convolution", "convolution_backward")
+_MOVES = ("_to_copy", "clone", "copy", "embedding", "index", "index_select", "gather", "flip")
 _INDICES = (torch.int32, torch.int64)
 _REASONS = {
     **dict.fromkeys(_PRODUCTS, "a matrix product"),
@@ -152,11 +153,21 @@ def _unreadable(node: Node, obstacle: Obstacle | None) -> str | None:
     numbers += [number for tensor in tensors for number in (*tensor.shape, *tensor.stride())]
     if any(hint(number) is None for number in numbers):
         return "a size or number depends on data"
+    if any(DTYPES[tensor.dtype].is_float8 for tensor in tensors) and not _only_moves(node):
+        return "it computes in float8"
     is_empty = [0 in map(hint, tensor.shape) for tensor in tensors]
     has_indices = any(t.dtype in _INDICES and not e for t, e in zip(tensors, is_empty, strict=True))
     if RULES[str(node.target)].kind is Kind.LOOKUP and is_empty[0] and has_indices:
         return "its result is empty, and only its indices matter"
     return None
+
+
+def _only_moves(node: Node) -> bool:
+    return (
+        RULES[str(node.target)].kind is Kind.VIEW
+        or _family(node) in _MOVES
+        or (node.target is torch.ops.prims.convert_element_type.default)
+    )
 
 
 def _trial(node: Node, trials: dict[Hashable, str | None]) -> str | None:

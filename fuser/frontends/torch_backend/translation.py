@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from fuser.dtypes import DataType
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, expression, fake
 from fuser.frontends.torch_backend.rules import RULES, Kind, Site
@@ -117,7 +121,21 @@ def _build(b: Builder, node: Node, arguments: Sequence[Any]) -> Any:
 def _converted(b: Builder, value: Any, wanted: torch.Tensor | None) -> Any:
     if wanted is None:
         return None
-    return b.cast(value.value if isinstance(value, Term) else value, DTYPES[wanted.dtype])
+    value, dtype = value.value if isinstance(value, Term) else value, DTYPES[wanted.dtype]
+    if dtype.is_float8 and value.dtype is not dtype:
+        # Eager goes through float32.
+        value = b.cast(value, DataType.Float)
+        if largest := _saturation(wanted.dtype):
+            value = b.pointwise("minimum", b.pointwise("maximum", value, -largest), largest)
+    return b.cast(value, dtype)
+
+
+@functools.cache
+def _saturation(dtype: torch.dtype) -> float | None:
+    """What eager makes of too large a value, if that is finite. It depends on PyTorch's version."""
+    with unset_fake_temporarily():
+        largest = torch.tensor(1e9, device="cpu").to(dtype).item()
+    return largest if math.isfinite(largest) else None
 
 
 def _can_fail(node: Node) -> bool:

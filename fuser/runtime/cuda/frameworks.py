@@ -215,13 +215,14 @@ class CuPy(Framework):
     def _argsort(
         self, operands: Sequence[Any], results: Sequence[Any], dim: int, descending: bool
     ) -> None:
-        cupy, (x,) = self._cupy, operands
+        cupy, (x, *_), (out,) = self._cupy, operands, results
         if descending:
             # Reversing twice keeps equal elements in their order.
             order = cupy.flip(cupy.argsort(cupy.flip(x, dim), dim), dim)
-            results[0][...] = x.shape[dim] - 1 - order
+            order = x.shape[dim] - 1 - order
         else:
-            results[0][...] = cupy.argsort(x, dim)
+            order = cupy.argsort(x, dim)
+        out[...] = order[(slice(None),) * dim + (slice(out.shape[dim]),)]
 
 
 _torch_framework = functools.cache(Torch)

@@ -21,6 +21,8 @@ Text = str | os.PathLike[str]
 
 C_TYPES = {dtype: f"{dtype.value}_t" for dtype in DataType} | {
     DataType.Bool: "uint8_t",
+    DataType.Float8_e4m3fn: "uint8_t",
+    DataType.Float8_e5m2: "uint8_t",
     DataType.Half: "uint16_t",
     DataType.BFloat16: "uint16_t",
     DataType.Float: "float",

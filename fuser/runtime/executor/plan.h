@@ -16,7 +16,8 @@ typedef enum { BOOLEAN, INTEGER, REAL, COMPLEX } Category;
 
 // In the order of a bundle's `fuser_dtype`.
 enum { BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64,
-       FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, DTYPE_COUNT };
+       FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128, FLOAT8_E4M3FN, FLOAT8_E5M2,
+       DTYPE_COUNT };
 
 typedef struct {
     const char *name;
@@ -41,6 +42,8 @@ static const Dtype dtypes[DTYPE_COUNT] = {
     [FLOAT64] = {"float64", REAL, 3, 0, 0},
     [COMPLEX64] = {"complex64", COMPLEX, 3, 0, 0},
     [COMPLEX128] = {"complex128", COMPLEX, 4, 0, 0},
+    [FLOAT8_E4M3FN] = {"float8_e4m3fn", REAL, 0, 0, 0},
+    [FLOAT8_E5M2] = {"float8_e5m2", REAL, 0, 0, 0},
 };
 
 // A register, or an argument of a kernel.

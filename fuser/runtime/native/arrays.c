@@ -20,7 +20,10 @@ static int dtype_of(PyArray_Descr *descr) {
     }
     // Older releases of ml_dtypes leave the module out of the name.
     const char *name = descr->typeobj ? descr->typeobj->tp_name : "";
-    return !strcmp(name, "ml_dtypes.bfloat16") || !strcmp(name, "bfloat16") ? BFLOAT16 : -1;
+    if (!strncmp(name, "ml_dtypes.", 10)) name += 10;
+    for (int dtype = BFLOAT16; dtype < DTYPE_COUNT; dtype++)
+        if (!strcmp(name, dtypes[dtype].name)) return dtype;
+    return -1;
 }
 
 // Gives false if a stride splits an element.

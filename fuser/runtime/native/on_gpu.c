@@ -115,6 +115,10 @@ Outcome run_on_gpu(Call *call, void *stream) {
     for (int i = 0; outcome && i < run->plan->buffer_count; i++)
         if (run->plan->buffers[i].storage == TEMPORARY) release(run, i);
     give_back(&on, on.spare, &on.spare_array);
+    // A tool that hooks the driver may run Python.
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
     leave_context(&gpu->driver, pushed);
+    PyErr_Restore(type, error, traceback);
     return outcome;
 }

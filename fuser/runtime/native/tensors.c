@@ -69,6 +69,8 @@ static const uint8_t dlpack_codes[DTYPE_COUNT] = {
     [BFLOAT16] = DL_BFLOAT,
     [FLOAT32 ... FLOAT64] = DL_FLOAT,
     [COMPLEX64 ... COMPLEX128] = DL_COMPLEX,
+    [FLOAT8_E4M3FN] = DL_FLOAT8_E4M3FN,
+    [FLOAT8_E5M2] = DL_FLOAT8_E5M2,
 };
 
 static int gpu_of(const DLTensor *tensor) {

@@ -20,6 +20,7 @@ IDENTICAL, CLOSE, DIFFERENT, NOT_COMPARED = (
 )
 # For the half types that is one unit in the last place. The others allow for a sum's order.
 TOLERANCES = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 1e-5, "float64": 1e-13}
+TOLERANCES |= {"float8_e4m3fn": 2**-3, "float8_e5m2": 2**-2}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.fakes import DTYPES, expression, fake
-from fuser.frontends.torch_backend.rules.registry import Kind, Site, formula, rule, widened
+from fuser.frontends.torch_backend.rules.registry import Kind, Site, formula, rule
 from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import indexing, views
 from fuser.ir.nodes import TensorView
@@ -125,7 +125,7 @@ def lerp(start: Term, end: Term, weight: Term) -> Term:
 def _factor(site: Site, value: Any) -> Term:
     """The CPU's products and quotients do not round a second operand of one element to 16 bits."""
     if site.on_cpu and isinstance(value, TensorView) and set(value.shape) <= {ONE}:
-        return site.term(value, widened(site.dtype))
+        return site.term(value, site.dtype.widened)
     return site.term(value)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.dtypes import DataType
-from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule, widened
+from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
 from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import composites, indexing, views
 from fuser.ir.nodes import TensorView
@@ -154,7 +154,7 @@ def _classes(site: Site, target: TensorView, weight: Any, ignored: Any) -> tuple
     counts = classes.apply("ne", classes.like(ignored))
     classes = counts.choose(classes, 0)
     if weight is None:
-        return counts, classes, site.term(counts.value, widened(site.dtype))
+        return counts, classes, site.term(counts.value, site.dtype.widened)
     weights = site.own(indexing.take(site.b, weight, classes.value, 0, "nll_loss", strict=True))
     return counts, classes, counts.choose(weights, 0)
 

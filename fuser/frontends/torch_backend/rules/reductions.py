@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.dtypes import DataType
-from fuser.frontends.torch_backend.rules.registry import Site, UnsupportedError, rule, widened
+from fuser.frontends.torch_backend.rules.registry import Site, UnsupportedError, rule
 from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import composites, views
 from fuser.ir.nodes import TensorView
@@ -67,7 +67,7 @@ rule("cumprod")(functools.partial(_scan, "prod"))
 
 @rule("mean mean.dim")
 def mean(site: Site, x: TensorView, dims: Dims = None, keep: bool = False) -> Term:
-    return site.term(x, widened(site.dtype)).mean(site.dims(x, dims), keep)
+    return site.term(x, site.dtype.widened).mean(site.dims(x, dims), keep)
 
 
 @rule("var_mean.correction")

@@ -64,7 +64,7 @@ class Site:
         dtype = dtype or self.dtype
         if isinstance(value, TensorView) and value.ndim:
             value = self.b.cast(value, dtype)
-        return Term(self.b, self.b.cast(value, widened(dtype)))
+        return Term(self.b, self.b.cast(value, dtype.widened))
 
     @property
     def on_cpu(self) -> bool:
@@ -80,10 +80,6 @@ class Site:
         if not named or not x.ndim:
             return list(range(x.ndim))
         return self.b.dims(str(self.node.target), named, x.ndim)
-
-
-def widened(dtype: DataType) -> DataType:
-    return dtype.compute if dtype.is_float else dtype
 
 
 # By the name that an op prints as, such as "aten.add.Tensor".
