@@ -52,6 +52,22 @@ class LoadedPlan:
         return _target_of(self.machine)
 
 
+class TraceableLauncher(Launcher):
+    """Calls go straight to the extension. `__call__` is for Dynamo, which cannot trace that."""
+
+    under_dynamo: Callable[[Sequence[object], object], list[Any]] | None = None
+
+    def __call__(self, inputs: Sequence[object], /, device: object = None) -> list[Any]:
+        return super().__call__(inputs, device)
+
+    def _traced(self, inputs: Sequence[object], /, device: object = None) -> list[Any]:
+        if self.under_dynamo is None:
+            return self.directly(inputs, device, None)  # which breaks the graph
+        return self.under_dynamo(inputs, device)
+
+    __call__._torchdynamo_inline = _traced  # type: ignore[attr-defined]
+
+
 class Executable:
     """`launch(inputs, device=None)` runs the fusion and gives a list of its results.
 
@@ -66,7 +82,9 @@ class Executable:
         is_watched: bool = True,
     ) -> None:
         self.fusion, self._is_watched = fusion, is_watched
-        self.launcher = Launcher(self._add_variant, self._explain, self._detour, is_watched)
+        self.launcher = TraceableLauncher(
+            self._add_variant, self._explain, self._detour, is_watched
+        )
         # Makes the call as an op of torch's, for tensors that are being traced.
         self.as_op: Callable[[list[Any], object], list[Any]] | None = None
         self.launch: Callable[..., list[Any]] = self.launcher

@@ -13,8 +13,10 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.utils._pytree import tree_map
 
 from fuser.dtypes import DataType
 from fuser.errors import FuserError, InputError
@@ -104,6 +106,23 @@ def call(name: str, inputs: Sequence[Any], device: Any = None, is_random: bool =
     op = torch.ops.fuser.run_random if is_random else torch.ops.fuser.run
     place = None if device is None else torch.device(device)
     return op(name, tensors, integers, reals or None, kinds, place)
+
+
+@constant
+def _must_not_break() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+def on_tensors(run: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+    """Dynamo traces this. A call on NumPy arrays breaks the graph if it may, and runs as usual."""
+    if any([isinstance(each, torch.Tensor) for each in inputs]):  # noqa: C419
+        return run(inputs)
+    if not _must_not_break():
+        torch._dynamo.graph_break()
+    tensors = [torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in inputs]
+    return tree_map(lambda result: result.numpy(), run(tensors))
 
 
 def _inputs(

@@ -46,7 +46,6 @@ class Variant:
         A launch that gets None can be linked later. Until then, a call that picks it is a miss.
         """
 
-@final
 class Launcher:
     """Runs the variant that serves a call.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +98,12 @@ def is_traced(inputs: Sequence[object]) -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or any(
         t.is_meta or has_no_data(t) for t in tensors
     )
+
+
+def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, Dynamo would compile each of our own frames that has an array in it."""
+    dynamo = sys.modules.get("torch._dynamo")
+    return dynamo.disable(function) if dynamo and hasattr(dynamo, "disable") else function
 
 
 def _is_forked_child() -> bool:

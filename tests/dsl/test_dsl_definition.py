@@ -294,7 +294,7 @@ def test_pytorch_utils():
     assert (convert(torch.bfloat16), convert(int)) == (DataType.BFloat16, DataType.Int)
     assert pytorch_utils.python_scalar_to_nvfuser_dtype(True) is DataType.Bool
     with pytest.raises(fuser.FuserError, match="float8"):
-        convert(torch.float8_e5m2)
+        convert(torch.float8_e5m2fnuz)
 
     @pytorch_utils.retry_on_oom_or_skip_test
     def flaky(failures):

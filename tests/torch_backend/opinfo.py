@@ -53,6 +53,7 @@ DTYPES = ["float32", "bfloat16", "int64", "bool"]
 _LIMITS = {
     "a size or number depends on data",
     "it writes to a slice with a step",
+    "it multiplies as it scatters",
     "its index is a mask",
     "its result is empty, and only its indices matter",
     "its order is neither 1 nor 2",

@@ -190,12 +190,14 @@ def test_an_exported_definition_runs_in_another_process(tmp_path):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-def test_numpy_arrays_in_a_compiled_function_reach_a_jitted_one(fullgraph):
+def test_numpy_arrays_in_a_compiled_function_reach_a_cold_program(fullgraph):
+    jitted, fd = fuser.jit(centre.__wrapped__), define(lambda _, x: [x * 7], 2)
+
     def function(x):
-        return torch.from_numpy(centre(x.numpy(), 2)[0]) + 1
+        return torch.from_numpy(fd.execute([jitted(x.numpy(), 2)[0]])[0]) + 1
 
     ours, _ = compiled(function, fullgraph=fullgraph)
-    for x in torch.randn(2, 3, 4):
+    for x in torch.randn(3, 3, 4):
         assert_matches(ours(x), function(x))
 
 

@@ -76,13 +76,8 @@ class FusionDefinition(Boundary, Sources):
         """Run on arrays, tensors and numbers, in the order that the inputs were defined."""
         launch = self._launch
         if launch is None or options:
-            return self._execute_slowly(inputs, options)
+            return _execute_slowly(self, inputs, options)
         return launch(inputs)
-
-    def _execute_as_op(self, inputs: Sequence[Any], **options: Any) -> list[Any]:
-        return _as_op(self._token, inputs, options.get("device"))
-
-    execute._torchdynamo_inline = _execute_as_op  # type: ignore[attr-defined]
 
     def _execute_slowly(self, inputs: Sequence[Any], options: ExecuteOptions) -> list[Any]:
         for name in options:
@@ -95,8 +90,10 @@ class FusionDefinition(Boundary, Sources):
             print(self.repro_script_for(inputs))
         if self._recording.builder.random_draws:
             # The op draws when it runs.
-            if torch_tensors.is_traced(flatten(inputs)):
-                return self._execute_as_op(inputs, **options)
+            flat = flatten(inputs)
+            gives_tensors = options.get("device") or any(map(torch_tensors.is_tensor, flat))
+            if gives_tensors and torch_tensors.is_traced(flat):
+                return _as_op(self._token, inputs, options.get("device"))
             inputs = with_random_state(self, inputs)
         elif self._executable is not None:
             self._launch = launch
@@ -189,6 +186,26 @@ def _as_op(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
     return torch_program.execute(token, inputs, device)
 
 
+def _under_dynamo(token: str, inputs: Sequence[Any], device: object) -> Any:
+    from fuser.frontends.dsl import torch_program
+
+    return torch_program.under_dynamo(token, inputs, device)
+
+
+def _execute_slowly(
+    fd: FusionDefinition, inputs: Sequence[Any], options: ExecuteOptions
+) -> list[Any]:
+    """Dynamo traces the next function in its place. It loses `self` if a method says that."""
+    return fd._execute_slowly(inputs, options)
+
+
+def _trace_slowly(fd: FusionDefinition, inputs: Sequence[Any], options: ExecuteOptions) -> Any:
+    return _under_dynamo(fd._token, inputs, options.get("device"))
+
+
+_execute_slowly._torchdynamo_inline = _trace_slowly  # type: ignore[attr-defined]
+
+
 def fusion_of(fd: FusionDefinition) -> Fusion:
     """The IR of what has been recorded."""
     fd._define()
@@ -206,6 +223,7 @@ def executable_of(fd: FusionDefinition) -> Executable:
         executable = Executable(
             fusion, lambda arguments: repro_script(recording.source(), arguments[:visible])
         )
+        executable.launcher.under_dynamo = functools.partial(_under_dynamo, fd._token)
         executable.as_op = functools.partial(_as_op, fd._token)
         if not recording.is_open:
             fd._executable = executable

@@ -113,3 +113,9 @@ def execute(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
         ):
             flat[position].copy_(value)
     return [results[n] if position < 0 else flat[position] for n, position in enumerate(same)]
+
+
+def under_dynamo(token: str, inputs: Sequence[Any], device: object) -> Any:
+    if device is not None:
+        return execute(token, inputs, device)
+    return torch_op.on_tensors(lambda flat: execute(token, flat, None), flatten(inputs))

@@ -51,6 +51,9 @@ class Jitted(Dispatcher):
         return f"fuser.jit({self.__wrapped__!r})"
 
     def _miss(self, /, *args: Any, **keywords: Any) -> Any:
+        return torch_tensors.unseen_by_dynamo(self._first_call)(*args, **keywords)
+
+    def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
         trace = sys.modules.get("fuser.frontends.jit.trace")
         is_inlined = trace is not None and trace.is_tracing()
         if is_inlined or os.environ.get("FUSER_DISABLE_JIT", "") not in ("", "0"):

@@ -158,13 +158,6 @@ def _container(name: str) -> str:
     return container.__name__ if container else ""
 
 
-@torch_op.constant
-def _must_not_break() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return bool(InstructionTranslator.current_tx().one_graph)
-
-
 def _is_fixed(value: Any) -> bool:
     if isinstance(value, tuple):
         return all([isinstance(each, int) or _is_fixed(each) for each in value])  # noqa: C419
@@ -172,15 +165,11 @@ def _is_fixed(value: Any) -> bool:
 
 
 def under_dynamo(token: str, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Dynamo traces this. Where the graph breaks, the function is called as usual."""
-    values = [*args, *keywords.values()]
-    has_tensors = any([isinstance(each, torch.Tensor) for each in values])  # noqa: C419
-    if has_tensors:
-        return call_as_op(token, values, tuple(keywords))
-    if not _must_not_break():
-        torch._dynamo.graph_break()
-    values = [torch.from_numpy(v) if isinstance(v, np.ndarray) else v for v in values]
-    return tree_map(lambda result: result.numpy(), call_as_op(token, values, tuple(keywords)))
+    """Dynamo traces this."""
+    names = tuple(keywords)
+    return torch_op.on_tensors(
+        lambda values: call_as_op(token, values, names), [*args, *keywords.values()]
+    )
 
 
 def call_as_op(token: str, values: Sequence[Any], names: tuple[str, ...]) -> Any:

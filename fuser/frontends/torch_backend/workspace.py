@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import mmap
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -56,7 +57,9 @@ class Arena:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+        # Unlike malloc's memory, this goes back to the system when it is freed.
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        self.storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
         self.tensors: dict[Workspace, list[torch.Tensor]] = {}
 
 

@@ -162,6 +162,7 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->vectorcall = launcher_call;
+    type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;  // even past a subclass's own `__call__`
     self->miss = Py_NewRef(miss);
     self->explain = Py_XNewRef(explain);
     self->detour = Py_XNewRef(detour);
@@ -219,7 +220,8 @@ PyTypeObject LauncherType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "fuser.runtime._native.Launcher",
     .tp_basicsize = sizeof(Launcher),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
+                Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = launcher_new,
     .tp_dealloc = (destructor)launcher_dealloc,
     .tp_traverse = (traverseproc)launcher_traverse,

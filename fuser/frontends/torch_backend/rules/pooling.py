@@ -254,17 +254,15 @@ def max_pool_backward(site: Site, grad: TensorView, x: TensorView, *rest: Any) -
 
 
 def _divided(x: Term, axes: Sequence[_Windows], with_padding: bool, divisor: Any) -> Term:
-    """By the number of places in each window."""
-    if not x.value.dtype.is_float:
-        raise UnsupportedError("it averages integers")
+    """By the number of places in each window. Integers truncate."""
     if divisor is not None:
-        return x / x.like(divisor)
+        return x.apply("div", x.like(divisor))
     counts = []
     for axis in axes:
         window, margin = axis.numbers(axis.count), axis.padding * with_padding
         stop = axis.stop(window).apply("minimum", Term(axis.b, compute("add", axis.size, margin)))
         counts.append(x.like((stop - axis.start(window).apply("maximum", -margin)).value))
-    return x / functools.reduce(operator.mul, counts)
+    return x.apply("div", functools.reduce(operator.mul, counts))
 
 
 def _averages(site: Site, x: TensorView, axes: Sequence[_Windows], *division: Any) -> Term:

@@ -75,6 +75,15 @@ def scatter_add(site: Site, x: TensorView, dim: int, index: TensorView, values: 
     return scatter(site, x, dim, index, values, adds=True)
 
 
+@rule("scatter.reduce scatter.value_reduce", Kind.LOOKUP)
+def scatter_reduce(
+    site: Site, x: TensorView, dim: int, index: TensorView, values: Any, how: str
+) -> TensorView:
+    if how != "add":
+        raise UnsupportedError("it multiplies as it scatters")
+    return scatter(site, x, dim, index, values, adds=True)
+
+
 def _along(
     site: Site, x: TensorView, dim: int, index: TensorView, values: Any, adds: bool, op: str
 ) -> TensorView:
