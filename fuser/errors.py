@@ -14,6 +14,14 @@ class SourceLine(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path}:{self.line}"
 
+    def as_format(self) -> str:
+        return literal(str(self))
+
+
+def literal(text: str) -> str:
+    """A check's message is a format string, and a path may hold braces."""
+    return text.replace("{", "{{").replace("}", "}}")
+
 
 class FuserError(RuntimeError):
     """The base of every error that fuser raises."""

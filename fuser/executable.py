@@ -17,8 +17,9 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import Category, DataType
 from fuser.errors import FuserError, InputError, InternalError, SourceLine
 from fuser.graphs import postorder
+from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Fusion, Input, TensorView, View
-from fuser.ir.printer import fingerprint, op_name
+from fuser.ir.printer import op_name
 from fuser.plan import Plan
 from fuser.runtime import collector, gradients, loader, locks, plan_json, profiling, torch_tensors
 from fuser.runtime._native import Launcher, Variant

@@ -48,7 +48,7 @@ class UnionFind(Generic[Node]):
 
     def union(self, first: Node, second: Node) -> None:
         first, second = self[first], self[second]
-        if first is not second:
+        if first != second:
             self._parents[second] = first
 
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from fuser.analysis.layout import general_layout, input_layout
+from fuser.analysis.layout import Layout, general_layout, input_layout
 from fuser.arguments import Argument, TensorInfo
 from fuser.codegen import c, cuda
-from fuser.ir.evaluate_scalars import evaluator, run_checks
+from fuser.ir.evaluate_scalars import Evaluate, evaluator, run_checks
 from fuser.ir.nodes import Fusion, Guard, TensorView
-from fuser.ir.scalars import Number, Scalar
+from fuser.ir.scalars import Number, Scalar, variables_of
 from fuser.kernel.statements import Kernel
+from fuser.lowering.flows import lower_loop
 from fuser.lowering.gpu import lower_for_gpu
 from fuser.lowering.index_width import choose_index_bits
 from fuser.lowering.routines import lower
@@ -23,6 +25,7 @@ from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
 from fuser.scheduling.cpu import schedule_for_cpu
 from fuser.scheduling.gpu import schedule_for_gpu
+from fuser.scheduling.loops import schedule_loop
 from fuser.segmentation.anchors import find_anchors
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.in_place import protect_readers
@@ -30,6 +33,8 @@ from fuser.segmentation.overlaps import protect_views
 from fuser.segmentation.segments import Cut, Segment, segment
 from fuser.segmentation.storage import Storage
 from fuser.segmentation.updates import place_updates
+from fuser.sequencing.sequencer import Sequenced, sequence
+from fuser.sequencing.steps import KernelLoop, Steps, walk
 from fuser.settings import Options
 from fuser.targets import Cpu, Gpu, Target
 
@@ -54,9 +59,10 @@ class Compilation:
     fusion: Fusion
     storage: Storage
     cuts: tuple[Cut, ...]
-    # A kernel or a library call for each segment, in the order that they run.
+    # The kernels and library calls, in the plan's order.
     steps: tuple[CompiledKernel | Segment, ...]
     plan: Plan
+    order: Steps
 
     @property
     def kernels(self) -> list[CompiledKernel]:
@@ -81,7 +87,7 @@ def compile_fusion(
     segment that repeats another is compiled all the same, so that its source has its own names and
     lines.
     """
-    fusion = optimize(fusion, arguments, options, observe)
+    fusion = optimize(fusion, arguments, options, observe, general)
     if not made_up:
         run_checks(fusion, arguments)
     evaluate = evaluator(arguments)
@@ -96,16 +102,33 @@ def compile_fusion(
                 guards.append(guard)
     overlaps = None if general else evaluate
     fusion, view_guards = protect_views(fusion, overlaps)
+    if fusion.flow:
+        order = sequence(fusion, layouts, overlaps, isinstance(target, Gpu))
+    else:
+        fusion, order = _straight_line(fusion, layouts, overlaps)
+    storage, work = (
+        order.storage,
+        [s for s in walk(order.steps) if isinstance(s, Segment | KernelLoop)],
+    )
+
+    kernels = _Kernels(storage, target, evaluate, share and len(work) > 1, compiler, general)
+    steps = [
+        s if isinstance(s, Segment) and s.group.kind is Kind.CALL else kernels.of(s) for s in work
+    ]
+    fusion = replace(fusion, guards=(*guards, *view_guards, *order.guards, *kernels.guards))
+    compiled = [step for step in steps if isinstance(step, CompiledKernel)]
+    plan = make_plan(fusion, storage, order.steps, compiled)
+    return Compilation(fusion, storage, order.cuts, tuple(steps), plan, order.steps)
+
+
+def _straight_line(
+    fusion: Fusion, layouts: Mapping[TensorView, Layout], overlaps: Evaluate
+) -> tuple[Fusion, Sequenced]:
     fusion, storage, update_guards = place_updates(fusion, layouts, overlaps)
     segments, cuts = segment(find_anchors(storage), storage)
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
-    guards += [*view_guards, *update_guards, *overlap_guards]
-
-    kernels = _Kernels(storage, target, evaluate, share and len(segments) > 1, compiler, general)
-    steps = [each if each.group.kind is Kind.CALL else kernels.of(each) for each in segments]
-    fusion = replace(fusion, guards=(*guards, *kernels.guards))
-    plan = make_plan(fusion, storage, steps)
-    return Compilation(fusion, storage, tuple(cuts), tuple(steps), plan)
+    guards = (*update_guards, *overlap_guards)
+    return fusion, Sequenced(tuple(segments), storage, guards, tuple(cuts))
 
 
 class _Kernels:
@@ -126,10 +149,24 @@ class _Kernels:
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
 
-    def of(self, segment: Segment) -> CompiledKernel:
+    def of(self, segment: Segment | KernelLoop) -> CompiledKernel:
+        if isinstance(segment, KernelLoop):
+            return self._compile_loop(segment)
         kernel, guards = self._shared(segment) if self._share else self._compile(segment)
         self.guards += guards
         return kernel
+
+    def _compile_loop(self, loop: KernelLoop) -> CompiledKernel:
+        schedule = schedule_loop(loop, self._storage, self._target)
+        lowered = lower_loop(loop, schedule, self._storage)
+        where = loop.loop.where
+        kernel = Kernel(
+            (f"The loop at {os.path.basename(where.path)}:{where.line}",), (lowered.routine,)
+        )
+        if isinstance(self._target, Gpu):
+            return CompiledKernel(loop, (schedule,), (lowered,), kernel, cuda.render(kernel))
+        text, _, functions = c.render_with_map(kernel, self._target)
+        return CompiledKernel(loop, (schedule,), (lowered,), kernel, text, functions)
 
     def _shared(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
         outline = Outline(segment, self._storage)
@@ -138,7 +175,7 @@ class _Kernels:
             first, kernel, guards = found
             counterparts = Counterparts(first, outline)
             guards = [Guard(counterparts.scalar(g.condition), g.reason) for g in guards]
-            if all(self._evaluate(guard.condition) for guard in guards):
+            if all(not variables_of(g.condition) and self._evaluate(g.condition) for g in guards):
                 return replace(kernel, segment=segment, counterparts=counterparts), guards
         kernel, guards = self._compile(segment)
         # A launch that can fail names the user's line.
@@ -167,7 +204,10 @@ class _Kernels:
 
         every = range(len(schedules))
         if self._compiler and self._compiler.is_idle():
-            part = compiled(*(n for n in every if self._evaluate(schedules[n].when)))
+            tests = [schedule.when for schedule in schedules]
+            part = compiled(
+                *(n for n in every if variables_of(tests[n]) or self._evaluate(tests[n]))
+            )
             self._compiler.start(Source("", part.source, functions=part.functions))
             whole = compiled(*every)
             self._compiler.name(make_source(whole.source, whole.functions))

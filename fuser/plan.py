@@ -2,6 +2,7 @@
 
 A call evaluates `program` into registers, one for each instruction. If the arguments match
 `parameters` and every guard holds, the plan serves the call: the checks run, and then the steps.
+A register that depends on a variable is evaluated when a step needs it.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ class Instruction(NamedTuple):
         int(value), float(value), size(argument, axis), stride(argument, axis),
         int_argument(argument), float_argument(argument), imag_argument(argument),
         overlap(argument, argument), misalignment(argument) (its address modulo 16)
+    Variables, which steps set:
+        int_variable(name), float_variable(name)
     On integers, which wrap, and give 0 for a zero divisor:
         add sub mul minimum maximum; div mod (truncating); floor_divide remainder; ceildiv;
         eq ne lt le; and or xor (bitwise); shift_left shift_right; pow
@@ -45,7 +48,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class SizeCheck:
-    """Raise `InputError(message.format(*values))` unless `condition` is non-zero."""
+    """Raise `InputError(message.format(*values))` unless `condition` is non-zero.
+
+    It may also be a step.
+    """
 
     condition: Register
     message: str
@@ -58,7 +64,8 @@ class Buffer:
 
     argument:  the tensor argument at position `source`; shape and strides are left empty.
     result:    new memory, dense in some order of its axes, that outlives the call.
-    temporary: the same, but needed only from its first use in a step to its last.
+    temporary: the same, but needed only from its first use in a step to its last. If all of those
+               are in one loop, each turn may find other values in it.
     view:      the memory of the earlier buffer `source`, which is no view, from `offset` on.
     """
 
@@ -71,9 +78,9 @@ class Buffer:
 
 
 class Operand(NamedTuple):
-    """The address of a buffer, or the contents of a register."""
+    """The address of a buffer, the contents of a register, or the call's `Watch` (see plan.h)."""
 
-    kind: Literal["buffer", "register"]
+    kind: Literal["buffer", "register", "watch"]
     number: int
 
 
@@ -86,7 +93,8 @@ class Launch:
     with `union fuser_argument { void *pointer; int64_t integer; double real; }`. It runs tasks
     [begin, end), and any division of [0, tasks) among threads gives the same bits. `scratch` is
     `scratch` bytes, aligned to 64 and private to the thread. `work` estimates the whole launch in
-    picoseconds on one core. A non-zero return `k` raises `InputError(failures[k - 1])`.
+    picoseconds on one core. A positive return `k` raises `InputError(failures[k - 1])`, formatted
+    with the values that the function left in the watch.
 
     On a GPU `tasks` counts blocks, `block` is their shape and `scratch` their shared memory. With a
     `cluster`, that many neighbouring blocks run together, and `tasks` is a multiple of it.
@@ -137,6 +145,41 @@ class LibraryCall:
 
 
 @dataclass(frozen=True)
+class Assign:
+    """Read all the values, and then set the variables."""
+
+    variables: tuple[Register, ...]
+    values: tuple[Register, ...]
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Go on at another step, unless the register is non-zero. Jumps nest, as loops do."""
+
+    step: int
+    unless: Register
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Set a variable to the first element of a buffer. On a GPU this waits for the stream."""
+
+    variable: Register
+    buffer: int
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Two temporaries trade their memory."""
+
+    first: int
+    second: int
+
+
+Step = Launch | LibraryCall | Assign | Jump | Fetch | Swap | SizeCheck
+
+
+@dataclass(frozen=True)
 class Source:
     """A translation unit. Sources with one `key` differ only in comments and local names."""
 
@@ -159,7 +202,7 @@ class Plan:
     guards: tuple[Register, ...]
     checks: tuple[SizeCheck, ...]
     buffers: tuple[Buffer, ...]
-    steps: tuple[Launch | LibraryCall, ...]
+    steps: tuple[Step, ...]
     # The buffers to return. One that is listed twice is returned as one object.
     results: tuple[int, ...]
     sources: tuple[Source, ...]

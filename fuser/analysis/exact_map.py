@@ -15,14 +15,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fuser.errors import SourceLine
 from fuser.graphs import UnionFind
+from fuser.ir import flow
 from fuser.ir.domains import IterDomain
-from fuser.ir.nodes import Fusion, Input, Scatter, TensorView
+from fuser.ir.nodes import Fusion, Input, Scatter, TensorView, Value
 from fuser.ir.printer import op_name
 from fuser.ir.rewrite import axes_of
-from fuser.ir.scalars import Constant, Scalar, ScalarOp, operands_of, walk
+from fuser.ir.scalars import Constant, Scalar, ScalarOp, apply, operands_of, variables_of, walk
 
 if TYPE_CHECKING:
     import networkx as nx
+
+
+BACK_EDGE = "the back edge of a loop"
+_WRITE = "an in-place output"
 
 
 class Rule(enum.Enum):
@@ -46,6 +51,8 @@ class Pairing(NamedTuple):
     second: Member
     op: str
     where: SourceLine
+    # Its section, unless every call needs the two to be equal from the start.
+    section: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class ExactMap:
         graph: nx.Graph[IterDomain] = nx.Graph()
         for group in self.groups:
             graph.add_nodes_from((axis, {"tensor": tensor}) for tensor, axis in group.members)
-        for first, second, op, where in self.edges:
+        for first, second, op, where, _ in self.edges:
             graph.add_edge(first.axis, second.axis, op=op, where=where)
         return graph
 
@@ -82,6 +89,58 @@ def pairings(fusion: Fusion) -> Iterator[Pairing]:
 
     This is the one source of both the map's edges and the checks that justify them.
     """
+    if not fusion.flow:
+        yield from _pairings(fusion)
+        return
+    last = fusion.flow[-1]
+    assert isinstance(last, flow.Compute)
+    for pairing in _pairings(fusion):
+        section = max(fusion.section_of[member.tensor] for member in pairing[:2])
+        if pairing.op == _WRITE:
+            section = last.section
+        is_settled = not any(variables_of(member.axis.extent) for member in pairing[:2])
+        if is_settled and section not in fusion.nested_sections:
+            yield pairing
+        else:
+            yield pairing._replace(section=section)
+    for statement in flow.statements(fusion.flow):
+        yield from _across(statement)
+
+
+def _across(s: flow.Statement) -> Iterator[Pairing]:
+    """The axes that a statement hands on. Those that may change size are not paired."""
+    # Each pair of values, what links them, and the body at whose end they meet.
+    links: list[tuple[Value, Value, str, flow.Flow]] = []
+    resized: set[Value] = set()
+    if isinstance(s, flow.Update):
+        yield from _alike(s.base, s.result, "an assignment", s.result.where)
+    if isinstance(s, flow.Loop):
+        resized = {value for carry in s.carries for value in (carry.inner, carry.final)}
+        for inner, initial, following, final in s.carries:
+            links += [
+                (initial, inner, "the start of a loop", s.body),
+                (following, inner, BACK_EDGE, s.body),
+                (inner, final, "the end of a loop", s.body),
+            ]
+    elif isinstance(s, flow.Branch):
+        resized = {choice.final for choice in s.choices}
+        for final, then, otherwise in s.choices:
+            links += [
+                (then, final, "a branch", s.then),
+                (otherwise, final, "a branch", s.otherwise),
+            ]
+    else:
+        return
+    for first, second, op, body in links:
+        last = body[-1]
+        assert isinstance(last, flow.Compute)
+        if isinstance(first, TensorView) and isinstance(second, TensorView):
+            for pairing in _alike(first, second, op, s.where):
+                if pairing.second.axis.extent not in resized:
+                    yield pairing._replace(section=last.section)
+
+
+def _pairings(fusion: Fusion) -> Iterator[Pairing]:
     for tensor in fusion.tensors():
         name = op_name(tensor)
         for number, theirs, ours in tensor.paired_axes():
@@ -94,7 +153,11 @@ def pairings(fusion: Fusion) -> Iterator[Pairing]:
             if isinstance(index, TensorView) and isinstance(values, TensorView):
                 yield from _alike(index, values, name, tensor.where)
     for write in fusion.writes:
-        yield from _alike(write.tensor, write.target, "an in-place output", write.tensor.where)
+        yield from _alike(write.tensor, write.target, _WRITE, write.tensor.where)
+
+
+def equality(pairing: Pairing) -> Scalar:
+    return apply("eq", pairing.first.axis.extent, pairing.second.axis.extent)
 
 
 def _alike(a: TensorView, b: TensorView, op: str, where: SourceLine) -> Iterator[Pairing]:
@@ -146,8 +209,12 @@ def _connect(
             op = f"{op_name(second.tensor)} ({reason})"
             link(Pairing(first, second, op, second.tensor.where))
 
+    # A call may never come to a pairing in a loop or a branch, so only a guard makes it certain.
+    guarded = {guard.condition for guard in fusion.guards}
     for pairing in pairings(fusion):
-        if pairing.first.axis.is_broadcast == pairing.second.axis.is_broadcast:
+        a, b = pairing.first.axis, pairing.second.axis
+        is_certain = pairing.section is None or a.extent is b.extent or equality(pairing) in guarded
+        if is_certain and a.is_broadcast == b.is_broadcast:
             link(pairing)
 
     holders: dict[Scalar, Member] = {}

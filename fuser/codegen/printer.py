@@ -32,14 +32,18 @@ from fuser.kernel.statements import (
     Comment,
     Declare,
     Effect,
+    Fail,
+    Forever,
     If,
     Let,
     Loop,
     Origin,
     PerTurn,
+    Poll,
     Prefetch,
     Runs,
     Statement,
+    Steady,
     Store,
     Transpose,
 )
@@ -65,6 +69,7 @@ class Dialect(Protocol):
     def primitive(self, value: Prim, show: Show) -> Code: ...
     def load(self, value: Load, show: Show) -> Code: ...
     def effect(self, statement: Store | Prefetch | Transpose | Effect, show: Show) -> str: ...
+    def stop(self, statement: Fail | Poll, show: Show) -> str: ...
     def scratch(self, memory: Memory, name: str, offset: Code) -> str: ...
     def unroll(self, trips: int) -> str: ...
 
@@ -197,6 +202,13 @@ class Printer:
                     self._assign(statement)
                 case Loop():
                     self._loop(statement, position in continued)
+                case Forever():
+                    self.line("for (;;) {")
+                    self._nested(statement.body)
+                    self.line("}")
+                case Fail() | Poll():
+                    if text := self.dialect.stop(statement, self.show):
+                        self.line(text)
                 case Runs():
                     self._runs(statement)
                 case If():
@@ -206,6 +218,7 @@ class Printer:
                 case Comment():
                     self.line(comment(statement.text))
                 case _:
+                    assert not isinstance(statement, Steady)
                     origin = statement.origin if isinstance(statement, Store) else None
                     self.line(self.dialect.effect(statement, self.show), origin)
         returned = None if result is None else self.show(result)
@@ -326,7 +339,7 @@ class Printer:
             self._idle[loop.index.name] = counter
 
     def _is_rolled(self, loop: Loop) -> bool:
-        inner = (s for s in loop.body if isinstance(s, Loop | Runs))
+        inner = (s for s in loop.body if isinstance(s, Loop | Runs | Forever))
         return self.dialect.unrolls_unasked and not any(inner)
 
     def _runs(self, runs: Runs) -> None:

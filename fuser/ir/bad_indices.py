@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fuser.errors import FuserError
 from fuser.ir import reference
+from fuser.ir.flow import Compute, Scattered
 from fuser.ir.nodes import Fusion, Result
 from fuser.ir.scalars import Number
 
@@ -17,7 +18,11 @@ def explain(message: str, fusion: Fusion, inputs: Sequence[reference.Array | Num
         start = f"{where}: {op} got an index out of range for axis"
         if not message.startswith(start):
             continue
-        alone = replace(fusion, results=(Result(index),), writes=(), unused=())
+        alone = replace(
+            fusion, results=(Result(index),), writes=(), unused=(), flow=(), sections=()
+        )
+        if not all(isinstance(each, Compute | Scattered) for each in fusion.flow):
+            break  # its indices differ from turn to turn, or have been overwritten
         try:
             (values,) = reference.evaluate(alone, inputs)
         except FuserError:

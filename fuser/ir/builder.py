@@ -7,19 +7,21 @@ sizes may be Python integers. More ops are in `views`, `reshape`, `indexing`, `l
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, overload
 
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, SourceLine
 from fuser.graphs import postorder
-from fuser.ir import nodes, sizes
+from fuser.ir import flow, nodes, sizes
 from fuser.ir.domains import AxisKind, Domain, IterDomain, Transform
 from fuser.ir.nodes import Check, Fusion, Operation, Result, TensorView, Value, Write
+from fuser.ir.order import MAX_DEPTH, Order, Scope, needs_order, shorten
 from fuser.ir.rewrite import map_domain
 from fuser.ir.scalars import (
     FALSE,
@@ -32,9 +34,11 @@ from fuser.ir.scalars import (
     ScalarOp,
     Size,
     Stride,
+    Variable,
     apply,
     integer,
     operands_of,
+    variables_of,
 )
 from fuser.ir.sizes import SizeLike, compute, known
 from fuser.ops.table import OPS, Rule
@@ -75,6 +79,8 @@ class Builder:
         self._evaluable: set[Scalar] = set()
         self._non_negative: dict[Scalar, None] = {}
         self._axes = self._scalars = self._ops = 0
+        self.order = Order()
+        self._variables: list[Scalar] = []
 
     # Errors and checks
 
@@ -88,12 +94,16 @@ class Builder:
         """Require `condition` of every call. `message` has a `{0}` field for each value."""
         if condition is TRUE or condition in self._checks:
             return
-        if condition is FALSE:
+        if condition is FALSE and not self.order.is_nested:
             self.fail(
                 message.format(*(v.value if isinstance(v, Constant) else "?" for v in values))
             )
-        where = str(self.where()).replace("{", "{{").replace("}", "}}")
-        self._checks[condition] = Check(condition, f"{where}: {message}", values)
+        where = self.where()
+        check = self._checks[condition] = Check(
+            condition, f"{where.as_format()}: {message}", values
+        )
+        if self.order.is_nested or any(map(variables_of, (condition, *values))):
+            self.order.add(flow.Require(check, where))
 
     def dim(self, op: str, dim: int, rank: int) -> int:
         """An axis number, counted from the front."""
@@ -109,18 +119,42 @@ class Builder:
 
     def mark(self) -> tuple[int, ...]:
         """A point that `roll_back` can return to."""
-        return (self.random_draws, self._ops, *map(len, self._logs()))
+        return (self.random_draws, self._ops, *self.order.mark(), *map(len, self._logs()))
 
     def roll_back(self, mark: tuple[int, ...]) -> None:
         """Forget all that was built since `mark`, such as the first half of an op that failed."""
-        self.random_draws, self._ops, *lengths = mark
-        for log, length in zip(self._logs(), lengths, strict=True):
-            while len(log) > length:
-                log.popitem() if isinstance(log, dict) else log.pop()
+        self.random_draws, self._ops = mark[:2]
+        self.order.roll_back(mark[2:4])
+        shorten(self._logs(), mark[4:])
 
     def _logs(self) -> tuple[list[Any] | dict[Scalar, Any], ...]:
         lists = self.inputs, self.results, self.writes, self._tensors, self._random_state
-        return (*lists, self.lookups, self._input_lines, self._checks, self._non_negative)
+        facts = self._checks, self._non_negative
+        return (*lists, self.lookups, self._input_lines, self.order.sections, *facts)
+
+    # Order
+
+    @contextlib.contextmanager
+    def region(self, op: str, repeats: bool = False) -> Iterator[list[flow.Statement]]:
+        """Gives the flow of a loop's body or of an arm. What is checked there holds only there."""
+        if len(self.order.open) > MAX_DEPTH:
+            self.fail(f"{op}: loops and branches nest at most {MAX_DEPTH} deep.")
+        facts = self._checks, self._non_negative
+        scope, lengths = Scope(repeats), [len(each) for each in facts]
+        self.order.enter(scope)
+        try:
+            yield scope.flow
+        finally:
+            self.order.leave()
+            shorten(facts, lengths)
+
+    def variable(self, dtype: DataType) -> Scalar:
+        self._count_op()
+        self._variables.append(Variable(dtype, len(self._variables)))
+        return self._variables[-1]
+
+    def given(self, dtype: DataType, axes: Sequence[IterDomain]) -> TensorView:
+        return self.tensor(nodes.Given(len(self._tensors)), dtype, (), axes)
 
     # Scalars
 
@@ -154,6 +188,9 @@ class Builder:
             self._non_negative[size] = None
         return size
 
+    def note_non_negative(self, size: Scalar) -> None:
+        self._non_negative[size] = None
+
     def is_non_negative(self, size: Scalar) -> bool:
         """Whether this is certain, once the checks so far have passed."""
         if isinstance(size, Constant):
@@ -171,6 +208,10 @@ class Builder:
 
     def random_state(self) -> tuple[Scalar, Scalar]:
         """A seed and a fresh offset. They come from two `Int` inputs that follow all others."""
+        if self.order.in_loop:
+            self.fail(
+                "in a loop, a random op needs a seed and an offset that tell the turns apart."
+            )
         if not self._random_state:
             # More inputs may follow, so `finish` assigns the positions.
             names = self._scalar_name(), self._scalar_name()
@@ -208,6 +249,7 @@ class Builder:
         self._count_op()
         tensor = TensorView(len(self._tensors), dtype, domain, op, tuple(operands), self.where())
         self._tensors.append(tensor)
+        self.order.sections.append(self.order.section)
         return tensor
 
     def stretchable(self, result: TensorView, operand: TensorView) -> TensorView:
@@ -444,14 +486,21 @@ class Builder:
             for number, value in enumerate(self._random_state)
         ]
         new = self._with_random_state(hidden) if hidden else self._tensors
+        order = (*self.order.open[0].flow, flow.Compute(self.order.section))
+        in_flow = {each.check for each in order if isinstance(each, flow.Require)}
         fusion = Fusion(
             (*self.inputs, *hidden),
             tuple(dataclasses.replace(r, tensor=new[r.tensor.name]) for r in self.results),
             tuple(Write(new[w.tensor.name], new[w.target.name]) for w in self.writes),
-            tuple(self._checks.values()),
+            tuple(check for check in self._checks.values() if check not in in_flow),
             input_lines=(*self._input_lines, *[self.where()] * len(hidden)),
             lookups=tuple(each._replace(indices=new[each.indices.name]) for each in self.lookups),
         )
+        if needs_order(order, self.writes):
+            order = flow.map_values(
+                order, lambda v: new[v.name] if isinstance(v, TensorView) else v
+            )
+            fusion = dataclasses.replace(fusion, flow=order, sections=tuple(self.order.sections))
         used = set(fusion.tensors())
         return dataclasses.replace(fusion, unused=tuple(t for t in new if t not in used))
 

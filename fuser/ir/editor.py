@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuser.dtypes import DataType
@@ -16,9 +16,10 @@ from fuser.ir.scalars import ONE, Scalar
 class Editor(Builder):
     """Its nodes have unused names, and no new symbolic axes. Set `line` before each edit."""
 
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, tensor_names: Iterator[int] | None = None) -> None:
         super().__init__()
-        self._tensor_names, self._axis_names = unused_names(fusion)
+        unused, self._axis_names = unused_names(fusion)
+        self._tensor_names = tensor_names or unused
 
     def check(self, condition: Scalar, message: str, *values: Scalar) -> None:
         """A pass builds only what the fusion's own checks and guards make valid."""

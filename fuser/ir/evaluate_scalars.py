@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,6 +27,9 @@ from fuser.ir.scalars import (
 from fuser.ir.sizes import INTEGER_ARITHMETIC
 from fuser.ops.table import OPS
 
+# Gives a scalar's value in the call at hand. None stands for every call.
+Evaluate = Callable[[Scalar], Number] | None
+
 
 def compute(scalar: ScalarOp, operands: Sequence[Number]) -> Number:
     """The value of an op, given those of its operands."""
@@ -39,9 +42,11 @@ def compute(scalar: ScalarOp, operands: Sequence[Number]) -> Number:
     return result
 
 
-def evaluator(arguments: Sequence[Argument]) -> Callable[[Scalar], Number]:
+def evaluator(
+    arguments: Sequence[Argument], variables: Mapping[Scalar, Number] | None = None
+) -> Callable[[Scalar], Number]:
     """Make a memoised function from a scalar to its value. The arguments have the right ranks."""
-    values: dict[Scalar, Number] = {}
+    values: dict[Scalar, Number] = dict(variables or {})
 
     def tensor(position: int) -> TensorInfo:
         argument = arguments[position]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from fuser.dtypes import DataType
-from fuser.ir import nodes, sizes, views
+from fuser.ir import flow, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView, Value
-from fuser.ir.scalars import Scalar
+from fuser.ir.scalars import Scalar, ScalarOp, Size, apply, operands_of
 from fuser.ir.sizes import SizeLike, compute
 from fuser.ir.views import Range
 
@@ -70,6 +70,26 @@ def select(b: Builder, x: TensorView, index: SizeLike, dim: int) -> TensorView:
     return views.element(b, x, dim, start)
 
 
+def checked_position(condition: Scalar) -> tuple[Scalar, Scalar, Scalar] | None:
+    """For the check that `select` makes: the position, the axis's size and the index as given."""
+    match condition:
+        case ScalarOp(
+            op="logical_and", operands=(low, ScalarOp(op="lt", operands=(position, size)))
+        ):
+            is_size = isinstance(size, Size) or (sizes.known(size) or 0) > 0
+            if (
+                low is not apply("ge", position, 0)
+                or position.dtype is not DataType.Int
+                or not is_size
+            ):
+                return None
+            index = operands_of(position)[-1] if operands_of(position) else position
+            from_end = (apply("add", size, index), apply("add", index, size))
+            forms = (apply("where", apply("lt", index, 0), each, index) for each in from_end)
+            return position, size, index if position in forms else position
+    return None
+
+
 def scatter(
     b: Builder,
     x: TensorView,
@@ -95,7 +115,10 @@ def scatter(
     note_lookup(b, op, index, x.shape[dim], dim)
     values = _cropped(b, op, values, index, list(range(index.ndim)))
     operation = nodes.Scatter(dim, accumulate, op)
-    return b.tensor(operation, x.dtype, [x, index, values], b.like(x.logical))
+    result = b.tensor(operation, x.dtype, [x, index, values], b.like(x.logical))
+    b.order.end_section()
+    b.order.add(flow.Scattered(result))
+    return result
 
 
 def refuse(b: Builder, wrong: TensorView, fault: str) -> TensorView:

@@ -9,7 +9,7 @@ from fuser.ir import indexing, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import Attribute, TensorView, Value
-from fuser.ir.scalars import Scalar
+from fuser.ir.scalars import ONE, Scalar
 from fuser.ir.sizes import SizeLike, compute
 
 
@@ -85,6 +85,34 @@ def linear(
         b.check(sizes.equal(bias.shape[0], features), message, bias.shape[0], features)
         operands.append(bias)
     return call(b, "linear", operands, [(x.dtype, [*x.shape[:-1], features])])[0]
+
+
+def is_product(tensor: TensorView) -> bool:
+    """Not one whose batch axes the call may have to stretch."""
+    if not isinstance(tensor.op, nodes.Call) or tensor.op.name not in ("matmul", "linear"):
+        return False
+    x, y, *_ = tensor.producers
+    batches = zip(x.shape[-3::-1], y.shape[-3::-1], strict=False)
+    return all(ours is theirs or ONE in (ours, theirs) for ours, theirs in batches)
+
+
+def product_space(product: TensorView) -> tuple[Scalar, ...]:
+    """The sizes of the result, and that of the axis that is summed over."""
+    return (*product.shape, product.producers[0].shape[-1])
+
+
+def product_as_code(b: Builder, product: TensorView) -> TensorView:
+    """The same values, by multiplying and summing."""
+    assert isinstance(product.op, nodes.Call)
+    x, y, *bias = (b.cast(each, product.dtype.compute) for each in product.producers)
+    if product.op.name == "linear":
+        x, summed = views.unsqueeze(b, x, [-2]), -1
+    elif y.ndim == 1:
+        summed = -1
+    else:
+        x, y, summed = views.unsqueeze(b, x, [-1]), views.unsqueeze(b, y, [-3] * (x.ndim > 1)), -2
+    total = b.reduce("sum", b.pointwise("mul", x, y), [summed])
+    return b.cast(b.pointwise("add", total, *bias) if bias else total, product.dtype)
 
 
 def _check_operands(b: Builder, op: str, x: TensorView, y: TensorView) -> None:

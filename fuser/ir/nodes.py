@@ -7,8 +7,8 @@ result, and the two have equal extents, or the operand's is a broadcast axis, re
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.graphs import postorder
 from fuser.ir.domains import Domain, IterDomain
+from fuser.ir.flow import Compute, Flow, bodies, statements, values_of
 from fuser.ir.scalars import Number, Scalar
 
 
@@ -24,6 +25,13 @@ class Input:
     """The argument at `position`. Fixed sizes and promised strides are checks of the fusion."""
 
     position: int
+
+
+@dataclass(frozen=True)
+class Given:
+    """A tensor that a statement of the flow gives. `name` tells it from the others."""
+
+    name: int
 
 
 @dataclass(frozen=True)
@@ -132,8 +140,9 @@ class Call:
     aliases: tuple[tuple[int, int], ...] = ()
 
 
+Source = Input | Given
 Operation = (
-    Input | Pointwise | Expand | View | Pad | Cat | Iota | Gather | Scatter | Reduce | Scan | Call
+    Source | Pointwise | Expand | View | Pad | Cat | Iota | Gather | Scatter | Reduce | Scan | Call
 )
 
 RESHAPE = View("reshape")
@@ -270,6 +279,14 @@ class Fusion:
     # Only for messages, about the fusion as it was built: passes leave these as they are.
     input_lines: tuple[SourceLine, ...] = ()
     lookups: tuple[Lookup, ...] = ()
+    # Empty for straight-line code that writes nothing in place.
+    flow: Flow = ()
+    # By name, the section of each tensor that the user wrote.
+    sections: Sequence[int] = ()
+
+    def without_dead_code(self) -> Fusion:
+        """A fusion holds only what its outputs, its flow and `unused` reach."""
+        return replace(self, unused=tuple(t for t in self.unused if t.is_requirement))
 
     def tensors(self) -> list[TensorView]:
         """Every tensor, inputs first, and each after its operands."""
@@ -280,4 +297,21 @@ class Fusion:
         roots = [value for value in self.inputs if isinstance(value, TensorView)]
         roots += [result.tensor for result in self.results]
         roots += [tensor for write in self.writes for tensor in (write.tensor, write.target)]
+        values = (value for each in statements(self.flow) for value in values_of(each))
+        roots += [value for value in values if isinstance(value, TensorView)]
         return postorder([*roots, *self.unused], lambda tensor: tensor.producers)
+
+    @cached_property
+    def section_of(self) -> dict[TensorView, int]:
+        """A tensor that a pass added is as early as its operands allow."""
+        found: dict[TensorView, int] = {}
+        for tensor in self._tensors:
+            own = self.sections[tensor.name] if tensor.name < len(self.sections) else 0
+            found[tensor] = max([own, *(found[operand] for operand in tensor.producers)])
+        return found
+
+    @cached_property
+    def nested_sections(self) -> frozenset[int]:
+        """Those that a call may never reach."""
+        inside = (each for s in self.flow for body in bodies(s) for each in statements(body))
+        return frozenset(each.section for each in inside if isinstance(each, Compute))

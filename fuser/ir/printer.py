@@ -1,4 +1,4 @@
-"""The IR as text: one form for people, and one for cache keys.
+"""The IR as text for people.
 
     float32 T0[i0, i1] = argument 0                       # model.py:3
     float32 T1[i0] = sum(T0, dims=[1])                    # model.py:4
@@ -12,10 +12,10 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 
-from fuser.dtypes import DataType
+from fuser.errors import SourceLine
 from fuser.graphs import postorder
-from fuser.ir import nodes
-from fuser.ir.domains import AxisKind, IterDomain, Merge, Resize, Split, Transform
+from fuser.ir import flow, nodes
+from fuser.ir.domains import AxisKind, IterDomain, Merge, Split, Transform
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.scalars import (
     Constant,
@@ -27,6 +27,7 @@ from fuser.ir.scalars import (
     ScalarOp,
     Size,
     Stride,
+    Variable,
     operands_of,
 )
 
@@ -149,6 +150,8 @@ def _leaf(scalar: Scalar) -> str:
             return scalar.name
         case Misalignment():
             return f"misalignment(argument{scalar.position})"
+        case Variable():
+            return f"v{scalar.name}"
     assert isinstance(scalar, Overlap)
     return f"overlap(argument{scalar.first}, argument{scalar.second})"
 
@@ -165,7 +168,7 @@ def axis_name(axis: IterDomain) -> str:
 def op_name(tensor: TensorView) -> str:
     """What people call the op that defines `tensor`."""
     op = tensor.op
-    if isinstance(op, nodes.Input | nodes.Expand | nodes.Pad | nodes.Cat | nodes.Iota):
+    if isinstance(op, nodes.Source | nodes.Expand | nodes.Pad | nodes.Cat | nodes.Iota):
         return type(op).__name__.lower()
     return f"cum{op.name}" if isinstance(op, nodes.Scan) else op.name
 
@@ -195,95 +198,89 @@ def format_tensor(tensor: TensorView) -> str:
 
 
 def format_fusion(fusion: Fusion) -> str:
-    """One op a line, then the outputs, the guards and the checks."""
-    printer = _Printer()
-    lines: list[str] = []
-
-    def add(text: str, comment: str = "") -> None:
-        lines.extend(printer.definitions)
-        printer.definitions.clear()
-        lines.append(f"{text:<{_COMMENT_COLUMN}}  # {comment}" if comment else text)
-
-    def define(tensor: TensorView) -> None:
-        text = f"{tensor.dtype.value} {printer.tensor(tensor)} = {printer.definition(tensor)}"
-        add(text, f"{os.path.basename(tensor.where.path)}:{tensor.where.line}")
-
-    for position, value in enumerate(fusion.inputs):
-        if isinstance(value, TensorView):
-            define(value)
-        else:
-            add(f"{value.dtype.value} {printer.expression(value)} = argument {position}")
-    # In the order that the user wrote them, as far as the passes allow.
-    by_name = sorted(fusion.tensors(), key=lambda tensor: tensor.name)
-    for tensor in postorder(by_name, lambda tensor: tensor.producers):
-        if not isinstance(tensor.op, nodes.Input):
-            define(tensor)
-    for write in fusion.writes:
-        add(f"write {write.tensor!r} into {write.target!r}")
-    for result in fusion.results:
-        order = f" with stride order {list(result.stride_order)}" if result.stride_order else ""
-        add(f"return {result.tensor!r}{order}")
-    for guard in fusion.guards:
-        add(f"guard {printer.expression(guard.condition)}")
-    for check in fusion.checks:
-        add(f"check {printer.expression(check.condition)}")
-    return "\n".join(lines)
+    """One op or statement a line, then the outputs, the guards and the checks."""
+    return "\n".join(_Listing(fusion).lines)
 
 
-def fingerprint(fusion: Fusion) -> str:
-    """Text that differs between any two fusions whose plans could differ, messages included."""
-    lines: list[str] = []
-    numbers: dict[Scalar | TensorView, int] = {}
+class _Listing:
+    def __init__(self, fusion: Fusion) -> None:
+        self.lines: list[str] = []
+        self._printer = printer = _Printer()
+        self._depth = 0
+        for position, value in enumerate(fusion.inputs):
+            if isinstance(value, TensorView):
+                self._define(value)
+            else:
+                self._add(f"{self._declared(value)} = argument {position}")
+        # In the order that the user wrote them, as far as the passes allow.
+        by_name = sorted(fusion.tensors(), key=lambda tensor: tensor.name)
+        self._sections: dict[int, list[TensorView]] = {}
+        for tensor in postorder(by_name, lambda tensor: tensor.producers):
+            if not isinstance(tensor.op, nodes.Source):
+                self._sections.setdefault(fusion.section_of[tensor], []).append(tensor)
+        self._flow(fusion.flow or (flow.Compute(0),))
+        for write in fusion.writes:
+            self._add(f"write {write.tensor!r} into {write.target!r}")
+        for result in fusion.results:
+            order = f" with stride order {list(result.stride_order)}" if result.stride_order else ""
+            self._add(f"return {result.tensor!r}{order}")
+        for guard in fusion.guards:
+            self._add(f"guard {printer.expression(guard.condition)}")
+        for check in fusion.checks:
+            self._add(f"check {printer.expression(check.condition)}")
 
-    def number(value: Value) -> int:
-        if value not in numbers:
-            assert isinstance(value, Scalar)
-            for node in postorder(
-                [value], lambda s: [o for o in operands_of(s) if o not in numbers]
-            ):
-                if isinstance(node, ScalarOp):
-                    record(node, (node.dtype.value, node.op, [numbers[o] for o in node.operands]))
-                else:
-                    record(node, node)
-        return numbers[value]
-
-    def record(value: Value, description: object) -> None:
-        numbers[value] = len(lines)
-        lines.append(repr(description))
-
-    def axes(*of: IterDomain) -> list[object]:
-        return [(axis.name, axis.kind.value, number(axis.extent)) for axis in of]
-
-    def transform(step: Transform) -> object:
-        if isinstance(step, Resize):
-            return "resize", axes(step.source, step.result), number(step.start), number(step.step)
-        if isinstance(step, Split):
-            return "split", axes(step.source, step.outer, step.inner)
-        return "merge", axes(step.outer, step.inner, step.result)
-
-    def shapes(results: Iterable[tuple[DataType, tuple[Scalar, ...]]]) -> list[object]:
-        return [(dtype.value, [*map(number, shape)]) for dtype, shape in results]
-
-    for tensor in fusion.tensors():
-        op, domain = tensor.op, tensor.domain
-        description = (
-            tensor.name,
-            tensor.dtype.value,
-            (op.name, op.attributes, shapes(op.results), op.index, op.names, op.aliases)
-            if isinstance(op, nodes.Call)
-            else op,
-            [*map(number, tensor.operands)],
-            axes(*domain.root),
-            [*map(transform, domain.transforms)],
-            None if domain.logical == domain.root else axes(*domain.logical),
-            *tensor.where,
+    def _add(self, text: str, where: SourceLine | None = None) -> None:
+        indent = "    " * self._depth
+        self.lines += [indent + definition for definition in self._printer.definitions]
+        self._printer.definitions.clear()
+        comment = where and f"{os.path.basename(where.path)}:{where.line}"
+        self.lines.append(
+            f"{indent + text:<{_COMMENT_COLUMN}}  # {comment}" if comment else indent + text
         )
-        record(tensor, description)
-    interface = (
-        [*map(number, fusion.inputs)],
-        [(number(r.tensor), r.stride_order, r.may_view) for r in fusion.results],
-        [(number(w.tensor), number(w.target)) for w in fusion.writes],
-        [(number(c.condition), c.message, [*map(number, c.values)]) for c in fusion.checks],
-        [(number(g.condition), g.reason) for g in fusion.guards],
-    )
-    return "\n".join([*lines, repr(interface)])
+
+    def _declared(self, value: Value) -> str:
+        printer = self._printer
+        shown = printer.tensor(value) if isinstance(value, TensorView) else printer.operand(value)
+        return f"{value.dtype.value} {shown}"
+
+    def _define(self, tensor: TensorView) -> None:
+        self._add(f"{self._declared(tensor)} = {self._printer.definition(tensor)}", tensor.where)
+
+    def _flow(self, statements: flow.Flow) -> None:
+        show = self._printer.value
+        for s in statements:
+            match s:
+                case flow.Compute():
+                    for tensor in self._sections.get(s.section, ()):
+                        self._define(tensor)
+                case flow.Require():
+                    self._add(f"check {self._printer.expression(s.check.condition)}")
+                case flow.Item():
+                    self._add(f"{self._declared(s.variable)} = item({s.tensor!r})")
+                case flow.Update():
+                    text = f"{s.base!r} with {s.values!r} as its {s.target!r}"
+                    self._add(f"{self._declared(s.result)} = {text}", s.result.where)
+                case flow.Exit():
+                    self._add(f"exit unless {show(s.goes_on)}")
+                case flow.Loop():
+                    for carry in s.carries:
+                        self._add(f"{self._declared(carry.inner)} = {show(carry.initial)}")
+                    turns = (
+                        s.counter and f"{show(s.counter)} in range({show(s.start)}, {show(s.stop)})"
+                    )
+                    self._add(f"for {turns}:" if turns else "loop:", s.where)
+                    self._body(s.body, [(carry.inner, carry.next) for carry in s.carries])
+                    for carry in s.carries:
+                        self._add(f"{self._declared(carry.final)} = {show(carry.inner)}")
+                case flow.Branch():
+                    self._add(f"if {show(s.condition)}:", s.where)
+                    self._body(s.then, [(choice.final, choice.then) for choice in s.choices])
+                    self._add("else:")
+                    self._body(s.otherwise, [(each.final, each.otherwise) for each in s.choices])
+
+    def _body(self, statements: flow.Flow, given: list[tuple[Value, Value]]) -> None:
+        self._depth += 1
+        self._flow(statements)
+        sides = (", ".join(map(self._printer.value, side)) for side in zip(*given, strict=True))
+        self._add(" = ".join(sides) or "pass")
+        self._depth -= 1

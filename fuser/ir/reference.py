@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, InputError
 from fuser.graphs import postorder
-from fuser.ir import nodes
+from fuser.ir import flow, nodes
 from fuser.ir.domains import AxisKind, IterDomain, Merge, Split
 from fuser.ir.evaluate_scalars import evaluator, run_checks
 from fuser.ir.nodes import Fusion, TensorView
@@ -35,19 +36,7 @@ _COMBINE: dict[str, np.ufunc] = {
 def evaluate(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Array]:
     """Return the results, and store the writes into `inputs`. Sums accumulate in float64."""
     interpreter = Interpreter(fusion, inputs)
-    outputs = [r.tensor for r in fusion.results] + [w.tensor for w in fusion.writes]
-    outputs += [tensor for tensor in fusion.unused if tensor.is_requirement]
-    values: dict[TensorView, Array] = {}
-    for tensor in postorder(outputs, lambda tensor: tensor.producers):
-        operands = [
-            values[operand] if isinstance(operand, TensorView) else interpreter.scalar(operand)
-            for operand in tensor.operands
-        ]
-        values[tensor] = interpreter.compute(tensor, operands)
-    # Sizes must agree in ops that no output needs, too.
-    for tensor in fusion.tensors():
-        if tensor not in values:
-            interpreter.check_sizes(tensor, [interpreter.shape(o) for o in tensor.operands])
+    values = Evaluation(fusion, interpreter).values
     for write in fusion.writes:
         interpreter.store(values[write.tensor], write.target)
     written = {
@@ -56,6 +45,81 @@ def evaluate(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Array]:
         if isinstance(write.target.op, nodes.Input)
     }
     return [written.get(r.tensor, np.array(values[r.tensor], order="C")) for r in fusion.results]
+
+
+class Evaluation:
+    """Follows the flow. `values` then has each tensor that an output needs."""
+
+    def __init__(self, fusion: Fusion, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+        self.values: dict[TensorView, Any] = {}
+        self._needed = set(fusion.without_dead_code().tensors())
+        self._sections: dict[int, list[TensorView]] = {}
+        for tensor, section in fusion.section_of.items():
+            if not isinstance(tensor.op, nodes.Given):
+                self._sections.setdefault(section, []).append(tensor)
+        self._run(fusion.flow or (flow.Compute(0),))
+
+    def _value(self, value: nodes.Value) -> Any:
+        if isinstance(value, TensorView):
+            return self.values[value]
+        return self._interpreter.scalar(value)
+
+    def _run(self, statements: flow.Flow) -> bool:
+        """Gives False if it met an exit."""
+        interpreter = self._interpreter
+        for s in statements:
+            match s:
+                case flow.Compute():
+                    self._compute(s.section)
+                case flow.Require(check) if not self._value(check.condition):
+                    values = (self._value(value).item() for value in check.values)
+                    raise InputError(check.message.format(*values))
+                case flow.Item():
+                    interpreter.bind({s.variable: self.values[s.tensor].item()})
+                case flow.Update():
+                    self.values[s.result] = updated = self.values[s.base].copy()
+                    interpreter.store_in(updated, self.values[s.values], s.base, s.target)
+                case flow.Exit() if not self._value(s.goes_on):
+                    return False
+                case flow.Loop():
+                    self._loop(s)
+                case flow.Branch():
+                    taken = bool(self._value(s.condition))
+                    self._run(s.then if taken else s.otherwise)
+                    self._give([(c.final, c.then if taken else c.otherwise) for c in s.choices], s)
+        return True
+
+    def _compute(self, section: int) -> None:
+        interpreter = self._interpreter
+        for tensor in self._sections.get(section, ()):
+            if tensor in self._needed:
+                operands = list(map(self._value, tensor.operands))
+                self.values[tensor] = interpreter.compute(tensor, operands)
+            else:
+                # Sizes must agree in ops that no output needs, too.
+                interpreter.check_sizes(tensor, [interpreter.shape(o) for o in tensor.operands])
+
+    def _loop(self, loop: flow.Loop) -> None:
+        start, stop = int(self._value(loop.start)), int(self._value(loop.stop))
+        self._give([(carry.inner, carry.initial) for carry in loop.carries], loop)
+        for index in range(start, stop) if loop.counter else itertools.count():
+            self._interpreter.bind({loop.counter: index} if loop.counter else {})
+            if not self._run(loop.body):
+                break
+            self._give([(carry.inner, carry.next) for carry in loop.carries], loop)
+        self._give([(carry.final, carry.inner) for carry in loop.carries], loop)
+
+    def _give(
+        self, pairs: Sequence[tuple[nodes.Value, nodes.Value]], s: flow.Loop | flow.Branch
+    ) -> None:
+        given = {target: self._value(source) for target, source in pairs}
+        self._interpreter.bind({t: v.item() for t, v in given.items() if isinstance(t, Scalar)})
+        for target, value in given.items():
+            if isinstance(target, TensorView):
+                if value.shape != (shape := self._interpreter.shape(target)):
+                    raise InputError(f"{s.where}: a carried shape {shape} becomes {value.shape}.")
+                self.values[target] = value
 
 
 def describe(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Argument]:
@@ -86,7 +150,13 @@ class Interpreter:
         arguments = describe(fusion, inputs)
         run_checks(fusion, arguments)
         self._inputs = inputs
+        self._arguments = arguments
+        self._variables: dict[Scalar, Number] = {}
         self._value = evaluator(arguments)
+
+    def bind(self, variables: dict[Scalar, Number]) -> None:
+        self._variables |= variables
+        self._value = evaluator(self._arguments, self._variables)
 
     def scalar(self, scalar: Scalar) -> Array:
         return np.asarray(self._value(scalar), scalar.dtype.numpy)
@@ -217,10 +287,13 @@ class Interpreter:
         return result
 
     def store(self, values: Array, target: TensorView) -> None:
-        """Write through a chain of views, by viewing the positions of the input's elements."""
-        source, *views = postorder([target], lambda tensor: tensor.producers)
+        source = postorder([target], lambda tensor: tensor.producers)[0]
         assert isinstance(source.op, nodes.Input)
-        array = np.asarray(self._inputs[source.op.position])
+        self.store_in(np.asarray(self._inputs[source.op.position]), values, source, target)
+
+    def store_in(self, array: Array, values: Array, base: TensorView, target: TensorView) -> None:
+        """Write through a chain of views of `base`, by viewing the positions of its elements."""
+        views = postorder([target], lambda tensor: () if tensor is base else tensor.producers)[1:]
         positions = np.arange(array.size).reshape(array.shape)
         for view in views:
             positions = np.asarray(self.apply(view, [positions]))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fuser.graphs import postorder
 from fuser.ir.domains import Domain, IterDomain, Merge, Resize, Split, Transform
+from fuser.ir.flow import map_values
 from fuser.ir.nodes import Call, Expand, Fusion, Input, Result, TensorView, Value, View, Write
 from fuser.ir.scalars import Scalar
 
@@ -77,7 +78,7 @@ def are_alike(first: TensorView, second: TensorView) -> bool:
 def unused_names(fusion: Fusion) -> tuple[Iterator[int], Iterator[int]]:
     """Names for new tensors, and for new axes."""
     tensors = fusion.tensors()
-    last_tensor = max((tensor.name for tensor in tensors), default=-1)
+    last_tensor = max([len(fusion.sections) - 1, *(tensor.name for tensor in tensors)])
     last_axis = max((axis.name for tensor in tensors for axis in axes_of(tensor)), default=-1)
     return itertools.count(last_tensor + 1), itertools.count(last_axis + 1)
 
@@ -119,8 +120,8 @@ def rewrite(
 ) -> Fusion:
     """Apply `scalar` to each scalar of a tensor, then `rule` to the tensor, operands first.
 
-    Checks and guards stay as they are. `rule` may return another tensor of equal value: outputs
-    that shared no memory before still share none.
+    The flow follows, but checks and guards stay as they are. `rule` may return another tensor of
+    equal value: outputs that shared no memory before still share none.
     """
 
     def resize(axis: IterDomain) -> IterDomain:
@@ -148,6 +149,9 @@ def rewrite(
         results=tuple(_result(result, outputs[result.tensor]) for result in fusion.results),
         writes=tuple(Write(outputs[write.tensor], image[write.target]) for write in fusion.writes),
         unused=tuple(dict.fromkeys(image[tensor] for tensor in fusion.unused)),
+        flow=map_values(
+            fusion.flow, lambda v: image[v] if isinstance(v, TensorView) else scalar(v)
+        ),
     )
 
 

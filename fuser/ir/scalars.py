@@ -5,6 +5,7 @@ They are interned, so pass fields by position. Construction never folds: `simpli
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -79,6 +80,13 @@ class Opaque(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Variable(Scalar):
+    """What the flow gives: a counter, a carried number or an element. Prints as `v<name>`."""
+
+    name: int
+
+
+@dataclass(frozen=True, eq=False)
 class ScalarOp(Scalar):
     """An op of the op table on scalars. `cast` converts to `dtype`."""
 
@@ -119,6 +127,22 @@ def operands_of(scalar: Scalar) -> tuple[Scalar, ...]:
 def walk(scalars: Iterable[Scalar]) -> list[Scalar]:
     """Every scalar that these depend on, operands first."""
     return postorder(scalars, operands_of)
+
+
+_variables: weakref.WeakKeyDictionary[Scalar, frozenset[int]] = weakref.WeakKeyDictionary()
+
+
+def variables_of(scalar: Scalar) -> frozenset[int]:
+    """The names of the variables that it depends on. With none, a call's arguments settle it."""
+
+    def parts(node: Scalar) -> tuple[Scalar, ...]:
+        return (node.value,) if isinstance(node, Opaque) else operands_of(node)
+
+    if scalar not in _variables:
+        for node in postorder([scalar], lambda s: [p for p in parts(s) if p not in _variables]):
+            own = [node.name] if isinstance(node, Variable) else []
+            _variables[node] = frozenset(own).union(*(_variables[part] for part in parts(node)))
+    return _variables[scalar]
 
 
 def rewriter(rule: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:

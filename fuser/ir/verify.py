@@ -11,6 +11,7 @@ from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.printer import format_axis, op_name
 from fuser.ir.rewrite import axes_of, consumed, produced
+from fuser.ir.scalars import variables_of
 from fuser.ops.table import OPS, Rule
 
 
@@ -36,6 +37,10 @@ def _faults(fusion: Fusion) -> Iterator[str]:
     for write in fusion.writes:
         if (write.tensor.dtype, write.tensor.ndim) != (write.target.dtype, write.target.ndim):
             yield f"{write.tensor!r} does not fit {write.target!r}, which it is written into"
+    if any(
+        variables_of(each.condition) for side in (fusion.checks, fusion.guards) for each in side
+    ):
+        yield "a check or a guard depends on the flow"
     conditions = [check.condition for check in fusion.checks]
     conditions += [guard.condition for guard in fusion.guards]
     if any(condition.dtype is not DataType.Bool for condition in conditions):

@@ -19,6 +19,8 @@ class Space(enum.Enum):
     GLOBAL = "global"
     # Private to a thread, with a size known at the launch. Shared memory on a GPU.
     SCRATCH = "scratch"
+    # Private to a thread on either target, and of a small, fixed size.
+    LOCAL = "local"
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,14 +40,18 @@ from fuser.kernel.statements import (
     Comment,
     Declare,
     Effect,
+    Fail,
+    Forever,
     If,
     Let,
     Loop,
     Origin,
+    Poll,
     Prefetch,
     Routine,
     Runs,
     Statement,
+    Steady,
     Store,
     Transpose,
 )
@@ -107,6 +111,8 @@ class _Block:
     # The depth of the innermost `If` branch that this is or lies in.
     branch: int = 0
     writes: frozenset[Memory] = frozenset()
+    # The depth that no load or check may leave.
+    holds_loads: int = 0
     items: list[_Value | Callable[[], Statement]] = field(default_factory=list)
     values: list[_Value] = field(default_factory=list)
 
@@ -119,7 +125,7 @@ class _Block:
         for built in (item.let if isinstance(item, _Value) else item() for item in self.items):
             if isinstance(built, Loop) and built.abreast:
                 statements += run_abreast(built)
-            elif built is not None:
+            elif built is not None and not isinstance(built, Steady):
                 statements.append(built)
         return tuple(statements)
 
@@ -197,7 +203,7 @@ class _Placer:
                     start = self.need_bound(s.start, f"{s.index.name}_start")
                 stop = self.need_bound(s.stop, f"{s.index.name}_stop")
                 step = self.need_bound(s.step, f"{s.index.name}_step")
-                body = self.nest(s.body, s.index)
+                body = self.nest(s.body, [s.index], s.holds_loads)
                 return lambda: replace(
                     s,
                     start=None if start is None else start.placed,
@@ -208,13 +214,26 @@ class _Placer:
             case Runs():
                 first = self.need_bound(s.start, f"{s.index.name}_start")
                 stop = self.need_bound(s.stop, f"{s.index.name}_stop")
-                body = self.nest(s.body, s.index)
+                body = self.nest(s.body, [s.index])
                 return lambda: Runs(s.index, first.placed, stop.placed, s.end, body.statements())
             case If():
                 (value,) = self.need_line([s.condition])
-                then, otherwise = self.nest(s.then), self.nest(s.otherwise)
+                then, otherwise = self.nest(s.then, None, s.holds_loads), self.nest(s.otherwise)
                 return lambda: If(value.placed, then.statements(), otherwise.statements())
-        assert isinstance(s, Declare | Break | Comment)
+            case Forever():
+                body = self.nest(s.body, [], holds_loads=True)
+                return lambda: Forever(body.statements())
+            case Fail():
+                parts = self.need_line(s.values, beside=24)
+                return lambda: Fail(s.code, tuple(part.placed for part in parts))
+            case Poll():
+                (value,) = self.need_line([s.steps], beside=56)
+                return lambda: Poll(value.placed)
+            case Steady():
+                for variable in s.variables:
+                    self.define(variable)
+                    self.known[variable].reads = frozenset([variable])
+        assert isinstance(s, Declare | Break | Steady | Comment)
         return lambda: s
 
     def assign(self, s: Assign) -> Callable[[], Statement]:
@@ -282,23 +301,32 @@ class _Placer:
 
         return build
 
-    def nest(self, body: Sequence[Statement], index: Symbol | None = None) -> _Block:
-        """Walk the body of a loop over `index` or, with none, a branch."""
+    def nest(
+        self,
+        body: Sequence[Statement],
+        indices: Sequence[Symbol] | None = None,
+        holds_loads: bool = False,
+    ) -> _Block:
+        """Walk the body of a loop or, with no `indices`, a branch."""
         self.forget(self.fleeting)
         outer = self.open[-1]
         depth, writes = outer.depth + 1, frozenset(_writes(body))
-        if index is None:
-            self.open.append(_Block(depth, outer.loops, depth, writes))
+        held = (
+            depth if holds_loads or (indices is None and outer.holds_loads) else outer.holds_loads
+        )
+        if indices is None:
+            self.open.append(_Block(depth, outer.loops, depth, writes, held))
         else:
-            self.open.append(_Block(depth, outer.loops + 1, outer.branch, writes))
+            self.open.append(_Block(depth, outer.loops + 1, outer.branch, writes, held))
             self.overwrite(writes)
+        for index in indices or ():
             self.define(index)
         self.walk(body)
         block = self.open.pop()
         self.forget(block.values)
         return block
 
-    def define(self, symbol: Symbol) -> None:
+    def define(self, symbol: Symbol | Variable) -> None:
         self.known[symbol] = _Value(symbol, self.open[-1], symbol, width=len(symbol.name))
         self.open[-1].values.append(self.known[symbol])
 
@@ -368,6 +396,9 @@ class _Placer:
             if memory.volatile or memory.space is Space.SCRATCH:
                 reads |= {memory}
                 depth = max([depth, *(b.depth for b in self.open if memory in b.writes)])
+        is_check = isinstance(expr, Prim) and expr.op == "check_index"
+        if is_check or isinstance(expr, Load):
+            depth = max(depth, here.holds_loads)
         # Leaving a branch gains nothing unless it also leaves a loop.
         if _is_costly(expr) or self.open[depth].loops == self.open[here.branch].loops:
             depth = max(depth, here.branch if expr.children else 0)
@@ -376,7 +407,7 @@ class _Placer:
         operands = [self.use(child, block) for child in expr.children]
         value = self.known[expr] = _Value(expr, block, expr, operands, reads, fleeting)
         # A check must run even where only one side of a `select` uses its index.
-        value.bound = isinstance(expr, Prim) and expr.op == "check_index"
+        value.bound = is_check
         if isinstance(expr, Load):
             self.cast_roles(expr.address)
         elif expr.dtype is DataType.Bool and expr.lanes > 1:
@@ -431,7 +462,7 @@ def _writes(body: Sequence[Statement]) -> Iterator[Memory]:
                 yield statement.target
             case Effect():
                 yield from (address.memory for address in statement.addresses[:1])
-            case Loop() | Runs():
+            case Loop() | Runs() | Forever():
                 yield from _writes(statement.body)
             case If():
                 yield from _writes(statement.then + statement.otherwise)

@@ -26,13 +26,13 @@ class Origin:
 
 @dataclass(frozen=True)
 class Failure:
-    """What to tell the user when a `check_index` refuses an index."""
+    """What to tell the user of a `check_index` or a `Fail`. `message` formats its values."""
 
     where: SourceLine
     message: str
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.message}"
+        return f"{self.where.as_format()}: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -154,6 +154,38 @@ class Loop:
     unroll: bool = False
     copies: int = 1
     abreast: bool = False
+    # The user wrote it, so its loads may be valid only after the checks inside it.
+    holds_loads: bool = False
+
+
+@dataclass(frozen=True)
+class Forever:
+    """A loop of the user's that only a `Break` ends."""
+
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Steady:
+    """These keep their values until an `Assign` at the end of this block, or else to its end."""
+
+    variables: tuple[Variable, ...]
+
+
+@dataclass(frozen=True)
+class Fail:
+    """End the routine, with Int values for the message. With no `code`, only if a `check_index`
+    has refused an index."""
+
+    code: int | None = None
+    values: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Count this many steps of work. Now and then, end the routine if the call has been stopped."""
+
+    steps: Expr
 
 
 @dataclass(frozen=True)
@@ -172,6 +204,8 @@ class If:
     condition: Expr
     then: tuple[Statement, ...]
     otherwise: tuple[Statement, ...] = ()
+    # As for a `Loop`.
+    holds_loads: bool = False
 
 
 @dataclass(frozen=True)
@@ -196,9 +230,13 @@ Statement = (
     | Transpose
     | Effect
     | Loop
+    | Forever
     | Runs
     | If
     | Break
+    | Steady
+    | Fail
+    | Poll
     | Comment
 )
 
@@ -214,7 +252,7 @@ class Routine:
     parameters: tuple[Memory | Symbol, ...]
     begin: Symbol
     end: Symbol
-    # Each scratch array, with its offset in bytes.
+    # Each scratch array, with its offset in bytes, and each local one, with its length.
     scratch: tuple[tuple[Memory, Expr], ...]
     body: tuple[Statement, ...]
     comment: str = ""
@@ -227,6 +265,8 @@ class Routine:
     aligned: frozenset[Memory] = frozenset()
     # Code k of a `check_index` stands for failure k - 1.
     failures: tuple[Failure, ...] = ()
+    # Whether it takes the call's watch after its parameters. On a CPU, a `Fail` needs that too.
+    is_watched: bool = False
 
 
 @dataclass(frozen=True)

@@ -42,5 +42,11 @@ def _mentions(body: Sequence[Statement]) -> Iterator[Used]:
             case st.Loop() | st.Runs():
                 yield from filter(None, (statement.start, statement.stop))
                 yield from _mentions(statement.body)
+            case st.Forever():
+                yield from _mentions(statement.body)
+            case st.Fail():
+                yield from statement.values
+            case st.Poll():
+                yield statement.steps
             case st.If(condition, then, otherwise):
                 yield from (condition, *_mentions(then + otherwise))

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from fuser.analysis.algebra import Atom, Index
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir import scalars
-from fuser.ir.scalars import Constant, Opaque, Scalar, ScalarInput, ScalarOp, Size, Stride
-from fuser.ir.sizes import times
+from fuser.ir.scalars import (
+    Constant,
+    Opaque,
+    Scalar,
+    ScalarInput,
+    ScalarOp,
+    Size,
+    Stride,
+    Variable,
+    variables_of,
+)
+from fuser.ir.sizes import known, times
 from fuser.kernel.expressions import Const, Expr, Memory, Prim, Space, Symbol
 from fuser.kernel.primitives import const, convert, prim
 from fuser.kernel.statements import Failure
@@ -29,7 +40,11 @@ class ImaginaryPart(NamedTuple):
     of: ScalarInput
 
 
-Source = Allocation | Scalar | ImaginaryPart
+class Watch(NamedTuple):
+    """Stands for the call's watch."""
+
+
+Source = Allocation | Scalar | ImaginaryPart | Watch
 
 
 def recast(value: Expr, dtype: DataType) -> Expr:
@@ -54,6 +69,7 @@ class Frame:
         self.scratch: list[tuple[Memory, Scalar]] = []
         self.scratch_bytes = scalars.ZERO
         self.failures: list[Failure] = []
+        self.checks = 0
         self.names: dict[Expr, str] = {}
         # The scalars and sums that the routine holds as an Index, and the size of the axis that
         # each index from a tensor is checked against.
@@ -65,6 +81,8 @@ class Frame:
         self._leaves: dict[object, Symbol] = {}
         self._values: dict[Scalar, Value] = {}
         self._argument_names: dict[int, str] = {}
+        # The names of the variables that the routine's own loops give.
+        self._bound: set[int] = set()
 
     def memory(self, allocation: Allocation) -> Memory:
         if allocation not in self._memories:
@@ -87,12 +105,36 @@ class Frame:
         self.scratch_bytes = size if first else scalars.apply("add", self.scratch_bytes, size)
         return memory
 
+    def keep_private(self, allocation: Allocation, length: Scalar, most_local: float) -> None:
+        """Give each thread an array of its own for this, in place of a parameter."""
+        name, dtype = allocation.name, allocation.dtype.real
+        length = times(length, scalars.integer(1 + allocation.dtype.is_complex))
+        if (fixed := known(length)) is None or fixed > most_local:
+            self._memories[allocation] = self.reserve(name, dtype, length, volatile=True)
+            return
+        memory = Memory(name, dtype, Space.LOCAL, written=True, volatile=True)
+        self._memories[allocation] = memory
+        self.scratch.append((memory, scalars.integer(max(fixed, 1))))
+
+    def bind(self, variable: Scalar, value: Value) -> None:
+        if isinstance(variable, Variable):
+            self._bound.add(variable.name)
+        self._values[variable] = value
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is bound in it holds only there."""
+        outer = dict(self._values)
+        yield
+        self._values = outer
+
     def name(self, value: Expr | None, name: str) -> None:
         """Give a computed value a local of this name, unless it has a name already."""
         if isinstance(value, Prim) and value.op != "convert":
             self.names.setdefault(value, name)
 
     def failure(self, failure: Failure) -> int:
+        self.checks += 1
         if failure not in self.failures:
             self.failures.append(failure)
         return self.failures.index(failure) + 1
@@ -100,13 +142,18 @@ class Frame:
     def extent(self, scalar: Scalar, name: str = "size") -> Expr:
         """A size, stride or offset. The launcher works out a long one, which keeps the source
         short, and lets kernels that differ only in how their sizes came about be one."""
-        if scalar not in self._values and _is_long(scalar):
+        if scalar not in self._values and _is_long(scalar) and not self._is_own(scalar):
             self._passed.setdefault(scalar, name)
         return self.index(scalar)
 
+    def _is_own(self, scalar: Scalar) -> bool:
+        return bool(self._bound) and not self._bound.isdisjoint(variables_of(scalar))
+
     def index(self, scalar: Scalar) -> Expr:
+        """An Index or, if it differs from lane to lane, a vector of Int."""
         self.indices[scalar] = None
-        return recast(self.real(scalar), INDEX)
+        value = self.real(scalar)
+        return value if value.lanes > 1 else recast(value, INDEX)
 
     def real(self, scalar: Scalar) -> Expr:
         value = self.value(scalar)
@@ -138,10 +185,16 @@ class Frame:
                 owner = self._argument_names.get(scalar.position, f"T{scalar.position}")
                 name = f"{owner}_stride{scalar.axis}"
                 return recast(self._leaf(scalar, name, INDEX, scalar), scalar.dtype)
+            case Opaque() if self._is_own(scalar):
+                return self.value(scalar.value)
             case Opaque():
                 return recast(self._leaf(scalar, scalar.name, INDEX, scalar), scalar.dtype)
             case ScalarInput():
-                return self._input(scalar)
+                return self._input(
+                    scalar, f"{'i' if scalar.dtype.is_integer else 's'}{scalar.name}"
+                )
+            case Variable():
+                return self._input(scalar, f"v{scalar.name}")
         assert isinstance(scalar, ScalarOp)
         if scalar in self._passed:
             return recast(self._leaf(scalar, self._passed[scalar], INDEX, scalar), scalar.dtype)
@@ -156,15 +209,17 @@ class Frame:
         if scalar.dtype is not DataType.Int or scalar.op not in (*_INDEX_OPS, "ceildiv"):
             return None
         operands = [self.index(operand) for operand in scalar.operands]
+        if any(operand.lanes > 1 for operand in operands):
+            return None
         # Sums of plain numbers are data, which must wrap at 64 bits on every target.
         if scalar.op != "ceildiv" and not any(map(_is_index, map(self.real, scalar.operands))):
             return None
         return recast(prim(_INDEX_OPS.get(scalar.op, "ceil_div"), *operands), DataType.Int)
 
-    def _input(self, scalar: ScalarInput) -> Value:
+    def _input(self, scalar: Scalar, name: str) -> Value:
         dtype = scalar.dtype
-        name = f"{'i' if dtype.is_integer else 's'}{scalar.name}"
         if dtype.is_complex:
+            assert isinstance(scalar, ScalarInput)
             imaginary = ImaginaryPart(scalar)
             return Complex(
                 self._leaf(scalar, f"{name}_real", dtype.real, scalar),

@@ -12,7 +12,17 @@ from collections.abc import Callable, Sequence
 from fuser.analysis.algebra import Atom, Index, Leaf, Quotient, Sealed, Var
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Guard
-from fuser.ir.scalars import TRUE, Constant, Number, Scalar, ScalarOp, Size, apply, fold
+from fuser.ir.scalars import (
+    TRUE,
+    Constant,
+    Number,
+    Scalar,
+    ScalarOp,
+    Size,
+    apply,
+    fold,
+    variables_of,
+)
 from fuser.lowering.frame import Frame
 
 LIMIT = 2**30
@@ -43,6 +53,8 @@ def choose_index_bits(
         if not (isinstance(bound, Constant) and abs(bound.value) < LIMIT)
     )
     fits = fold("logical_and", tests, TRUE)
+    if variables_of(fits):
+        return 64, Guard(TRUE, "")
     if evaluate(fits):
         return 32, Guard(fits, "a kernel's indices fit in 32 bits")
     return 64, Guard(apply("logical_not", fits), "a kernel's indices need 64 bits")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fuser.analysis.algebra import Algebra
@@ -11,13 +11,14 @@ from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir.printer import format_scalar
 from fuser.ir.scalars import TRUE, Scalar, ScalarInput, Size, Stride
-from fuser.kernel.expressions import Memory, Symbol
-from fuser.kernel.statements import Routine, Statement
+from fuser.kernel.expressions import Expr, Memory, Symbol
+from fuser.kernel.statements import Origin, Routine, Statement
 from fuser.kernel.uses import used_by
-from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source
+from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source, Watch
 from fuser.lowering.loops import Loops
 from fuser.lowering.nests import NestLowering, SideBySideLowering
 from fuser.lowering.points import Point
+from fuser.lowering.polls import may_take_long, with_polls
 from fuser.lowering.values import Sources
 from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.segments import Segment
@@ -47,19 +48,44 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     segment = schedule.stage or segment
     frame = frame_for(schedule, segment, storage)
     tasks = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
+    top = Point(frame, Algebra(), DataType.Int if schedule.lane_bytes == 8 else DataType.Int32)
+    walk = walk_of_one_thread(schedule, segment, storage, top, tasks)
+    return lower_walk(schedule, walk, *tasks, polls=may_take_long(schedule, segment))
+
+
+def walk_of_one_thread(
+    schedule: Schedule, segment: Segment, storage: Storage, top: Point, tasks: tuple[Symbol, Symbol]
+) -> Walk:
     loops = Loops([schedule.outer, *(nest.domain for nest in schedule.nests)], *tasks)
-    loops.name_extents(frame)
+    loops.name_extents(top.frame)
     sources = Sources({t: storage.locations[t] for t in segment.inputs}, loops.staging)
     outer = schedule.outer.loops()
     kind = SideBySideLowering if outer and outer[-1].lanes > 1 else NestLowering
-    nests = [kind(nest, schedule, storage, frame, loops, sources) for nest in schedule.nests]
-    top = Point(frame, Algebra(), DataType.Int if schedule.lane_bytes == 8 else DataType.Int32)
-    return lower_walk(schedule, Walk(loops, sources, nests, top), *tasks)
+    nests = [kind(nest, schedule, storage, top.frame, loops, sources) for nest in schedule.nests]
+    return Walk(loops, sources, nests, top)
 
 
-def lower_walk(schedule: Schedule, walk: Walk, begin: Symbol, end: Symbol) -> Lowered:
+def lower_walk(
+    schedule: Schedule, walk: Walk, begin: Symbol, end: Symbol, polls: bool = False
+) -> Lowered:
+    body = statements_of(schedule, walk)
+    polled = list(with_polls(body)) if polls else body
+    lowered = finish(
+        schedule.name,
+        polled,
+        walk.top.frame,
+        (begin, end),
+        walk.sources.origins,
+        polls and polled != body,
+    )
+    comment = "" if schedule.when is TRUE else f"Runs if {format_scalar(schedule.when)}."
+    routine = replace(lowered.routine, comment=comment, max_threads=schedule.max_threads)
+    return replace(lowered, routine=routine)
+
+
+def statements_of(schedule: Schedule, walk: Walk) -> list[Statement]:
     loops, sources, nests, top = walk
-    frame, outer = top.frame, schedule.outer.loops()
+    outer = schedule.outer.loops()
 
     def row(point: Point) -> list[Statement]:
         sources.reduced.clear()
@@ -75,28 +101,34 @@ def lower_walk(schedule: Schedule, walk: Walk, begin: Symbol, end: Symbol) -> Lo
         return start + loops.open(outer[1:2], point, block)
 
     if any(nest.has(Role.ACCUMULATE) for nest in schedule.nests):
-        body = loops.open(outer[:1], top, chunk)
-    else:
-        body = loops.open(outer, top, row)
+        return loops.open(outer[:1], top, chunk)
+    return loops.open(outer, top, row)
 
+
+def finish(
+    name: str,
+    body: Sequence[Statement],
+    frame: Frame,
+    tasks: tuple[Symbol, Symbol],
+    origins: dict[Expr, Origin],
+    is_watched: bool,
+) -> Lowered:
     used = used_by(body)
     scratch = tuple((m, frame.index(offset)) for m, offset in frame.scratch if m in used)
     used |= set(postorder((offset for _, offset in scratch), lambda value: value.children))
     parameters = sorted(filter(used.__contains__, frame.sources), key=lambda p: _place(p, frame))
     routine = Routine(
-        schedule.name,
+        name,
         tuple(parameters),
-        begin,
-        end,
+        *tasks,
         scratch,
         tuple(body),
-        comment="" if schedule.when is TRUE else f"Runs if {format_scalar(schedule.when)}.",
-        origins=sources.origins,
+        origins=origins,
         names=frame.names,
-        max_threads=schedule.max_threads,
         failures=tuple(frame.failures),
+        is_watched=is_watched,
     )
-    passed = tuple(frame.sources[parameter] for parameter in parameters)
+    passed = (*(frame.sources[parameter] for parameter in parameters), *[Watch()] * is_watched)
     return Lowered(routine, passed, frame.scratch_bytes, frame)
 
 

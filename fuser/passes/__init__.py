@@ -7,11 +7,12 @@ from functools import partial
 
 from fuser.arguments import Argument
 from fuser.errors import FuserError
+from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion
 from fuser.ir.verify import verify
 from fuser.passes.common_subexpressions import merge_common_subexpressions
 from fuser.passes.concretization import concretize
-from fuser.passes.dead_code import remove_dead_code
+from fuser.passes.hoisting import hoist_checks
 from fuser.passes.reshapes import move_reshapes
 from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
@@ -27,19 +28,25 @@ def optimize(
     arguments: Sequence[Argument],
     options: Options,
     observe: Callable[[str, Fusion], None] | None = None,
+    general: bool = False,
 ) -> Fusion:
-    """Make the variant of `fusion` that serves `arguments`, and show `observe` each step."""
+    """Make the variant of `fusion` that serves `arguments`, and show `observe` each step.
+
+    A `general` one assumes no more of their sizes than which axes stretch.
+    """
     passes: dict[str, Callable[[Fusion], Fusion]] = {
         # First: an axis that stretches must not join the exact map.
-        "concretize": partial(concretize, arguments=arguments),
+        "concretize": partial(concretize, arguments=arguments, general=general),
         # Before simplify, which then sees one extent where there were several.
         "replace_sizes": partial(replace_sizes, representative=options.representative),
+        # Before simplify, which then sees indices without their clamps.
+        "hoist_checks": partial(hoist_checks, evaluate=None if general else evaluator(arguments)),
         "simplify": simplify,
         # After those two, which make equal shapes look equal.
         "common_subexpressions": merge_common_subexpressions,
         # Before dead_code, since a gather that nothing reads has indices too.
         "unread_indices": check_unread_indices,
-        "dead_code": remove_dead_code,
+        "dead_code": Fusion.without_dead_code,
         # Last, so that it sees which shapes are equal, and only the readers that matter.
         "move_reshapes": move_reshapes,
     }
@@ -51,7 +58,7 @@ def optimize(
             )
     is_small = len(fusion.tensors()) <= _MOST_VERIFIED_THROUGHOUT
     for name, run in passes.items():
-        if name not in options.disabled_passes:
+        if name not in options.disabled_passes and (fusion.flow or name != "hoist_checks"):
             fusion = run(fusion)
             if is_small:
                 verify(fusion, name)

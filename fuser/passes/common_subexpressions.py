@@ -12,6 +12,10 @@ from fuser.ir.rewrite import rewrite, structure
 
 def merge_common_subexpressions(fusion: Fusion) -> Fusion:
     first: dict[object, TensorView] = {}
-    return rewrite(
-        fusion, lambda tensor: first.setdefault((structure(tensor), tensor.operands), tensor)
-    )
+
+    def earliest(tensor: TensorView) -> TensorView:
+        # Between sections, a check may stop the call or a write may take an operand's memory.
+        section = fusion.sections[tensor.name : tensor.name + 1]
+        return first.setdefault((structure(tensor), tensor.operands, section), tensor)
+
+    return rewrite(fusion, earliest)

@@ -22,13 +22,13 @@ from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Check, Expand, Fusion, Gather, Guard, Pointwise, TensorView
 from fuser.ir.printer import op_name
 from fuser.ir.rewrite import axes_of, map_domain, rewrite
-from fuser.ir.scalars import ONE, Scalar, apply, operands_of, rewriter
+from fuser.ir.scalars import ONE, ZERO, Scalar, apply, operands_of, rewriter, variables_of
 from fuser.ir.sizes import is_placeholder_test
 from fuser.passes.overflow import forbid_overflow
 from fuser.passes.size_checks import require_equal_sizes
 
 
-def concretize(fusion: Fusion, arguments: Sequence[Argument]) -> Fusion:
+def concretize(fusion: Fusion, arguments: Sequence[Argument], general: bool = False) -> Fusion:
     concretizer = _Concretizer(fusion, arguments)
     resolve = rewriter(concretizer.resolve)
     fusion = rewrite(fusion, concretizer.stretch_operands, resolve)
@@ -39,7 +39,8 @@ def concretize(fusion: Fusion, arguments: Sequence[Argument]) -> Fusion:
     )
     guards = [Guard(resolve(guard.condition), guard.reason) for guard in fusion.guards]
     fusion = replace(fusion, checks=checks, guards=(*guards, *concretizer.guards()))
-    return forbid_overflow(require_equal_sizes(fusion, concretizer.prover))
+    evaluate = None if general else evaluator(arguments)
+    return forbid_overflow(require_equal_sizes(fusion, concretizer.prover, evaluate))
 
 
 class _Concretizer:
@@ -61,6 +62,10 @@ class _Concretizer:
             return False
         if prover.constant(size) == 1:
             return True
+        if variables_of(size):
+            return False  # no guard can tell
+        if variables_of(other):
+            other = ZERO
         stretches = self._evaluate(size) == 1 and self._evaluate(other) != 1
         if stretches:
             condition, verdict = apply("eq", size, ONE), "has size 1 and stretches"

@@ -21,6 +21,7 @@ from fuser.ir.scalars import (
     integer,
     operands_of,
     rewriter,
+    variables_of,
 )
 
 _MOST_FACTORS = 32
@@ -34,7 +35,7 @@ def folder(facts: Iterable[Scalar] = ()) -> ScalarRule:
 class _Folder:
     def __init__(self, prover: Prover) -> None:
         self._prover = prover
-        self._simplest: dict[Polynomial, Scalar] = {}
+        self._simplest: dict[tuple[Polynomial, frozenset[int]], Scalar] = {}
         self._depth: dict[Scalar, int] = {}
 
     def fold(self, scalar: Scalar) -> Scalar:
@@ -49,9 +50,11 @@ class _Folder:
         depth = self._depth
         depth[scalar] = 1 + max((depth.get(o, 0) for o in operands_of(scalar)), default=0)
         form = self._prover.form(scalar)
-        if form not in self._simplest or depth[scalar] < depth[self._simplest[form]]:
-            self._simplest[form] = scalar
-        return self._simplest[form]
+        # The simpler form must not need a variable that is out of scope here.
+        key = form, variables_of(scalar)
+        if key not in self._simplest or depth[scalar] < depth[self._simplest[key]]:
+            self._simplest[key] = scalar
+        return self._simplest.get((form, frozenset()), self._simplest[key])
 
     def _fold_op(self, node: ScalarOp) -> Scalar:
         operands = node.operands

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from fuser.analysis.indexing import is_unit
 from fuser.dtypes import DataType
+from fuser.errors import literal
 from fuser.ir.domains import IterDomain, Resize
+from fuser.ir.flow import Require, with_requirements
 from fuser.ir.nodes import (
     Call,
     Cat,
@@ -23,21 +25,29 @@ from fuser.ir.nodes import (
     TensorView,
 )
 from fuser.ir.printer import op_name
-from fuser.ir.scalars import Constant, Scalar, ScalarOp, apply, fold
+from fuser.ir.scalars import Constant, Scalar, ScalarOp, apply, fold, variables_of
 from fuser.ir.sizes import compute
-from fuser.passes.size_checks import literal
 
 
 def forbid_overflow(fusion: Fusion) -> Fusion:
     checks: dict[Scalar, Check] = {}
+    required: dict[int, list[Require]] = {}
     for tensor in filter(_may_grow, fusion.tensors()):
         sizes = [_true_size(tensor, axis) for axis in tensor.logical if not is_unit(axis)]
         if sizes:
             limit = Constant(DataType.Double, 2.0**63 / tensor.dtype.itemsize)
             fits = apply("lt", fold("mul", sizes, limit), limit)
             subject = literal(f"{tensor.where}: the result of {op_name(tensor)}")
-            checks.setdefault(fits, Check(fits, f"{subject} is too large: it overflows 64 bits."))
-    return replace(fusion, checks=(*fusion.checks, *checks.values()))
+            check = Check(fits, f"{subject} is too large: it overflows 64 bits.")
+            section = fusion.section_of[tensor] if fusion.flow else 0
+            if section in fusion.nested_sections or variables_of(fits):
+                required.setdefault(section, []).append(
+                    Require(check, tensor.where, is_for_memory=True)
+                )
+            else:
+                checks.setdefault(fits, check)
+    flow = with_requirements(fusion.flow, required)
+    return replace(fusion, checks=(*fusion.checks, *checks.values()), flow=flow)
 
 
 def _may_grow(tensor: TensorView) -> bool:

@@ -50,6 +50,8 @@ class _Run(NamedTuple):
 
 
 def move_reshapes(fusion: Fusion) -> Fusion:
+    if fusion.flow:
+        return fusion  # a reshape cannot move out of its section
     for _ in range(_ROUNDS):
         plan = _Plan(fusion.tensors())
         if not plan.moves:

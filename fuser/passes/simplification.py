@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from fuser.dtypes import DataType
 from fuser.ir.domains import Resize
+from fuser.ir.flow import Require, map_statements
 from fuser.ir.nodes import (
     Cat,
     Check,
@@ -61,7 +62,10 @@ def simplify(fusion: Fusion) -> Fusion:
 
     facts = map(rewriter(as_the_ops_say_it), checks)
     folded = rewrite(fusion, _simplify_tensor, folder(facts))
-    return replace(folded, checks=tuple(checks.values()), guards=tuple(guards.values()))
+    flow = map_statements(
+        folded.flow, lambda s: () if isinstance(s, Require) and s.check.condition is TRUE else (s,)
+    )
+    return replace(folded, checks=tuple(checks.values()), guards=tuple(guards.values()), flow=flow)
 
 
 def _simplify_tensor(tensor: TensorView) -> TensorView:

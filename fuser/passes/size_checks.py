@@ -4,36 +4,56 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.analysis.exact_map import Member, Pairing, pairings
+from fuser.analysis.exact_map import BACK_EDGE, Member, Pairing, equality, pairings
 from fuser.analysis.prover import Prover, is_op
 from fuser.dtypes import DataType
+from fuser.errors import literal
 from fuser.graphs import UnionFind, postorder
 from fuser.ir.domains import IterDomain
-from fuser.ir.nodes import Check, Fusion, Input
+from fuser.ir.evaluate_scalars import Evaluate
+from fuser.ir.flow import Require, with_requirements
+from fuser.ir.nodes import Check, Fusion, Given, Guard, Input
 from fuser.ir.printer import op_name
-from fuser.ir.scalars import Scalar, ScalarInput, Size, apply, operands_of
+from fuser.ir.scalars import Scalar, ScalarInput, Size, apply, operands_of, variables_of
 
 _MOST_QUOTED = 3
 
 
-def require_equal_sizes(fusion: Fusion, prover: Prover) -> Fusion:
-    """Add a check for each pairing that neither always holds nor follows from earlier checks."""
+def require_equal_sizes(fusion: Fusion, prover: Prover, evaluate: Evaluate) -> Fusion:
+    """Add a check for each pairing that neither always holds nor follows from earlier checks.
+
+    One in a loop or a branch is checked there. If it holds in this call, a guard assumes it.
+    """
     known: UnionFind[Scalar] = UnionFind()
     for check in fusion.checks:
         sides = operands_of(check.condition)
         if is_op(check.condition, "eq") and sides[0].dtype is DataType.Int:
             known.union(*sides)
     history = _History()
-    needed = []
+    needed, in_flow = [], []
     for pairing in pairings(fusion):
         a, b = pairing.first.axis.extent, pairing.second.axis.extent
         if a is b:
             history.record(pairing)
+        elif pairing.section is not None:
+            in_flow.append((pairing.section, pairing))
         elif known[a] is not known[b]:
             known.union(a, b)
             if not prover.equal(a, b):
                 needed.append(pairing)
-    return replace(fusion, checks=(*fusion.checks, *map(history.check, needed)))
+    required: dict[int, list[Require]] = {}
+    guards = list(fusion.guards)
+    for section, pairing in in_flow:
+        required.setdefault(section, []).append(Require(history.check(pairing), pairing.where))
+        equal = equality(pairing)
+        if evaluate and not variables_of(equal) and evaluate(equal):
+            guards.append(Guard(equal, f"the sizes agree in {pairing.op} at {pairing.where}"))
+    return replace(
+        fusion,
+        checks=(*fusion.checks, *map(history.check, needed)),
+        guards=tuple(guards),
+        flow=with_requirements(fusion.flow, required),
+    )
 
 
 class _History:
@@ -62,6 +82,8 @@ class _History:
             literal(f"{pairing.where}: sizes disagree in {pairing.op}: ")
             + f"{first} has size {{0}}, but {second} has size {{1}}."
         )
+        if pairing.op == BACK_EDGE:
+            message += " To let an axis change size, list it in the loop's `resized`."
         return Check(apply("eq", *sizes), message, sizes)
 
     def _describe(self, member: Member) -> str:
@@ -70,6 +92,8 @@ class _History:
         notes = []
         if isinstance(tensor.op, Input):
             subject = f"axis {dim} of argument {tensor.op.position}"
+        elif isinstance(tensor.op, Given):
+            subject = f"axis {dim} of the tensor that {tensor.where} gives"
         else:
             subject = f"axis {dim} of the {op_name(tensor)} at {tensor.where}"
             if positions := self._arguments_of(axis.extent):
@@ -96,8 +120,3 @@ class _History:
 def _listed(items: list[str], backwards: bool = False) -> str:
     shown = items[:_MOST_QUOTED] + ["..."] * (len(items) > _MOST_QUOTED)
     return ", ".join(reversed(shown) if backwards else shown)
-
-
-def literal(text: str) -> str:
-    """A message is a format string, and a path may hold braces."""
-    return text.replace("{", "{{").replace("}", "}}")

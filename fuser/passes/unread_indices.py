@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.ir import indexing, sizes
+from fuser.graphs import postorder
+from fuser.ir import flow, indexing, sizes
 from fuser.ir.domains import Resize
 from fuser.ir.editor import Editor
 from fuser.ir.nodes import Fusion, Gather, Pointwise, Reduce, TensorView
@@ -25,12 +26,21 @@ def check_unread_indices(fusion: Fusion) -> Fusion:
     if not strict:
         return fusion
     whole = {*(r.tensor for r in fusion.results), *(w.tensor for w in fusion.writes)}
+    for s in flow.statements(fusion.flow):
+        taken = [s.values] if isinstance(s, flow.Update) else flow.values_of(s)
+        whole.update(value for value in taken if isinstance(value, TensorView))
     for tensor in reversed(fusion.tensors()):
         if tensor in whole:
             whole.update(_read_in_full(tensor))
     b = Editor(fusion)
-    added = [_requirement(b, tensor) for tensor in strict if tensor not in whole]
-    return replace(fusion, unused=(*fusion.unused, *added))
+    added = {_requirement(b, tensor): tensor for tensor in strict if tensor not in whole}
+    # Each belongs to its gather's section, which a call may never reach.
+    sections = dict(enumerate(fusion.sections))
+    for requirement, gather in added.items() if fusion.flow else ():
+        for tensor in postorder([requirement], lambda t: () if t.name in sections else t.producers):
+            sections.setdefault(tensor.name, fusion.section_of[gather])
+    listed = tuple(sections.get(name, 0) for name in range(max(sections, default=-1) + 1))
+    return replace(fusion, unused=(*fusion.unused, *added), sections=listed)
 
 
 def _read_in_full(tensor: TensorView) -> list[TensorView]:

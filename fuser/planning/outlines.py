@@ -28,9 +28,10 @@ from fuser.ir.scalars import (
     ScalarOp,
     Size,
     Stride,
+    Variable,
     operands_of,
 )
-from fuser.lowering.frame import ImaginaryPart, Source
+from fuser.lowering.frame import ImaginaryPart, Source, Watch
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Storage
 
@@ -43,6 +44,7 @@ _LEFT_OUT: dict[type, tuple[str, ...]] = {
     ScalarInput: ("name",),
     Size: ("name", "read_from"),
     Opaque: ("value",),
+    Variable: ("name",),
 }
 # Which argument each of these stands for is the launch's business. All that a kernel can tell is
 # whether two of them stand for the same one.
@@ -142,6 +144,8 @@ class Counterparts:
                 self._found[ours] = theirs
 
     def source(self, old: Source) -> Source:
+        if isinstance(old, Watch):
+            return old
         if isinstance(old, ImaginaryPart):
             return ImaginaryPart(self._found[old.of])
         return self._allocation(old) if isinstance(old, Allocation) else self.scalar(old)

@@ -5,18 +5,22 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fuser.analysis.layout import Layout, dense_order, view_chain
-from fuser.ir.nodes import Call, Fusion, Input, TensorView
-from fuser.ir.scalars import ONE, TRUE, Scalar, ScalarInput
+from fuser.ir.flow import Exit, Require
+from fuser.ir.nodes import Call, Check, Fusion, Input, TensorView
+from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, ScalarInput, apply
 from fuser.kernel.statements import Kernel
 from fuser.lowering import frame
 from fuser.lowering.routines import Lowered
 from fuser.plan import (
     Array,
+    Assign,
     Buffer,
+    Fetch,
+    Jump,
     Launch,
     LibraryCall,
     Operand,
@@ -25,12 +29,19 @@ from fuser.plan import (
     Register,
     SizeCheck,
     Source,
+    Step,
+    Swap,
 )
 from fuser.planning.outlines import Counterparts
 from fuser.planning.registers import Registers
+from fuser.planning.reuse import reuse_in_loops
+from fuser.scheduling.loops import LoopSchedule
 from fuser.scheduling.schedule import Schedule
+from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Location, Storage, allocate
+from fuser.sequencing import steps as st
+from fuser.sequencing.steps import KernelLoop
 
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _NUMBERED_NAME = re.compile(r"\b[Ttis]\d+(?![\dx])")
@@ -38,10 +49,10 @@ _NUMBERED_NAME = re.compile(r"\b[Ttis]\d+(?![\dx])")
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """A segment through every later stage."""
+    """A segment or a loop through every later stage."""
 
-    segment: Segment
-    schedules: tuple[Schedule, ...]
+    segment: Segment | KernelLoop
+    schedules: tuple[Schedule | LoopSchedule, ...]
     lowered: tuple[Lowered, ...]
     kernel: Kernel
     source: str
@@ -66,9 +77,12 @@ def make_source(text: str, functions: tuple[tuple[str, int], ...]) -> Source:
     return Source(source_key(text), text, functions=functions)
 
 
-def make_plan(fusion: Fusion, storage: Storage, steps: Sequence[CompiledKernel | Segment]) -> Plan:
-    """`steps` holds a kernel or a library call's segment for each segment, in order."""
-    return _Planner(fusion, storage).plan(steps)
+def make_plan(
+    fusion: Fusion, storage: Storage, steps: st.Steps, kernels: Sequence[CompiledKernel]
+) -> Plan:
+    """`kernels` are those of the steps, in order."""
+    plan = _Planner(fusion, storage, iter(kernels)).plan(steps)
+    return reuse_in_loops(plan) if fusion.flow else plan
 
 
 def guard_reasons(fusion: Fusion) -> dict[Register, str]:
@@ -81,24 +95,20 @@ def _guards(fusion: Fusion, registers: Registers) -> dict[Register, str]:
 
 
 class _Planner:
-    def __init__(self, fusion: Fusion, storage: Storage) -> None:
-        self._fusion, self._storage = fusion, storage
+    def __init__(self, fusion: Fusion, storage: Storage, kernels: Iterator[CompiledKernel]) -> None:
+        self._fusion, self._storage, self._kernels = fusion, storage, kernels
+        self._steps: list[Step] = []
         self._registers = Registers()
         self._buffers: list[Buffer] = []
         self._numbers: dict[Allocation | Location, int] = {}
         self._sources: dict[str, tuple[int, Source]] = {}
         self._source_number = functools.cache(self._add_source)
 
-    def plan(self, steps: Sequence[CompiledKernel | Segment]) -> Plan:
+    def plan(self, steps: st.Steps) -> Plan:
         fusion, registers = self._fusion, self._registers
         guards = _guards(fusion, registers)
-        checks = [
-            SizeCheck(registers[check.condition], check.message, self._each(check.values))
-            for check in fusion.checks
-        ]
-        planned: list[Launch | LibraryCall] = []
-        for step in steps:
-            planned += [self._call(step)] if isinstance(step, Segment) else self._launches(step)
+        checks = list(map(self._check, fusion.checks))
+        self._write(steps, [])
         results = [self._array(location) for location in self._storage.results]
         written = {view_chain(write.target)[0] for write in fusion.writes}
         parameters = [
@@ -113,10 +123,74 @@ class _Planner:
             tuple(guards),
             tuple(checks),
             tuple(self._buffers),
-            tuple(planned),
+            tuple(self._steps),
             tuple(results),
             tuple(source for _, source in self._sources.values()),
         )
+
+    def _check(self, check: Check) -> SizeCheck:
+        return SizeCheck(self._registers[check.condition], check.message, self._each(check.values))
+
+    def _write(self, steps: st.Steps, exits: list[Callable[[], None]]) -> None:
+        """`exits` gathers the jumps out of the loop around them."""
+        for step in steps:
+            match step:
+                case Segment() if step.group.kind is Kind.CALL:
+                    self._steps.append(self._call(step))
+                case Segment() | st.KernelLoop():
+                    self._steps += self._launches(next(self._kernels))
+                case st.Fetch(variable, location):
+                    self._steps.append(Fetch(self._registers[variable], self._array(location)))
+                case st.Swap(first, second):
+                    self._steps.append(Swap(self._memory(first), self._memory(second)))
+                case Require(check):
+                    self._steps.append(self._check(check))
+                case Exit(goes_on):
+                    exits.append(self._skip_unless(goes_on))
+                case st.Repeat():
+                    self._repeat(step)
+                case _:
+                    assert isinstance(step, st.Choose)
+                    self._choose(step)
+
+    def _assign(self, pairs: Iterable[tuple[Scalar, Scalar]]) -> None:
+        if changes := [(variable, value) for variable, value in pairs if variable is not value]:
+            self._steps.append(Assign(*map(self._each, zip(*changes, strict=True))))
+
+    def _skip_unless(self, condition: Scalar) -> Callable[[], None]:
+        """Gives a function to call where the jump should land."""
+        index, register = len(self._steps), self._registers[condition]
+        self._steps.append(Jump(index, register))
+
+        def land() -> None:
+            self._steps[index] = Jump(len(self._steps), register)
+
+        return land
+
+    def _repeat(self, loop: st.Repeat) -> None:
+        carried = list(loop.carried)
+        if counter := loop.counter:
+            carried.append(st.Carried(counter, loop.start, apply("add", counter, 1), counter))
+        # Even if it sets nothing, so that no two loops start at one step.
+        self._steps.append(Assign(*(self._each([each[n] for each in carried]) for n in (0, 1))))
+        head = len(self._steps)
+        exits = [self._skip_unless(apply("lt", counter, loop.stop))] if counter else []
+        self._write(loop.body, exits)
+        self._assign((each.inner, each.next) for each in carried)
+        self._steps.append(Jump(head, self._registers[FALSE]))
+        for land in exits:
+            land()
+        self._assign((each.final, each.inner) for each in carried)
+
+    def _choose(self, branch: st.Choose) -> None:
+        to_otherwise = self._skip_unless(branch.condition)
+        self._write(branch.then, [])
+        self._assign((each.final, each.then) for each in branch.chosen)
+        to_end = self._skip_unless(FALSE)
+        to_otherwise()
+        self._write(branch.otherwise, [])
+        self._assign((each.final, each.otherwise) for each in branch.chosen)
+        to_end()
 
     def _each(self, scalars: Sequence[Scalar]) -> tuple[int, ...]:
         return tuple(self._registers[scalar] for scalar in scalars)
@@ -154,6 +228,8 @@ class _Planner:
     def _operand(self, source: frame.Source) -> Operand:
         if isinstance(source, Allocation):
             return Operand("buffer", self._memory(source))
+        if isinstance(source, frame.Watch):
+            return Operand("watch", 0)
         if isinstance(source, frame.ImaginaryPart):
             return Operand("register", self._registers.emit("imag_argument", source.of.position))
         if isinstance(source, ScalarInput):

@@ -14,6 +14,7 @@ from fuser.ir.scalars import (
     ScalarOp,
     Size,
     Stride,
+    Variable,
     operands_of,
 )
 from fuser.plan import Instruction, Register
@@ -44,7 +45,9 @@ class Registers:
                 return [operand for operand in operands_of(node) if operand not in self._scalars]
 
             for node in postorder([scalar], missing):
-                self._scalars[node] = self._held_by(node.dtype, self._compute(node))
+                value = self._compute(node)
+                is_held = isinstance(node, Variable)
+                self._scalars[node] = value if is_held else self._held_by(node.dtype, value)
         return self._scalars[scalar]
 
     def emit(self, op: str, *operands: int | float) -> Register:
@@ -76,6 +79,8 @@ class Registers:
                 return self.emit("misalignment", scalar.position)
             case Overlap():
                 return self.emit("overlap", scalar.first, scalar.second)
+            case Variable(dtype, name):
+                return self.emit("float_variable" if dtype.is_float else "int_variable", name)
             case ScalarInput():
                 return self.argument(scalar)
         assert isinstance(scalar, ScalarOp)

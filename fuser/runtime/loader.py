@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuser.arguments import Argument, TensorInfo
-from fuser.plan import Instruction, Launch, Plan
+from fuser.plan import Instruction, Launch, LibraryCall, Plan, SizeCheck, Step
 from fuser.runtime import _native, kernels, library
 from fuser.runtime._native import Variant
-from fuser.runtime.tables import Operands, Tables, dtype_code
+from fuser.runtime.registers import VARIABLES, Operands
+from fuser.runtime.tables import Tables, dtype_code
 from fuser.runtime.toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -44,24 +45,27 @@ def link(
     toolchain: Toolchain,
     inputs: Sequence[object] | None = None,
     started: kernels.Started | None = None,
+    functions: Mapping[int, library.Function] | None = None,
 ) -> None:
     """Find or build the plan's kernels for a CPU, and the functions of its library calls.
 
     With `inputs`, launches that a call on them would skip may be left for a later `link`.
+    `functions` serve the steps of their numbers.
     """
     needed: list[set[str]] = [set() for _ in plan.sources]
     for number in range(len(plan.steps)) if inputs is None else variant.picks(inputs):
         if isinstance(step := plan.steps[number], Launch):
             needed[step.source].add(step.function)
     loaded = kernels.load(plan.sources, needed, toolchain, started)
-    variant.link(
-        tuple(
-            loaded[step.source].function(step.function)
-            if isinstance(step, Launch)
-            else library.function_of(step, toolchain.cpu)
-            for step in plan.steps
-        )
-    )
+
+    def code(number: int, step: Step) -> Any:
+        if functions and number in functions:
+            return functions[number]
+        if isinstance(step, Launch):
+            return loaded[step.source].function(step.function)
+        return library.function_of(step, toolchain.cpu) if isinstance(step, LibraryCall) else None
+
+    variant.link(tuple(itertools.starmap(code, enumerate(plan.steps))))
 
 
 def _variant(plan: Plan, tables: Tables, place: Place | None) -> Variant:
@@ -75,17 +79,25 @@ def _variant(plan: Plan, tables: Tables, place: Place | None) -> Variant:
     return Variant(
         tuple(tables.parameters),
         program,
-        tuple((*row[:4], _ints(row.shape), _ints(row.strides)) for row in tables.buffers),
         tuple(
-            (row.kind, _pairs(row.operands), _pairs(row.results), _ints(row.release), *row[4:])
+            (*row[:4], _ints(row.shape), _ints(row.strides), row.varies) for row in tables.buffers
+        ),
+        tuple(
+            (row.kind, _pairs(row.operands), _pairs(row.results), *map(_ints, row[3:5]), *row[5:])
             for row in tables.steps
         ),
         _ints(plan.results),
         tables.most_operands,
         tuple((check.message, _pairs(registers.values(check.values))) for check in plan.checks),
-        tuple(step.failures if isinstance(step, Launch) else () for step in plan.steps),
+        tuple(map(_messages, plan.steps)),
         place,
     )
+
+
+def _messages(step: Step) -> tuple[str, ...]:
+    if isinstance(step, SizeCheck):
+        return (step.message,)
+    return step.failures if isinstance(step, Launch) else ()
 
 
 def _packed(instruction: Instruction) -> bytes:
@@ -94,6 +106,8 @@ def _packed(instruction: Instruction) -> bytes:
         return struct.pack("2id", _native.OPCODES["constant"], 0, *operands)
     if op == "int":
         return struct.pack("2iQ", _native.OPCODES["constant"], 0, int(operands[0]) % 2**64)
+    if op in VARIABLES:
+        return _ints((_native.OPCODES["variable"], 0, 0, 0))
     return _ints((_native.OPCODES[op], *map(int, operands), 0, 0)[:4])
 
 

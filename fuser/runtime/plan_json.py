@@ -6,23 +6,12 @@ import dataclasses
 import json
 from typing import Any
 
+from fuser import plan as plans
 from fuser.dtypes import DataType
-from fuser.plan import (
-    Array,
-    Buffer,
-    Instruction,
-    Launch,
-    LibraryCall,
-    Operand,
-    Parameter,
-    Plan,
-    SizeCheck,
-    Source,
-)
+from fuser.plan import Instruction, Operand, Plan
 
 _TYPES: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (Plan, Parameter, SizeCheck, Buffer, Launch, LibraryCall, Array, Source)
+    name: kind for name, kind in vars(plans).items() if dataclasses.is_dataclass(kind)
 } | {"DataType": DataType, "complex": complex}
 
 

@@ -124,6 +124,13 @@ def plan_scatter(name: str, tensor: TensorView) -> Schedule:
     return Schedule(name, LoopDomain(axes[:dim], names), [nest])
 
 
+def scatters_in_place(segment: Segment, storage: Storage) -> bool:
+    """Whether the base lies where the result does, and so needs no copy."""
+    (tensor,) = segment.outputs
+    base = storage.locations.get(tensor.producers[0])
+    return base is not None and base.allocation is storage.locations[tensor].allocation
+
+
 def reducing_nests(schedule: Schedule) -> Iterator[Nest]:
     return (nest for nest in schedule.nests if nest.has(Role.REDUCE))
 

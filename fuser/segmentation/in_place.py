@@ -6,11 +6,12 @@ from collections import Counter
 
 from fuser.analysis.indexing import is_unit
 from fuser.analysis.layout import same_strides
+from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.nodes import Gather, Guard, Input, Scatter, TensorView
 from fuser.ir.scalars import ZERO
 from fuser.segmentation.anchors import Anchor, Read
 from fuser.segmentation.groups import Kind, alone
-from fuser.segmentation.overlaps import Evaluate, may_overlap
+from fuser.segmentation.overlaps import may_overlap
 from fuser.segmentation.segments import Segment, make_segment
 from fuser.segmentation.storage import Storage
 

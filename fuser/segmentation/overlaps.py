@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fuser.analysis.layout import view_chain
+from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.nodes import Fusion, Guard, Input, TensorView
-from fuser.ir.scalars import FALSE, Number, Overlap, Scalar, apply, fold
-
-# Gives a scalar's value in the call at hand. None stands for every call.
-Evaluate = Callable[[Scalar], Number] | None
+from fuser.ir.scalars import FALSE, Overlap, apply, fold
 
 # Each call tests this many pairs of arguments at most. Past it, they are taken to overlap.
 MAX_OVERLAP_TESTS = 4096

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -61,11 +62,16 @@ class Storage:
         self.locations: dict[TensorView, Location] = {}
         # The tensors that a call must compute, in order.
         self.outputs: list[TensorView] = []
-        self._next_name = 1 + max((tensor.name for tensor in fusion.tensors()), default=-1)
+        self.names = itertools.count(1 + max((t.name for t in fusion.tensors()), default=-1))
         for tensor, layout in layouts.items():
             assert isinstance(tensor.op, Input)
             memory = Allocation(str(tensor), "argument", tensor.dtype, position=tensor.op.position)
             self.locations[tensor] = Location(memory, tensor.shape, layout)
+        self.results: list[Location] = []
+        if not fusion.flow:  # which places its own, as it goes
+            self._place_outputs(fusion)
+
+    def _place_outputs(self, fusion: Fusion) -> None:
         self._overwritten = {view_chain(write.target)[0]: write for write in fusion.writes}
         self._written_whole = {w.tensor: t for t, w in self._overwritten.items() if w.target is t}
 
@@ -83,8 +89,7 @@ class Storage:
     def copy(self, tensor: TensorView) -> TensorView:
         """A new tensor with the same values, which can have a location of its own."""
         axes = tuple(IterDomain(axis.name, axis.extent, axis.kind) for axis in tensor.logical)
-        name, self._next_name = self._next_name, self._next_name + 1
-        domain = Domain(axes, (), axes)
+        name, domain = next(self.names), Domain(axes, (), axes)
         return TensorView(name, tensor.dtype, domain, Pointwise("set"), (tensor,), tensor.where)
 
     def temporary(self, tensor: TensorView, order: tuple[int, ...] | None = None) -> None:
@@ -130,6 +135,12 @@ class Storage:
         return not isinstance(tensor.op, Call) or same_strides(tensor, layout, dense(tensor.shape))
 
     def _write(self, tensor: TensorView, target: TensorView) -> TensorView:
+        output = self.copy(tensor)
+        self.locations[output] = self.written_through(target)
+        self.outputs.append(output)
+        return output
+
+    def written_through(self, target: TensorView) -> Location:
         base, views = view_chain(target)
         stored = self.locations[base]
         layout = layout_of_view(views, stored.layout)
@@ -138,10 +149,7 @@ class Storage:
                 f"{target.where}: cannot write through this reshape of {base}: "
                 "the argument's strides make it a copy. Pass a contiguous array."
             )
-        output = self.copy(tensor)
-        self.locations[output] = Location(stored.allocation, target.shape, layout)
-        self.outputs.append(output)
-        return output
+        return Location(stored.allocation, target.shape, layout)
 
 
 def _before_reshapes(tensor: TensorView, layout: Layout) -> tuple[TensorView, Layout]:

@@ -12,9 +12,10 @@ from dataclasses import replace
 
 from fuser.analysis.layout import Layout, dense_order, is_view, view_chain
 from fuser.ir.editor import Editor
+from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.nodes import Call, Fusion, Gather, Guard, Input, Scatter, TensorView
 from fuser.ir.rewrite import rewrite
-from fuser.segmentation.overlaps import Evaluate, may_overlap
+from fuser.segmentation.overlaps import may_overlap
 from fuser.segmentation.storage import Storage
 
 

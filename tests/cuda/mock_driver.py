@@ -1,6 +1,6 @@
 """A stand-in for NVIDIA's driver, with the emulator as its GPUs.
 
-It has no function that waits, so a call that synchronises cannot load it.
+A kernel is over when its launch returns.
 """
 
 import ctypes
@@ -23,12 +23,24 @@ FUNCTIONS = re.findall(r"X\((cu\w+)", HEADER.read_text())
 LIBRARY = """
 typedef unsigned long word;
 extern "C" {
-int idle, (*handle)(int, word *);
+int idle, (*handle)(int, word *), PyGILState_Ensure();
+void PyGILState_Release(int), PyErr_Fetch(void **, void **, void **);
+void PyErr_Restore(void *, void *, void *);
+// Unlike the real driver, Python would trip over an exception that the caller has set.
+static int answer(int number, word *arguments) {
+    void *type, *value, *traceback;
+    const int state = PyGILState_Ensure();
+    PyErr_Fetch(&type, &value, &traceback);
+    const int result = handle(number, arguments);
+    PyErr_Restore(type, value, traceback);
+    PyGILState_Release(state);
+    return result;
+}
 #define FUNCTION(number, name, when_idle) \\
     int name(word a, word b, word c, word d, word e, word f) { \\
         if (idle) when_idle; \\
         word arguments[] = {a, b, c, d, e, f}; \\
-        return handle(number, arguments); \\
+        return answer(number, arguments); \\
     }
 %s
 }
@@ -40,6 +52,7 @@ WHEN_IDLE = {
     "cuLaunchKernelEx": "return 0",
 }
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, ASSERT, FAILED = 1, 2, 201, 710, 719
+CAPTURING = 900
 MOST_DYNAMIC_SHARED, CLUSTER_DIMENSION = 8, 4
 PRIMARY_CONTEXTS = (0x1000, 0x1001)
 
@@ -180,6 +193,20 @@ class Driver:
 
     def cuMemFree_v2(self, address):
         del self._allocated[address]
+
+    cuMemAllocAsync, cuMemFreeAsync = cuMemAlloc_v2, cuMemFree_v2
+
+    def cuMemHostAlloc(self, pointer, size):
+        self._allocated["host"] = self.allocate(size)
+        put(pointer, self._allocated["host"].ctypes.data)
+
+    def cuStreamQuery(self, stream):
+        return CAPTURING if stream in self.captures else ASSERT * self.is_stopped
+
+    def cuMemcpyDtoHAsync_v2(self, target, source, size, stream):
+        assert any(source + size - 1 in region for region in self._regions([source]))
+        ctypes.memmove(target, source, size)
+        return self.cuStreamQuery(stream)
 
     def cuThreadExchangeStreamCaptureMode(self):
         pass

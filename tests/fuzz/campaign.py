@@ -13,7 +13,7 @@ from fuser import FusionDefinition, settings
 from fuser.runtime.toolchain import host_cpu
 from tests.cuda.emulation import emulated
 from tests.cuda.on_hardware import on_hardware
-from tests.fuzz import compare, sanitizers
+from tests.fuzz import compare, flows, sanitizers
 from tests.fuzz.arrays import array
 from tests.fuzz.generate import varied
 from tests.fuzz.shrink import shrink
@@ -62,8 +62,13 @@ def _warm_up():
     fd.execute([array("float32", (3,))])
 
 
-def _batch(seeds, sanitize):
-    return zip(seeds, outcomes([varied(seed) for seed in seeds], sanitize), strict=True)
+def _program(seed, options):
+    return flows.generate(seed) if options.flows else varied(seed)
+
+
+def _batch(seeds, options):
+    programs = [_program(seed, options) for seed in seeds]
+    return zip(seeds, outcomes(programs, options.sanitize), strict=True)
 
 
 def _results(options, pool, wanted):
@@ -77,7 +82,7 @@ def _results(options, pool, wanted):
             if count <= 0:
                 break
             batch = list(itertools.islice(seeds, count))
-            running.append((count, pool.submit(_batch, batch, options.sanitize)))
+            running.append((count, pool.submit(_batch, batch, options)))
         if not running:
             return
         yield from running.popleft()[1].result()
@@ -137,7 +142,7 @@ def _report_failure(seed, failure, options):
             latest.append(found)
         return alike
 
-    script = shrink(varied(seed), fails).script()
+    script = (flows.shrink if options.flows else shrink)(_program(seed, options), fails).script()
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / f"seed_{seed}.py"
     path.write_text(f"# {latest[-1]}\n{script}")

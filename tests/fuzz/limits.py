@@ -4,9 +4,11 @@ import contextlib
 from unittest import mock
 
 from fuser.lowering import index_width
+from fuser.scheduling import loops
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.gpu import tuning as gpu
 from fuser.segmentation import groups
+from fuser.sequencing import policy
 
 _LOW = {
     tuning: {
@@ -40,6 +42,8 @@ _LOW = {
         "MANY_UPDATES": 3,
     },
     groups: {"MAX_LONE_ROW": 8, "LONG_ROW": 64},
+    loops: {"_PICOSECONDS_PER_OP": 250_000},
+    policy: {"_SMALL": 6, "_SMALL_ON_GPU": 6, "_MODEST": 12, "_SMALL_PRODUCT": 40},
     index_width: {"LIMIT": 64},
 }
 

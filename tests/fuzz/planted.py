@@ -4,15 +4,17 @@ from dataclasses import replace
 from unittest import mock
 
 from fuser import DataType
+from fuser.analysis.independence import Independence
 from fuser.codegen.c.memory import Accesses
 from fuser.ir.scalars import apply
 from fuser.kernel.expressions import Address
 from fuser.kernel.primitives import const, prim
 from fuser.lowering.accumulators import Reduction
 from fuser.passes import common_subexpressions, simplification
-from fuser.planning import planner
+from fuser.planning import planner, reuse
 from fuser.scheduling import loop_domain
 from fuser.segmentation import in_place
+from fuser.sequencing.memory import Memory
 
 
 def _without_op(tensor, structure=common_subexpressions.structure):
@@ -38,6 +40,10 @@ def _with_less_scratch(self, kernel, launches=planner._Planner._launches):
     return launches(self, replace(kernel, lowered=tuple(less)))
 
 
+def _only_writes(self, loop, inner, accesses=Independence._accesses):
+    return (access for access in accesses(self, loop, inner) if access.writes)
+
+
 BUGS = {
     # Lanes past the end of a row take part in its reduction.
     "tail_mask": mock.patch.object(Reduction, "masked", lambda self, point, state: state),
@@ -53,6 +59,12 @@ BUGS = {
     ),
     # Two different ops on the same operands are taken for one.
     "merged_ops": mock.patch.object(common_subexpressions, "structure", _without_op),
+    # These three need --flows. A turn's reads are taken not to matter to the others.
+    "independence": mock.patch.object(Independence, "_accesses", _only_writes),
+    # A write takes over memory whose old values are still needed.
+    "overwritten": mock.patch.object(Memory, "_vacate", lambda *_: True),
+    # A temporary's memory is handed on in the last step that reads it.
+    "reuse": mock.patch.object(reuse, "_is_free", lambda since, needed: since <= needed.start + 1),
     # The rest are for the sanitizers. The tail of a loop reads, or writes, one element too many.
     "long_load": _one_lane_more(in_loads=True),
     "long_store": _one_lane_more(in_loads=False),

@@ -40,6 +40,7 @@ def install_runtime(folder):
     """Make fuser use a sanitized build of its extension, with `blocks.c` as its allocator."""
     package = Path(importlib.util.find_spec("fuser").origin).parent
     sources = shutil.copytree(package / "runtime/native", folder / "native")
+    shutil.copytree(package / "runtime/executor", folder / "executor")
     for source in HERE.glob("*.c"):
         shutil.copy(source, sources)
     with open(sources / "blocks.h", "a") as header:

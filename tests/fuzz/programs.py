@@ -10,6 +10,7 @@ import numpy as np
 
 from fuser import DataType, FusionDefinition
 from tests.fuzz.arrays import array
+from tests.fuzz.compare import check
 from tests.fuzz.limits import low_limits
 
 # A program is drawn for a small call, one with sizes of 0 and 1, and a large one.
@@ -79,6 +80,9 @@ class Program:
         with FusionDefinition() as fd:
             run("\n".join(map(str, self.lines)), {"fd": fd})
         return fd
+
+    def check(self, fd, inputs):
+        return check(fd, inputs)
 
     def arguments(self, call):
         return [line.arguments[call] for line in self.lines if line.arguments]

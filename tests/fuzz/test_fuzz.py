@@ -10,6 +10,7 @@ import pytest
 
 from fuser import DataType, FusionDefinition
 from fuser.ir.reference import evaluate
+from tests.fuzz import flows
 from tests.fuzz.arrays import array
 from tests.fuzz.compare import Mismatch, check
 from tests.fuzz.generate import generate
@@ -26,10 +27,25 @@ def test_random_program(seed):
         assert not check(fd, program.inputs(call))["refused"], program.script()
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_random_loops_and_branches(seed):
+    program = flows.generate(seed)
+    fd = program.define()
+    with program.limits():
+        counts = [program.check(fd, program.inputs(call)) for call in program.calls]
+    assert any(counts), program.script()
+
+
 def test_the_generator_reaches_every_op():
     missing = {name for name in dir(FusionDefinition().ops) if not name.startswith("_")}
     # Programs read shapes with a tensor's own `size`, and register no op of their own.
     missing -= {"at", "shape", "size", "tensor_sizes", "custom"}
+    missing -= {op for seed in range(50) for op in flows.generate(seed).ops()} & {
+        "for_loop",
+        "while_loop",
+        "cond",
+        "item",
+    }
     for seed in range(2000):
         if missing:
             missing.difference_update(generate(seed).ops())

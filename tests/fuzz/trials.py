@@ -15,7 +15,7 @@ from unittest import mock
 from fuser import pipeline, settings
 from fuser.executable import describe
 from fuser.ir.evaluate_scalars import evaluator
-from tests.fuzz.compare import check
+from fuser.ir.scalars import variables_of
 from tests.fuzz.sanitizers import Builder
 
 CPU_SECONDS = 60
@@ -38,6 +38,9 @@ class Trial:
             def schedule(*arguments, original=getattr(pipeline, name)):  # noqa: B008
                 picked = {}
                 for each in (schedules := original(*arguments)):
+                    if variables_of(each.when) or variables_of(each.tasks):
+                        picked[each] = None
+                        continue
                     for value in evaluators:
                         if value(each.when):
                             picked[each] = None
@@ -46,12 +49,24 @@ class Trial:
 
             return mock.patch.object(pipeline, name, schedule)
 
+        def schedule_loop(*arguments, original=pipeline.schedule_loop):
+            schedule = original(*arguments)
+            found = {
+                "serial": not schedule.parallel,
+                "lanes": schedule.in_lanes,
+                "rows": schedule.rows,
+            }
+            found |= {"threads": schedule.parallel, "collapsed": schedule.parallel[1:]}
+            self.reached.update(f"kernel_loop {name}" for name in found if found[name])
+            return schedule
+
         # A segment that repeats another may pick routines that were pruned from the first.
         kernels = pipeline._Kernels
         with (
             self.program.limits(),
             watched("schedule_for_cpu"),
             watched("schedule_for_gpu"),
+            mock.patch.object(pipeline, "schedule_loop", schedule_loop),
             mock.patch.object(kernels, "_shared", kernels._compile if prune else kernels._shared),
         ):
             yield
@@ -60,7 +75,7 @@ class Trial:
         fd, counts = self.program.define(), Counter()
         with self.scheduling(prune):
             for inputs in self.calls:
-                counts.update(check(fd, inputs))
+                counts.update(self.program.check(fd, inputs))
         return counts
 
 
@@ -69,7 +84,7 @@ def _features(schedule, value):
         return
     yield f"schedule {re.sub(r'_[0-9]+$', '', schedule.name)}"
     yield from (f"sink {sink.role.name.lower()}" for nest in schedule.nests for sink in nest.sinks)
-    if value(schedule.streaming):
+    if not variables_of(schedule.streaming) and value(schedule.streaming):
         yield "sink streaming"
     for domain in (schedule.outer, *(nest.domain for nest in schedule.nests)):
         yield from (f"loop {type(transform).__name__.lower()}" for transform in domain.transforms)

@@ -2,7 +2,8 @@ import pytest
 
 from fuser import DataType, FusionDefinition
 from fuser.frontends.dsl.definition import fusion_of
-from fuser.ir.printer import fingerprint, format_fusion, format_scalar
+from fuser.ir.fingerprint import fingerprint
+from fuser.ir.printer import format_fusion, format_scalar
 from fuser.ir.scalars import ScalarInput, apply
 
 A, B, C = (ScalarInput(DataType.Int, name, name) for name in range(3))

@@ -9,7 +9,7 @@ import pytest
 from fuser.analysis.exact_map import pairings
 from fuser.errors import InputError
 from fuser.frontends.dsl.definition import fusion_of
-from fuser.ir.printer import fingerprint
+from fuser.ir.fingerprint import fingerprint
 from fuser.ir.reference import evaluate
 from fuser.passes.sizes import replace_sizes
 from tests.fuzz.arrays import array, clones

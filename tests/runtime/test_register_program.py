@@ -10,7 +10,8 @@ from handmade_plans import PlanWriter, buffer, launcher, register
 
 from fuser import DataType
 from fuser.errors import InternalError
-from fuser.runtime import _native, loader, tables
+from fuser.runtime import _native, loader
+from fuser.runtime.registers import LEAVES
 
 INTEGERS = [0, 1, -1, 2, 3, -7, 63, 64, 360, -135, 2**31, 2**63 - 1, -(2**63)]
 DOUBLES = [0.0, -0.0, 0.1, -2.5, 3.0, 1e300, -1e19, 2.0**63, math.inf, -math.inf, math.nan]
@@ -62,7 +63,7 @@ def evaluator(dtype, result_dtype, compute):
 
 
 def test_every_opcode_is_tested():
-    others = {"where", "to_float", "to_int", "constant", *tables.LEAVES}
+    others = {"where", "to_float", "to_int", "constant", "variable", *LEAVES}
     assert set(_native.OPCODES) == {*ON_INTEGERS, *ON_DOUBLES, *COMPARISONS, *others}
 
 

@@ -8,7 +8,7 @@ from fuser.codegen.definitions import fill
 from fuser.codegen.printer import Line, Printer, Rendered
 from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Memory, Symbol
+from fuser.kernel.expressions import Memory, Space, Symbol
 from fuser.kernel.placement import place
 from fuser.kernel.statements import Kernel, Routine
 from fuser.targets import Cpu
@@ -43,7 +43,7 @@ def _joined(lines: list[Line]) -> str:
 
 def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
     """The text of a routine and its entry point, and the lines of its body."""
-    dialect.checked = dialect.accesses.streamed = False
+    dialect.checked = dialect.polled = dialect.accesses.streamed = False
     bounds = (routine.begin, routine.end)
     printer = Printer(dialect, (*routine.parameters, *bounds), routine.origins)
     printer.block(routine.body, routine.scratch)
@@ -54,13 +54,15 @@ def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
         for position, parameter in enumerate(routine.parameters)
         if parameter in printer.used
     }
+    if routine.is_watched:
+        passed["fuser_watch *watch"] = f"arguments[{len(routine.parameters)}].pointer"
     unused = [] if passed else ["arguments"]
     for symbol, name in zip(bounds, ("begin", "end"), strict=True):
         if symbol in printer.used:
             passed[f"int64_t {printer.names[symbol]}"] = name
         else:
             unused.append(name)
-    if any(memory in printer.names for memory, _ in routine.scratch):
+    if any(m in printer.names and m.space is Space.SCRATCH for m, _ in routine.scratch):
         passed["char *restrict scratch"] = "scratch"
     else:
         unused.append("scratch")
@@ -73,6 +75,7 @@ def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
         unused=unused,
         body=_joined(printer.lines),
         checked=dialect.checked,
+        polled=dialect.polled,
         streamed=dialect.accesses.streamed,
     )
     return source, printer.lines

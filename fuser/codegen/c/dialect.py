@@ -12,7 +12,7 @@ from fuser.codegen.c.helpers import Helpers
 from fuser.codegen.c.memory import Accesses, pointer
 from fuser.codegen.c.transposes import transpose
 from fuser.codegen.c.types import Types, storage
-from fuser.codegen.definitions import Definitions
+from fuser.codegen.definitions import Definitions, fill
 from fuser.codegen.printer import Show
 from fuser.codegen.syntax import (
     OPERATORS,
@@ -28,16 +28,17 @@ from fuser.codegen.syntax import (
     ternary,
 )
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Apply, Const, Expr, Function, Load, Memory, Prim
+from fuser.kernel.expressions import Apply, Const, Expr, Function, Load, Memory, Prim, Space
 from fuser.kernel.primitives import add, const, extract, mul, ne, prim, select, splat
-from fuser.kernel.statements import Effect, Prefetch, Store, Transpose
+from fuser.kernel.statements import Effect, Fail, Poll, Prefetch, Store, Transpose
 from fuser.targets import Cpu
 
 _KEYWORDS = (
     "alignas alignof asm auto bool break case char const constexpr continue default do double else "
     "enum extern false float for goto if inline int linux long nullptr register restrict return "
     "short signed sizeof static struct switch true typedef typeof union unix unsigned void "
-    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes read_channel"
+    "volatile while INFINITY INLINE NAN failure scratch floor_div ceil_div read_bytes read_channel "
+    "watch fuel fail is_stopped STOPPED fuser_watch"
 )
 # Besides the keywords: the names of types, of helpers and of <stdint.h>'s macros.
 _RESERVED = re.compile(
@@ -58,8 +59,8 @@ class C:
         self.types = Types(cpu, self.definitions)
         self.helpers = Helpers(self, self.types, self.definitions)
         self.accesses = Accesses(self.types, self.helpers)
-        # Whether an index check has been printed since this was last cleared.
-        self.checked = False
+        # Whether an index check, and a poll, have been printed since these were last cleared.
+        self.checked = self.polled = False
 
     def type_name(self, dtype: DataType, lanes: int) -> str:
         return self.types.name(dtype, lanes)
@@ -72,8 +73,22 @@ class C:
 
     def scratch(self, memory: Memory, name: str, offset: Code) -> str:
         element = self.types.name(storage(memory.dtype))
+        if memory.space is Space.LOCAL:
+            return f"{element} {name}[{offset}];"
         start = Code("scratch") if offset.text == "0" else infix(Code("scratch"), "+", offset)
         return f"{element} *const {name} = {cast(f'{element} *', start)};"
+
+    def stop(self, statement: Fail | Poll, show: Show) -> str:
+        self.definitions.declare(fill("c/watch.j2"))
+        if isinstance(statement, Poll):
+            self.polled = True
+            name = self.definitions.helper("is_stopped", lambda _: fill("c/is_stopped.j2"))
+            return f"if ({name}(watch, &fuel, {show(statement.steps)})) return STOPPED;"
+        name = self.definitions.helper("fail", lambda _: fill("c/fail.j2"))
+        values = listed([*map(show, statement.values), 0, 0, 0, 0][:4])
+        if statement.code is None:
+            return f"if (failure) return {name}(watch, failure, {values});" * self.checked
+        return f"return {name}(watch, {statement.code}, {values});"
 
     def load(self, value: Load, show: Show) -> Code:
         return self.accesses.load(value, show)

@@ -53,8 +53,10 @@ def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:
             singles.append(name)
         else:
             parameters.append(f"{dialect.unit.of(parameter)} {name}")
+    parameters += ["const volatile int *stop"] * routine.is_watched
     source = fill(
         "cuda/kernel.j2",
+        polled=routine.is_watched,
         comments=[comment(routine.comment)] if routine.comment else [],
         name=routine.name,
         bounds=_bounds(routine),

@@ -26,10 +26,10 @@ from fuser.codegen.syntax import (
     ternary,
 )
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Apply, Const, Expr, Function, Join, Load, Memory, Prim
+from fuser.kernel.expressions import Apply, Const, Expr, Function, Join, Load, Memory, Prim, Space
 from fuser.kernel.placement import place_function
 from fuser.kernel.primitives import splat
-from fuser.kernel.statements import Effect, Failure, Prefetch, Routine, Store, Transpose
+from fuser.kernel.statements import Effect, Fail, Failure, Poll, Prefetch, Routine, Store, Transpose
 
 _WORDS = (
     "alignas alignof and asm auto bitand bitor bool break case catch char class compl const "
@@ -39,6 +39,7 @@ _WORDS = (
     "this throw true try typedef typeid typename union unix unsigned using virtual void volatile "
     "while xor INFINITY INLINE LANE NAN Vec blockDim blockIdx gridDim threadIdx warpSize "
     "scratch shuffle lesser greater floor_div ceil_div row_mask check_index(_\\d+)? await_fetches "
+    "stop fuel is_stopped fail(_\\d+)? "
     "cluster_(index|count|rank|size) atomic(Add|Max) (exp|log|tanh)f "
     "(fma|fabs|sqrt|floor|ceil|trunc|rint|fmod|pow|nextafter|lgamma|cbrt|erfc?|sin|cos|tan|hypot)f?"
 )
@@ -84,10 +85,31 @@ class Cuda:
         return "#pragma unroll" if trips > 1 else "#pragma unroll 1"
 
     def scratch(self, memory: Memory, name: str, offset: Code) -> str:
-        self.unit.use_scratch()
         element = self.unit.stored(memory.dtype)
+        if memory.space is Space.LOCAL:
+            return f"{element} {name}[{offset}];"
+        self.unit.use_scratch()
         start = Code("scratch") if offset.text == "0" else infix(Code("scratch"), "+", offset)
         return f"{element} *const {name} = {cast(f'{element} *', start)};"
+
+    def stop(self, statement: Fail | Poll, show: Show) -> str:
+        if isinstance(statement, Poll):
+            parameters = {"stop": "const volatile int *", "fuel": "int &"}
+            body = "return --fuel < 0 && (fuel = 65536, stop && *stop);"
+            note = "Reads the host's flag, which is slow, once in 65,536 turns."
+            name = self.unit.define("is_stopped", "bool", parameters, body, note)
+            return f"if ({name}(stop, fuel)) return;"
+        # An index that is refused has stopped the device already.
+        return "" if statement.code is None else f"return {self._fail(statement.code)}();"
+
+    def _fail(self, code: int) -> str:
+        """Each of the user's checks has a helper of its own, which holds its message."""
+        failure = self._failures[code - 1]
+        message = string(failure.message.format(*"_" * failure.message.count("{")))
+        file = string(os.path.basename(failure.where.path))
+        self.unit.definitions.declare(fill("cuda/assertfail.j2"))
+        body = f'__assertfail({message}, {file}, {failure.where.line}, "fuser", 1);'
+        return self.unit.define("fail", "void", {}, body, key=body)
 
     def constant(self, value: Const) -> Code:
         return self._scalars.constant(value)
@@ -191,16 +213,8 @@ class Cuda:
         return self.unit.define(name, result, parameters, text, function.comment, function)
 
     def _check(self, value: Prim, show: Show) -> Code:
-        """Each of the user's lookups has a helper of its own, which holds its message."""
         assert isinstance(value.detail, int)
-        failure = self._failures[value.detail - 1]
-        body = fill(
-            "cuda/check_index.j2",
-            message=string(failure.message),
-            file=string(os.path.basename(failure.where.path)),
-            line=failure.where.line,
-        )
-        self.unit.definitions.declare(fill("cuda/assertfail.j2"))
+        body = fill("cuda/check_index.j2", fail=self._fail(value.detail))
         scalars = {"index": "int64_t", "size": "int64_t", "active": "bool"}
         name = self.unit.define("check_index", "int64_t", scalars, body, key=body)
         if value.lanes > 1:

@@ -10,7 +10,7 @@ from fuser.frontends.dsl import promotion
 from fuser.frontends.dsl.errors import ArgumentTypeError
 from fuser.frontends.dsl.recording import Recording, recorded
 from fuser.frontends.dsl.values import Scalar, TensorView, Val
-from fuser.ir import nodes, scalars
+from fuser.ir import control, nodes, scalars
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import Number
 from fuser.ir.sizes import SizeLike
@@ -91,7 +91,9 @@ class OpsBase:
         return [self._int(name, item) for item in self._list(name, arg)]
 
     def _size(self, name: str, arg: object) -> SizeLike:
-        """A float scalar converts to an integer."""
+        """A float scalar converts to an integer. An integer tensor of rank 0 is read."""
+        if isinstance(arg, TensorView) and not arg.ndim and arg.dtype().is_integer:
+            return self._builder.size(name, control.item(self._builder, arg._node, name))
         if isinstance(arg, Scalar):
             return self._builder.size(name, arg._node)
         return self._int(name, arg)

@@ -24,7 +24,8 @@ from fuser.ir.nodes import Fusion
 from fuser.runtime import locks, torch_tensors
 from fuser.runtime.inputs import flatten, wrong_count
 
-_PICKLE_FORMAT = 1
+# Format 2 adds the steps of loops, branches and indexed writes.
+_PICKLE_FORMAT = 2
 
 Launch = Callable[..., list[Any]]
 
@@ -165,10 +166,10 @@ class FusionDefinition(Boundary, Sources):
         return {"format": _PICKLE_FORMAT, "steps": self._recording.to_data(), "extra": extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _PICKLE_FORMAT:
+        if state.get("format") not in range(1, _PICKLE_FORMAT + 1):
             raise FuserError(
                 f"This FusionDefinition was pickled in format {state.get('format')}, "
-                f"and this version of fuser reads format {_PICKLE_FORMAT}."
+                f"and this version of fuser reads formats up to {_PICKLE_FORMAT}."
             )
         FusionDefinition.__init__(self)
         with self:

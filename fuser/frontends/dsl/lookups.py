@@ -60,15 +60,26 @@ class LookupOps(OpsBase):
         self, acc: TensorView, index: TensorView, value: TensorView
     ) -> TensorView:
         """A copy of `acc` with `value[i]` added to row `index[i]`, for every `i`."""
-        name, b = "index_put_accumulate", self._builder
+        name = "index_put_accumulate"
         x, where, values = (self._tensor(name, arg) for arg in (acc, index, value))
+        return self._new_tensor(self._put_rows(name, x, where, values, accumulate=True))
+
+    def _put_rows(
+        self,
+        name: str,
+        x: nodes.TensorView,
+        where: nodes.TensorView,
+        values: nodes.TensorView,
+        accumulate: bool,
+    ) -> nodes.TensorView:
+        b = self._builder
         b.dim(name, 0, x.ndim)
         row = x.shape[1:]
         values = views.expand(b, values, [*where.shape, *row], name)
         count = sizes.product(where.shape)
         column = reshape(b, where, [count, *[1] * len(row)])
         where, values = views.expand(b, column, [count, *row]), reshape(b, values, [count, *row])
-        return self._new_tensor(indexing.scatter(b, x, where, values, 0, True, name))
+        return indexing.scatter(b, x, where, values, 0, accumulate, name)
 
     @op
     def embedding_fwd(

@@ -7,17 +7,15 @@ from typing import Any
 from fuser.dtypes import DataType
 from fuser.frontends.custom import find_op
 from fuser.frontends.dsl.base import op
-from fuser.frontends.dsl.elementwise import ElementwiseOps
+from fuser.frontends.dsl.control import ControlOps
 from fuser.frontends.dsl.factories import FactoryOps
-from fuser.frontends.dsl.lookups import LookupOps
 from fuser.frontends.dsl.reductions import ReductionOps
-from fuser.frontends.dsl.shapes import ShapeOps
 from fuser.frontends.dsl.values import Operand, TensorView
 from fuser.ir import composites, library, views
 from fuser.ir.scalars import FALSE, ZERO, Constant
 
 
-class Ops(ElementwiseOps, ReductionOps, ShapeOps, LookupOps, FactoryOps):
+class Ops(ControlOps, ReductionOps, FactoryOps):
     """The operations of one definition."""
 
     @op

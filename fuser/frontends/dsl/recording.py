@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +21,8 @@ from fuser.ir.builder import Builder, user_line
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 SUBSCRIPT = "ops._subscript"
+_UPDATES = {"ops._set": "set", "ops._add": "add"}
+_TAKE_FUNCTIONS = ("ops.for_loop", "ops.while_loop", "ops.cond")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,13 +46,71 @@ class Step:
         arguments += [f"{key}={source(arg)}" for key, arg in self.kwargs.items()]
         if self.name == SUBSCRIPT:
             call = f"{arguments[0]}[{', '.join(arguments[1:]) or '()'}]"
+        elif self.name in _UPDATES:
+            key = ", ".join(arguments[2:]) or "()"
+            call = f"{arguments[0]}.at[{key}].{_UPDATES[self.name]}({arguments[1]})"
         else:
             call = f"fd.{self.name}({', '.join(arguments)})"
         names = [value._name for value in self.outputs()]
-        if not names:
-            return call
-        alone = len(names) == 1 and not isinstance(self.result, Val)
-        return f"({names[0]},) = {call}" if alone else f"{', '.join(names)} = {call}"
+        if names:
+            alone = len(names) == 1 and not isinstance(self.result, Val)
+            call = f"({names[0]},) = {call}" if alone else f"{', '.join(names)} = {call}"
+        blocks = (arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, Block))
+        return "\n".join([*(block.source() for block in blocks), call])
+
+
+class Block:
+    """A function that an op was given, and the calls that it made when the op called it."""
+
+    def __init__(self, recording: Recording, function: Callable[..., Any], op: str) -> None:
+        self._recording, self._function, self._op = recording, function, op
+        self.name = ""
+        self._signature = inspect.signature(function)
+        plain = (p for p in self._signature.parameters.values() if p.kind < p.VAR_POSITIONAL)
+        self.parameter_names = getattr(function, "parameter_names", [p.name for p in plain])
+        self.parameters: list[Val] = []
+        self.steps: list[Step] = []
+        self.result: Any = None
+
+    def run(self, role: str, parameters: Callable[[], list[Val]]) -> Any:
+        """Call the function on new handles. All that it makes is valid only until it returns."""
+        recording, builder = self._recording, self._recording.builder
+        self.name = f"{role}{next(recording.block_names)}"
+        outer = recording.steps, builder.line
+        recording.blocks.append(self)
+        try:
+            self.parameters = parameters()
+            self._check_signature(role)
+            recording.steps, builder.line = self.steps, None
+            result = self._function(*self.parameters)
+            builder.line = outer[1]
+            self.result = recording.plain(self._op, result)
+        finally:
+            recording.steps, builder.line = outer
+            recording.blocks.pop()
+            del self._function
+        return self.result
+
+    def _check_signature(self, role: str) -> None:
+        try:
+            self._signature.bind(*self.parameters)
+        except TypeError as error:
+            self._recording.builder.fail(
+                f"{self._op}: the {role} is called with {len(self.parameters)} arguments: {error}."
+            )
+
+    def source(self) -> str:
+        lines = "\n".join([*map(repr, self.steps), f"return {source(self.result)}"])
+        return f"def {self.name}({', '.join(map(source, self.parameters))}):\n{_indented(lines)}"
+
+
+class StoredBlock(NamedTuple):
+    """Stands for a `Block` in a pickle."""
+
+    parameters: list[str]
+    parameter_names: list[str]
+    steps: list[tuple[Any, ...]]
+    result: Any
 
 
 class Reference(NamedTuple):
@@ -62,6 +124,9 @@ class Recording:
     builder: Builder = field(default_factory=Builder)
     steps: list[Step] = field(default_factory=list)
     is_open: bool = False
+    # Those that are running, outermost first.
+    blocks: list[Block] = field(default_factory=list)
+    block_names: Iterator[int] = field(default_factory=itertools.count)
 
     def record(
         self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -73,8 +138,10 @@ class Recording:
         try:
             if not self.is_open:
                 builder.fail(f"{name} must be called inside `with FusionDefinition() as fd:`.")
-            plain = [self._plain(name, arg) for arg in args]
-            named = {key: self._plain(name, arg) for key, arg in kwargs.items()}
+            if self.blocks and name in ("define_tensor", "add_output"):
+                builder.fail(f"{name} must be called outside loops and branches.")
+            plain = [self.plain(name, arg) for arg in args]
+            named = {key: self.plain(name, arg) for key, arg in kwargs.items()}
             step = Step(name, plain, named, call(*plain, **named), where)
         except BaseException:
             builder.roll_back(mark)
@@ -90,12 +157,19 @@ class Recording:
         # The caller may edit a list that it gets, such as a shape.
         return type(step.result)(step.result) if isinstance(step.result, list) else step.result
 
-    def _plain(self, name: str, arg: Any) -> Any:
+    def plain(self, name: str, arg: Any) -> Any:
         """A private copy of an argument, in types that `source` can print."""
         if isinstance(arg, Val):
             if arg._ops._recording is not self:
                 self.builder.fail(f"{name}: an argument belongs to another FusionDefinition.")
+            if arg._block and arg._block not in self.blocks:
+                self.builder.fail(
+                    f"{name}: an argument was made inside a loop or a branch, and is used outside "
+                    "it. Return it from there."
+                )
             return arg
+        if callable(arg) and name in _TAKE_FUNCTIONS:
+            return Block(self, arg, name.removeprefix("ops."))
         if isinstance(arg, np.generic):
             arg = arg.item()
         if arg is None or arg is Ellipsis or isinstance(arg, bool | DataType):
@@ -106,9 +180,9 @@ class Recording:
             if isinstance(arg, kind):
                 return kind(arg)  # type: ignore[arg-type]
         if isinstance(arg, list | tuple | range):
-            return [self._plain(name, item) for item in arg]
+            return [self.plain(name, item) for item in arg]
         if isinstance(arg, slice):
-            return slice(*self._plain(name, [arg.start, arg.stop, arg.step]))
+            return slice(*self.plain(name, [arg.start, arg.stop, arg.step]))
         advice = " Define an input, and pass the array to `execute`." * hasattr(arg, "shape")
         if type(arg).__name__.lower().endswith("dtype"):
             advice = " Use a member of fuser.DataType."
@@ -118,31 +192,64 @@ class Recording:
 
     def source(self) -> str:
         """A Python function that makes the same calls."""
-        body = "\n".join(f"    {step!r}" for step in self.steps) or "    pass"
+        body = _indented("\n".join(map(repr, self.steps)) or "pass")
         return f"def nvfuser_fusion(fd: FusionDefinition) -> None:\n{body}\n"
 
     def to_data(self) -> list[tuple[Any, ...]]:
         """The steps with no handle in them, which `replay` takes."""
-        return [
-            (s.name, detached(s.args), detached(s.kwargs), [v._name for v in s.outputs()], s.where)
-            for s in self.steps
-        ]
+        return _to_data(self.steps)
 
     def replay(self, definition: object, data: list[tuple[Any, ...]]) -> dict[str, Val]:
         """Make the calls again. Returns the new handles by their old names."""
         values: dict[str, Val] = {}
-        for name, args, kwargs, names, where in data:
-            self.builder.line = where
-            method: Any = functools.reduce(getattr, name.split("."), definition)
-            result = method(*attached(args, values), **attached(kwargs, values))
-            values.update(zip(names, _values_in(result), strict=True))
-        self.builder.line = None
+
+        def function(block: StoredBlock, *parameters: Val) -> Any:
+            values.update(zip(block.parameters, parameters, strict=True))
+            run(block.steps)
+            return attached(block.result, values)
+
+        def revived(arg: Any) -> Any:
+            if not isinstance(arg, StoredBlock):
+                return arg
+            again = functools.partial(function, arg)
+            vars(again)["parameter_names"] = arg.parameter_names
+            return again
+
+        def run(steps: list[tuple[Any, ...]]) -> None:
+            for name, *arguments, names, where in steps:
+                self.builder.line = where
+                method: Any = functools.reduce(getattr, name.split("."), definition)
+                args, kwargs = _mapped(attached(arguments, values), revived)
+                values.update(zip(names, _values_in(method(*args, **kwargs)), strict=True))
+            self.builder.line = None
+
+        run(data)
         return values
+
+
+def _indented(lines: str) -> str:
+    return "    " + lines.replace("\n", "\n    ")
+
+
+def _to_data(steps: list[Step]) -> list[tuple[Any, ...]]:
+    return [
+        (s.name, detached(s.args), detached(s.kwargs), [v._name for v in s.outputs()], s.where)
+        for s in steps
+    ]
 
 
 def detached(arg: Any) -> Any:
     """`arg` with a `Reference` for each handle."""
-    return _mapped(arg, lambda v: Reference(v._name) if isinstance(v, Val) else v)
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, Block):
+            names = [parameter._name for parameter in value.parameters]
+            return StoredBlock(
+                names, value.parameter_names, _to_data(value.steps), detached(value.result)
+            )
+        return Reference(value._name) if isinstance(value, Val) else value
+
+    return _mapped(arg, stored)
 
 
 def attached(arg: Any, values: dict[str, Val]) -> Any:
@@ -171,6 +278,8 @@ def source(arg: Any) -> str:
     """A Python expression that needs no import."""
     if isinstance(arg, Val):
         return arg._name
+    if isinstance(arg, Block):
+        return arg.name
     if isinstance(arg, list):
         return f"[{', '.join(map(source, arg))}]"
     if isinstance(arg, slice):

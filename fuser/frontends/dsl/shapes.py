@@ -155,7 +155,10 @@ class ShapeOps(OpsBase):
 
     @op
     def _subscript(self, arg: TensorView, *key: Any) -> TensorView:
-        b, x = self._builder, self._tensor("an index", arg)
+        return self._new_tensor(self._part(self._tensor("an index", arg), key))
+
+    def _part(self, x: nodes.TensorView, key: Sequence[Any]) -> nodes.TensorView:
+        b = self._builder
         dots = [place for place, entry in enumerate(key) if entry is Ellipsis]
         rest = x.ndim - sum(entry is not None for entry in key) + len(dots)
         if len(dots) > 1 or rest < 0:
@@ -169,7 +172,7 @@ class ShapeOps(OpsBase):
             if dim not in ranges:
                 x = indexing.select(b, x, self._whole("an index", entry), dim)
         flags = [entry is None for entry in entries if entry is None or isinstance(entry, slice)]
-        return self._new_tensor(b.broadcast(x, flags))
+        return b.broadcast(x, flags)
 
     @op
     def pad(

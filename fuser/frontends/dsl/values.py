@@ -59,6 +59,8 @@ class Val:
         self._ops = ops
         self._node = node
         self._name = name
+        # The body or the arm outside which it means nothing.
+        self._block = next(reversed(ops._recording.blocks), None)
         self._definition: Step | None = None
         self._uses: list[Step] = []
 
@@ -86,7 +88,7 @@ class Val:
 
     def __bool__(self) -> bool:
         self._ops._builder.fail(
-            "a value has no truth until the fusion runs. Use fd.ops.where to choose by it."
+            "a value has no truth until the fusion runs. Use fd.ops.where or fd.ops.cond."
         )
 
     def __reduce__(self) -> NoReturn:
@@ -155,7 +157,34 @@ class TensorView(Val):
         """NumPy's basic indexing: integers, scalars, slices, None and `...`."""
         return self._ops._subscript(self, *(key if isinstance(key, tuple) else (key,)))
 
+    def __setitem__(self, key: Any, values: object) -> NoReturn:
+        self._ops._builder.fail("a tensor never changes. Write `x = x.at[key].set(values)`.")
+
+    @property
+    def at(self) -> Parts:
+        """`x.at[key].set(v)` and `x.at[key].add(v)` give `x` with that part changed."""
+        return Parts(self)
+
     __matmul__ = _binary("matmul")
+
+
+class Parts:
+    def __init__(self, tensor: TensorView) -> None:
+        self._tensor = tensor
+
+    def __getitem__(self, key: Any) -> Part:
+        return Part(self._tensor, key if isinstance(key, tuple) else (key,))
+
+
+class Part:
+    def __init__(self, tensor: TensorView, key: tuple[Any, ...]) -> None:
+        self._tensor, self._key = tensor, key
+
+    def set(self, values: Operand) -> TensorView:
+        return self._tensor._ops._set(self._tensor, values, *self._key)
+
+    def add(self, values: Operand) -> TensorView:
+        return self._tensor._ops._add(self._tensor, values, *self._key)
 
 
 class Vector(list[Scalar]):

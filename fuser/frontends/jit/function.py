@@ -103,7 +103,7 @@ class Jitted(Dispatcher):
         **keywords: Any,
     ) -> inspecting.Report:
         """Report how a call with these arguments is compiled. The arguments stay as they are."""
-        from fuser.ir.printer import fingerprint
+        from fuser.ir.fingerprint import fingerprint
 
         _, executable, inputs, _ = self._trace(args, keywords)
         traces, text = list(self._executables), fingerprint(executable.fusion)

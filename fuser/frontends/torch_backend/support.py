@@ -15,6 +15,7 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, fake, hint, tensors_of
 from fuser.frontends.torch_backend.refusals import eager_refusal
 from fuser.frontends.torch_backend.rules import RULES, Kind, UnsupportedError
+from fuser.frontends.torch_backend.subgraphs import bodies, graph_of, has_inner_rule, is_control
 from fuser.frontends.torch_backend.translation import Region, signature, translate
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_linear_pointwise")
@@ -89,6 +90,14 @@ def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
         if fakes.is_getitem(node):
             if fakes.source(node) in support.kinds:
                 support.kinds[node] = support.kinds[fakes.source(node)]
+        elif is_control(node):
+            reason = (
+                _unreadable(node, obstacle) or _unfit_body(node, obstacle) or _trial(node, trials)
+            )
+            if reason:
+                support.reasons[node] = reason
+            else:
+                support.kinds[node] = Kind.LOOKUP
         elif reason := _missing_rule(node) or _unreadable(node, obstacle) or _trial(node, trials):
             if not _is_about_sizes(node):
                 support.reasons[node] = reason
@@ -97,6 +106,19 @@ def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
     _leave_copies_of_storage(graph, support)
     _leave_gapped_results(graph, support)
     return support
+
+
+def _unfit_body(node: Node, obstacle: Obstacle | None) -> str | None:
+    for graph in bodies(node):
+        support = find_support(graph, obstacle)
+        for inner in graph.nodes:
+            if inner.op == "get_attr" and not graph_of(inner):
+                return "its body holds a constant tensor"
+            is_ours = inner.op != "call_function" or inner in support.kinds or has_inner_rule(inner)
+            if not is_ours and not fakes.is_getitem(inner):
+                reason = support.reasons.get(inner, "fuser has no rule for it")
+                return f"its body has {inner.target}, which stays: {reason}"
+    return None
 
 
 def _is_about_sizes(node: Node) -> bool:
@@ -134,7 +156,7 @@ def _missing_rule(node: Node) -> str | None:
 
 
 def _unreadable(node: Node, obstacle: Obstacle | None) -> str | None:
-    values = [fake(each) for each in (node, *node.all_input_nodes)]
+    values = [fake(each) for each in (node, *node.all_input_nodes) if not graph_of(each)]
     if any(value is None for value in values):
         return "PyTorch did not record its operands"
     tensors = [tensor for value in values for tensor in tensors_of(value)]
@@ -153,6 +175,8 @@ def _unreadable(node: Node, obstacle: Obstacle | None) -> str | None:
     numbers += [number for tensor in tensors for number in (*tensor.shape, *tensor.stride())]
     if any(hint(number) is None for number in numbers):
         return "a size or number depends on data"
+    if is_control(node):
+        return None
     if any(DTYPES[tensor.dtype].is_float8 for tensor in tensors) and not _only_moves(node):
         return "it computes in float8"
     is_empty = [0 in map(hint, tensor.shape) for tensor in tensors]
@@ -178,7 +202,7 @@ def _trial(node: Node, trials: dict[Hashable, str | None]) -> str | None:
         try:
             translate(region)
             trials[key] = None
-            if RULES[str(node.target)].kind is not Kind.VIEW:
+            if not is_control(node) and RULES[str(node.target)].kind is not Kind.VIEW:
                 trials[key] = eager_refusal(node.target, *map_arg((node.args, node.kwargs), fake))
         except UnsupportedError as error:
             trials[key] = str(error)

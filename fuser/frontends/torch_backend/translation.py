@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fuser.dtypes import DataType
@@ -19,6 +19,13 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, expression, fake
 from fuser.frontends.torch_backend.rules import RULES, Kind, Site
 from fuser.frontends.torch_backend.rules.terms import Term
+from fuser.frontends.torch_backend.subgraphs import (
+    build_control,
+    build_inner,
+    graph_of,
+    has_inner_rule,
+    is_control,
+)
 from fuser.ir import views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import Fusion
@@ -45,7 +52,9 @@ class Region:
     def __post_init__(self) -> None:
         inside = set(self.nodes)
         read = [each for node in (*self.nodes, *self.writes) for each in node.all_input_nodes]
-        outside = [node for node in dict.fromkeys(read) if node not in inside]
+        outside = [
+            node for node in dict.fromkeys(read) if node not in inside and not graph_of(node)
+        ]
         self.inputs = [node for node in outside if isinstance(fake(node), torch.Tensor)]
         self.implied = []
         sizes = {expression(size) for node in self.inputs for size in fake(node).shape}
@@ -82,15 +91,31 @@ def translate(region: Region) -> Fusion:
         number = expression(fake(node))
         values[node] = number if isinstance(number, int | float) else sizes[number]
 
-    for node in region.nodes:
-        b.line = fakes.user_line(node)
-        values[node] = _build(b, node, map_arg(_arguments(node), values.__getitem__))
+    _build_each(b, region.nodes, values)
     for node in region.outputs:
         b.output(values[node], stride_ranks(fake(node)))
     for node in region.writes:
         target, value = node.all_input_nodes
         views.write(b, values[value], values[target])
     return b.finish()
+
+
+def _build_each(b: Builder, nodes: Iterable[Node], values: dict[Node, Any]) -> None:
+    def value_of(operand: Node) -> Any:
+        return graph_of(operand) or values[operand]
+
+    for node in nodes:
+        b.line = fakes.user_line(node)
+        values[node] = _build(b, node, map_arg(_arguments(node), value_of))
+
+
+def _inline(b: Builder, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+    line = b.line
+    values = dict(zip(graph.find_nodes(op="placeholder"), arguments, strict=True))
+    _build_each(b, (node for node in graph.nodes if node.op == "call_function"), values)
+    b.line = line
+    (results,) = map_arg(graph.output_node().args, values.__getitem__)
+    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 def stride_ranks(tensor: torch.Tensor) -> list[int]:
@@ -112,6 +137,10 @@ def _arguments(node: Node) -> list[Any]:
 def _build(b: Builder, node: Node, arguments: Sequence[Any]) -> Any:
     if fakes.is_getitem(node):
         return operator.getitem(*arguments)
+    if is_control(node):
+        return build_control(b, node, arguments, functools.partial(_inline, b))
+    if has_inner_rule(node):
+        return build_inner(b, node, arguments)
     result, wanted = RULES[str(node.target)].build(Site(b, node), *arguments), fake(node)
     if isinstance(wanted, torch.Tensor):
         return _converted(b, result, wanted)
@@ -170,7 +199,8 @@ def signature(region: Region) -> Hashable:
         [describe(fake(node)) for node in everything],
     ]
     for node in (*region.nodes, *region.writes):
-        parts.append((str(node.target), map_arg((node.args, node.kwargs), names.__getitem__)))
+        operands = map_arg((node.args, node.kwargs), lambda n: names.get(n) or id(graph_of(n)))
+        parts.append((str(node.target), operands))
         if _can_fail(node):
             parts.append(fakes.user_line(node))  # its error names the line
     parts += [(names[node], stride_ranks(fake(node))) for node in region.outputs]

@@ -16,7 +16,7 @@ import numpy as np
 
 from fuser.dtypes import DataType
 from fuser.errors import InputError, ToolchainError
-from fuser.plan import Launch, LibraryCall, Plan
+from fuser.plan import Launch, LibraryCall, Plan, Step
 from fuser.runtime import _native, library, locks, torch_tensors
 from fuser.runtime._native import Launcher, Variant
 from fuser.runtime.cuda import device
@@ -46,14 +46,13 @@ class Place(NamedTuple):
 
     def link(self, variant: Variant, plan: Plan) -> None:
         gpu = self.device
-        variant.link(
-            tuple(
-                (gpu.kernel(plan.sources[s.source], s.function, s.cluster is not None), gpu)
-                if isinstance(s, Launch)
-                else self.framework.function(s, gpu.target)
-                for s in plan.steps
-            )
-        )
+
+        def code(s: Step) -> Any:
+            if isinstance(s, Launch):
+                return gpu.kernel(plan.sources[s.source], s.function, s.cluster is not None), gpu
+            return self.framework.function(s, gpu.target) if isinstance(s, LibraryCall) else None
+
+        variant.link(tuple(map(code, plan.steps)))
 
 
 class Framework(abc.ABC):

@@ -16,7 +16,17 @@ import numpy as np
 
 from fuser.arguments import Argument
 from fuser.errors import DefinitionError
-from fuser.plan import Array, Instruction, Launch, LibraryCall, Operand, Plan, Register, Source
+from fuser.plan import (
+    Array,
+    Instruction,
+    Launch,
+    LibraryCall,
+    Operand,
+    Plan,
+    Register,
+    Source,
+    Step,
+)
 from fuser.runtime import library, loader, registry
 from fuser.runtime.custom import source
 from fuser.runtime.custom.context import Attributes, Buffer, Number, blaming, describe_device
@@ -40,9 +50,9 @@ def bind(
     language = "c" if isinstance(target, Cpu) else "cuda"
     targets = [language, "python"] if with_python else [language]
     program, guards, sources = _Program(plan.program), list(plan.guards), list(plan.sources)
-    steps: list[Launch | LibraryCall] = []
+    steps: list[Step] = []
     for step in plan.steps:
-        if isinstance(step, Launch):
+        if not isinstance(step, LibraryCall):
             steps.append(step)
             continue
         entry = library.find(step, targets)

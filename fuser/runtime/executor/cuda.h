@@ -9,7 +9,7 @@
 
 // These follow NVIDIA's cuda.h. Every handle is a pointer, and a result of 0 is success.
 
-enum { CUDA_ASSERTION_FAILED = 710 };
+enum { CUDA_NOT_READY = 600, CUDA_ASSERTION_FAILED = 710 };
 enum { CUDA_STATIC_SHARED = 1, CUDA_MOST_DYNAMIC_SHARED = 8, CUDA_ANY_CLUSTER_SIZE = 14 };
 enum { CUDA_MOST_SHARED_OF_DEVICE = 97, CUDA_CLUSTER_SHAPE = 4, CUDA_DEVICE_OF_POINTER = 9 };
 
@@ -42,6 +42,11 @@ typedef struct {
     X(cuPointerGetAttribute, void *, int, char *)                                              \
     X(cuMemAlloc_v2, char **, size_t)                                                          \
     X(cuMemFree_v2, char *)                                                                    \
+    X(cuMemAllocAsync, char **, size_t, void *)                                                \
+    X(cuMemFreeAsync, char *, void *)                                                          \
+    X(cuMemHostAlloc, int **, size_t, unsigned)                                                \
+    X(cuMemcpyDtoHAsync_v2, void *, const char *, size_t, void *)                              \
+    X(cuStreamQuery, void *)                                                                   \
     X(cuStreamGetId, void *, unsigned long long *)                                             \
     X(cuStreamIsCapturing, void *, int *)                                                      \
     X(cuStreamGetCaptureInfo_v2, void *, int *, uint64_t *, void **, void *, void *)           \
@@ -108,10 +113,12 @@ static inline bool is_empty_operand(const Run *run, const Step *step, int32_t i)
     return step->operands.items[2 * i] == BUFFER_OPERAND && run->operands[i].pointer == NOTHING;
 }
 
-// `spare` is device memory that stands in for NOTHING.
+// `spare` is device memory that stands in for NOTHING. For a watch, a kernel gets `stop`: NULL, or
+// a flag that ends its loops.
 static inline int launch_on_stream(const Driver *driver, Run *run, const Step *step, void *kernel,
-                                   void *stream, char *spare) {
+                                   void *stream, char *spare, int *stop) {
     const int32_t count = step->operands.count / 2;
+    if (takes_watch(step)) run->operands[count - 1].pointer = stop;
     void *parameters[count + 1];
     for (int32_t i = 0; i < count; i++) {
         if (is_empty_operand(run, step, i)) run->operands[i].pointer = spare;
@@ -132,11 +139,16 @@ static inline int launch_on_stream(const Driver *driver, Run *run, const Step *s
     return driver->cuLaunchKernelEx(&launch, kernel, parameters, NULL);
 }
 
-static inline void explain_failed_launch(const Driver *driver, const Run *run, int result,
-                                         char *text, size_t size) {
+#define CANNOT_CAPTURE \
+    "A graph cannot capture this fusion: the host must read a bound or a condition from the GPU."
+
+static inline void explain_failed_step(const Driver *driver, const Run *run, int result,
+                                       char *text, size_t size) {
     if (result == CUDA_ASSERTION_FAILED)
         snprintf(text, size, "An earlier kernel has stopped this GPU with an assertion, such as "
                  "that of an index out of range. Its line is on the standard error stream.");
+    else if (run->step->kind != LAUNCH)
+        snprintf(text, size, "The GPU has failed: %s.", cuda_error(driver, result));
     else
         snprintf(text, size, "The GPU refused a kernel of %lld blocks with %lld bytes of shared "
                  "memory each: %s.", (long long)integer_in(run, run->step->tasks),

@@ -53,6 +53,14 @@ typedef union fuser_argument {
     double real;
 } Value;
 
+// What a CPU's kernel with a loop of the user's is given. It calls `is_stopped` now and then. If it
+// is the first to fail, it leaves its code here, with the values for the message.
+typedef struct fuser_watch {
+    bool (*is_stopped)(struct fuser_watch *);
+    int32_t code;
+    int64_t values[4];
+} Watch;
+
 typedef struct {
     const int32_t *items;
     int32_t count;
@@ -81,27 +89,35 @@ typedef enum { ARGUMENT, ARRAY, TEMPORARY, VIEW } Storage;
 typedef struct {
     int storage, dtype, source, offset;
     List shape, strides;
+    int varies;  // whether the size of its memory may change during a run
 } Buffer;
 
-typedef enum { BUFFER_OPERAND, INTEGER_OPERAND, REAL_OPERAND } OperandKind;
+typedef enum { BUFFER_OPERAND, INTEGER_OPERAND, REAL_OPERAND, WATCH_OPERAND } OperandKind;
 
-typedef enum { LAUNCH, LIBRARY_CALL } StepKind;
+// ASSIGN  sets the registers `results` to `operands`.
+// JUMP    goes to the step `target` unless `when` holds.
+// FETCH   sets its one result to the first element of its one operand.
+// SWAP    trades the memory of its two operands.
+// CHECK   fails unless `when` holds. Its operands go into the message.
+typedef enum { LAUNCH, LIBRARY_CALL, ASSIGN, JUMP, FETCH, SWAP, CHECK, END } StepKind;
 
 typedef struct {
     int kind;
-    const void *code;  // what the device needs to run it
-    List operands;     // (OperandKind, number) pairs
-    List results;
-    List release;  // the buffers that no later step needs
+    const void *code;       // what the device needs to run it
+    List operands, results;  // (OperandKind, number) pairs
+    // What comes first: the buffers whose values no step needs any more, and the stale registers.
+    List release, compute;
     int when, tasks, work, scratch;
     int block_x, block_y, cluster;
+    int target;
 } Step;
 
 // Instruction n sets register n. The constants come first, then the leaves, which read the inputs,
-// then what the guards need, and then the rest.
+// then what the guards need, what else the inputs settle, and last what varies during a run.
+// An END follows the `step_count` steps.
 typedef struct {
     const Instruction *instructions;
-    int32_t first_leaf, first_guarding, first_other, register_count;
+    int32_t first_leaf, first_guarding, first_other, first_varying, register_count;
     const Parameter *parameters;
     const Buffer *buffers;
     const Step *steps;

@@ -75,7 +75,7 @@ static inline int64_t saturate(double x) {
 #define OPCODE(name, field, value) OP_##name,
 #define CASE(name, field, value) case OP_##name: result.field = (value); break;
 
-enum { LEAVES(OPCODE) OPERATIONS(OPCODE) OP_constant };
+enum { LEAVES(OPCODE) OPERATIONS(OPCODE) OP_constant, OP_variable };
 
 static inline void set_constants(const Plan *plan, Value *registers) {
     for (int32_t i = 0; i < plan->first_guarding; i++)
@@ -96,15 +96,17 @@ static inline bool read_leaves(const Plan *plan, Value *registers, const Input *
     return difference != 0;
 }
 
+static inline void compute_one(const Plan *plan, Value *registers, int32_t i) {
+    const Instruction *instruction = &plan->instructions[i];
+    Value first = registers[instruction->a], second = registers[instruction->b], result = {0};
+    int64_t a = first.integer, b = second.integer;
+    double x = first.real, y = second.real;
+    switch (instruction->op) { OPERATIONS(CASE) }
+    registers[i] = result;
+}
+
 static inline void compute(const Plan *plan, Value *registers, int32_t begin, int32_t end) {
-    for (int32_t i = begin; i < end; i++) {
-        const Instruction *instruction = &plan->instructions[i];
-        Value first = registers[instruction->a], second = registers[instruction->b], result = {0};
-        int64_t a = first.integer, b = second.integer;
-        double x = first.real, y = second.real;
-        switch (instruction->op) { OPERATIONS(CASE) }
-        registers[i] = result;
-    }
+    for (int32_t i = begin; i < end; i++) compute_one(plan, registers, i);
 }
 
 // The place in the list of the first condition that does not hold, or -1.

@@ -15,6 +15,8 @@
 // the call if its thread loses the core.
 #define LEAST_CHUNK_WORK 2000000
 #define MOST_CHUNK_WORK 250000000
+// A launch of less work than this is not worth stopping.
+#define WORK_WORTH_WATCHING 1000000000
 // A helper gives up after this many empty shares, or 64 threads would make 4,096 visits.
 #define MOST_EMPTY_VISITS 8
 
@@ -27,6 +29,7 @@ typedef struct {
     Routine *routine;
     const Value *arguments;
     int64_t tasks, scratch, work;
+    Watch *watch;  // if the launch may take long, and can be stopped
 } Launch;
 
 typedef struct {
@@ -59,14 +62,22 @@ static inline void set_float_modes(uint64_t modes) {
 }
 #endif
 
-static inline Launch launch_of(const Run *run, const Step *step) {
+static inline Launch launch_of(Run *run, const Step *step) {
+    const int64_t work = work_of(run, step);
+    const bool is_watched = work >= WORK_WORTH_WATCHING || takes_watch(step);
     return (Launch){
         .routine = (Routine *)step->code,
         .arguments = run->operands,
         .tasks = integer_in(run, step->tasks),
         .scratch = integer_in(run, step->scratch),
-        .work = work_of(run, step),
+        .work = work,
+        .watch = is_watched ? &run->watch : NULL,
     };
+}
+
+static inline Outcome run_tasks(const Launch *launch, int64_t begin, int64_t end, void *scratch) {
+    if (launch->watch && begin && launch->watch->is_stopped(launch->watch)) return REPORTED;
+    return launch->routine(launch->arguments, begin, end, scratch);
 }
 
 static inline int64_t threads_deserved(const Launch *launch) {
@@ -95,13 +106,13 @@ static inline void divide_tasks(Job *job, const Launch *launch, int threads, boo
 // Chunks shrink toward the end of a share, so that threads end together after few of them.
 static inline Outcome empty_share(const Job *job, Share *share, void *scratch) {
     Outcome outcome = DONE;
-    for (int64_t left; !outcome && (left = share->count - share->taken) > 0;) {
+    for (int64_t left; !outcome && !job->outcome && (left = share->count - share->taken) > 0;) {
         int64_t chunk = larger(job->least_chunk, smaller(left / 4, job->most_chunk));
         const int64_t taken = atomic_fetch_add(&share->taken, chunk);
         chunk = smaller(chunk, share->count - taken);
         if (chunk <= 0) break;
         const int64_t begin = share->begin + (job->backward ? share->count - taken - chunk : taken);
-        outcome = job->launch.routine(job->launch.arguments, begin, begin + chunk, scratch);
+        outcome = run_tasks(&job->launch, begin, begin + chunk, scratch);
     }
     return outcome;
 }

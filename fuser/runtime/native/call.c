@@ -12,23 +12,36 @@ Outcome allocate_array(Call *call, int number, const Layout *layout) {
                       : call->arguments->kind == TORCH ? new_tensor(layout, &data)
                                                        : new_array(layout, &data);
     if (!array) return REPORTED;
-    call->objects[number] = array;
+    objects_of(call)[number] = array;
     call->run.memory[number] = layout->bytes ? data : NOTHING;
     return DONE;
 }
 
-static void raise_outcome(const Call *call, Outcome outcome) {
+static PyObject *operand_tuple(Call *call, List pairs);
+
+// Takes over `values`.
+static void raise_input_error(PyObject *message, PyObject *values) {
+    // A lone tuple is taken as the argument list.
+    PyObject *text = values ? PyObject_CallMethod(message, "format", "O", values) : NULL;
+    if (text) PyErr_SetObject(InputError, text);
+    Py_XDECREF(values);
+    Py_XDECREF(text);
+}
+
+static void raise_outcome(Call *call, Outcome outcome) {
     if (outcome == REPORTED) return;
     if (outcome == TOO_LARGE)
         return PyErr_SetString(PyExc_MemoryError, "The size of an array overflows 64 bits.");
     if (outcome == OUT_OF_MEMORY)
         return PyErr_SetString(PyExc_MemoryError, "Cannot allocate a fusion's temporary memory.");
-    Py_ssize_t step = call->run.step - call->run.plan->steps;
-    PyObject *failures = PyTuple_GET_ITEM(call->variant->failures, step);
-    if (outcome > 0 && outcome <= PyTuple_GET_SIZE(failures))
-        PyErr_SetObject(InputError, PyTuple_GET_ITEM(failures, outcome - 1));
-    else
+    const Step *step = call->run.step;
+    PyObject *failures = PyTuple_GET_ITEM(call->variant->failures, step - call->run.plan->steps);
+    if (outcome < 0 || outcome > PyTuple_GET_SIZE(failures))
         PyErr_Format(InternalError, "A kernel returned the unknown status %d.", (int)outcome);
+    else
+        raise_input_error(PyTuple_GET_ITEM(failures, outcome - 1),
+                          step->kind == CHECK ? operand_tuple(call, step->operands)
+                                              : tuple_of_sizes(call->run.watch.values, 4));
 }
 
 static PyObject *object_of(Call *call, int number);
@@ -53,13 +66,13 @@ static PyObject *new_view(Call *call, int number, const Layout *layout) {
 static PyObject *object_of(Call *call, int number) {
     const Buffer *buffer = &call->run.plan->buffers[number];
     if (buffer->storage == ARGUMENT) return call->arguments->items[buffer->source].object;
-    if (call->objects[number]) return call->objects[number];
+    if (objects_of(call)[number]) return objects_of(call)[number];
     Layout layout;
     Outcome outcome = find_layout(&call->run, number, &layout);
     if (outcome) raise_outcome(call, outcome);
-    else if (buffer->storage == VIEW) call->objects[number] = new_view(call, number, &layout);
+    else if (buffer->storage == VIEW) objects_of(call)[number] = new_view(call, number, &layout);
     else allocate_array(call, number, &layout);
-    return call->objects[number];
+    return objects_of(call)[number];
 }
 
 // Library calls
@@ -95,12 +108,7 @@ Outcome call_function(Call *call, const Step *step) {
 static void raise_failed_check(Call *call, PyObject *row) {
     PyObject *message = PyTuple_GET_ITEM(row, 0), *bytes = PyTuple_GET_ITEM(row, 1);
     List pairs = {(const int32_t *)PyBytes_AS_STRING(bytes), Py_SIZE(bytes) / sizeof(int32_t)};
-    PyObject *values = operand_tuple(call, pairs);
-    // A lone tuple is taken as the argument list.
-    PyObject *text = values ? PyObject_CallMethod(message, "format", "O", values) : NULL;
-    if (text) PyErr_SetObject(InputError, text);
-    Py_XDECREF(values);
-    Py_XDECREF(text);
+    raise_input_error(message, operand_tuple(call, pairs));
 }
 
 static int prepare_writes(const Call *call) {
@@ -133,13 +141,13 @@ static int adopt_targets(Call *call, PyObject *targets) {
         int number = results.items[i];
         Layout layout;
         if (target == Py_None || !stands_alone(call->run.plan, number) ||
-            find_layout(&call->run, number, &layout) || !layout.bytes)
+            call->run.plan->buffers[number].varies || find_layout(&call->run, number, &layout) || !layout.bytes)
             continue;
         char *data;
         int fits = tensor_fits(target, &layout, call->arguments->gpu, &data);
         if (fits < 0) return -1;
         if (!fits) continue;
-        call->objects[number] = Py_NewRef(target);
+        objects_of(call)[number] = Py_NewRef(target);
         call->run.memory[number] = data;
     }
     return 0;
@@ -200,11 +208,12 @@ PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *ta
         .run.registers = memcpy(words, variant->registers, plan->register_count * sizeof(Value)),
         .run.operands = words + plan->register_count,
         .run.memory = (char **)(words + values),
+        .run.holders = (void **)(words + values + plan->buffer_count),
         .variant = variant,
         .arguments = arguments,
-        .objects = (PyObject **)(words + values + plan->buffer_count),
+        .thread = pthread_self(),
     };
-    for (int i = 0; i < plan->buffer_count; i++) call.objects[i] = NULL;
+    for (int i = 0; i < plan->buffer_count; i++) objects_of(&call)[i] = NULL;
     start_run(&call.run, arguments->inputs);
 
     PyObject *results = NULL;
@@ -213,7 +222,7 @@ PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *ta
     else
         results = run_call(&call, targets, is_entered);
 
-    for (int i = 0; i < plan->buffer_count; i++) Py_XDECREF(call.objects[i]);
+    for (int i = 0; i < plan->buffer_count; i++) Py_XDECREF(objects_of(&call)[i]);
     if (words != inline_words) PyMem_Free(words);
     return results;
 }

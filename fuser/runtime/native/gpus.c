@@ -5,6 +5,8 @@
 // Past this, a temporary comes from the caller's library, which can reclaim it when memory is short.
 #define MOST_KEPT_BYTES (64 << 20)
 #define LEAST_BLOCK_BYTES 4096
+// In any other mode, an allocation would spoil a capture that another thread has begun.
+#define RELAXED 2
 
 static Gpu *gpus;
 
@@ -21,8 +23,6 @@ char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes) {
     }
     if (gpu->block_count == MOST_GPU_BLOCKS || gpu->kept_bytes + bytes > MOST_KEPT_BYTES)
         return NULL;
-    // In any other mode, an allocation would spoil a capture that another thread has begun.
-    enum { RELAXED = 2 };
     int mode = RELAXED;
     char *data = NULL;
     gpu->driver.cuThreadExchangeStreamCaptureMode(&mode);
@@ -37,6 +37,16 @@ char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes) {
 void return_gpu_block(Gpu *gpu, const char *data) {
     for (GpuBlock *block = gpu->blocks; block < gpu->blocks + gpu->block_count; block++)
         if (block->data == data) block->taken = false;
+}
+
+// With unified addresses, every context's kernels can read it at the host's address.
+void allocate_stop(Gpu *gpu) {
+    enum { PORTABLE = 1, MAPPED = 2 };
+    int mode = RELAXED;
+    gpu->driver.cuThreadExchangeStreamCaptureMode(&mode);
+    if (gpu->driver.cuMemHostAlloc(&gpu->stop, sizeof(int), PORTABLE | MAPPED)) gpu->stop = NULL;
+    else *gpu->stop = 0;
+    gpu->driver.cuThreadExchangeStreamCaptureMode(&mode);
 }
 
 int64_t kept_gpu_bytes(void) {

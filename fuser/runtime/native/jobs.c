@@ -1,6 +1,7 @@
 #include "jobs.h"
 
 #include <pthread.h>
+#include <time.h>
 
 #include "blocks.h"
 
@@ -10,28 +11,36 @@ static pthread_key_t scratch_key;
 
 void init_jobs(void) { pthread_key_create(&scratch_key, free_block); }
 
+// A signal's handler may launch while the thread is in a kernel, so scratch in use is not kept.
 static void *take_scratch(int64_t bytes) {
     if (bytes <= 0) return NOTHING;
-    if (bytes > KEPT_SCRATCH) return allocate_block(bytes);
-    void *kept = pthread_getspecific(scratch_key);
-    if (!kept || block_capacity(kept) < (size_t)bytes) {
-        free_block(kept);
-        kept = allocate_block(bytes);
-        pthread_setspecific(scratch_key, kept);
-    }
+    void *kept = bytes > KEPT_SCRATCH ? NULL : pthread_getspecific(scratch_key);
+    if (!kept || block_capacity(kept) < (size_t)bytes) return allocate_block(bytes);
+    pthread_setspecific(scratch_key, NULL);
     return kept;
 }
 
 static void return_scratch(void *scratch, int64_t bytes) {
-    if (bytes > KEPT_SCRATCH) free_block(scratch);
+    if (bytes <= 0 || !scratch) return;
+    if (bytes > KEPT_SCRATCH) return free_block(scratch);
+    free_block(pthread_getspecific(scratch_key));
+    pthread_setspecific(scratch_key, scratch);
 }
 
 Outcome run_alone(const Launch *launch) {
     void *scratch = take_scratch(launch->scratch);
-    if (!scratch) return OUT_OF_MEMORY;
-    Outcome outcome = launch->routine(launch->arguments, 0, launch->tasks, scratch);
+    Outcome outcome = scratch ? DONE : OUT_OF_MEMORY;
+    int64_t chunk = launch->tasks;
+    if (launch->watch) chunk = larger(1, chunk / (launch->work / WORK_WORTH_WATCHING + 1));
+    for (int64_t begin = 0; begin < launch->tasks && !outcome; begin += chunk)
+        outcome = run_tasks(launch, begin, smaller(launch->tasks, begin + chunk), scratch);
     return_scratch(scratch, launch->scratch);
     return outcome;
+}
+
+void doze(const Job *job) {
+    nanosleep(&(struct timespec){0, 20000}, NULL);
+    if (job->launch.watch) job->launch.watch->is_stopped(job->launch.watch);
 }
 
 void start_job(Job *job, const Launch *launch, int threads) {

@@ -158,7 +158,8 @@ static int add_number(PyObject *table, const char *name, long value) {
 
 static int add_tables(PyObject *module) {
 #define NAME(name, field, value) #name,
-    static const char *const opcode_names[] = {LEAVES(NAME) OPERATIONS(NAME) "constant", NULL};
+    static const char *const opcode_names[] = {LEAVES(NAME) OPERATIONS(NAME) "constant",
+                                               "variable", NULL};
     PyObject *opcodes = PyDict_New(), *codes = PyDict_New();
     bool failed = PyModule_AddObjectRef(module, "OPCODES", opcodes) ||
                   PyModule_AddObjectRef(module, "DTYPES", codes);

@@ -3,30 +3,28 @@
 
 // In picoseconds. Shorter runs keep the GIL, as taking it back could cost more than they do.
 #define WORK_WITHOUT_GIL WORK_PER_THREAD
+#define MOST_LINGERING 32
 
 typedef struct {
     Call call;
-    PyThreadState *saved;  // while the GIL is released
     int torch_threads;
-    // The launches up to here have been weighed, and have the arrays that they need.
-    const Step *prepared;
-    // The first step whose arrays were released without the GIL, and so are still held.
-    const Step *first_lingering;
+    int64_t work_with_gil;
+    // The arrays that were released without the GIL.
+    int lingering_count;
+    PyObject **lingering;
 } OnCpu;
 
 static void take_gil(OnCpu *cpu) {
-    if (cpu->saved) PyEval_RestoreThread(cpu->saved);
-    cpu->saved = NULL;
-    for (const Step *step = cpu->first_lingering; step && step < cpu->call.run.step; step++)
-        for (int32_t i = 0; i < step->release.count; i++)
-            Py_CLEAR(cpu->call.objects[step->release.items[i]]);
-    cpu->first_lingering = NULL;
+    if (cpu->call.saved) PyEval_RestoreThread(cpu->call.saved);
+    cpu->call.saved = NULL;
+    cpu->work_with_gil = 0;
+    while (cpu->lingering_count) Py_DECREF(cpu->lingering[--cpu->lingering_count]);
 }
 
 static Outcome allocate(Run *run, int number, const Layout *layout) {
     OnCpu *cpu = (OnCpu *)run;
     if (run->plan->buffers[number].storage == ARRAY) {
-        take_gil(cpu);
+        if (cpu->call.saved) take_gil(cpu);
         return allocate_array(&cpu->call, number, layout);
     }
     run->memory[number] = layout->bytes ? allocate_block(layout->bytes) : NOTHING;
@@ -35,12 +33,14 @@ static Outcome allocate(Run *run, int number, const Layout *layout) {
 
 static void release(Run *run, int number) {
     OnCpu *cpu = (OnCpu *)run;
+    PyObject **array = &objects_of(&cpu->call)[number];
     if (run->plan->buffers[number].storage == TEMPORARY) {
         if (run->memory[number] != NOTHING) free_block(run->memory[number]);
-    } else if (!cpu->saved) {
-        Py_CLEAR(cpu->call.objects[number]);
-    } else if (!cpu->first_lingering) {
-        cpu->first_lingering = run->step;
+    } else if (*array) {
+        if (cpu->lingering_count == MOST_LINGERING) take_gil(cpu);
+        if (cpu->call.saved) cpu->lingering[cpu->lingering_count++] = *array;
+        else Py_DECREF(*array);
+        *array = NULL;
     }
 }
 
@@ -51,47 +51,70 @@ static Outcome call_library(Run *run, const Step *step) {
     return call_function((Call *)run, step);
 }
 
-static const Device device = {allocate, release, launch, call_library};
+static Outcome read_element(Run *run, void *element, const char *address, int bytes) {
+    memcpy(element, address, bytes);
+    return DONE;
+}
 
-// Releases the GIL once for all the launches up to the next library call, if they are worth it.
-static Outcome prepare_launches(OnCpu *cpu, const Step *first) {
+static Outcome turn(Run *run);
+
+static const Device device = {allocate, release, launch, call_library, read_element, turn};
+
+// First gives their arrays to the launches that are sure to follow, which would need the GIL for it.
+static Outcome release_gil(OnCpu *cpu) {
     Run *run = &cpu->call.run;
-    const Step *last = run->plan->steps + run->plan->step_count, *end = first;
-    int64_t work = 0;
-    for (; end < last && end->kind == LAUNCH; end++)
-        if (is_due(run, end)) work += work_of(run, end);
-    cpu->prepared = end;
-    if (work < WORK_WITHOUT_GIL) return DONE;
-
-    for (const Step *step = first; step < end; step++) {
+    for (const Step *step = run->step + 1; step->kind == LAUNCH && !step->compute.count; step++) {
         for (int32_t i = 0; is_due(run, step) && i < step->operands.count; i += 2) {
             if (step->operands.items[i] != BUFFER_OPERAND) continue;
             int owner = owner_of(run->plan, step->operands.items[i + 1]);
-            if (run->plan->buffers[owner].storage != ARRAY) continue;
+            const Buffer *buffer = &run->plan->buffers[owner];
+            if (buffer->storage != ARRAY || buffer->varies) continue;
             Outcome outcome = provide(run, &device, owner);
             if (outcome) return outcome;
         }
     }
     if (cpu->call.arguments->kind == TORCH && (cpu->torch_threads = torch_thread_count()) < 0)
         return REPORTED;
-    cpu->saved = PyEval_SaveThread();
+    cpu->call.saved = PyEval_SaveThread();
     return DONE;
+}
+
+static Outcome spend(OnCpu *cpu, int64_t work) {
+    cpu->call.unwatched_work += work;
+    if (cpu->call.saved || (cpu->work_with_gil += work) < WORK_WITHOUT_GIL) return DONE;
+    return release_gil(cpu);
 }
 
 static Outcome launch(Run *run, const Step *step) {
     OnCpu *cpu = (OnCpu *)run;
-    Outcome outcome = step < cpu->prepared ? DONE : prepare_launches(cpu, step);
     Launch launch = launch_of(run, step);
-    return outcome ? outcome : run_launch(&launch, cpu->torch_threads);
+    Outcome outcome = spend(cpu, launch.work);
+    if (!outcome) outcome = run_launch(&launch, cpu->torch_threads);
+    return outcome ? outcome : look_out(&cpu->call);
+}
+
+static Outcome turn(Run *run) {
+    Outcome outcome = spend((OnCpu *)run, WORK_OF_TURN);
+    return outcome ? outcome : look_out((Call *)run);
+}
+
+// A kernel that asks has turned out to be long, whatever its estimate.
+static bool answer_kernel(Watch *watch) {
+    Call *call = (Call *)watch;
+    if (is_caller(call) && !call->saved) call->saved = PyEval_SaveThread();
+    return is_stopped(watch);
 }
 
 Outcome run_on_cpu(Call *call) {
-    OnCpu cpu = {.call = *call, .prepared = call->run.plan->steps};
+    PyObject *lingering[MOST_LINGERING];
+    OnCpu cpu = {.call = *call, .lingering = lingering};
     Run *run = &cpu.call.run;
+    run->watch.is_stopped = answer_kernel;
     Outcome outcome = run_steps(run, &device);
     take_gil(&cpu);
     for (int i = 0; outcome && i < run->plan->buffer_count; i++)
         if (run->plan->buffers[i].storage == TEMPORARY) release(run, i);
-    call->run.step = run->step;
-    return outcome;
+    call->run = *run;
+    // A handler's exception stands, whatever else went wrong meanwhile.
+    return cpu.call.stopped ? REPORTED : outcome;
 }

@@ -1,4 +1,5 @@
-// A GPU's stream as the executor's device. Nothing here waits for it.
+// A GPU's stream as the executor's device. It waits only to read a number back, and for a kernel
+// with a loop that may never end.
 #include "runtime.h"
 
 typedef struct {
@@ -11,6 +12,7 @@ typedef struct {
     // Stands in for NOTHING.
     char *spare;
     PyObject *spare_array;
+    unsigned turns;
 } OnGpu;
 
 static bool is_capturing(const Gpu *gpu, void *stream) {
@@ -69,14 +71,45 @@ static Outcome allocate(Run *run, int number, const Layout *layout) {
     if (run->plan->buffers[number].storage == ARRAY)
         return allocate_array(&on->call, number, layout);
     if (layout->bytes)
-        return find_memory(on, layout->bytes, &run->memory[number], &on->call.objects[number]);
+        return find_memory(on, layout->bytes, &run->memory[number], &objects_of(&on->call)[number]);
     run->memory[number] = NOTHING;
     return DONE;
 }
 
 static void release(Run *run, int number) {
     OnGpu *on = (OnGpu *)run;
-    give_back(on, run->memory[number], &on->call.objects[number]);
+    give_back(on, run->memory[number], &objects_of(&on->call)[number]);
+}
+
+static Outcome fail(OnGpu *on, int result) {
+    char text[256];
+    explain_failed_step(&on->place->gpu->driver, &on->call.run, result, text, sizeof text);
+    PyErr_SetString(result == CUDA_ASSERTION_FAILED ? InputError : ToolchainError, text);
+    return REPORTED;
+}
+
+// The driver's own waits are deaf to signals. `stop` is NULL, or ends the kernel that is running.
+static Outcome wait_for_stream(OnGpu *on, volatile int *stop) {
+    const Driver *driver = &on->place->gpu->driver;
+    int result;
+    on->call.saved = PyEval_SaveThread();
+    while ((result = driver->cuStreamQuery(on->stream)) == CUDA_NOT_READY) {
+        if (!is_stopped(&on->call.run.watch)) sched_yield();
+        else if (stop) *stop = 1;
+        else break;
+    }
+    PyEval_RestoreThread(on->call.saved);
+    on->call.saved = NULL;
+    if (stop) *stop = 0;
+    return on->call.stopped ? REPORTED : result ? fail(on, result) : DONE;
+}
+
+// Gives NULL where no signal could reach the kernel.
+static int *find_stop(OnGpu *on) {
+    Gpu *gpu = on->place->gpu;
+    if (!is_main_thread() || is_capturing(gpu, on->stream)) return NULL;
+    if (!gpu->stop) allocate_stop(gpu);
+    return gpu->stop;
 }
 
 static Outcome launch(Run *run, const Step *step) {
@@ -86,21 +119,39 @@ static Outcome launch(Run *run, const Step *step) {
             find_memory(on, sizeof NOTHING, &on->spare, &on->spare_array))
             return REPORTED;
     const Driver *driver = &on->place->gpu->driver;
+    int *stop = takes_watch(step) ? find_stop(on) : NULL;
     // The driver waits when its queue is full, perhaps for a callback that needs the GIL.
     PyThreadState *saved = PyEval_SaveThread();
-    int result = launch_on_stream(driver, run, step, (void *)step->code, on->stream, on->spare);
+    int result = launch_on_stream(driver, run, step, (void *)step->code, on->stream, on->spare, stop);
     PyEval_RestoreThread(saved);
-    if (!result) return DONE;
-    char text[256];
-    explain_failed_launch(driver, run, result, text, sizeof text);
-    PyErr_SetString(result == CUDA_ASSERTION_FAILED ? InputError : ToolchainError, text);
-    return REPORTED;
+    return result ? fail(on, result) : stop ? wait_for_stream(on, stop) : DONE;
 }
 
 static Outcome call_library(Run *run, const Step *step) { return call_function((Call *)run, step); }
 
+static Outcome read_element(Run *run, void *element, const char *address, int bytes) {
+    OnGpu *on = (OnGpu *)run;
+    const Gpu *gpu = on->place->gpu;
+    if (is_capturing(gpu, on->stream)) {
+        PyErr_SetString(InputError, CANNOT_CAPTURE);
+        return REPORTED;
+    }
+    if (wait_for_stream(on, NULL)) return REPORTED;
+    // Into pageable memory, the copy is over when this returns.
+    PyThreadState *saved = PyEval_SaveThread();
+    int result = gpu->driver.cuMemcpyDtoHAsync_v2(element, address, bytes, on->stream);
+    PyEval_RestoreThread(saved);
+    return result ? fail(on, result) : DONE;
+}
+
+static Outcome turn(Run *run) {
+    // Each launch lets other threads run, but a loop need have none.
+    if (++((OnGpu *)run)->turns % 1024 == 0) PyEval_RestoreThread(PyEval_SaveThread());
+    return is_stopped(&run->watch) ? REPORTED : DONE;
+}
+
 Outcome run_on_gpu(Call *call, void *stream) {
-    static const Device device = {allocate, release, launch, call_library};
+    static const Device device = {allocate, release, launch, call_library, read_element, turn};
     OnGpu on = {.call = *call, .place = &call->variant->place, .stream = stream};
     Gpu *gpu = on.place->gpu;
     bool pushed;
@@ -115,10 +166,7 @@ Outcome run_on_gpu(Call *call, void *stream) {
     for (int i = 0; outcome && i < run->plan->buffer_count; i++)
         if (run->plan->buffers[i].storage == TEMPORARY) release(run, i);
     give_back(&on, on.spare, &on.spare_array);
-    // A tool that hooks the driver may run Python.
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
     leave_context(&gpu->driver, pushed);
-    PyErr_Restore(type, error, traceback);
+    call->run = *run;
     return outcome;
 }

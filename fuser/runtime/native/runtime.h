@@ -117,6 +117,7 @@ typedef struct Gpu {
     GpuBlock blocks[MOST_GPU_BLOCKS];
     int block_count;
     int64_t kept_bytes;
+    int *stop;  // host memory that the main thread's kernels read, once one has needed it
     struct Gpu *next;
 } Gpu;
 
@@ -124,6 +125,7 @@ extern PyMethodDef gpu_functions[];
 // Gives NULL, with no error, if the caller must find the memory elsewhere.
 char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes);
 void return_gpu_block(Gpu *gpu, const char *data);
+void allocate_stop(Gpu *gpu);
 int64_t kept_gpu_bytes(void);
 void free_gpu_blocks(void);
 
@@ -144,7 +146,7 @@ typedef struct {
     Place place;
     PyObject *tables, *links;
     PyObject *messages;  // for each check, (message, registers)
-    PyObject *failures;  // for each step, the messages of its codes
+    PyObject *failures;  // for each step, the messages of its codes, to be formatted
     List guards, checks;
     // These are kept from the last call.
     Value *registers;
@@ -167,8 +169,15 @@ typedef struct {
     Run run;
     const Variant *variant;
     const Arguments *arguments;
-    PyObject **objects;  // for each buffer, its array, once one is needed
+    PyThreadState *saved;  // while the GIL is released
+    // For signals.c
+    pthread_t thread;
+    int64_t unwatched_work, next_look;
+    atomic_bool stopped;
 } Call;
+
+// For each buffer, its array, once one is needed.
+static inline PyObject **objects_of(Call *call) { return (PyObject **)call->run.holders; }
 
 // Must follow `variant_can_run` with no Python code in between. Without `is_entered`, it gives
 // Py_NotImplemented for a call that must take its place's detour.
@@ -178,6 +187,25 @@ PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *ta
 // These two need the GIL.
 Outcome allocate_array(Call *call, int number, const Layout *layout);
 Outcome call_function(Call *call, const Step *step);
+
+// signals.c
+
+// In picoseconds: what a turn of a loop costs the executor.
+#define WORK_OF_TURN 20000
+
+static inline bool is_caller(const Call *call) { return pthread_equal(call->thread, pthread_self()); }
+
+// Runs Python's signal handlers if that is due, and gives whether one has raised or the launch has
+// failed. Any thread of a launch may ask.
+bool is_stopped(Watch *call);
+bool is_main_thread(void);
+
+// The same, but only once enough work has been done to repay a look at the clock.
+static inline Outcome look_out(Call *call) {
+    if (call->unwatched_work < WORK_WORTH_WATCHING / 10) return DONE;
+    call->unwatched_work = 0;
+    return is_stopped(&call->run.watch) ? REPORTED : DONE;
+}
 
 // on_cpu.c and on_gpu.c. Each releases the temporaries, whatever the outcome.
 

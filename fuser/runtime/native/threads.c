@@ -58,19 +58,32 @@ void share_openmp_threads(void) {
     has_openmp = openmp.parallel && openmp.thread_number;
 }
 
+typedef struct {
+    Job job;
+    _Atomic int working;
+} Team;
+
 static void serve_in_team(void *argument) {
-    Job *job = argument;
+    Team *team = argument;
     int thread = openmp.thread_number();
-    if (thread < job->threads) work_on(job, thread);
+    if (thread >= team->job.threads) return;
+    if (!team->job.launch.watch) return work_on(&team->job, thread);
+    team->working++;
+    work_on(&team->job, thread);
+    team->working--;
+    // At OpenMP's own barrier, the caller would miss a signal.
+    for (int64_t start = nanoseconds(); thread == 0 && team->working;)
+        if (nanoseconds() - start > SPIN_NANOSECONDS) doze(&team->job);
 }
 
 // Not inlined, as a job would put many pages on the stack of every small call.
-__attribute__((noinline)) static Outcome run_on_team(const Launch *launch, int threads, int team) {
-    Job job;
-    start_job(&job, launch, threads);
+__attribute__((noinline)) static Outcome run_on_team(const Launch *launch, int threads, int size) {
+    Team team;
+    team.working = 0;
+    start_job(&team.job, launch, threads);
     // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
-    openmp.parallel(serve_in_team, &job, team, 0);
-    return job.outcome;
+    openmp.parallel(serve_in_team, &team, size, 0);
+    return team.job.outcome;
 }
 
 // In a forked child, GNU OpenMP would wait for its parent's threads for ever.

@@ -12,9 +12,9 @@ static int to_list(PyObject *bytes, void *address) {
 static int parse_program(PyObject *row, Variant *self) {
     Plan *plan = &self->plan;
     Py_ssize_t bytes;
-    if (!PyArg_ParseTuple(row, "y#iiiO&O&", &plan->instructions, &bytes, &plan->first_leaf,
-                          &plan->first_guarding, &plan->first_other, to_list, &self->guards,
-                          to_list, &self->checks))
+    if (!PyArg_ParseTuple(row, "y#iiiiO&O&", &plan->instructions, &bytes, &plan->first_leaf,
+                          &plan->first_guarding, &plan->first_other, &plan->first_varying, to_list,
+                          &self->guards, to_list, &self->checks))
         return 0;
     plan->register_count = bytes / sizeof(Instruction);
     if (!(self->registers = PyMem_Calloc(plan->register_count, sizeof(Value)))) {
@@ -32,16 +32,17 @@ static int parse_parameter(PyObject *row, void *address) {
 
 static int parse_buffer(PyObject *row, void *address) {
     Buffer *buffer = address;
-    return PyArg_ParseTuple(row, "iiiiO&O&", &buffer->storage, &buffer->dtype, &buffer->source,
-                            &buffer->offset, to_list, &buffer->shape, to_list, &buffer->strides);
+    return PyArg_ParseTuple(row, "iiiiO&O&p", &buffer->storage, &buffer->dtype, &buffer->source,
+                            &buffer->offset, to_list, &buffer->shape, to_list, &buffer->strides,
+                            &buffer->varies);
 }
 
 static int parse_step(PyObject *row, void *address) {
     Step *step = address;
-    return PyArg_ParseTuple(row, "iO&O&O&iiiiiii", &step->kind, to_list, &step->operands, to_list,
-                            &step->results, to_list, &step->release, &step->when, &step->tasks,
-                            &step->work, &step->scratch, &step->block_x, &step->block_y,
-                            &step->cluster);
+    return PyArg_ParseTuple(row, "iO&O&O&O&iiiiiiii", &step->kind, to_list, &step->operands,
+                            to_list, &step->results, to_list, &step->release, to_list,
+                            &step->compute, &step->when, &step->tasks, &step->work, &step->scratch,
+                            &step->block_x, &step->block_y, &step->cluster, &step->target);
 }
 
 static int parse_place(PyObject *row, Place *place) {
@@ -85,7 +86,8 @@ static PyObject *variant_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     }
     plan->parameter_count = PyTuple_GET_SIZE(parameters);
     plan->buffer_count = PyTuple_GET_SIZE(buffers);
-    self->unlinked = plan->step_count = PyTuple_GET_SIZE(steps);
+    plan->step_count = PyTuple_GET_SIZE(steps) - 1;
+    for (int32_t i = 0; i < plan->step_count; i++) self->unlinked += plan->steps[i].kind == LAUNCH;
     return (PyObject *)self;
 }
 
@@ -113,7 +115,7 @@ static bool evaluate(Variant *self, const Input *inputs) {
     compute(plan, self->registers, plan->first_guarding, plan->first_other);
     self->guards_hold = first_false(self->registers, self->guards) < 0;
     if (self->guards_hold) {
-        compute(plan, self->registers, plan->first_other, plan->register_count);
+        compute(plan, self->registers, plan->first_other, plan->first_varying);
         self->failed_check = first_false(self->registers, self->checks);
     }
     return self->guards_hold;
@@ -127,7 +129,8 @@ static bool variant_serves(Variant *self, const Arguments *arguments) {
 }
 
 static bool is_picked(const Variant *self, const Step *step) {
-    return step->kind == LAUNCH && self->registers[step->when].integer;
+    return step->kind == LAUNCH &&
+           (step->when >= self->plan.first_varying || self->registers[step->when].integer);
 }
 
 bool variant_can_run(Variant *self, const Arguments *arguments) {
@@ -203,7 +206,7 @@ static PyObject *link_steps(Variant *self, PyObject *links) {
         if (step->code || link == Py_None) continue;
         if (step->kind == LIBRARY_CALL) step->code = link;
         else if (!PyArg_ParseTuple(link, "KO", &step->code, &owner)) return NULL;
-        self->unlinked--;
+        else self->unlinked--;
     }
     Py_RETURN_NONE;
 }

@@ -6,9 +6,7 @@
 #include <signal.h>
 #include <time.h>
 
-// How long a thread waits on its core before it sleeps, and before it starts to offer the core
-// to others, such as BLAS's threads.
-#define SPIN_NANOSECONDS 150000
+// How long a thread spins before it starts to offer its core to others, such as BLAS's threads.
 #define SELFISH_NANOSECONDS 5000
 // In picoseconds: a launch that is shorter is over before a sleeping worker can repay its waking.
 #define WORK_WORTH_WAKING 100000000
@@ -82,17 +80,17 @@ static void post(Crew *crew, int thread) {
 }
 
 // A worker that has not begun is called off, as its tasks are another's by now.
-static void await(Worker *worker) {
+static void await(const Job *job, Worker *worker) {
     if (worker->state == POSTED && change_state(worker, POSTED, IDLE)) return;
     if (spin_while(worker, RUNNING)) return;
-    while (worker->state == RUNNING) nanosleep(&(struct timespec){0, 20000}, NULL);
+    while (worker->state == RUNNING) doze(job);
 }
 
 static void take_part(Crew *crew, int thread) {
     int first = thread * FAN_OUT + 1, end = smaller(first + FAN_OUT, crew->job.threads);
     for (int i = first; i < end; i++) post(crew, i);
     work_on(&crew->job, thread);
-    for (int i = first; i < end; i++) await(crew->members[i]);
+    for (int i = first; i < end; i++) await(&crew->job, crew->members[i]);
 }
 
 static void *serve(void *argument) {

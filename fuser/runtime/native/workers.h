@@ -3,6 +3,9 @@
 
 #include "jobs.h"
 
+// How long a thread waits on its core before it sleeps.
+#define SPIN_NANOSECONDS 150000
+
 void init_workers(void);
 int64_t nanoseconds(void);
 // Runs a launch on the caller and up to `threads - 1` workers. `limit` bounds the workers of all

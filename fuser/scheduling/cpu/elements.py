@@ -10,7 +10,7 @@ from fuser.scheduling.choices import at_most, first_that_holds, make_tasks, tran
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import plan_scatter
+from fuser.scheduling.nests import plan_scatter, scatters_in_place
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.recomputation import MAX_INLINED_PIECES
 
@@ -78,4 +78,4 @@ def scatter(mapper: Mapper) -> list[Schedule]:
     # Lanes along `dim` could hit one element.
     if len(inner.leaves) > 1:
         inner.vectorize(inner.leaves[-1], mapper.lanes)
-    return [base, updates]
+    return [updates] if scatters_in_place(mapper.segment, mapper.storage) else [base, updates]

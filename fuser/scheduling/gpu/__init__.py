@@ -13,7 +13,7 @@ from fuser.ir.sizes import compute
 from fuser.scheduling.choices import fused_or_staged
 from fuser.scheduling.gpu import columns, elements, rows, scans, scatters, stages, tuning
 from fuser.scheduling.gpu.mapper import Mapper
-from fuser.scheduling.nests import row_width
+from fuser.scheduling.nests import row_width, scatters_in_place
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
@@ -43,6 +43,8 @@ def schedule_for_gpu(segment: Segment, storage: Storage, gpu: Gpu) -> list[Sched
             schedules = scans.down_columns(mapper)
         case Kind.SCAN:
             schedules = scans.along_rows(mapper)
+        case _ if scatters_in_place(segment, storage):
+            schedules = scatters.schedule_updates(mapper)
         case _:
             base = elements.schedule_elements(mapper, "base")
             schedules = base + scatters.schedule_updates(mapper)

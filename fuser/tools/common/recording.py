@@ -16,7 +16,7 @@ from fuser import executable as executables
 from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InputError
 from fuser.executable import Executable, describe
-from fuser.ir.printer import fingerprint
+from fuser.ir.fingerprint import fingerprint
 from fuser.runtime import torch_tensors
 from fuser.runtime.inputs import flatten
 from fuser.tools.common.arrays import memory_for, span_bytes, view_of

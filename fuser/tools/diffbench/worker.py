@@ -30,8 +30,8 @@ from fuser.arguments import TensorInfo
 from fuser.errors import ToolchainError
 from fuser.executable import Executable, describe
 from fuser.frontends.dsl.definition import executable_of
+from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Call as LibraryCall
-from fuser.ir.printer import fingerprint
 from fuser.runtime import backlog
 from fuser.runtime.torch_tensors import as_tensor
 from fuser.tools.common.arrays import row_major

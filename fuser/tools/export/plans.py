@@ -2,40 +2,48 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from string import Formatter
 
 from fuser.codegen.syntax import literal, string, wrapped
 from fuser.dtypes import DataType
 from fuser.plan import Instruction, Launch, Plan, Register, SizeCheck
 from fuser.runtime import _native
-from fuser.runtime.tables import NUMBER, BufferRow, OperandKind, Operands, StepRow, Storage, Tables
+from fuser.runtime.registers import VARIABLES, OperandKind, Operands
+from fuser.runtime.tables import NUMBER, BufferRow, StepKind, StepRow, Storage, Tables
 from fuser.tools.export.variants import Variant
 
 _PIECE = 72
 _DTYPES = [name.upper() for name in _native.DTYPES]
-_OPERANDS = {OperandKind.BUFFER: "BUFFER", OperandKind.INTEGER: "WHOLE", OperandKind.REAL: "DOUBLE"}
+_NUMBERS: dict[StepKind, list[tuple[str, ...]]] = {
+    StepKind.LAUNCH: [("when", "tasks", "work", "scratch"), ("block_x", "block_y", "cluster")],
+    StepKind.JUMP: [("when", "target")],
+    StepKind.CHECK: [("when",)],
+}
+_OPERANDS = dict(zip(OperandKind, ("BUFFER", "WHOLE", "DOUBLE", "WATCH"), strict=True))
 
 
 def describe_plan(
-    variant: Variant, codes: Sequence[str], clean: Callable[[str], str]
+    variant: Variant, codes: Iterable[str], clean: Callable[[str], str]
 ) -> dict[str, object]:
     """What bundle/plan.j2 lays out.
 
-    `codes` has the kernel of each step, and `clean` prepares a message for the bundle.
+    `codes` has the kernel of each launch, and `clean` prepares a message for the bundle.
     """
     plan, tables = variant.plan, Tables(variant.plan)
     slots = _slots(plan, tables)
     places = {number: slot for slot, numbers in enumerate(slots) for number in numbers}
     places |= {number: position for position, number in enumerate(plan.results)}
-    failures = {
-        index: [_pieces(clean(text), 4) for text in step.failures]
-        for index, step in enumerate(plan.steps)
-        if isinstance(step, Launch) and step.failures
-    }
+    failures, kernels = {}, iter(codes)
+    for index, step in enumerate(plan.steps):
+        if isinstance(step, SizeCheck):
+            failures[index] = [_pieces(_check_message(step, tables, clean), 4)]
+        elif isinstance(step, Launch) and step.failures:
+            failures[index] = [_pieces(_message(text, clean), 4) for text in step.failures]
     return {
         "parameters": [
             f"{_DTYPES[dtype]}, {'NUMBER' if rank == NUMBER else rank}, {str(written).lower()}"
@@ -47,7 +55,7 @@ def describe_plan(
         "buffers": [
             _buffer(row, places.get(n, row.source)) for n, row in enumerate(tables.buffers)
         ],
-        "steps": [_step(row, code) for row, code in zip(tables.steps, codes, strict=True)],
+        "steps": [_step(row, kernels) for row in tables.steps],
         "failures": failures,
         "most_operands": tables.most_operands,
         "results": _list(plan.results),
@@ -62,9 +70,10 @@ def _slots(plan: Plan, tables: Tables) -> list[list[int]]:
         return plan.buffers[number].dtype.itemsize, Counter(plan.buffers[number].shape)
 
     slots: list[list[int]] = []
-    for number, index in tables.first_use.items():
+    spans = tables.lifetimes.spans()
+    for number in sorted(spans, key=lambda number: spans[number].start):
         if tables.buffers[number].storage is Storage.TEMPORARY:
-            free = [slot for slot in slots if tables.last_use[slot[-1]] < index]
+            free = [slot for slot in slots if spans[slot[-1]].stop <= spans[number].start]
             fitting = [slot for slot in free if size(slot[0]) == size(number)]
             if free:
                 (fitting or free)[0].append(number)
@@ -86,6 +95,8 @@ def _instruction(instruction: Instruction) -> str:
     op, operands = instruction
     if op == "int":
         return f"CONSTANT(integer, {literal(operands[0], DataType.Index)})"
+    if op in VARIABLES:
+        return "VARIABLE"
     if op != "float":
         return f"OP({op}, {', '.join(map(str, operands))})"
     (value,) = operands
@@ -97,18 +108,40 @@ def _instruction(instruction: Instruction) -> str:
 
 def _buffer(row: BufferRow, source: int) -> str:
     fields = row.storage.name, _DTYPES[row.dtype], source, row.offset
-    return ", ".join(map(str, (*fields, _list(row.shape), _list(row.strides))))
+    return ", ".join(map(str, (*fields, _list(row.shape), _list(row.strides), int(row.varies))))
 
 
-def _step(row: StepRow, code: str) -> list[str]:
+def _step(row: StepRow, kernels: Iterator[str]) -> list[str]:
     """The lines of its fields."""
-    names = ["when", "tasks", "work", "scratch"]
-    shape = ["block_x", "block_y", "cluster"] if code.startswith("&") else []
-    sizes = [
-        ", ".join(f".{n} = {getattr(row, n)}" for n in each) for each in (names, shape) if each
-    ]
-    release = [f".release = {_list(row.release)}"] if row.release else []
-    return [f".code = {code}", f".operands = {_operands(row.operands)}", *sizes, *release]
+    lines, numbers = [f".kind = {row.kind.name}"], _NUMBERS.get(row.kind, [])
+    if row.kind is StepKind.LAUNCH:
+        lines = [f".code = {(code := next(kernels))}"]
+        numbers = numbers[: 1 + code.startswith("&")]
+    lists = {"release": row.release, "compute": row.compute}
+    lines += [f".{name} = {_list(items)}" for name, items in lists.items() if items]
+    pairs = {"operands": row.operands, "results": row.results}
+    lines += [f".{name} = {_operands(items)}" for name, items in pairs.items() if items]
+    return lines + [", ".join(f".{n} = {getattr(row, n)}" for n in names) for names in numbers]
+
+
+def _plain(text: str, clean: Callable[[str], str]) -> str:
+    return clean(text).replace("%", "%%").replace("\0", "")
+
+
+def _message(text: str, clean: Callable[[str], str], doubles: Collection[int] = ()) -> str:
+    """From Python's format to the bundle's."""
+    message, following = "", itertools.count()
+    for plain, field, _, _ in Formatter().parse(text):
+        message += _plain(plain, clean)
+        if field is not None:
+            number = int(field) if field else next(following)
+            message += f"%{chr(ord('0') + number)}{'g' if number in doubles else 'd'}"
+    return message
+
+
+def _check_message(check: SizeCheck, tables: Tables, clean: Callable[[str], str]) -> str:
+    doubles = [n for n, value in enumerate(check.values) if tables.registers.holds_double[value]]
+    return _message(check.message, clean, doubles)
 
 
 def _pieces(text: str, indent: int) -> str:
@@ -122,9 +155,6 @@ def _pieces(text: str, indent: int) -> str:
 def _requirements(variant: Variant, tables: Tables, clean: Callable[[str], str]) -> list[str]:
     plan, registers = variant.plan, tables.registers
 
-    def plain(text: str) -> str:
-        return clean(text).replace("%", "%%").replace("\0", "")
-
     def row(holds: Register, status: str, message: str, values: Sequence[Register] = ()) -> str:
         head = f"{registers.new[holds]}, {status}, {_list(registers.each(values))}"
         return f"{head},\n     {_pieces(message, 5)}"
@@ -135,16 +165,11 @@ def _requirements(variant: Variant, tables: Tables, clean: Callable[[str], str])
             f"No exported variant serves this call. The last one assumes: {reason}. "
             "Export the fusion with these inputs as an example."
         )
-        return row(holds, "FUSER_UNSUPPORTED", plain(message))
+        return row(holds, "FUSER_UNSUPPORTED", _plain(message, clean))
 
     def check(check: SizeCheck) -> str:
-        message, values, following = "", [], iter(check.values)
-        for text, field, _, _ in Formatter().parse(check.message):
-            message += plain(text)
-            if field is not None:
-                values.append(check.values[int(field)] if field else next(following))
-                message += "%g" if registers.holds_double[values[-1]] else "%d"
-        return row(check.condition, "FUSER_BAD_SIZE", message, values)
+        message = _check_message(check, tables, clean)
+        return row(check.condition, "FUSER_BAD_SIZE", message, check.values)
 
     # A wrong size also upsets the strides, and the check has the better message.
     later = [holds for holds in plan.guards if holds not in variant.stretching]

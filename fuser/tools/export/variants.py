@@ -18,11 +18,13 @@ from fuser.ir import sizes
 from fuser.ir.domains import Domain, IterDomain
 from fuser.ir.nodes import Call, Fusion, Pointwise, Result, TensorView
 from fuser.ir.rewrite import unused_names
+from fuser.ir.scalars import variables_of
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Plan, Register
 from fuser.planning.planner import guard_reasons
 from fuser.runtime import locks, registry
 from fuser.runtime.custom.binding import bind
+from fuser.segmentation.segments import Segment
 from fuser.targets import Gpu, Target
 from fuser.tools.common.arrays import describe_shapes
 
@@ -83,6 +85,7 @@ def compile_variants(
             )
 
     def add(made: Compilation, arguments: Sequence[Argument] | None) -> int:
+        _refuse_open_shapes(name, made.fusion)
         _refuse_python(name, made, "cuda" if is_gpu else "c")
         plan = bind(made.plan, target, arguments, with_python=False)
         *_, optimized = stages.values()
@@ -99,7 +102,7 @@ def compile_variants(
     # If the checks admit one layout only, a plan for any strides serves only a GPU's long indices.
     promised = all(promise is not False for each in fd._promises.values() for _, promise in each)
     general: dict[object, int] = {}
-    for arguments in calls if fusion.writes or is_gpu or not promised else ():
+    for arguments in calls if fusion.writes or fusion.flow or is_gpu or not promised else ():
         made = compiled(arguments, general=True)
         if (guards := tuple(guard.condition for guard in made.fusion.guards)) not in general:
             try:
@@ -113,8 +116,18 @@ def compile_variants(
     return Exported(original, fd._recording.builder.random_draws, tuple(variants), kernels)
 
 
+def _refuse_open_shapes(name: str, fusion: Fusion) -> None:
+    for number, result in enumerate(fusion.results):
+        if any(map(variables_of, result.tensor.shape)):
+            raise FuserError(
+                f"Cannot export {name!r}: output {number}, from {result.tensor.where}, has a shape "
+                "that is known only after the run, but a bundle's caller allocates it before. "
+                "Write it into a tensor of the largest size, and return its length too."
+            )
+
+
 def _refuse_python(name: str, made: Compilation, language: str) -> None:
-    for tensor in made.fusion.tensors():
+    for tensor in (step.anchors[0].tensor for step in made.steps if isinstance(step, Segment)):
         if isinstance(tensor.op, Call) and not registry.entries(tensor.op.name, [language]):
             raise FuserError(
                 f"Cannot export {name!r}: it calls {tensor.op.name} at {tensor.where}, which has "

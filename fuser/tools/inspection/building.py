@@ -6,18 +6,21 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fuser import settings
+from fuser.analysis.ranges import Ranges
 from fuser.arguments import Argument
 from fuser.codegen import c, cuda
 from fuser.errors import FuserError
 from fuser.executable import Executable, check_arguments
+from fuser.ir import flow
 from fuser.ir.evaluate_scalars import evaluator
-from fuser.ir.nodes import Fusion, TensorView
+from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.printer import op_name
-from fuser.ir.scalars import Scalar
+from fuser.ir.scalars import Scalar, variables_of
+from fuser.kernel.expressions import Memory
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.planner import CompiledKernel
@@ -25,11 +28,15 @@ from fuser.runtime import locks
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.registry import NoKernelError
 from fuser.runtime.toolchain import host_cpu
-from fuser.scheduling.schedule import format_schedule
+from fuser.scheduling.loops import LoopSchedule
+from fuser.scheduling.schedule import Schedule, format_schedule
 from fuser.segmentation import segments
+from fuser.segmentation.storage import Allocation
+from fuser.sequencing.steps import KernelLoop, Put, walk
 from fuser.targets import Cpu, Gpu, Target
 from fuser.tools.common import words
 from fuser.tools.common.arrays import describe_shapes
+from fuser.tools.inspection.loops import describe_loops, format_loop_schedule
 from fuser.tools.inspection.machine_code import compile_to_ptx, disassemble
 from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Segment
 from fuser.tools.inspection.stages import describe_exact_map, describe_stages
@@ -59,7 +66,9 @@ def inspect(
     evaluate, options = evaluator(arguments), settings.options()
 
     def measure(scalar: Scalar) -> int:
-        return int(evaluate(scalar).real)
+        """What changes as the program runs counts at its most, if that is known."""
+        most = ranges.most(scalar)
+        return int(evaluate(most).real) if most else 0
 
     fusions = {"definition": executable.fusion}
     with locks.no_fork:
@@ -67,7 +76,7 @@ def inspect(
             executable.fusion, arguments, machine, options, fusions.__setitem__, share=False
         )
         variants = describe_variants(traces or [executable], executable, arguments, machine)
-    plan = made.plan
+    plan, ranges = made.plan, Ranges(made.fusion.flow)
     # A custom op that has no kernel for this target stays a library call.
     with contextlib.suppress(NoKernelError):
         plan = bind(plan, machine, arguments)
@@ -79,6 +88,7 @@ def inspect(
         if isinstance(first, LibraryCall):
             parts.append(_segment(step, None))
             continue
+        assert isinstance(first, Launch)
         source = plan.sources[first.source]
         if isinstance(step, CompiledKernel):
             kernel = _kernel(step, made, machine, measure)
@@ -104,6 +114,7 @@ def inspect(
         tuple(Cut(str(cut.producer), str(cut.consumer), cut.reason) for cut in made.cuts),
         tuple(kernels),
         variants,
+        tuple(describe_loops(made, [part.kernel for part in parts])),
     )
 
 
@@ -122,41 +133,85 @@ def _ops(made: Compilation, measure: Measure) -> tuple[Op, ...]:
     fusion = made.fusion
     outputs = {result.tensor for result in fusion.results} | {w.tensor for w in fusion.writes}
     # Storage adds a copy where a result needs memory of its own.
-    tensors = dict.fromkeys([*fusion.tensors(), *made.storage.outputs])
+    tensors = dict.fromkeys([*fusion.tensors(), *(() if fusion.flow else made.storage.outputs)])
+    sources = _given_from(fusion)
+    # Names go up in a flow's order, and so put what a statement takes before what it gives.
+    ordered = sorted(tensors, key=lambda tensor: tensor.name) if fusion.flow else tensors
     return tuple(
         Op(
             str(tensor),
             op_name(tensor),
             tensor.dtype.value,
-            tuple(map(measure, tensor.shape)),
-            tuple(map(str, tensor.producers)),
+            tuple(-1 if variables_of(size) else measure(size) for size in tensor.shape),
+            tuple(map(str, sources.get(tensor, tensor.producers))),
             tensor in outputs,
             *tensor.where,
         )
-        for tensor in tensors
+        for tensor in ordered
     )
+
+
+def _given_from(fusion: Fusion) -> dict[TensorView, list[TensorView]]:
+    """What each tensor that a statement gives is made from, less the back edges."""
+    rows: list[Sequence[Value]] = []
+    for s in flow.statements(fusion.flow):
+        if isinstance(s, flow.Update):
+            rows.append((s.result, s.base, s.values))
+        elif isinstance(s, flow.Loop):
+            rows += [row for c in s.carries for row in ((c.inner, c.initial), (c.final, c.next))]
+        elif isinstance(s, flow.Branch):
+            rows += s.choices
+    tensors = ([value for value in row if isinstance(value, TensorView)] for row in rows)
+    return {row[0]: row[1:] for row in tensors if row}
 
 
 def _with_spans(made: Compilation) -> Iterator[tuple[Step, slice]]:
     """Each segment with its steps in the plan. A kernel has one for each of its routines."""
-    start = 0
+    stop, steps = 0, made.plan.steps
     for step in made.steps:
+        start = next(
+            n for n in range(stop, len(steps)) if isinstance(steps[n], Launch | LibraryCall)
+        )
         stop = start + (len(step.schedules) if isinstance(step, CompiledKernel) else 1)
         yield step, slice(start, stop)
-        start = stop
 
 
 def _segment(step: Step, kernel: int | None) -> Segment:
     segment = step.segment if isinstance(step, CompiledKernel) else step
-    computed = (t for anchor in segment.anchors for t in (*anchor.ops, anchor.tensor))
+    if isinstance(segment, KernelLoop):
+        read, written = (tuple(each.name for each in side) for side in _arrays(step))
+        return Segment("loop", read, written, _names(_computed_by(segment)), kernel)
     is_custom = kernel is not None and segment is step
     return Segment(
         "custom call" if is_custom else segment.group.kind.value,
         tuple(map(str, segment.inputs)),
         tuple(map(str, segment.outputs)),
-        tuple(map(str, sorted(dict.fromkeys(computed), key=lambda tensor: tensor.name))),
+        _names(_computed_by(segment)),
         kernel,
     )
+
+
+def _names(tensors: Iterable[TensorView]) -> tuple[str, ...]:
+    return tuple(f"T{name}" for name in sorted({tensor.name for tensor in tensors}))
+
+
+def _computed_by(step: object) -> list[TensorView]:
+    if isinstance(step, KernelLoop):
+        return [*step.tensors.values(), *(t for s in walk(step.steps) for t in _computed_by(s))]
+    if isinstance(step, segments.Segment):
+        return [tensor for anchor in step.anchors for tensor in (*anchor.ops, anchor.tensor)]
+    return [step.tensor] if isinstance(step, Put) else []
+
+
+def _arrays(loop: Step) -> tuple[list[Allocation], list[Allocation]]:
+    """Those that a loop's kernel only reads, and those that it writes."""
+    assert isinstance(loop, CompiledKernel)
+    (lowered,) = loop.lowered
+    sides: tuple[list[Allocation], list[Allocation]] = [], []
+    for parameter, source in zip(lowered.routine.parameters, lowered.sources, strict=False):
+        if isinstance(parameter, Memory) and isinstance(source, Allocation):
+            sides[parameter.written].append(source)
+    return sides
 
 
 def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure: Measure) -> Kernel:
@@ -169,16 +224,31 @@ def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure:
     for line, tensors in rendered.tensors.items():
         for tensor in tensors:
             lines.setdefault(f"T{tensor}", []).append(line)
-    segment = kernel.segment
+    segment, found = kernel.segment, {tensor: tuple(numbers) for tensor, numbers in lines.items()}
+    names = tuple(s.name for s in kernel.schedules if variables_of(s.when) or measure(s.when))
+    if isinstance(segment, KernelLoop):
+        (schedule,) = kernel.schedules
+        assert isinstance(schedule, LoopSchedule)
+        read, written = (
+            sum(_size(each, made, measure) for each in side) for side in _arrays(kernel)
+        )
+        text = format_loop_schedule(segment, schedule)
+        return Kernel("loop", text, kernel.source, names, read, written, found)
     return Kernel(
         segment.group.kind.value,
-        "\n".join(map(format_schedule, kernel.schedules)),
+        "\n".join(format_schedule(each) for each in kernel.schedules if isinstance(each, Schedule)),
         kernel.source,
-        tuple(schedule.name for schedule in kernel.schedules if measure(schedule.when)),
+        names,
         sum(_bytes_read(tensor, segment, made, measure) for tensor in segment.inputs),
         _bytes(segment.outputs, measure),
-        {tensor: tuple(numbers) for tensor, numbers in lines.items()},
+        found,
     )
+
+
+def _size(array: Allocation, made: Compilation, measure: Measure) -> int:
+    argument = made.fusion.inputs[array.position] if array.kind == "argument" else None
+    shape = argument.shape if isinstance(argument, TensorView) else array.shape
+    return math.prod(map(measure, shape)) * array.dtype.itemsize
 
 
 def _custom_kernel(

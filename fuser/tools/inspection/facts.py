@@ -1,9 +1,9 @@
-"""A kernel's figures in sentences, for the terminal and the page alike."""
+"""A kernel's figures and a loop's place in sentences, for the terminal and the page alike."""
 
 from __future__ import annotations
 
 from fuser.tools.common.words import count, duration, size
-from fuser.tools.inspection.report import Kernel
+from fuser.tools.inspection.report import Kernel, Loop
 
 
 def kernel_facts(kernel: Kernel) -> list[str]:
@@ -33,3 +33,13 @@ def kernel_facts(kernel: Kernel) -> list[str]:
             f"{timing.share_of_limit:.0%} of this machine's streaming limit."
         )
     return facts
+
+
+def loop_facts(loop: Loop) -> str:
+    place = f"is part of kernel {loop.kernel}"
+    if loop.kernel is None:
+        place = f"repeats its kernels, since {loop.repeats_because}"
+    turns = f"have {' and '.join(loop.parallel)}"
+    if not loop.parallel:
+        turns = f"run one after another, since {loop.serial_because}"
+    return f"The loop at {loop.path}:{loop.line} {place}. Its turns {turns}."

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from fuser.executable import Executable
-from fuser.ir.printer import fingerprint
+from fuser.ir.fingerprint import fingerprint
 from fuser.tools.common import words
 from fuser.tools.common.recording import Call
 from fuser.tools.inspection.building import inspect

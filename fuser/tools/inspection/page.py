@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from fuser.tools.common.markup import fill, highlighted
 from fuser.tools.inspection.drawing import Drawing, draw
-from fuser.tools.inspection.facts import kernel_facts
+from fuser.tools.inspection.facts import kernel_facts, loop_facts
 from fuser.tools.inspection.report import Group, Op, Report
 
 _OP_HEIGHT = 42
@@ -47,7 +47,7 @@ class GroupPicture:
 def render_page(title: str, reports: Sequence[Report], errors: Sequence[str] = ()) -> str:
     views = [_View(report) for report in reports]
     values = {"title": title, "views": views, "errors": errors, "kernel_facts": kernel_facts}
-    return fill("fuser.tools.inspection", "inspect.html", **values)
+    return fill("fuser.tools.inspection", "inspect.html", loop_facts=loop_facts, **values)
 
 
 class _View:

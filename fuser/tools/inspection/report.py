@@ -70,6 +70,7 @@ class Op:
     tensor: str
     name: str
     dtype: str
+    # A size that changes as the program runs is -1.
     shape: tuple[int, ...]
     operands: tuple[str, ...]
     is_output: bool
@@ -110,6 +111,20 @@ class Estimate:
     bytes_moved: int
     # Of the bytes of its large arrays, the share that goes by 128-bit accesses.
     wide_share: float
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop of the program. Outer ones come first."""
+
+    path: str
+    line: int
+    # The kernel that it is part of. With none, it repeats its kernels, for this reason.
+    kernel: int | None
+    repeats_because: str | None
+    # "threads" and "lanes", if its turns have them. If they have neither, why not.
+    parallel: tuple[str, ...]
+    serial_because: str | None
 
 
 @dataclass(frozen=True)
@@ -175,6 +190,7 @@ class Report:
     cuts: tuple[Cut, ...]
     kernels: tuple[Kernel, ...]
     variants: tuple[Variant, ...]
+    loops: tuple[Loop, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps({"format": JSON_FORMAT, **dataclasses.asdict(self)}, indent=1)

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fuser.tools.common import words
-from fuser.tools.inspection.facts import kernel_facts
+from fuser.tools.inspection.facts import kernel_facts, loop_facts
 from fuser.tools.inspection.report import Kernel, Report
 
 _PLAIN_WIDTH = 120
@@ -42,6 +42,8 @@ def render(report: Report, whole_ir: bool = False, brief: bool = False) -> Rende
     if not brief:
         parts += _section("Passes", _passes(report, whole_ir))
         parts += _section("Exact map", [_exact_map(report)])
+        if report.loops:
+            parts += _section("Loops", (Text(loop_facts(loop)) for loop in report.loops))
         parts += _section("Segments", _segments(report))
         for number, kernel in enumerate(report.kernels):
             parts += _section(f"Kernel {number}: {kernel.kind}", _kernel(kernel, report.target))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import statistics
+import itertools
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InternalError
-from fuser.plan import Plan
+from fuser.plan import Jump, LibraryCall, Plan, Step
 from fuser.runtime import loader
 from fuser.runtime._native import Launcher
 from fuser.runtime.toolchain import find_toolchain
@@ -19,9 +22,9 @@ from fuser.tools.common.arrays import memory_for, view_of
 from fuser.tools.inspection.report import Kernel, Timing
 from fuser.tools.streaming import streaming_limit
 
-_SAMPLES = 7
-_SAMPLE_SECONDS = 0.005
-_MOST_REPEATS = 4096
+_FEWEST_CALLS = 7
+_SECONDS = 0.05
+_TICK = LibraryCall("clock", (), (), ())
 
 
 def time_kernels(
@@ -30,52 +33,58 @@ def time_kernels(
     spans: Sequence[slice],
     inputs: Sequence[Any],
     arguments: Sequence[Argument],
-) -> list[Timing]:
+) -> list[Timing | None]:
     """`spans` has each kernel's steps. The inputs are copied, as a fusion may write to them."""
     copies = [
         view_of(memory_for(value, info), info) if isinstance(info, TensorInfo) else info
         for value, info in zip(inputs, arguments, strict=True)
     ]
     limit = functools.cache(streaming_limit)
-    timings = []
-    for kernel, steps in zip(kernels, spans, strict=True):
-        seconds = _time_steps(plan, steps, copies)
+    timings: list[Timing | None] = []
+    for kernel, seconds in zip(kernels, _time_spans(plan, spans, copies), strict=True):
         moved = kernel.bytes_read + kernel.bytes_written
-        share = limit(kernel.bytes_read, kernel.bytes_written) / seconds
-        timings.append(Timing(seconds, moved / seconds, share))
+        least = limit(kernel.bytes_read, kernel.bytes_written)
+        timings.append(Timing(seconds, moved / seconds, least / seconds) if seconds else None)
     return timings
 
 
-def _time_steps(plan: Plan, steps: slice, inputs: list[Any]) -> float:
-    """Repeat the steps within the plan until they outweigh the rest, and subtract the rest."""
-    once = _timer(plan, inputs)
-    repeats = 2
-    while True:
-        padded = (
-            *plan.steps[: steps.stop],
-            *plan.steps[steps] * repeats,
-            *plan.steps[steps.stop :],
-        )
-        often = _timer(dataclasses.replace(plan, steps=padded), inputs)
-        if often() > max(3 * once(), _SAMPLE_SECONDS) or repeats >= _MOST_REPEATS:
-            extra = statistics.median(often() - once() for _ in range(_SAMPLES))
-            return max(extra / repeats, time.get_clock_info("perf_counter").resolution)
-        repeats *= 4
+def _time_spans(plan: Plan, spans: Sequence[slice], inputs: list[Any]) -> list[float | None]:
+    """The median time of each, if it is reached. Two readings before it tell what one costs."""
+    starts = {span.start: number for number, span in enumerate(spans)}
+    stops = {span.stop: number for number, span in enumerate(spans)}
+    readings = [array("d") for _ in spans]
+    steps: list[Step] = []
+    owners: dict[int, int] = {}
+    # Where a jump to each step now lands: after the reading that ends the span before it.
+    landings: list[int] = []
+    for index, step in enumerate((*plan.steps, None)):
+        for side, count in ((stops, 1), (starts, 2)):
+            landings[index:] = [len(steps)]
+            for _ in range(count * (index in side)):
+                owners[len(steps)] = side[index]
+                steps.append(_TICK)
+        steps += [step] if step else []
+    steps = [Jump(landings[s.step], s.unless) if isinstance(s, Jump) else s for s in steps]
 
+    def clock(index: int) -> Callable[..., None]:
+        note, now = readings[owners[index]].append, time.perf_counter
+        return lambda *_: note(now())
 
-def _timer(plan: Plan, inputs: list[Any]) -> Callable[[], float]:
     def miss(*_: object) -> None:
         raise InternalError("A plan does not serve a copy of the arguments it was compiled for.")
 
-    variant = loader.load(plan)
-    loader.link(variant, plan, find_toolchain())
-    launch = Launcher(miss)
+    timed = dataclasses.replace(plan, steps=tuple(steps))
+    variant, launch = loader.load(timed), Launcher(miss)
+    loader.link(variant, timed, find_toolchain(), functions={n: clock(n) for n in owners})
     launch.add(variant)
-    launch(inputs)
-
-    def run() -> float:
-        start = time.perf_counter()
+    deadline = time.perf_counter() + _SECONDS
+    for calls in itertools.count(1):
         launch(inputs)
-        return time.perf_counter() - start
-
-    return run
+        if calls >= _FEWEST_CALLS and time.perf_counter() > deadline:
+            break
+    found: list[float | None] = []
+    for times in readings:
+        first, second, third = np.reshape(times, (-1, 3)).T
+        seconds = float(np.median(third - second) - np.median(second - first)) if times else None
+        found.append(seconds and max(seconds, time.get_clock_info("perf_counter").resolution))
+    return found

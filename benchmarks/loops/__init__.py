@@ -1,0 +1,1 @@
+"""Loops and branches in the DSL, against Numba and NumPy."""

@@ -1,0 +1,88 @@
+"""Time loops in the DSL against their peers, and print the table of docs/loops.md."""
+
+import multiprocessing
+import statistics
+import time
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+
+import numba
+import numpy as np
+
+import fuser
+from benchmarks.loops.first_call import first_call
+from benchmarks.loops.programs import PROGRAMS, Program
+from benchmarks.tables import duration, table
+
+ROUNDS = 7
+
+
+def race(*calls):
+    """The median over rounds of each call's best time. Spinning threads get time to stop."""
+    rounds = []
+    counts = [max(1, int(0.02 / timeit.timeit(call, number=1))) for call in calls]
+    for _ in range(ROUNDS):
+        rounds.append([])
+        for call, count in zip(calls, counts, strict=True):
+            time.sleep(0.05)
+            rounds[-1].append(min(timeit.repeat(call, number=count, repeat=3)) / count)
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def against_numba(name, program):
+    inputs = program.inputs(np.random.default_rng(0), program.size)
+    fd = program.define(inputs)
+    peers = [numba.njit(program.plain)]
+    peers += [numba.njit(program.plain, parallel=True)] * program.is_parallel
+    for peer in peers:
+        np.testing.assert_allclose(fd.execute(inputs)[0], peer(*inputs), rtol=1e-12)
+    ours, *theirs = race(lambda: fd.execute(inputs), *(lambda p=p: p(*inputs) for p in peers))
+    ratios = (
+        f"{time / ours:.2f}× `{peer}`"
+        for time, peer in zip(theirs, ("njit", "prange"), strict=False)
+    )
+    return name, duration(ours), ", ".join(ratios)
+
+
+def first_calls():
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        times = list(pool.map(first_call, [10, 10**6] * 3))
+    few, many = statistics.median(times[::2]), statistics.median(times[1::2])
+    return "first call of 10⁶ Jacobi steps", duration(many), f"{duration(few)} for 10 steps"
+
+
+def small_turn():
+    """The array is just too long for the loop to be one kernel, so the executor repeats two."""
+
+    def program(ops, x, turns):
+        return ops.for_loop(0, turns, lambda _, x: x.at[1:].set(0.5 * (x[1:] + x[:-1])), x)
+
+    inputs = [np.ones(600, np.float32), 100_000]
+    fd = Program(program, None, None, 0).define(inputs)
+    report = fd.inspect(inputs)
+    assert report.loops[0].kernel is None and len(report.kernels) == 3
+    fd.execute(inputs)
+    (seconds,) = race(lambda: fd.execute(inputs))
+    return "a kernel on 600 floats, in a turn", duration(seconds / inputs[1] / 2), ""
+
+
+def scatter():
+    inputs = [np.ones(30_000_000), np.arange(5) * 5_000_000, np.ones(5)]
+    with fuser.FusionDefinition() as fd:
+        x, index, values = (
+            fd.define_tensor([-1], dtype=fuser.DataType(a.dtype.name)) for a in inputs
+        )
+        fd.add_output(x.at[index].add(values), x)
+
+    def in_numpy(x, index, values):
+        x[index] += values
+
+    fd.execute(inputs)
+    ours, theirs = race(lambda: fd.execute(inputs), lambda: in_numpy(*inputs))
+    return "`x[index] += v`, 5 of 3 × 10⁷ elements", duration(ours), f"{theirs / ours:.2f}× NumPy"
+
+
+if __name__ == "__main__":
+    rows = [against_numba(*each) for each in PROGRAMS.items()]
+    print(table(["Program", "fuser", "Speed"], [*rows, first_calls(), small_turn(), scatter()]))

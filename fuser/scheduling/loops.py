@@ -1,0 +1,250 @@
+"""Maps a loop that one kernel runs to threads and lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fuser.analysis.algebra import Leaf
+from fuser.analysis.ranges import Ranges
+from fuser.ir.flow import Exit, Require
+from fuser.ir.scalars import (
+    ONE,
+    TRUE,
+    ZERO,
+    Scalar,
+    ScalarOp,
+    apply,
+    fold,
+    integer,
+    variables_of,
+    walk,
+)
+from fuser.ir.sizes import ceil_div, compute, product, times
+from fuser.ops.table import OPS
+from fuser.scheduling.accesses import Accesses
+from fuser.scheduling.choices import adds_floats, at_most, reduce_in_blocks
+from fuser.scheduling.cpu import tuning
+from fuser.scheduling.nests import plan_nests, plan_scatter, scatters_in_place
+from fuser.scheduling.schedule import Schedule
+from fuser.segmentation.groups import Kind
+from fuser.segmentation.recomputation import cost_of
+from fuser.segmentation.segments import Segment
+from fuser.segmentation.storage import Storage
+from fuser.sequencing import steps as st
+from fuser.sequencing.steps import Alias, Choose, Fetch, KernelLoop, Put, Repeat, Step, Steps
+from fuser.targets import Cpu, Target
+
+# The turns that a loop is taken to have if the data decide.
+_GUESSED_TURNS = 32
+# Scalar ops wait for one another, where those of a kernel's vectors do not.
+_PICOSECONDS_PER_OP = 250
+_BLOCK = 128
+# A row of fixed length up to this has no lanes, so that it can stay in registers.
+_SHORTEST_ROW = 4
+
+
+@dataclass(frozen=True)
+class LoopSchedule:
+    # The loops, each inside the one before, whose turns are the launch's tasks or threads.
+    parallel: tuple[Repeat, ...]
+    in_lanes: frozenset[Repeat]
+    rows: dict[Segment, list[Schedule]]
+    lanes: int
+    lane_bytes: int
+    tasks: Scalar
+    work: Scalar
+    block: tuple[Scalar, ...]
+    name: str = "loop"
+    when: Scalar = TRUE
+    cluster: Scalar | None = None
+
+
+def turns_of(loop: Repeat) -> Scalar:
+    span = loop.stop if loop.start is ZERO else compute("sub", loop.stop, loop.start)
+    return compute("maximum", span, 0)
+
+
+def elements_of(segment: Segment) -> Scalar:
+    (anchor,) = segment.anchors
+    if segment.group.kind is Kind.SCATTER:
+        return product(anchor.tensor.producers[1].shape)
+    return product(axis.extent for axis in anchor.space)
+
+
+def schedule_loop(kernel: KernelLoop, storage: Storage, target: Target) -> LoopSchedule:
+    top, everything = kernel.loop, list(st.walk(kernel.steps))
+    segments = [step for step in everything if isinstance(step, Segment)]
+    parallel: tuple[Repeat, ...] = () if top.obstacle else (top,)
+    lanes, lane_bytes, in_lanes = 1, _lane_bytes(everything), set[Repeat]()
+    block: tuple[Scalar, ...] = ()
+    if isinstance(target, Cpu):
+        lanes, tasks = target.vector_bytes // lane_bytes, product(map(turns_of, parallel))
+        for loop in (step for step in reversed(everything) if isinstance(step, Repeat)):
+            if in_lanes.isdisjoint(st.walk(loop.body)) and _Lanes(loop).pay():
+                in_lanes.add(loop)
+    else:
+        while parallel and (inner := _perfectly_nested(parallel[-1], kernel, storage)):
+            parallel += (inner,)
+        threads = integer(_BLOCK if parallel else 1)
+        tasks, block = ceil_div(product(map(turns_of, parallel)), threads), (threads, ONE)
+    rows = {segment: _rows(segment, storage, lanes, lane_bytes) for segment in segments}
+    work = _picoseconds(kernel.steps, kernel, dict.fromkeys(in_lanes, lanes))
+    return LoopSchedule(parallel, frozenset(in_lanes), rows, lanes, lane_bytes, tasks, work, block)
+
+
+def _perfectly_nested(outer: Repeat, kernel: KernelLoop, storage: Storage) -> Repeat | None:
+    """The loop that ends this one's body, if threads may each repeat all that comes before."""
+    *before, inner = outer.body or (None,)
+    if not isinstance(inner, Repeat) or inner.obstacle:
+        return None
+    written = st.written_by(kernel.steps, storage)
+    for step in before:
+        is_read = isinstance(step, Fetch) and step.location.allocation not in written
+        if not is_read and not isinstance(step, Alias):
+            return None
+    own = {name for step in st.walk(kernel.steps) for name in _given_by(step)}
+    return inner if own.isdisjoint(variables_of(turns_of(inner))) else None
+
+
+def _given_by(step: Step) -> set[int]:
+    given: list[Scalar] = []
+    if isinstance(step, Fetch | Alias):
+        given = [step.variable]
+    elif isinstance(step, Repeat):
+        given = [
+            *filter(None, [step.counter]),
+            *(v for c in step.carried for v in (c.inner, c.final)),
+        ]
+    elif isinstance(step, Choose):
+        given = [each.final for each in step.chosen]
+    return {name for variable in given for name in variables_of(variable)}
+
+
+def _values_in(step: Step) -> list[Scalar]:
+    """The scalars that it computes, less those of its addresses and its bodies."""
+    match step:
+        case Put(value=value) | Alias(value=value) | Exit(goes_on=value):
+            return [value]
+        case Repeat():
+            return [each.next for each in step.carried]
+        case Choose():
+            return [step.condition, *(value for each in step.chosen for value in each[1:])]
+    return []
+
+
+def _cost(steps: Iterator[Step] | Steps) -> int:
+    nodes = walk(value for step in steps for value in _values_in(step))
+    return sum(OPS[n.op].cost if n.op in OPS else 1 for n in nodes if isinstance(n, ScalarOp))
+
+
+def _lane_bytes(steps: list[Step]) -> int:
+    """4 only if there are floats or arrays, and none is wider."""
+    dtypes = {step.tensor.dtype for step in steps if isinstance(step, Fetch | Put)}
+    nodes = walk(value for step in steps for value in _values_in(step))
+    dtypes |= {node.dtype for node in nodes if node.dtype.real.is_float}
+    floats = {dtype for dtype in dtypes if dtype.real.is_float} or dtypes
+    widths = [dtype.real.itemsize for dtype in floats]
+    widths += [tuning.lane_bytes(step) for step in steps if isinstance(step, Segment)]
+    return max([4, *widths])
+
+
+class _Lanes:
+    """Whether a loop's turns can run side by side, each in a lane, and would gain from that."""
+
+    def __init__(self, loop: Repeat) -> None:
+        self._loop, self._varying = loop, _given_by(loop)
+
+    def pay(self) -> bool:
+        loop = self._loop
+        if loop.obstacle or at_most(turns_of(loop), _SHORTEST_ROW):
+            return False
+        inside = list(st.walk(loop.body))
+        is_heavy = _cost(iter(inside)) >= tuning.HEAVY_COST
+        return self._fit(loop.body, is_heavy or any(isinstance(s, Repeat) for s in inside))
+
+    def _varies(self, *scalars: Scalar) -> bool:
+        return any(not self._varying.isdisjoint(variables_of(scalar)) for scalar in scalars)
+
+    def _fit(self, steps: Steps, may_stride: bool) -> bool:
+        for step in steps:
+            if isinstance(step, Segment | Require):
+                return False
+            if isinstance(step, Fetch | Put) and not self._is_regular(step, may_stride):
+                return False
+            if isinstance(step, Repeat):
+                if self._varies(step.start, step.stop):
+                    return False
+                self._varying |= _given_by(step) - (variables_of(step.counter or ZERO))
+            elif isinstance(step, Choose):
+                if any(isinstance(s, Repeat) for s in st.walk((step,))):
+                    return False
+                self._varying |= _given_by(step)
+            elif isinstance(step, Fetch | Alias):
+                source = step.value if isinstance(step, Alias) else step.location.layout.offset
+                self._varying |= _given_by(step) if self._varies(source) else set()
+            strides = may_stride and not isinstance(step, Repeat)
+            if not all(self._fit(body, strides) for body in st.bodies(step)):
+                return False
+        return True
+
+    def _is_regular(self, step: Fetch | Put, may_stride: bool) -> bool:
+        assert self._loop.counter is not None
+        counter, offset = map(
+            Ranges(()).polynomial, (self._loop.counter, step.location.layout.offset)
+        )
+        assert counter.atom is not None
+        stride, rest = offset.divided((counter.atom,))
+        leaves = (atom for part in (stride, rest) for atom in part.nested_atoms())
+        if self._varies(*(atom.scalar for atom in leaves if isinstance(atom, Leaf))):
+            return False
+        is_adjacent = stride.constant == 1 and not step.tensor.dtype.is_complex
+        # Lanes that all write one element would have to agree on which of them is last.
+        return is_adjacent or (may_stride if stride.terms else isinstance(step, Fetch))
+
+
+def _rows(segment: Segment, storage: Storage, lanes: int, lane_bytes: int) -> list[Schedule]:
+    """One thread walks all of it, with lanes along the axis that is innermost in memory."""
+    schedules = []
+    if segment.group.kind is not Kind.SCATTER or not scatters_in_place(segment, storage):
+        schedule = plan_nests("row", segment, segment.group, keep_rows=False)
+        Accesses(schedule, segment, storage).merge_contiguous()
+        (anchor,) = segment.anchors
+        nest = next((nest for nest in schedule.nests if nest.domain.leaves), None)
+        along_nest = nest and anchor.order[-1] not in segment.group.outer[anchor]
+        domain = nest.domain if nest and along_nest else schedule.outer
+        own = lanes if domain.leaves and not at_most(domain.leaves[-1].extent, _SHORTEST_ROW) else 1
+        if nest:
+            nest.in_order = len(nest.domain.leaves) == 1
+            if adds_floats(nest):
+                block = tuning.BLOCK_STEPS * (own if along_nest else 1)
+                reduce_in_blocks(nest, nest.domain.leaves[-1], block)
+            else:
+                nest.in_order = False
+        if own > 1:
+            domain.vectorize(domain.leaves[-1], own)
+        schedules.append(schedule)
+    if segment.group.kind is Kind.SCATTER:
+        schedules.append(plan_scatter("updates", segment.outputs[0]))
+    for schedule in schedules:
+        schedule.lanes, schedule.lane_bytes = lanes, lane_bytes
+    return schedules
+
+
+def _picoseconds(
+    steps: Steps, kernel: KernelLoop, lanes: dict[Repeat, int], each: int = _PICOSECONDS_PER_OP
+) -> Scalar:
+    terms = [integer((_cost(steps) + len(steps)) * each)]
+    for step in steps:
+        if isinstance(step, Segment):
+            cost = 4 + sum(map(cost_of, step.anchors[0].ops))
+            count = kernel.most(elements_of(step)) or integer(_GUESSED_TURNS)
+            terms.append(times(count, integer(2 * cost * tuning.PICOSECONDS_PER_OP)))
+        elif isinstance(step, Repeat):
+            turns = (step.counter and kernel.most(turns_of(step))) or integer(_GUESSED_TURNS)
+            inner = each * 2 // lanes[step] if step in lanes else each
+            turn = _picoseconds(step.body, kernel, lanes, inner)
+            terms.append(times(turns, apply("add", turn, _cost((step,)) * inner)))
+        elif isinstance(step, Choose):
+            terms += [_picoseconds(body, kernel, lanes, each) for body in st.bodies(step)]
+    return fold("add", terms, ZERO)

@@ -1,0 +1,1 @@
+"""Turns a flow into steps: where its loops run, and which memory its tensors have."""
