@@ -5,8 +5,6 @@ Pass a file name to get the same as a page.
 
 import sys
 
-import rich
-
 from fuser import FusionDefinition
 
 with FusionDefinition() as fd:
@@ -17,7 +15,7 @@ with FusionDefinition() as fd:
 # A shape and a dtype are enough, and nothing runs.
 inputs = [((512, 1024), "float32")]
 report = fd.inspect(inputs)
-rich.print(report)
-print(fd.inspect(inputs, target="cuda").kernels[0].source)
+print(report)
+print(fd.inspect(inputs, target="cuda").kernels[0].excerpt)
 if len(sys.argv) > 1:
     report.to_html(sys.argv[1])

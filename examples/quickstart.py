@@ -27,7 +27,7 @@ rng = np.random.default_rng(0)
 arrays = [rng.standard_normal(shape, np.float32) for shape in [(4, 10), (64, 333), (512, 1024)]]
 
 print(f"The fusion:\n\n{fd!r}\n")
-print(f"Its kernel:\n\n{fd.inspect([arrays[0]]).kernels[0].source}")
+print(f"Its kernel, at the largest shape:\n\n{fd.inspect([arrays[-1]]).kernels[0].excerpt}\n")
 
 print(f"{'shape':>12} {'NumPy':>12} {'fuser':>12} {'speed':>8}")
 for array in arrays:

@@ -154,13 +154,16 @@ class Executable:
         return max(tensors, key=lambda tensor: tensor.name).where
 
     @functools.cached_property
-    def title(self) -> str:
-        """What profilers call it."""
+    def op_names(self) -> str:
         tensors = sorted(self.fusion.tensors(), key=lambda tensor: tensor.name)
         ops = dict.fromkeys(op_name(t) for t in tensors if not isinstance(t.op, Input | View))
         names = [name for name in ops if name not in ("cast", "set", "expand")] or ["copy"]
-        listed = ", ".join(names[:_NAMED_OPS] + ["..."] * (len(names) > _NAMED_OPS))
-        return f"fuser: {listed} ({os.path.basename(self.where.path)}:{self.where.line})"
+        return ", ".join(names[:_NAMED_OPS] + ["..."] * (len(names) > _NAMED_OPS))
+
+    @functools.cached_property
+    def title(self) -> str:
+        """What profilers call it."""
+        return f"fuser: {self.op_names} ({os.path.basename(self.where.path)}:{self.where.line})"
 
     def _detour(self, inputs: Sequence[object], device: object, targets: Any) -> list[Any]:
         flat = flatten(inputs)

@@ -165,7 +165,7 @@ class _Kernels:
         )
         if isinstance(self._target, Gpu):
             return CompiledKernel(loop, (schedule,), (lowered,), kernel, cuda.render(kernel))
-        text, _, functions = c.render_with_map(kernel, self._target)
+        text, *_, functions = c.render_with_map(kernel, self._target)
         return CompiledKernel(loop, (schedule,), (lowered,), kernel, text, functions)
 
     def _shared(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
@@ -198,7 +198,7 @@ class _Kernels:
         def compiled(*numbers: int) -> CompiledKernel:
             lowered = tuple(map(lower_one, numbers))
             kernel = Kernel(_describe(segment), tuple(each.routine for each in lowered))
-            text, _, functions = c.render_with_map(kernel, target)
+            text, *_, functions = c.render_with_map(kernel, target)
             own = tuple(schedules[number] for number in numbers)
             return CompiledKernel(segment, own, lowered, kernel, text, functions)
 

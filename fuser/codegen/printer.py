@@ -91,6 +91,8 @@ class Rendered(NamedTuple):
     text: str
     # For each line that computes tensors, counted from 1, the numbers of those tensors.
     tensors: dict[int, tuple[int, ...]]
+    # The lines of each routine, from its comment on.
+    spans: dict[str, range]
     # For a C unit, the name of each routine and its number of lines.
     functions: tuple[tuple[str, int], ...] = ()
 

@@ -13,6 +13,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any, NoReturn, overload
 
 from fuser.dtypes import DataType
@@ -47,6 +48,7 @@ MAX_RANK = 32
 MAX_OPS = 100_000
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRONT_ENDS = (f"{PACKAGE}frontends{os.sep}", f"{PACKAGE}ir{os.sep}", "<frozen ")
 _MOVES = ("cast", "set", "segment_set", "where")
 _BOOL_RULES = (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL)
 _COMPLEX = {DataType.Float: DataType.ComplexFloat, DataType.Double: DataType.ComplexDouble}
@@ -55,11 +57,17 @@ _KEEP_SIGN = ("minimum", "maximum", "div", "floor_divide", "ceildiv", "mod", "re
 
 
 def user_line(skipped: tuple[str, ...] = (PACKAGE,)) -> SourceLine:
-    """The innermost line on the stack that is in none of these folders."""
-    frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(skipped) and frame.f_back is not None:
-        frame = frame.f_back
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+    """The innermost line on the stack that is in none of these folders, nor Python's own.
+
+    With none, the program is one of fuser's, and its line is the one that calls a front end.
+    """
+    for folders in ((*skipped, "<frozen "), _FRONT_ENDS):
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code.co_filename.startswith(folders):
+            frame = frame.f_back
+        if frame:
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+    return SourceLine("<fuser>", 0)
 
 
 class Builder:

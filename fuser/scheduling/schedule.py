@@ -11,7 +11,7 @@ from fuser.analysis.shifts import ShiftedSum
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.printer import axis_name, scalar_formatter
-from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar
+from fuser.ir.scalars import FALSE, ONE, TRUE, Number, Scalar, variables_of
 from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.segmentation.segments import Segment
@@ -143,9 +143,14 @@ def is_float_sum(tensor: TensorView) -> bool:
     return reducer_of(tensor) is REDUCERS["sum"] and tensor.dtype.real.is_float
 
 
-def format_schedule(schedule: Schedule) -> str:
-    show, definitions = scalar_formatter()
-    lines = [schedule.name + ("" if schedule.when is TRUE else f", if {show(schedule.when)}")]
+def format_schedule(schedule: Schedule, evaluate: Callable[[Scalar], Number]) -> str:
+    """With one call's numbers, but for those that change as it runs."""
+    spell, definitions = scalar_formatter()
+
+    def show(scalar: Scalar) -> str:
+        return spell(scalar) if variables_of(scalar) else str(evaluate(scalar))
+
+    lines = [schedule.name]
     lines += _format_domain(schedule.outer, "  ", show)
     for nest in schedule.nests:
         lines.append("  " + ", ".join(f"{sink.role.value} {sink.tensor}" for sink in nest.sinks))

@@ -36,7 +36,7 @@ def squares(path="/home/me/model.py"):
 
 
 def test_a_routine_reads_as_if_written_by_hand():
-    text, tensors, _ = render_with_map(Kernel((), (squares(),)), Cpu("avx2"))
+    text, tensors, *_ = render_with_map(Kernel((), (squares(),)), Cpu("avx2"))
     assert text[text.index("static int32_t") : text.index("\nint32_t squares(")] == (
         """\
 static int32_t squares_tasks(const float *restrict T0, float *restrict T3, int64_t i0) {

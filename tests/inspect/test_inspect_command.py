@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -80,6 +81,23 @@ def test_a_kernel_that_kills_the_process_is_named_and_shown(tmp_path):
     (error,) = printed["errors"]
     assert "Segmentation fault" in error and "running broken(float64[3])" in error
     assert done.returncode == 1 and done.stderr.count("ran\n") == 1
+
+
+def test_piped_lines_are_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    (kernel,) = json.loads(inspect(tmp_path, SCRIPT.encode(), "--json").stdout)["fusions"][0][
+        "kernels"
+    ]
+    printed = inspect(tmp_path, SCRIPT.encode(), "--source").stdout.splitlines()
+    assert {f"  {line}".rstrip() for line in kernel["source"].splitlines()} <= set(printed)
+    assert max(map(len, printed)) < 300
+
+
+def test_a_program_of_our_own_cites_its_line_and_not_pythons(tmp_path):
+    command = [sys.executable, "-m", "fuser", "diff-bench", "--suite", "softmax", "--size", "S"]
+    subprocess.run([*command, "--code-only", "--save", "a.zip"], cwd=tmp_path, check=True)
+    manifest = zipfile.ZipFile(tmp_path / "a.zip").read("manifest.json")
+    assert b"programs.py:" in manifest and b"runpy" not in manifest
 
 
 def test_a_request_to_stop_reaches_the_script(tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import runpy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from fuser.tools.diffbench.records import KernelCode, Record
 from fuser.tools.diffbench.timing import TimeChange
 from fuser.tools.inspection.drawing import draw
 from fuser.tools.inspection.page import render_page
+from fuser.tools.inspection.report import Graph, GraphStep
 
 AWKWARD = '<script>alert("é")\'&amp;'
 SCRIPT = """\
@@ -72,6 +74,27 @@ def test_a_click_on_an_op_lights_its_lines(show, report):
     page.locator(".user .used[data-line='4']").click()
     assert "sqrt" in page.locator(".op.lit").first.text_content()
     assert page.locator("path.cut").count() == 1
+
+
+def test_helpers_are_folded(show, report):
+    page = show(report.to_html())
+    visible = page.locator(".generated .code:visible").all_inner_texts()
+    assert "elements_tasks" in "".join(visible) and "typedef" not in "".join(visible)
+    page.locator(".generated summary:visible").first.click()
+    assert "typedef" in page.locator(".generated details[open]").inner_text()
+
+
+def test_a_graph_leads_to_its_fusions(show, report):
+    steps = (
+        GraphStep("exp", AWKWARD, None, (), ("float32[4]",), AWKWARD, 1, 0.25, 0.25),
+        GraphStep("aten.mm", None, AWKWARD, (0,), ("float32[4]",), AWKWARD, 2, 0.75, 0.75),
+    )
+    graph = Graph("forward graph", "forward", "", 1, (), 1.0, steps, ())
+    page = show(render_page("model", [report, replace(report, name=AWKWARD)], graphs=[graph]))
+    slowest, other = page.locator(".whole tr").all_inner_texts()[1:]
+    assert "75.0%" in slowest and f"PyTorch: {AWKWARD}" in slowest and "25.0%" in other
+    page.locator(".whole a").click()
+    assert page.locator("h2:visible").inner_text() == AWKWARD
 
 
 def test_names_and_source_stay_text(show, report):

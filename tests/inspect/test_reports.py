@@ -142,6 +142,32 @@ def test_an_op_knows_its_line_and_its_generated_lines(target):
     assert any("exp" in lines[number - 1] for number in report.kernels[0].lines[op.tensor])
 
 
+@pytest.mark.parametrize("target", ["c", "cuda"])
+@pytest.mark.parametrize("shape", [(512, 1024), (4096, 5)])
+def test_a_report_opens_on_the_routines_that_run(target, shape):
+    report = define(softmax, 2).inspect([(shape, "float32")], target)
+    (kernel,) = report.kernels
+    assert len(kernel.routines) > len(kernel.launches) > 0
+    for text in (kernel.excerpt, str(report)):
+        defined = re.findall(r"^ *(?:int32_t|extern .*?\)) (\w+)\(", text, re.MULTILINE)
+        assert tuple(defined) == kernel.launches and "typedef" not in text
+    lines = kernel.source.splitlines()
+    shown = [lines[number - 1] for part in kernel.parts for number in part.lines]
+    assert sorted(filter(None, shown)) == sorted(filter(None, lines))
+
+
+def test_a_schedule_has_the_numbers_of_the_call():
+    (kernel,) = define(softmax, 2).inspect([((77, 1001), "float32")]).kernels
+    extents = re.findall(r"\{(.*?)\}", kernel.schedule)
+    assert {"77", "1001"} <= set(extents) and all(map(str.isdigit, extents))
+
+
+def test_a_library_call_is_timed_too():
+    fd = define(lambda ops, x, w: ops.exp(ops.matmul(x, w)), 2, 2)
+    report = fd.inspect([((64, 64), "float32")] * 2, timed=True)
+    assert [segment.seconds > 0 for segment in report.segments] == [True, True]
+
+
 def test_each_variant_names_its_cause():
     fd = define(lambda ops, x, y: x + y[:8], 1, 1)
     four, one = np.ones(4, np.float32), np.ones(1, np.float32)

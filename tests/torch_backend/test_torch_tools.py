@@ -1,10 +1,12 @@
 """`inspect` and diff-bench on a script that calls torch.compile."""
 
 import json
+import runpy
 import subprocess
 import sys
 
 import pytest
+import torch
 
 SCRIPT = """\
 import torch
@@ -36,6 +38,48 @@ def test_inspect(script):
     (report,) = json.loads(done.stdout)["fusions"]
     assert len(report["kernels"]) == 1
     assert {(op["path"], op["line"]) for op in report["ops"]} == {(str(script), 4)}
+
+
+TRAINING = """\
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 4))
+
+@torch.compile(backend="fuser")
+def loss(x):
+    return model(x).sort().values[:, 0].sum()
+
+for _ in range(2):
+    loss(torch.randn(32, 8)).backward()
+state = [*model.buffers(), model[0].weight.grad, torch.rand(3)]
+torch.save(state, "state.pt")
+"""
+
+
+def test_inspect_shows_whole_graphs_and_leaves_the_script_undisturbed(script, monkeypatch):
+    script.write_text(TRAINING)
+    done = run(script.parent, "inspect", script.name, "--json", "--html", "page.html")
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    forward, backward = printed["graphs"]
+    assert [(g["kind"], g["calls"]) for g in printed["graphs"]] == [("forward", 2), ("backward", 2)]
+    for graph in (forward, backward):
+        assert sum(step["share"] for step in graph["steps"]) == pytest.approx(1)
+    steps = forward["steps"] + backward["steps"]
+    assert {s["fusion"] for s in steps if not s["reason"]} == {
+        f["name"] for f in printed["fusions"]
+    }
+    first, *_, second = (s for s in forward["steps"] if s["reason"] == "a matrix product")
+    assert (first["results"], first["operands"], first["line"]) == (["float32[32, 16]"], [], 9)
+    assert forward["steps"][second["operands"][0]]["fusion"]
+    assert any(step["name"].startswith("aten.sort") and step["reason"] for step in steps)
+    assert "aten.addmm" in (script.parent / "page.html").read_text()
+
+    monkeypatch.chdir(script.parent)
+    watched = torch.load("state.pt")
+    torch.testing.assert_close(watched, runpy.run_path(script.name)["state"], rtol=0, atol=0)
 
 
 def test_diff_bench_sees_a_changed_model(script):

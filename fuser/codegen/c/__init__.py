@@ -29,12 +29,16 @@ def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:
         helpers=definitions.helpers,
     )
     tensors: dict[int, tuple[int, ...]] = {}
-    for source, lines in routines:
+    spans = {}
+    for routine, (source, lines) in zip(kernel.routines, routines, strict=True):
+        start = text.count("\n") + 2
         text += "\n" + source + "\n"
+        spans[routine.name] = range(start, text.count("\n") + 1)
         first = text.count("\n", 0, text.rindex(_joined(lines))) + 1
         tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
     named = zip(kernel.routines, routines, strict=True)
-    return Rendered(text, tensors, tuple((each.name, len(lines)) for each, (_, lines) in named))
+    functions = tuple((each.name, len(lines)) for each, (_, lines) in named)
+    return Rendered(text, tensors, spans, functions)
 
 
 def _joined(lines: list[Line]) -> str:

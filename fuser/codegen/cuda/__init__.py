@@ -30,11 +30,14 @@ def render_with_map(kernel: Kernel) -> Rendered:
         helpers=definitions.helpers,
     )
     tensors: dict[int, tuple[int, ...]] = {}
-    for source, lines in routines:
+    spans = {}
+    for routine, (source, lines) in zip(kernel.routines, routines, strict=True):
+        start = text.count("\n") + 2
         text += "\n" + source + "\n"
+        spans[routine.name] = range(start, text.count("\n") + 1)
         first = text.count("\n") - len(lines)
         tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
-    return Rendered(text, tensors)
+    return Rendered(text, tensors, spans)
 
 
 def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:

@@ -15,6 +15,8 @@ from torch.fx import GraphModule
 
 from fuser.errors import DefinitionError
 from fuser.executable import Executable
+from fuser.frontends.torch_backend import watching
+from fuser.frontends.torch_backend.clocking import watched
 from fuser.frontends.torch_backend.decompositions import decompositions
 from fuser.frontends.torch_backend.dropout import split_dropouts
 from fuser.frontends.torch_backend.fakes import fake, hint
@@ -107,8 +109,11 @@ def compile_graph(
     run, source = write_wrapper(module, support, steps, executables, kind != "backward")
     if replays:
         run = replays.around(run, kind, module, support.notes)
+    report = make_report(kind, support, steps, len(set(executables.values())), source)
     if listener:
-        listener(make_report(kind, support, steps, len(set(executables.values())), source))
+        listener(report)
+    if watching.observers:
+        run = watched(run, report, module, support, steps, executables)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 

@@ -39,7 +39,7 @@ SYMBOL_DTYPES = {
 
 NO_LINE = SourceLine("<torch.compile>", 0)
 
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_FRAME = re.compile(r'File "(?!<frozen )(.*)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from fuser.errors import SourceLine
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.support import Support, wrapped_op
@@ -49,11 +50,15 @@ class GraphReport:
     def share(self) -> float:
         return self.fused / self.ops if self.ops else 1.0
 
-    def __str__(self) -> str:
-        summary = (
-            f"{self.kind} graph: {self.fused} of {self.ops} ops fused ({self.share:.0%}); "
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.fused} of {self.ops} ops fused ({self.share:.0%}); "
             f"fusions: {self.fusions}, distinct: {self.distinct_fusions}"
         )
+
+    def __str__(self) -> str:
+        summary = f"{self.kind} graph: {self.summary}"
         return "\n".join([summary, *map(str, self.stayed), *self.notes])
 
 
@@ -68,15 +73,20 @@ def make_report(
     places: dict[tuple[str, str], str | None] = {}
     for step in steps:
         if isinstance(step, Node) and step in support.reasons:
-            key = _name(support.parts.get(step, step)), support.reasons[step]
+            key = name_of(support.parts.get(step, step)), support.reasons[step]
             counts[key] += 1
-            # A higher-order op leaves the line to its results.
-            lines = map(fakes.user_line, (step, *filter(fakes.is_getitem, step.users)))
-            line = next((each for each in lines if each is not fakes.NO_LINE), fakes.NO_LINE)
+            line = line_of(step)
             places.setdefault(key, None if line is fakes.NO_LINE else str(line))
     stayed = tuple(Stayed(*key, count, places[key]) for key, count in counts.most_common())
     return GraphReport(kind, fused, stayed, len(regions), distinct, source, tuple(support.notes))
 
 
-def _name(node: Node) -> str:
+def line_of(*nodes: Node) -> SourceLine:
+    """That of the first which has one. A higher-order op leaves its line to its results."""
+    asked = (each for node in nodes for each in (node, *filter(fakes.is_getitem, node.users)))
+    lines = map(fakes.user_line, asked)
+    return next((line for line in lines if line is not fakes.NO_LINE), fakes.NO_LINE)
+
+
+def name_of(node: Node) -> str:
     return str(wrapped_op(node)).removesuffix(".default")

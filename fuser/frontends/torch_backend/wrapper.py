@@ -25,6 +25,7 @@ from fuser.graphs import postorder
 from fuser.runtime._native import Launcher
 
 aten = torch.ops.aten
+Launch = Callable[..., list[Any]]
 
 # Their own bindings are quicker to call than `torch.ops`.
 _BINDINGS: dict[Any, Callable[..., Any]] = {
@@ -60,16 +61,23 @@ def write_wrapper(
     steps: Sequence[Step],
     executables: Mapping[Region, Executable],
     guarded_inputs: bool,
+    tick: Callable[[], None] | None = None,
 ) -> Wrapper:
-    """`guarded_inputs` says that each call's inputs have the strides of the fake ones."""
+    """`guarded_inputs` says that each call's inputs have the strides of the fake ones.
+
+    `tick` is called after each fusion and each op that stayed. Tools do not see those launches.
+    """
 
     def write(keeps: bool) -> Wrapper:
         writer = _Writer(module, support, steps, guarded_inputs, keeps)
         for step in steps:
             if isinstance(step, Region):
-                writer.launch(step, executables[step])
+                executable = executables[step]
+                writer.launch(step, executable, executable.launcher if tick else executable.launch)
             elif step.op == "call_function":
                 writer.call(step)
+            if tick and (isinstance(step, Region) or step in support.reasons):
+                writer.notify(tick)
         source = writer.finish(lambda: write(keeps=False))
         exec(compile(source, "<fuser graph>", "exec"), writer.namespace)
         return Wrapper(writer.namespace.pop("run"), source)
@@ -89,7 +97,7 @@ class _Writer:
         self.namespace: dict[str, Any] = {}
         self._support, self._graph = support, module.graph
         self._globals: dict[int, str] = {}
-        self._fillers: dict[Executable, Callable[..., list[Any]]] = {}
+        self._fillers: dict[Executable, Launch] = {}
         self._names: dict[Node, str] = {}
         self._symbols: dict[Any, str] = {}
         self._lines: list[_Line] = []
@@ -116,11 +124,10 @@ class _Writer:
         if guarded_inputs:
             self._exact.update(inputs)
 
-    def launch(self, region: Region, executable: Executable) -> None:
+    def launch(self, region: Region, executable: Executable, function: Launch) -> None:
         arguments = self._text(region.inputs)
-        function = executable.launch
         if any(node in self._homes for node in region.outputs):
-            function = self._fillers.setdefault(executable, _filler(executable))
+            function = self._fillers.setdefault(executable, _filler(function))
             targets = [self._keep(n, n) if n in self._homes else "None" for n in region.outputs]
             arguments += f", {_tuple(targets)}"
         elif not region.reads_tensors:
@@ -142,6 +149,9 @@ class _Writer:
     def call(self, node: Node) -> None:
         self._make_views(node)
         self._call(node)
+
+    def notify(self, function: Callable[[], None]) -> None:
+        self._emit(f"{self._global(function, 'tick')}()")
 
     def finish(self, write_plain: Callable[[], Wrapper]) -> str:
         """`write_plain` gives a wrapper that keeps nothing between calls."""
@@ -338,15 +348,13 @@ def _as_eager(error: InputError) -> InputError:
     return BadIndexError(*error.args) if "index out of range" in str(error) else error
 
 
-def _filler(executable: Executable) -> Callable[..., list[Any]]:
-    if isinstance(executable.launch, Launcher):
-        return executable.launch.fill
-    return functools.partial(_launch_and_copy, executable.launch)
+def _filler(launch: Launch) -> Launch:
+    if isinstance(launch, Launcher):
+        return launch.fill
+    return functools.partial(_launch_and_copy, launch)
 
 
-def _launch_and_copy(
-    launch: Callable[..., list[Any]], inputs: Sequence[Any], targets: Sequence[Any]
-) -> list[Any]:
+def _launch_and_copy(launch: Launch, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
     """`Launcher.fill` for a launch that a tool has wrapped."""
     pairs = zip(targets, launch(inputs), strict=True)
     return [result if target is None else target.copy_(result) for target, result in pairs]

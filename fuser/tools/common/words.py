@@ -8,6 +8,13 @@ from collections.abc import Sequence
 from fuser.arguments import Argument, TensorInfo
 from fuser.tools.common.arrays import row_major
 
+_MOST_LISTED = 8
+
+
+def some(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

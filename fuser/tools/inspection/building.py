@@ -19,7 +19,7 @@ from fuser.ir import flow
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.printer import op_name
-from fuser.ir.scalars import Scalar, variables_of
+from fuser.ir.scalars import Number, Scalar, variables_of
 from fuser.kernel.expressions import Memory
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Launch, LibraryCall, Plan, Source
@@ -38,9 +38,9 @@ from fuser.tools.common import words
 from fuser.tools.common.arrays import describe_shapes
 from fuser.tools.inspection.loops import describe_loops, format_loop_schedule
 from fuser.tools.inspection.machine_code import compile_to_ptx, disassemble
-from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Segment
+from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Routine, Segment
 from fuser.tools.inspection.stages import describe_exact_map, describe_stages
-from fuser.tools.inspection.timing import time_kernels
+from fuser.tools.inspection.timing import with_times
 from fuser.tools.inspection.variants import describe_variants
 
 Measure = Callable[[Scalar], int]
@@ -84,6 +84,7 @@ def inspect(
     spans: list[slice] = []
     parts: list[Segment] = []
     for step, span in _with_spans(made):
+        spans.append(span)
         first = plan.steps[span.start]
         if isinstance(first, LibraryCall):
             parts.append(_segment(step, None))
@@ -91,17 +92,15 @@ def inspect(
         assert isinstance(first, Launch)
         source = plan.sources[first.source]
         if isinstance(step, CompiledKernel):
-            kernel = _kernel(step, made, machine, measure)
+            kernel = _kernel(step, made, machine, measure, evaluate)
         else:
             kernel = _custom_kernel(step, first, source, measure)
         if assembly:
             kernel = _with_machine_code(kernel, plan, span, machine, arguments)
         parts.append(_segment(step, len(kernels)))
         kernels.append(kernel)
-        spans.append(span)
     if timed:
-        timings = time_kernels(plan, kernels, spans, flat, arguments)
-        kernels = [dataclasses.replace(k, timing=t) for k, t in zip(kernels, timings, strict=True)]
+        parts, kernels = with_times(plan, parts, kernels, spans, flat, arguments)
     return Report(
         name or _default_name(executable.fusion),
         target,
@@ -214,7 +213,13 @@ def _arrays(loop: Step) -> tuple[list[Allocation], list[Allocation]]:
     return sides
 
 
-def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure: Measure) -> Kernel:
+def _kernel(
+    kernel: CompiledKernel,
+    made: Compilation,
+    machine: Target,
+    measure: Measure,
+    evaluate: Callable[[Scalar], Number],
+) -> Kernel:
     rendered = (
         c.render_with_map(kernel.kernel, machine)
         if isinstance(machine, Cpu)
@@ -225,23 +230,28 @@ def _kernel(kernel: CompiledKernel, made: Compilation, machine: Target, measure:
         for tensor in tensors:
             lines.setdefault(f"T{tensor}", []).append(line)
     segment, found = kernel.segment, {tensor: tuple(numbers) for tensor, numbers in lines.items()}
-    names = tuple(s.name for s in kernel.schedules if variables_of(s.when) or measure(s.when))
+    running = [s for s in kernel.schedules if variables_of(s.when) or measure(s.when)]
+    names = tuple(schedule.name for schedule in running)
+    routines = tuple(Routine(name, span[0], span[-1]) for name, span in rendered.spans.items())
     if isinstance(segment, KernelLoop):
         (schedule,) = kernel.schedules
         assert isinstance(schedule, LoopSchedule)
         read, written = (
             sum(_size(each, made, measure) for each in side) for side in _arrays(kernel)
         )
-        text = format_loop_schedule(segment, schedule)
-        return Kernel("loop", text, kernel.source, names, read, written, found)
+        text = format_loop_schedule(segment, schedule, evaluate)
+        return Kernel("loop", text, kernel.source, names, read, written, found, routines)
     return Kernel(
         segment.group.kind.value,
-        "\n".join(format_schedule(each) for each in kernel.schedules if isinstance(each, Schedule)),
+        "\n".join(
+            format_schedule(each, evaluate) for each in running if isinstance(each, Schedule)
+        ),
         kernel.source,
         names,
         sum(_bytes_read(tensor, segment, made, measure) for tensor in segment.inputs),
         _bytes(segment.outputs, measure),
         found,
+        routines,
     )
 
 

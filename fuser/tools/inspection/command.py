@@ -15,14 +15,17 @@ from collections.abc import Iterator
 from rich.console import Console
 
 from fuser.errors import FuserError
+from fuser.ir.fingerprint import fingerprint
+from fuser.tools.common.consoles import show
 from fuser.tools.common.recording import Recorder
 from fuser.tools.common.scripts import input_file, output_file, run_script
 from fuser.tools.common.words import numbered
 from fuser.tools.inspection.building import inspect
+from fuser.tools.inspection.graphs import describe_graphs, watching_graphs
 from fuser.tools.inspection.journal import REQUESTS_TO_STOP, Journal
 from fuser.tools.inspection.page import render_page
-from fuser.tools.inspection.report import JSON_FORMAT, Report
-from fuser.tools.inspection.terminal import render
+from fuser.tools.inspection.report import JSON_FORMAT, Graph, Report
+from fuser.tools.inspection.terminal import render, render_graph
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", type=output_file, help="write a page, and print only a summary")
     add("--json", action="store_true", help="print JSON; the script's own output goes to stderr")
     add("--ir", action="store_true", help="print the whole IR after each pass")
+    add("--source", action="store_true", help="print helpers and the routines for other sizes too")
     add("--assembly", action="store_true", help="add assembly, or PTX, registers and spills")
     add("--time", action="store_true", help="time each kernel against the streaming limit")
     add("--args", nargs=argparse.REMAINDER, default=[], help="pass all that follows to the script")
@@ -53,17 +57,21 @@ def run(arguments: argparse.Namespace) -> int:
     error += f" It was running {running}." if running else ""
     names = numbered([report.name for report in reports])
     reports = [dataclasses.replace(r, name=name) for r, name in zip(reports, names, strict=True)]
-    return _show(reports, [error], arguments)
+    return _show(reports, [], [error], arguments)
 
 
-def _run_script(journal: Journal, arguments: argparse.Namespace) -> tuple[list[Report], list[str]]:
-    """Gives the reports and the errors."""
+def _run_script(
+    journal: Journal, arguments: argparse.Namespace
+) -> tuple[list[Report], list[Graph], list[str]]:
+    """The last are the errors."""
     recorder = Recorder(keep_inputs=arguments.time, around=journal.around)
-    with _output_to_stderr() if arguments.json else contextlib.nullcontext(), recorder.watching():
+    redirection = _output_to_stderr() if arguments.json else contextlib.nullcontext()
+    with redirection, recorder.watching(), watching_graphs() as graphs:
         failure = run_script(arguments.script, arguments.args)
     reports, errors = [], [failure] if failure else []
     calls = list(recorder.calls())
     names = numbered([call.name for _, call in calls])
+    fusions: dict[str, str] = {}
     for name, (executable, call) in zip(names, calls, strict=True):
         if call.error:
             errors.append(f"{name}: {call.error}")
@@ -73,23 +81,29 @@ def _run_script(journal: Journal, arguments: argparse.Namespace) -> tuple[list[R
         inputs = call.inputs if arguments.time else call.arguments
         try:
             reports.append(inspect(executable, inputs, arguments.target, name=name, **options))
+            fusions.setdefault(fingerprint(executable.fusion), name)
         except FuserError as error:
             errors.append(f"{name}: {error}")
-    return reports, errors
+    return reports, describe_graphs(graphs, fusions), errors
 
 
-def _show(reports: list[Report], errors: list[str], arguments: argparse.Namespace) -> int:
+def _show(
+    reports: list[Report], graphs: list[Graph], errors: list[str], arguments: argparse.Namespace
+) -> int:
     console = Console(stderr=arguments.json, emoji=False, highlight=False, markup=False)
     if arguments.json:
-        fusions = [dataclasses.asdict(report) for report in reports]
-        print(json.dumps({"format": JSON_FORMAT, "fusions": fusions, "errors": errors}, indent=1))
+        data = {"format": JSON_FORMAT, "graphs": graphs, "fusions": reports, "errors": errors}
+        print(json.dumps(data, indent=1, default=dataclasses.asdict))
     else:
+        brief = bool(arguments.html)
+        for graph in graphs:
+            show(render_graph(graph, brief), console)
         for report in reports:
-            console.print(render(report, whole_ir=arguments.ir, brief=bool(arguments.html)))
+            show(render(report, arguments.ir, arguments.source, brief), console)
     if not reports:
         console.print("The script ran no fusion.")
     if arguments.html:
-        page = render_page(arguments.script.name, reports, errors)
+        page = render_page(arguments.script.name, reports, errors, graphs)
         arguments.html.write_text(page, encoding="utf-8")
         console.print(f"Wrote {arguments.html}", soft_wrap=True)
     for error in errors:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fuser.ir.printer import format_scalar
+from fuser.ir.scalars import Number, Scalar, variables_of
 from fuser.pipeline import Compilation
 from fuser.planning.planner import CompiledKernel
 from fuser.scheduling.loops import LoopSchedule
@@ -41,11 +42,16 @@ def _why_independent_is_serial(loop: Repeat, schedule: LoopSchedule | None) -> s
     return f"the loop around it {around}{lanes}"
 
 
-def format_loop_schedule(kernel: KernelLoop, schedule: LoopSchedule) -> str:
+def format_loop_schedule(
+    kernel: KernelLoop, schedule: LoopSchedule, evaluate: Callable[[Scalar], Number]
+) -> str:
+    def show(scalar: Scalar) -> str:
+        return format_scalar(scalar) if variables_of(scalar) else str(evaluate(scalar))
+
     def lines(steps: Steps, indent: str) -> Iterator[str]:
         for step in steps:
             if isinstance(step, Repeat):
-                ends = ", ".join(map(format_scalar, (step.start, step.stop)))
+                ends = ", ".join(map(show, (step.start, step.stop)))
                 head = (
                     f"for {format_scalar(step.counter)} in range({ends})"
                     if step.counter
@@ -53,7 +59,7 @@ def format_loop_schedule(kernel: KernelLoop, schedule: LoopSchedule) -> str:
                 )
                 yield f"{indent}{head}: {', '.join(_parallel(step, schedule)) or 'serial'}"
             for row in schedule.rows[step] if isinstance(step, Segment) else ():
-                yield from (indent + line for line in format_schedule(row).splitlines())
+                yield from (indent + line for line in format_schedule(row, evaluate).splitlines())
             for body in bodies(step):
                 yield from lines(body, indent + "  " * isinstance(step, Repeat))
 

@@ -14,7 +14,8 @@ from markupsafe import Markup
 from fuser.tools.common.markup import fill, highlighted
 from fuser.tools.inspection.drawing import Drawing, draw
 from fuser.tools.inspection.facts import kernel_facts, loop_facts
-from fuser.tools.inspection.report import Group, Op, Report
+from fuser.tools.inspection.graphs import graph_facts, rows_of
+from fuser.tools.inspection.report import Graph, GraphStep, Group, Op, Report
 
 _OP_HEIGHT = 42
 _AXIS_HEIGHT = 36
@@ -44,10 +45,28 @@ class GroupPicture:
     drawing: Drawing
 
 
-def render_page(title: str, reports: Sequence[Report], errors: Sequence[str] = ()) -> str:
+def render_page(
+    title: str, reports: Sequence[Report], errors: Sequence[str] = (), graphs: Sequence[Graph] = ()
+) -> str:
     views = [_View(report) for report in reports]
     values = {"title": title, "views": views, "errors": errors, "kernel_facts": kernel_facts}
-    return fill("fuser.tools.inspection", "inspect.html", loop_facts=loop_facts, **values)
+    values |= {"graphs": list(map(_GraphView, graphs)), "loop_facts": loop_facts}
+    return fill("fuser.tools.inspection", "inspect.html", **values)
+
+
+class _GraphView:
+    op_height = _OP_HEIGHT
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.facts, self.rows = graph, graph_facts(graph), rows_of(graph)
+        self.steps = {str(number): step for number, step in enumerate(graph.steps)}
+        self.nodes = {key: _step_node(step) for key, step in self.steps.items()}
+        self.drawing = draw(
+            {key: list(map(str, step.operands)) for key, step in self.steps.items()},
+            {key: node.width for key, node in self.nodes.items()},
+            _OP_HEIGHT,
+            spacing=22,
+        )
 
 
 class _View:
@@ -105,6 +124,11 @@ def _highlighted_file(text: str) -> list[Markup]:
 
 def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
+
+
+def _step_node(step: GraphStep) -> Node:
+    share = "" if step.share is None else f"{step.share:.1%} · "
+    return Node(_short(step.name), _short(share + ", ".join(step.results)))
 
 
 def _op_node(op: Op) -> Node:

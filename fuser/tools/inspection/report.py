@@ -8,7 +8,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -87,6 +87,8 @@ class Segment:
     tensors: tuple[str, ...]
     # Its place among the report's kernels. A library call has none.
     kernel: int | None
+    # If it was timed: for one time that it runs.
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -149,8 +151,25 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Routine:
+    """Where one lies in its kernel's source. Lines count from 1."""
+
+    name: str
+    first_line: int
+    last_line: int
+
+
+class Part(NamedTuple):
+    """Lines of a kernel's source. Those that these arguments do not run have a title, to fold."""
+
+    lines: range
+    title: str | None
+
+
+@dataclass(frozen=True)
 class Kernel:
     kind: str
+    # Of the routines that these arguments run, with their numbers.
     schedule: str
     source: str
     # The routines of the source that these arguments run.
@@ -159,11 +178,35 @@ class Kernel:
     bytes_written: int
     # For each tensor, the lines of the source that compute it, counted from 1.
     lines: dict[str, tuple[int, ...]]
+    # A custom op's source has none that we know of.
+    routines: tuple[Routine, ...] = ()
     # The disassembly, or the PTX. This and the rest are filled in on request.
     assembly: str | None = None
     instructions: int | None = None
     resources: tuple[Resources, ...] = ()
     timing: Timing | None = None
+
+    @property
+    def parts(self) -> list[Part]:
+        """The routines that run, and then the rest."""
+        if not self.routines:
+            return [Part(range(1, len(self.source.splitlines()) + 1), None)]
+        parts = [Part(range(1, self.routines[0].first_line - 1), "types and helpers")]
+        for each in self.routines:
+            title = None if each.name in self.launches else f"{each.name}, for other sizes"
+            parts.append(Part(range(each.first_line, each.last_line + 1), title))
+        return sorted(parts, key=lambda part: part.title is not None)
+
+    @property
+    def excerpt(self) -> str:
+        """The source of the routines that run, and a comment for each part that is left out."""
+        lines = self.source.splitlines()
+        return "\n".join(
+            f"// Folded: {title} ({len(span)} lines)"
+            if title
+            else "\n".join(lines[span[0] - 1 : span[-1]]) + "\n"
+            for span, title in self.parts
+        )
 
 
 @dataclass(frozen=True)
@@ -174,6 +217,39 @@ class Variant:
     guards: tuple[str, ...]
     # Whether it serves the arguments that the report is about.
     serves: bool
+
+
+@dataclass(frozen=True)
+class GraphStep:
+    """A fusion, with the name of its report, or an op that stayed with PyTorch for this reason."""
+
+    name: str
+    fusion: str | None
+    reason: str | None
+    # The earlier steps whose results it reads.
+    operands: tuple[int, ...]
+    results: tuple[str, ...]
+    # Line 0 if only PyTorch's own code led there.
+    path: str
+    line: int
+    seconds: float | None
+    share: float | None
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One of `torch.compile`'s. Its steps are in the order that they run."""
+
+    name: str
+    # inference, forward or backward.
+    kind: str
+    summary: str
+    calls: int
+    # The tensors of the call that was timed.
+    arguments: tuple[str, ...]
+    seconds: float | None
+    steps: tuple[GraphStep, ...]
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -217,9 +293,10 @@ class Report:
         return render(self)
 
     def __str__(self) -> str:
-        from fuser.tools.inspection.terminal import plain_text
+        from fuser.tools.common.consoles import plain_text
+        from fuser.tools.inspection.terminal import render
 
-        return plain_text(self)
+        return plain_text(render(self))
 
     def __repr__(self) -> str:
         return f"<Report on {self.name!r}, for {self.target}: print it, or call to_html()>"

@@ -2,40 +2,53 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.rule import Rule
 from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
 from fuser.tools.common import words
 from fuser.tools.inspection.facts import kernel_facts, loop_facts
-from fuser.tools.inspection.report import Kernel, Report
+from fuser.tools.inspection.graphs import graph_facts, rows_of
+from fuser.tools.inspection.report import Graph, Kernel, Report
 
-_PLAIN_WIDTH = 120
-_MOST_LISTED = 8
+_BAR_WIDTH = 10
 _CHANGE_STYLES = {"-": "red", "+": "green"}
 
 
-def plain_text(report: Report) -> str:
-    output = io.StringIO()
-    Console(file=output, width=_PLAIN_WIDTH, color_system=None, force_jupyter=False).print(
-        render(report)
+def render_graph(graph: Graph, brief: bool = False) -> RenderableType:
+    rows = (
+        (
+            f"{row.share:4.0%} {'█' * round(row.share * _BAR_WIDTH)}" if graph.seconds else "",
+            words.duration(row.seconds) if graph.seconds else "",
+            f"{row.count} × {row.first.name}",
+            words.some(row.first.results),
+            row.runner,
+            row.place,
+        )
+        for row in rows_of(graph)
     )
-    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+    table = _table(["Share", "Time", "Steps", "Results", "Run by", "Line"], rows)
+    body: list[RenderableType] = [] if brief else [Text(), table]
+    return Group(_heading(graph.name), *map(Text, graph_facts(graph)), *body, Text())
 
 
-def render(report: Report, whole_ir: bool = False, brief: bool = False) -> RenderableType:
+def _heading(name: str) -> RenderableType:
+    return Text(f"━━━ {name} ━━━", "bold")
+
+
+def render(
+    report: Report, whole_ir: bool = False, whole_source: bool = False, brief: bool = False
+) -> RenderableType:
     calls = len(report.segments) - len(report.kernels)
     totals = words.count(len(report.kernels), "kernel")
     totals += f" and {words.count(calls, 'library call')}" * bool(calls)
     parts: list[RenderableType] = [
-        Rule(Text(report.name, "bold"), align="left"),
+        _heading(report.name),
         Text(f"{totals} for {report.target} ({report.machine})"),
         Text(f"Arguments: {', '.join(report.arguments) or 'none'}"),
     ]
@@ -46,7 +59,8 @@ def render(report: Report, whole_ir: bool = False, brief: bool = False) -> Rende
             parts += _section("Loops", (Text(loop_facts(loop)) for loop in report.loops))
         parts += _section("Segments", _segments(report))
         for number, kernel in enumerate(report.kernels):
-            parts += _section(f"Kernel {number}: {kernel.kind}", _kernel(kernel, report.target))
+            body = _kernel(kernel, report.target, whole_source)
+            parts += _section(f"Kernel {number}: {kernel.kind}", body)
         parts += _section("Variants", [_variants(report)])
     return Group(*parts, Text())
 
@@ -68,11 +82,6 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
-def _some(items: Sequence[str]) -> str:
-    more = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + f" and {more} more" * (more > 0)
-
-
 def _passes(report: Report, whole_ir: bool) -> Iterator[RenderableType]:
     for number, stage in enumerate(report.stages):
         yield Text.assemble((stage.name, "bold"), f": {stage.summary}")
@@ -85,7 +94,7 @@ def _passes(report: Report, whole_ir: bool) -> Iterator[RenderableType]:
 def _exact_map(report: Report) -> Table:
     rows = (
         (
-            _some([f"{member.tensor}.{member.axis}" for member in group.members]),
+            words.some([f"{member.tensor}.{member.axis}" for member in group.members]),
             "\n".join(group.extents),
             f"{group.representative.extent}, of {group.representative.tensor}",
             group.reason,
@@ -100,32 +109,36 @@ def _segments(report: Report) -> Iterator[RenderableType]:
         (
             "library" if segment.kernel is None else f"kernel {segment.kernel}",
             segment.kind,
-            *map(_some, (segment.inputs, segment.tensors, segment.outputs)),
+            *map(words.some, (segment.inputs, segment.tensors, segment.outputs)),
+            *([words.duration(segment.seconds)] if segment.seconds else []),
         )
         for segment in report.segments
     )
-    yield _table(["Step", "Kind", "Reads", "Computes", "Writes"], rows)
+    is_timed = any(segment.seconds for segment in report.segments)
+    yield _table(["Step", "Kind", "Reads", "Computes", "Writes", *["Time"] * is_timed], rows)
     for cut in report.cuts:
         yield Text.assemble(
             (f"Cut from {cut.producer} to {cut.consumer}", "yellow"), ": ", cut.reason
         )
 
 
-def _kernel(kernel: Kernel, target: str) -> Iterator[RenderableType]:
+def _kernel(kernel: Kernel, target: str, whole_source: bool) -> Iterator[RenderableType]:
     yield from map(Text, kernel_facts(kernel))
     yield Text("Schedule", "bold")
     yield _indented(kernel.schedule)
     yield Text("Source", "bold")
-    yield _code(kernel.source, target)
+    yield _code(kernel.source if whole_source else kernel.excerpt, target)
     if kernel.assembly:
         yield Text("Assembly" if target == "c" else "PTX", "bold")
         yield _code(kernel.assembly, "objdump" if target == "c" else "ptx")
 
 
-def _code(source: str, language: str) -> Syntax:
-    return Syntax(
-        source.rstrip(), language, theme="ansi_dark", word_wrap=True, padding=(0, 0, 0, 2)
-    )
+def _code(source: str, language: str) -> RenderableType:
+    # A `Syntax` would fill each line to the console's width.
+    text = Syntax("", language, theme="ansi_dark").highlight(source)
+    text.rstrip()
+    text.justify, text.no_wrap = "default", False
+    return Padding(text, (0, 0, 0, 2), expand=False)
 
 
 def _variants(report: Report) -> RenderableType:

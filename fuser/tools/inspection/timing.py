@@ -1,4 +1,4 @@
-"""Time each kernel of a plan, on the data that the steps before it leave."""
+"""Time each kernel and library call of a plan, on the data that the steps before it leave."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fuser.runtime import loader
 from fuser.runtime._native import Launcher
 from fuser.runtime.toolchain import find_toolchain
 from fuser.tools.common.arrays import memory_for, view_of
-from fuser.tools.inspection.report import Kernel, Timing
+from fuser.tools.inspection.report import Kernel, Segment, Timing
 from fuser.tools.streaming import streaming_limit
 
 _FEWEST_CALLS = 7
@@ -27,25 +27,30 @@ _SECONDS = 0.05
 _TICK = LibraryCall("clock", (), (), ())
 
 
-def time_kernels(
+def with_times(
     plan: Plan,
+    segments: Sequence[Segment],
     kernels: Sequence[Kernel],
     spans: Sequence[slice],
     inputs: Sequence[Any],
     arguments: Sequence[Argument],
-) -> list[Timing | None]:
-    """`spans` has each kernel's steps. The inputs are copied, as a fusion may write to them."""
+) -> tuple[list[Segment], list[Kernel]]:
+    """`spans` has each segment's steps. The inputs are copied, as a fusion may write to them."""
     copies = [
         view_of(memory_for(value, info), info) if isinstance(info, TensorInfo) else info
         for value, info in zip(inputs, arguments, strict=True)
     ]
     limit = functools.cache(streaming_limit)
-    timings: list[Timing | None] = []
-    for kernel, seconds in zip(kernels, _time_spans(plan, spans, copies), strict=True):
-        moved = kernel.bytes_read + kernel.bytes_written
-        least = limit(kernel.bytes_read, kernel.bytes_written)
-        timings.append(Timing(seconds, moved / seconds, least / seconds) if seconds else None)
-    return timings
+    timed_segments, timed_kernels = [], list(kernels)
+    for segment, seconds in zip(segments, _time_spans(plan, spans, copies), strict=True):
+        timed_segments.append(dataclasses.replace(segment, seconds=seconds))
+        if seconds and segment.kernel is not None:
+            kernel = kernels[segment.kernel]
+            moved = kernel.bytes_read + kernel.bytes_written
+            least = limit(kernel.bytes_read, kernel.bytes_written)
+            timing = Timing(seconds, moved / seconds, least / seconds)
+            timed_kernels[segment.kernel] = dataclasses.replace(kernel, timing=timing)
+    return timed_segments, timed_kernels
 
 
 def _time_spans(plan: Plan, spans: Sequence[slice], inputs: list[Any]) -> list[float | None]:

@@ -45,6 +45,7 @@ function connect(explorer) {
 
     const first = generated.find((line) => !line.closest("[role=tabpanel]").hidden) ?? generated[0];
     if (first) {
+      first.closest("details")?.setAttribute("open", "");
       const panel = first.closest("[role=tabpanel]");
       openTab(all(explorer, ".generated .tabs button")[panel.dataset.kernel]);
     }
@@ -92,6 +93,16 @@ all(document, ".explorer").forEach(connect);
 all(document, ".tabs button").forEach((button) => {
   button.addEventListener("click", () => openTab(button));
 });
-document.querySelector("#fusion")?.addEventListener("change", ({ target }) => {
-  all(document, "article").forEach((article, n) => (article.hidden = n !== target.selectedIndex));
+
+const chooser = document.querySelector("#fusion");
+function openFusion() {
+  all(document, "article").forEach((article, n) => (article.hidden = n !== chooser.selectedIndex));
+}
+chooser?.addEventListener("change", openFusion);
+all(document, "[data-fusion]").forEach((link) => {
+  link.addEventListener("click", () => {
+    chooser.value = link.dataset.fusion;
+    openFusion();
+    chooser.scrollIntoView();
+  });
 });
