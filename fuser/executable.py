@@ -28,6 +28,7 @@ from fuser.runtime.cuda.frameworks import Place, find_place
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.head_starts import HeadStarts
 from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wrong_count
+from fuser.runtime.interruptions import is_users
 from fuser.runtime.toolchain import Toolchain, find_toolchain
 from fuser.targets import Target
 
@@ -226,6 +227,8 @@ class Executable:
         except (FuserError, MemoryError):
             raise
         except Exception as error:
+            if is_users(error):
+                raise
             raise self._bug(f"{type(error).__name__}: {error}", arguments) from error
 
     def _bug(self, cause: str, arguments: tuple[Argument, ...]) -> InternalError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from fuser.runtime import container, locks
+from fuser.runtime.interruptions import ignoring
 
 T = TypeVar("T")
 # Its argument says whether somebody is waiting for it.
@@ -40,7 +40,7 @@ def add(job: Job) -> None:
             # The interpreter waits for it, as does a worker of `multiprocessing`.
             _thread = threading.Thread(target=_work, name="fuser-backlog", daemon=False)
             # If threads are refused, a call that needs a routine still builds it.
-            with contextlib.suppress(RuntimeError):
+            with ignoring(RuntimeError):
                 _thread.start()
 
 
@@ -98,7 +98,7 @@ def run_in_parallel(function: Callable[[T], None], items: Sequence[T]) -> None:
     count = min(len(items), container.usable_cpus()) if len(items) > 1 else 1
     threads = [threading.Thread(target=work, name="fuser-compile") for _ in range(count - 1)]
     # Python 3.12.0 to 3.12.2 refuse new threads at that point too.
-    with contextlib.suppress(RuntimeError):
+    with ignoring(RuntimeError):
         for thread in threads:
             thread.start()
     work()

@@ -11,13 +11,14 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from fuser import settings
 from fuser.runtime import locks
+from fuser.runtime.interruptions import ignoring
 
 _FORMAT = "fuser-v1"
 _CHECKSUM_BYTES = 32
@@ -72,35 +73,34 @@ class Cache:
 
     def read(self, name: str) -> bytes | None:
         """Give an entry, if it is whole and nobody else could have written it."""
-        try:
-            with open(self.root / name, "rb") as file:
-                status = os.fstat(file.fileno())
-                if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-                    return None
-                checksum, contents = file.read(_CHECKSUM_BYTES), file.read()
-        except OSError:
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(self.root / name)
-        return contents if checksum == _checksum(name, contents) else None
+        with ignoring(OSError), open(self.root / name, "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+                return None
+            checksum, contents = file.read(_CHECKSUM_BYTES), file.read()
+            with ignoring(OSError):
+                os.utime(self.root / name)
+            return contents if checksum == _checksum(name, contents) else None
+        return None
 
     def names(self, folder: str) -> list[str]:
-        try:
+        with ignoring(OSError):
             return [f"{folder}/{name}" for name in sorted(os.listdir(self.root / folder))]
-        except OSError:
-            return []
+        return []
 
     def write(self, name: str, contents: bytes) -> None:
         path = self.root / name
         partial = self.root / f"partial-{os.urandom(8).hex()}"
-        try:
+        with ignoring(OSError):
             self._make_folder(path.parent)
-            with open(partial, "xb", opener=_private) as file:
-                file.write(_checksum(name, contents) + contents)
-            os.replace(partial, path)
-        except OSError:
-            with contextlib.suppress(OSError):
-                partial.unlink()
+            try:
+                with open(partial, "xb", opener=_private) as file:
+                    file.write(_checksum(name, contents) + contents)
+                os.replace(partial, path)
+            except BaseException:
+                with ignoring(OSError):
+                    partial.unlink()
+                raise
         # Listing a large cache is slow. This does it about 32 times as the cache turns over,
         # however many processes share the writing.
         if int.from_bytes(os.urandom(8)) % (self.limit + 1) < 32 * len(contents):
@@ -111,18 +111,21 @@ class Cache:
         """Keep out other threads and processes. The system unlocks for a process that dies."""
         path = self.root / "locks" / key
         with locks.exclusive(path), contextlib.ExitStack() as cleanup:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._make_folder(path.parent)
-                file = cleanup.enter_context(open(path, "ab", opener=_private))
-                if _wait_for_lock(file.fileno()):
-                    cleanup.callback(_unlock, file.fileno(), path)
+                descriptor = _private(str(path), os.O_WRONLY | os.O_CREAT)
+                cleanup.callback(_try, os.close, descriptor)
+                if _wait_for_lock(descriptor):
+                    # Closing would not do: a child forked meanwhile shares the descriptor.
+                    cleanup.callback(_try, fcntl.flock, descriptor, fcntl.LOCK_UN)
+                    cleanup.callback(_try, path.unlink)
             yield
 
     def files(self) -> list[tuple[Path, os.stat_result]]:
         found = []
         for folder, _, names in os.walk(self.root):
             for name in names:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     found.append((Path(folder, name), os.lstat(os.path.join(folder, name))))
         return found
 
@@ -137,7 +140,7 @@ class Cache:
             if excess <= 0:
                 break
             excess -= status.st_size
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 path.unlink()
                 if path.parent.parent.parent == self.root:
                     path.parent.rmdir()  # a fusion's folder, if that was its last plan
@@ -155,8 +158,7 @@ def _wait_for_lock(descriptor: int) -> bool:
     return False
 
 
-def _unlock(descriptor: int, path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
-    # Closing would not do: a child forked meanwhile shares the descriptor.
-    fcntl.flock(descriptor, fcntl.LOCK_UN)
+def _try(function: Callable[..., object], *arguments: object) -> None:
+    """On NFS even a close fails, once another host has removed the file."""
+    with ignoring(OSError):
+        function(*arguments)

@@ -8,18 +8,20 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
 from fuser.plan import Source
-from fuser.runtime import backlog, locks
+from fuser.runtime import _native, backlog, locks
+from fuser.runtime.interruptions import is_users
 from fuser.runtime.toolchain import Toolchain
 
 _Command = Sequence[str | Path]
 
+# Linux's __WALL.
+_ANY_KIND = 0x40000000
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
 # A function that is declared static stays so when it is defined. Nothing calls this one, so the
 # compiler drops it before it has spent any time on it.
@@ -77,6 +79,42 @@ def _units(source: Source, omitted: Set[str], most: int) -> list[str]:
     ]
 
 
+class _Child:
+    """Unlike one of `subprocess`, it is hidden from the program's `os.wait` and SIGCHLD handler."""
+
+    def __init__(self, command: _Command, log: Path) -> None:
+        variables = {**os.environb, b"TMPDIR": bytes(log.parent)}
+        self._status: int | None = None
+        self._pid, self._group, self._stack = _native.start_child(
+            [*map(os.fsencode, command)], [*map(b"=".join, variables.items())], bytes(log)
+        )
+
+    def is_running(self) -> bool:
+        with locks.exclusive(self):
+            if self._status is None:
+                try:
+                    pid, status = os.waitpid(self._pid, os.WNOHANG | _ANY_KIND)
+                except ChildProcessError:  # an exception cut an earlier wait short
+                    pid, status = self._pid, 0
+                if pid:
+                    self._status = status
+                    _native.free_child(self._stack)
+            return self._status is None
+
+    def succeeds(self) -> bool:
+        while self.is_running():
+            # This takes no status, so that several threads may wait.
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT | _ANY_KIND)
+        return self._status == 0
+
+    def stop(self) -> None:
+        if self.is_running():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._group, signal.SIGKILL)
+            self.succeeds()
+
+
 class Build:
     """Compilers at work on one shared library, one for each unit."""
 
@@ -85,7 +123,7 @@ class Build:
     ) -> None:
         self._folder: Path | None = None
         self._is_stopped = False
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[_Child] = []
         with self._closed_on_error():
             # Not TemporaryDirectory: a forked child would remove it on exit.
             with locks.no_fork:
@@ -103,7 +141,7 @@ class Build:
             self._start([[*command, "-c", c, "-o", o] for c, o in objects.items()] or [link])
 
     def running(self) -> int:
-        return sum(process.poll() is None for process in self._processes)
+        return sum(process.is_running() for process in self._processes)
 
     def finish(self) -> bytes | str:
         """Give the library, or the compiler's complaints."""
@@ -120,32 +158,19 @@ class Build:
         """Another thread may be waiting in `finish`."""
         self._is_stopped = True
         for process in self._processes:
-            if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            process.stop()
         if self._folder and self in _unfinished:
             shutil.rmtree(self._folder, ignore_errors=True)
             _unfinished.discard(self)
 
     def _succeeds(self) -> bool:
-        return all(process.wait() == 0 for process in self._processes)
+        return all(process.succeeds() for process in self._processes)
 
     def _start(self, commands: Sequence[_Command]) -> None:
-        # A child forked meanwhile would hold any pipe open, so we use a file, and Popen's own
-        # pipe is closed before the lock is released.
-        with self._log.open("ab") as file, locks.no_fork:
-            for command in commands:
-                self._processes.append(
-                    subprocess.Popen(
-                        command,
-                        stdin=subprocess.DEVNULL,
-                        stdout=file,
-                        stderr=file,
-                        env={**os.environ, "TMPDIR": str(self._log.parent)},
-                        process_group=0,
-                    )
-                )
+        # A child forked meanwhile would hold any pipe open, so we use a file.
+        self._log.touch()
+        for command in commands:
+            self._processes.append(_Child(command, self._log))
 
     @contextlib.contextmanager
     def _closed_on_error(self) -> Iterator[None]:
@@ -153,7 +178,7 @@ class Build:
             yield
         except BaseException as error:
             self.close()
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and not is_users(error):
                 raise ToolchainError(f"Cannot run the C compiler: {error}") from error
             raise
 

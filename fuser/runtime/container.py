@@ -7,6 +7,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from fuser.runtime import _native
+from fuser.runtime.interruptions import ignoring
+
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
 
@@ -22,7 +25,7 @@ def cpu_quota() -> int:
 
 
 def usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0))
+    cpus = _native.unbound_cpus() or len(os.sched_getaffinity(0))
     return min(cpus, cpu_quota() or cpus)
 
 
@@ -51,7 +54,6 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 
 def _text(path: Path) -> str:
-    try:
+    with ignoring(OSError):
         return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    return ""

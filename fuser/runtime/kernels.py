@@ -20,6 +20,7 @@ from fuser.errors import FuserError, ToolchainError
 from fuser.plan import Source
 from fuser.runtime import _native, backlog, container, locks, statistics
 from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.interruptions import is_users
 from fuser.runtime.toolchain import Toolchain
 
 # Shared libraries of one source, each under the names of the functions that it leaves out.
@@ -48,6 +49,8 @@ class Library:
                 folder = os.path.realpath("/proc/self/fd")
                 self._handle = _native.open_library(f"{folder}/{steps}{file.fileno()}")
         except OSError as error:
+            if is_users(error):
+                raise
             raise ToolchainError(f"Cannot load a compiled kernel: {error}") from error
 
     def function(self, name: str) -> int:

@@ -22,11 +22,13 @@ def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:
         _routine(place(routine, dialect.types.has_pair), dialect) for routine in kernel.routines
     ]
     definitions = dialect.definitions
+    parts = (*definitions.helpers, *(source for source, _ in routines))
     text = fill(
         "c/unit.j2",
         comments=[comment(line) for line in kernel.description],
         declarations=sorted(definitions.declarations, key=lambda line: not line.startswith("#")),
         helpers=definitions.helpers,
+        shuffles=any("__builtin_shufflevector" in part for part in parts),
     )
     tensors: dict[int, tuple[int, ...]] = {}
     spans = {}

@@ -6,7 +6,6 @@ rehearsed, in ways that the program cannot notice, by a wrapper that reads the c
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +25,7 @@ from fuser.frontends.torch_backend.translation import Region
 from fuser.frontends.torch_backend.watching import WatchedGraph, WatchedStep, observers
 from fuser.frontends.torch_backend.wrapper import write_wrapper
 from fuser.graphs import postorder
+from fuser.runtime.interruptions import ignoring
 
 Run = Callable[[list[Any]], Any]
 
@@ -87,7 +87,7 @@ def watched(
         if (size := sum(tensor.numel() for tensor in tensors)) > 2 * timed_size and not effect:
             timed_size = size
             # The call itself is about to raise whatever is wrong with it.
-            with contextlib.suppress(Exception), _disable_current_modes():
+            with ignoring(Exception), _disable_current_modes():
                 with torch.random.fork_rng(gpus):
                     graph.seconds = rehearse(inputs)
                 graph.arguments = tuple(map(_words, tensors))

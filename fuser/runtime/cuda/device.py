@@ -10,6 +10,7 @@ from fuser.errors import ToolchainError
 from fuser.plan import Source
 from fuser.runtime import _native, locks, nvrtc, statistics
 from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.interruptions import is_users
 from fuser.targets import Gpu
 
 DRIVER = "libcuda.so.1"
@@ -49,6 +50,8 @@ class Device:
         try:
             yield
         except OSError as error:
+            if is_users(error):
+                raise
             raise ToolchainError(f"Cannot use cuda:{self.number}: {error}. {advice}") from None
 
 

@@ -13,6 +13,7 @@ from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, FuserError
 from fuser.runtime.container import usable_cpus
 from fuser.runtime.custom.sizes import Size
+from fuser.runtime.interruptions import is_interruption
 from fuser.targets import Cpu, Gpu, Target
 
 T = TypeVar("T")
@@ -118,4 +119,6 @@ def blaming(subject: str) -> Iterator[None]:
             raise
         raise DefinitionError(f"{subject}: {error}") from error
     except Exception as error:
+        if is_interruption(error):
+            raise
         raise DefinitionError(f"{subject} raised {type(error).__name__}: {error}") from error

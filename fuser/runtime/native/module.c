@@ -26,6 +26,11 @@ static PyObject *bind_cupy(PyObject *module, PyObject *type) {
     Py_RETURN_NONE;
 }
 
+static PyObject *count_unbound_cpus(PyObject *module, PyObject *unused) {
+    cpu_set_t cpus;
+    return PyLong_FromLong(unbound_cpus(&cpus) ? CPU_COUNT(&cpus) : 0);
+}
+
 int refresh_limits(void) {
     PyObject *limits = PyObject_CallNoArgs(hooks.limits);
     int preferred, fallback, quota;
@@ -142,6 +147,9 @@ static PyMethodDef functions[] = {
     {"open_library", open_library, METH_VARARGS},
     {"find_symbol", find_symbol, METH_VARARGS},
     {"supported_isas", supported_isas, METH_NOARGS},
+    {"start_child", start_child, METH_VARARGS},
+    {"free_child", free_child, METH_O},
+    {"unbound_cpus", count_unbound_cpus, METH_NOARGS},
     {"parallel_for", get_parallel_for, METH_NOARGS},
     {"new_bytes", new_bytes, METH_VARARGS},
     {"pooled_bytes", get_pooled_bytes, METH_NOARGS},

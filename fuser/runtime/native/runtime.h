@@ -13,6 +13,7 @@
 #include <numpy/arrayobject.h>
 
 #include "../executor/cuda.h"
+#include "affinity.h"
 #include "blocks.h"
 #include "threads.h"
 
@@ -214,3 +215,7 @@ Outcome run_on_gpu(Call *call, void *stream);
 // Gives 1 if a call can go straight to the stream, 0 if it needs the detour, and -1 on an error.
 int find_stream(const Place *place, bool is_entered, void **stream);
 PyObject *new_gpu_array(const Place *place, const Layout *layout, char **data);
+
+// children.c
+PyObject *start_child(PyObject *module, PyObject *args);
+PyObject *free_child(PyObject *module, PyObject *stack);

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include "affinity.h"
 #include "workers.h"
 
 // Asking for the affinity is a system call, which would be half the cost of a launch.
@@ -29,7 +30,8 @@ static int usable_cpus(void) {
     int64_t now = nanoseconds();
     if (now >= affinity.expiry) {
         cpu_set_t cpus;  // the call fails only on a machine too large for the set
-        affinity.cpus = sched_getaffinity(0, sizeof cpus, &cpus) ? MOST_THREADS : CPU_COUNT(&cpus);
+        bool known = unbound_cpus(&cpus) || !sched_getaffinity(0, sizeof cpus, &cpus);
+        affinity.cpus = known ? CPU_COUNT(&cpus) : MOST_THREADS;
         affinity.expiry = now + AFFINITY_NANOSECONDS;
     }
     return smaller(affinity.cpus, quota_threads);

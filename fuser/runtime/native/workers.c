@@ -6,6 +6,8 @@
 #include <signal.h>
 #include <time.h>
 
+#include "affinity.h"
+
 // How long a thread spins before it starts to offer its core to others, such as BLAS's threads.
 #define SELFISH_NANOSECONDS 5000
 // In picoseconds: a launch that is shorter is over before a sleeping worker can repay its waking.
@@ -124,6 +126,8 @@ static bool start_worker(void) {
     bool started = pthread_create(&thread, NULL, serve, worker) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (started) {
+        cpu_set_t cpus;
+        if (unbound_cpus(&cpus)) pthread_setaffinity_np(thread, sizeof cpus, &cpus);
         pthread_setname_np(thread, "fuser");
         pthread_detach(thread);
         roster.hired[roster.started++] = false;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -25,6 +24,7 @@ from fuser.frontends.torch_backend.products.forms import (
     forms_for,
 )
 from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.interruptions import ignoring
 
 Clock = Callable[[], float]
 
@@ -159,7 +159,7 @@ def _waiting() -> float:
     """How many seconds the threads of this process have spent ready to run, but with no core."""
     total = 0
     for path in Path("/proc/self/task").glob("*/schedstat"):
-        with contextlib.suppress(OSError):  # the thread has ended
+        with ignoring(OSError):  # the thread has ended
             total += int(path.read_text().split()[1])
     return total / 1e9
 
