@@ -95,6 +95,7 @@ class Build:
             "bundle/fusions.j2",
             isa=self.isa,
             is_gpu=self.is_gpu,
+            has_flow=any(each.fusion.flow for each in self.exported.values()),
             prefix=self._prefix,
             architecture=self._machine.architecture,
             features=self._machine.features,
