@@ -55,7 +55,11 @@ def _log2(b: Term) -> int | None:
 def remainder(a: Term, b: Term) -> Term:
     if (k := _log2(b)) is not None:
         return a & ((1 << k) - 1)
-    return fmod(a, b) if a.dtype.is_unsigned else _remainder(a, b)
+    if a.dtype.is_unsigned:
+        return fmod(a, b)
+    if isinstance(b.known, int) and b.known > 0:
+        return select((rest := fmod(a, b)) < 0, rest + b, rest)
+    return _remainder(a, b)
 
 
 @helper
