@@ -6,7 +6,7 @@ from fuser.dtypes import DataType
 from fuser.ir import flow, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView, Value
-from fuser.ir.scalars import Scalar, ScalarOp, Size, apply, operands_of
+from fuser.ir.scalars import Scalar, ScalarOp, apply, operands_of
 from fuser.ir.sizes import SizeLike, compute
 from fuser.ir.views import Range
 
@@ -76,12 +76,7 @@ def checked_position(condition: Scalar) -> tuple[Scalar, Scalar, Scalar] | None:
         case ScalarOp(
             op="logical_and", operands=(low, ScalarOp(op="lt", operands=(position, size)))
         ):
-            is_size = isinstance(size, Size) or (sizes.known(size) or 0) > 0
-            if (
-                low is not apply("ge", position, 0)
-                or position.dtype is not DataType.Int
-                or not is_size
-            ):
+            if low is not apply("ge", position, 0) or position.dtype is not DataType.Int:
                 return None
             index = operands_of(position)[-1] if operands_of(position) else position
             from_end = (apply("add", size, index), apply("add", index, size))

@@ -61,7 +61,7 @@ class Reduction:
         if len(state) > 1:
             return _across_lanes(self.reducer, self.dtype, state)
         assert isinstance(self.tensor.op, Reduce)
-        fold = _lanes_function(self.tensor.op.name, self.dtype, state[0].lanes)
+        fold = lanes_function(self.tensor.op.name, self.dtype, state[0].lanes)
         return (Apply(fold.body.dtype, 1, fold, state),)
 
     def variables(self, role: str, lanes: int, length: int | None = None) -> tuple[Variable, ...]:
@@ -254,7 +254,7 @@ def _across_lanes(reducer: Reducer, dtype: DataType, state: State) -> State:
 
 
 @functools.cache
-def _lanes_function(name: str, dtype: DataType, lanes: int) -> Function:
+def lanes_function(name: str, dtype: DataType, lanes: int) -> Function:
     vector = Symbol(dtype.compute, lanes, "x")
     (body,) = _across_lanes(REDUCERS[name], dtype, (vector,))
     return Function(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from fuser.dtypes import DataType
 from fuser.ir import scalars
 from fuser.ir.flow import Exit, Require
 from fuser.ir.indexing import checked_position
-from fuser.ir.scalars import ONE, ZERO, Scalar
+from fuser.ir.scalars import ZERO, Scalar, Size
 from fuser.ir.sizes import known, product
 from fuser.kernel import statements as st
-from fuser.kernel.expressions import Address, Expr, Prim, Symbol, Variable
+from fuser.kernel.expressions import Address, Apply, Expr, Prim, Symbol, Variable
 from fuser.kernel.primitives import (
     TRUE,
     add,
@@ -35,11 +35,14 @@ from fuser.kernel.primitives import (
     sub,
 )
 from fuser.kernel.statements import Origin, Statement
+from fuser.lowering.accumulators import lanes_function
 from fuser.lowering.frame import INDEX, Frame, recast
 from fuser.lowering.points import Point, Runs, Span, Vector
 from fuser.lowering.routines import Lowered, finish, statements_of, walk_of_one_thread
 from fuser.lowering.values import choose, load, origin_of, part_offsets, store
+from fuser.ops.reducers import REDUCERS
 from fuser.ops.values import Value, from_parts, parts
+from fuser.scheduling.choices import at_most
 from fuser.scheduling.loops import LoopSchedule, elements_of, turns_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Location, Storage
@@ -54,6 +57,12 @@ _MOST_LOCAL = 64
 # Those of `Watch` in plan.h.
 _MOST_VALUES = 4
 _FEW_TURNS = 512
+_TURNS_OF_RUN = 16384
+# The elements that a row is taken to have if the data decide.
+_GUESSED_ROW = 4096
+
+# The variables of each value that a loop carries.
+_Carried = Sequence[tuple[Variable, ...]]
 
 
 class _Place(NamedTuple):
@@ -65,6 +74,30 @@ class _Place(NamedTuple):
 
 def lower_loop(kernel: KernelLoop, schedule: LoopSchedule, storage: Storage) -> Lowered:
     return _Lowering(kernel, schedule, storage).routine()
+
+
+def _long_rows(loop: Repeat) -> list[Scalar]:
+    rows = (elements_of(step) for step in steps.walk(loop.body) if isinstance(step, Segment))
+    return [row for row in rows if not at_most(row, _MOST_LOCAL)]
+
+
+def _is_plain(loop: Repeat) -> bool:
+    """Whether each turn is short."""
+    has_loop = any(isinstance(step, Repeat) for step in steps.walk(loop.body))
+    return not has_loop and not _long_rows(loop)
+
+
+def _folding(
+    folds: Sequence[str], totals: Sequence[Variable], wide: Sequence[Variable]
+) -> tuple[list[Statement], list[Statement]]:
+    """The statements that start each lane's result, and those that join them to the totals."""
+    before, after = list[Statement](), list[Statement]()
+    for name, total, own in zip(folds, totals, wide, strict=True):
+        reducer, dtype = REDUCERS[name], total.dtype
+        joined = Apply(dtype, 1, lanes_function(name, dtype, own.lanes), (own,))
+        before.append(st.Declare(own, *reducer.identity(dtype)))
+        after.append(st.Assign((total,), reducer.combine((total,), (joined,), dtype)))
+    return before, after
 
 
 class _Lowering:
@@ -125,7 +158,8 @@ class _Lowering:
         return tuple(Variable(dtype, at.point.lanes, name) for name in self._names(scalar))
 
     def _addresses(self, location: Location, at: _Place) -> list[Address]:
-        point, memory = at.point, self._frame.memory(location.allocation)
+        # A new point, since one remembers values that may have gone out of scope.
+        point, memory = replace(at.point), self._frame.memory(location.allocation)
         offset = self._polynomial(location.layout.offset)
         offset = offset.replacing(lambda atom: Index.of(self._counters.get(atom, atom)))
         offsets = part_offsets(offset, location.allocation.dtype)
@@ -172,7 +206,7 @@ class _Lowering:
                 frame.bind(variable, self._value(value))
                 return []
             case Require():
-                return [self._require(step)]
+                return self._require(step)
             case Repeat():
                 return self._repeat(step, at)
             case Choose():
@@ -190,7 +224,7 @@ class _Lowering:
             statements.append(st.Fail())
         return statements
 
-    def _require(self, step: Require) -> Statement:
+    def _require(self, step: Require) -> list[Statement]:
         check, where = step.check, step.where
         message = check.message.removeprefix(f"{where.as_format()}: ")
         shown = [] if self._is_gpu else check.values[:_MOST_VALUES]
@@ -203,26 +237,28 @@ class _Lowering:
                 message = message.replace(f"{{{number}}}", "?")
         self._is_watched |= not self._is_gpu
         fail = st.Fail(self._frame.failure(st.Failure(where, message)), values)
-        return st.If(self._refusal(check.condition), (fail,))
+        return self._refusal(check.condition, fail)
 
-    def _refusal(self, condition: Scalar) -> Expr:
+    def _refusal(self, condition: Scalar, fail: Statement) -> list[Statement]:
         """An index that is in range takes one comparison, even if it might count from the end."""
         if not (found := checked_position(condition)):
-            return negate(self._real(condition))
+            return [st.If(negate(self._real(condition)), (fail,))]
         position, size, index = found
+        is_extent = isinstance(size, Size) or (known(size) or 0) > 0
+        limit = self._real(size) if is_extent else prim("max", self._real(size), 0)
 
         def is_outside(value: Expr) -> Expr:
-            return le(*(convert(each, DataType.UInt64) for each in (self._real(size), value)))
+            return le(*(convert(each, DataType.UInt64) for each in (limit, value)))
 
-        if index is not position:
-            given = self._real(index)
-            is_rare = is_outside(given) if self._is_gpu else prim("unlikely", is_outside(given))
-            # Where this differs from the position, the check fails.
-            self._frame.bind(
-                position, wrapped := select(is_rare, add(self._real(size), given), given)
-            )
-            self._frame.name(wrapped, "at")
-        return is_outside(self._real(position))
+        given = self._real(index)
+        if index is position:
+            return [st.If(is_outside(given), (fail,))]
+        is_rare = is_outside(given) if self._is_gpu else prim("unlikely", is_outside(given))
+        # Where this differs from the position, the check fails.
+        self._frame.bind(position, wrapped := Variable(DataType.Int, 1, "at"))
+        from_end = add(limit, given)
+        rare = (st.If(is_outside(from_end), (fail,)), st.Assign((wrapped,), (from_end,)))
+        return [st.Declare(wrapped, given), st.If(is_rare, rare), st.Steady((wrapped,))]
 
     def _choose(self, step: Choose, at: _Place) -> list[Statement]:
         frame, condition = self._frame, self._real(step.condition)
@@ -244,7 +280,10 @@ class _Lowering:
             arms.append((*arm, *([st.Assign(variables, values)] if values else ())))
         for each, result in zip(step.chosen, results, strict=True):
             frame.bind(each.final, from_parts(result))
-        declared = (st.Declare(variable, const(0, variable.dtype)) for variable in variables)
+        zeros = tuple(const(0, variable.dtype) for variable in variables)
+        declared = map(st.Declare, variables, zeros)
+        if arms[1] == (st.Assign(variables, zeros),):
+            arms[1] = ()
         if not step.then and not variables:
             return [st.If(negate(condition), arms[1])]
         return [*declared, st.If(condition, arms[0], arms[1]), st.Steady(variables)]
@@ -252,54 +291,58 @@ class _Lowering:
     # Loops
 
     def _repeat(self, loop: Repeat, at: _Place) -> list[Statement]:
-        frame, statements = self._frame, list[Statement]()
+        statements = list[Statement]()
         carried = [self._variables(each.inner, at) for each in loop.carried]
-        variables = tuple(variable for each in carried for variable in each)
         for each, own in zip(loop.carried, carried, strict=True):
             statements += map(st.Declare, own, parts(self._value(each.initial)))
-            frame.bind(each.inner, from_parts(own))
-            frame.bind(each.final, from_parts(own))
-
-        def turn(inside: _Place) -> tuple[Statement, ...]:
-            with frame.scope():
-                body = [st.Steady(variables), *self._steps(loop.body, inside)]
-                values = [self._value(each.next) for each in loop.carried]
-            if self._mask is not inside.mask:
-                pairs = zip(values, map(from_parts, carried), strict=True)
-                values = [choose(self._mask, *pair) for pair in pairs]
-            body += self._poll(loop, inside)
-            following = [part for value in values for part in parts(value)]
-            for number, part in enumerate(following):
-                if isinstance(part, Variable) and part in variables[:number]:
-                    following[number] = before = Symbol(part.dtype, part.lanes, f"old_{part.name}")
-                    body.append(st.Let(before, part))
-            if variables:
-                body.append(st.Assign(variables, tuple(following)))
-            return tuple(body)
-
+            self._frame.bind(each.final, from_parts(own))
         if loop.counter is None:
-            statements.append(st.Forever(turn(at)))
+            statements.append(st.Forever(self._turn(loop, carried, at)))
         elif self._is_gpu and loop in self._schedule.parallel:
-            statements += self._over_threads(loop, at, turn)
+            statements += self._over_threads(loop, at)
         else:
-            statements += self._counted(loop, at, turn)
-        return [*statements, st.Steady(variables)]
+            statements += self._counted(loop, carried, at)
+        return [*statements, st.Steady(sum(carried, ()))]
 
-    def _poll(self, loop: Repeat, at: _Place) -> list[Statement]:
+    def _turn(self, loop: Repeat, carried: _Carried, at: _Place) -> tuple[Statement, ...]:
+        variables = sum(carried, ())
+        with self._frame.scope():
+            for each, own in zip(loop.carried, carried, strict=True):
+                self._frame.bind(each.inner, from_parts(own))
+            body = [st.Steady(variables), *self._steps(loop.body, at)]
+            values = [self._value(each.next) for each in loop.carried]
+        if self._mask is not at.mask:
+            pairs = zip(values, map(from_parts, carried), strict=True)
+            values = [choose(self._mask, *pair) for pair in pairs]
+        body += () if self._goes_in_runs(loop) else self._poll(loop, const(1, INDEX))
+        following = [part for value in values for part in parts(value)]
+        for number, part in enumerate(following):
+            if isinstance(part, Variable) and part in variables[:number]:
+                following[number] = before = Symbol(part.dtype, part.lanes, f"old_{part.name}")
+                body.append(st.Let(before, part))
+        if variables:
+            body.append(st.Assign(variables, tuple(following)))
+        return tuple(body)
+
+    def _is_polled(self, loop: Repeat) -> bool:
         """The executor looks out between tasks, and a loop around a short one will do so."""
-        inside = list(steps.walk(loop.body))
-        rows = [elements_of(step) for step in inside if isinstance(step, Segment)]
-        long = [self._kernel.most(row) or ONE for row in rows if known(row) is None]
-        is_innermost = not any(isinstance(step, Repeat) for step in inside)
         turns = known(turns_of(loop)) if loop.counter else None
-        is_short = is_innermost and not long and turns is not None and turns <= _FEW_TURNS
-        if is_short or loop in self._schedule.parallel or not self._may_poll:
+        is_short = turns is not None and turns <= _FEW_TURNS and _is_plain(loop)
+        return self._may_poll and not is_short and loop not in self._schedule.parallel
+
+    def _goes_in_runs(self, loop: Repeat) -> bool:
+        """A poll in each short turn would take as long as the turn, so it follows a run of them."""
+        is_counted = loop.counter is not None and not self._is_gpu
+        return is_counted and _is_plain(loop) and self._is_polled(loop)
+
+    def _poll(self, loop: Repeat, turns: Expr) -> list[Statement]:
+        if not self._is_polled(loop):
             return []
         self._is_watched = True
-        work = const(1, INDEX)
-        for elements in () if self._is_gpu else dict.fromkeys(long):
-            work = add(self._frame.extent(elements, "row_size"), work)
-        return [st.Poll(work)]
+        for elements in () if self._is_gpu else dict.fromkeys(_long_rows(loop)):
+            most = self._kernel.most(elements) or scalars.integer(_GUESSED_ROW)
+            turns = add(self._frame.extent(most, "row_size"), turns)
+        return [st.Poll(turns)]
 
     def _enter(self, loop: Repeat, at: _Place) -> tuple[Symbol, Var, _Place]:
         assert loop.counter is not None
@@ -311,18 +354,47 @@ class _Lowering:
         self._counters[self._polynomial(loop.counter).atom] = variable
         return index, variable, at._replace(point=at.point.binding(variable, index, index))
 
-    def _counted(
-        self, loop: Repeat, at: _Place, turn: Callable[[_Place], tuple[Statement, ...]]
-    ) -> list[Statement]:
-        frame, (index, variable, inside) = self._frame, self._enter(loop, at)
+    def _counted(self, loop: Repeat, carried: _Carried, at: _Place) -> list[Statement]:
         start, stop = (recast(self._real(end), INDEX) for end in (loop.start, loop.stop))
         if loop in self._schedule.parallel:
-            start, stop = (end if loop.start is ZERO else add(start, end) for end in self._tasks)
-        if loop not in self._schedule.in_lanes:
-            return [st.Loop(index, start, stop, const(1, INDEX), turn(inside), holds_loads=True)]
+            start, stop = self._share(loop, start, stop)
+        if not self._goes_in_runs(loop):
+            return self._turns(loop, carried, at, start, stop)
+        run, end = Symbol(INDEX, 1, "run"), Symbol(INDEX, 1, "run_end")
+        # With no sign, the distance is right even if it wraps.
+        is_long = lt(
+            const(_TURNS_OF_RUN, DataType.UInt64), convert(sub(stop, run), DataType.UInt64)
+        )
+        self._frame.name(turns := sub(end, run), "turns")
+        body = (
+            st.Let(end, select(is_long, add(run, _TURNS_OF_RUN), stop)),
+            *self._turns(loop, carried, at, run, end),
+            *self._poll(loop, turns),
+        )
+        return [st.Runs(run, start, stop, end, body)]
 
-        lanes = self._schedule.lanes
+    def _share(self, loop: Repeat, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+        """The turns of this thread's tasks. In lanes, a task is a vector of turns."""
+        is_vector = loop in self._schedule.in_lanes
+        ends = (mul(task, self._schedule.lanes) if is_vector else task for task in self._tasks)
+        first, last = (end if loop.start is ZERO else add(start, end) for end in ends)
+        return first, prim("min", last, stop) if is_vector else last
+
+    def _turns(
+        self, loop: Repeat, carried: _Carried, at: _Place, start: Expr, stop: Expr
+    ) -> list[Statement]:
+        frame, (index, variable, inside) = self._frame, self._enter(loop, at)
+
+        def one_by_one(first: Expr | None) -> st.Loop:
+            body = self._turn(loop, carried, inside)
+            return st.Loop(index, first, stop, const(1, INDEX), body, holds_loads=True)
+
+        if loop not in self._schedule.in_lanes:
+            return [one_by_one(start)]
+
+        lanes, (has_scalar_tail, folds) = self._schedule.lanes, self._schedule.in_lanes[loop]
         span = Span(variable, start, stop, Index.of(1), loop.stop, loop.stop, frozenset())
+        wide = [(Variable(own.dtype, lanes, f"{own.name}_lanes"),) for (own,) in carried]
 
         def in_lanes(count: Expr | None) -> st.Loop:
             assert loop.counter is not None
@@ -331,9 +403,12 @@ class _Lowering:
                 frame.bind(
                     loop.counter, add(recast(index, DataType.Int), lane(DataType.Int, lanes))
                 )
-                body = turn(_Place(replace(inside.point, vector=vector)))
+                body = self._turn(loop, wide, _Place(replace(inside.point, vector=vector)))
             return st.Loop(index, start, stop, const(lanes, INDEX), body, holds_loads=True)
 
+        if has_scalar_tail:
+            before, after = _folding(folds, sum(carried, ()), sum(wide, ()))
+            return [*before, replace(in_lanes(None), reach=lanes), *after, one_by_one(None)]
         left = sub(stop, index)
         # Beside a loop of its own, a turn's masks cost little.
         if any(isinstance(step, Repeat) for step in steps.walk(loop.body)):
@@ -343,9 +418,7 @@ class _Lowering:
             replace(in_lanes(left), start=None, once=True),
         ]
 
-    def _over_threads(
-        self, loop: Repeat, at: _Place, turn: Callable[[_Place], tuple[Statement, ...]]
-    ) -> list[Statement]:
+    def _over_threads(self, loop: Repeat, at: _Place) -> list[Statement]:
         frame, parallel = self._frame, self._schedule.parallel
         block, own = (Prim(INDEX, 1, "builtin", (), f"{name}Idx.x") for name in ("block", "thread"))
         # As an Index first, since the product may need 64 bits.
@@ -358,7 +431,7 @@ class _Lowering:
             value = prim("mod", value, frame.extent(turns_of(loop), "turns"))
         index, _, inside = self._enter(loop, at)
         first = value if loop.start is ZERO else add(frame.index(loop.start), value)
-        body = (st.Let(index, first), *turn(inside))
+        body = (st.Let(index, first), *self._turn(loop, [], inside))
         if loop is not parallel[0]:
             return list(body)
         threads = frame.extent(product(map(turns_of, parallel)), "threads")

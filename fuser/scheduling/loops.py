@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fuser.analysis.algebra import Leaf
 from fuser.analysis.ranges import Ranges
@@ -25,6 +26,7 @@ from fuser.ops.table import OPS
 from fuser.scheduling.accesses import Accesses
 from fuser.scheduling.choices import adds_floats, at_most, reduce_in_blocks
 from fuser.scheduling.cpu import tuning
+from fuser.scheduling.folds import folds_of
 from fuser.scheduling.nests import plan_nests, plan_scatter, scatters_in_place
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
@@ -44,11 +46,18 @@ _BLOCK = 128
 _SHORTEST_ROW = 4
 
 
+class InLanes(NamedTuple):
+    # Whether the last few turns are left to scalars, in place of a mask.
+    has_scalar_tail: bool
+    # The reducer that joins the lanes of each carried value.
+    folds: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class LoopSchedule:
     # The loops, each inside the one before, whose turns are the launch's tasks or threads.
     parallel: tuple[Repeat, ...]
-    in_lanes: frozenset[Repeat]
+    in_lanes: dict[Repeat, InLanes]
     rows: dict[Segment, list[Schedule]]
     lanes: int
     lane_bytes: int
@@ -76,13 +85,19 @@ def schedule_loop(kernel: KernelLoop, storage: Storage, target: Target) -> LoopS
     top, everything = kernel.loop, list(st.walk(kernel.steps))
     segments = [step for step in everything if isinstance(step, Segment)]
     parallel: tuple[Repeat, ...] = () if top.obstacle else (top,)
-    lanes, lane_bytes, in_lanes = 1, _lane_bytes(everything), set[Repeat]()
+    lanes, lane_bytes, in_lanes = 1, _lane_bytes(everything), dict[Repeat, InLanes]()
     block: tuple[Scalar, ...] = ()
     if isinstance(target, Cpu):
         lanes, tasks = target.vector_bytes // lane_bytes, product(map(turns_of, parallel))
-        for loop in (step for step in reversed(everything) if isinstance(step, Repeat)):
-            if in_lanes.isdisjoint(st.walk(loop.body)) and _Lanes(loop).pay():
-                in_lanes.add(loop)
+        loops = [step for step in reversed(everything) if isinstance(step, Repeat)]
+        # Independent turns have the first claim, and among those the innermost.
+        for loop in sorted(loops, key=lambda loop: loop.obstacle is not None):
+            nested = (loop in st.walk(each.body) or each in st.walk(loop.body) for each in in_lanes)
+            folds = folds_of(loop)
+            if (folds or not loop.obstacle) and not any(nested) and (found := _Lanes(loop)).pay():
+                in_lanes[loop] = InLanes(bool(folds) or found.strides_in_loop, folds)
+        if top in in_lanes:
+            tasks = ceil_div(tasks, integer(lanes))
     else:
         while parallel and (inner := _perfectly_nested(parallel[-1], kernel, storage)):
             parallel += (inner,)
@@ -90,7 +105,7 @@ def schedule_loop(kernel: KernelLoop, storage: Storage, target: Target) -> LoopS
         tasks, block = ceil_div(product(map(turns_of, parallel)), threads), (threads, ONE)
     rows = {segment: _rows(segment, storage, lanes, lane_bytes) for segment in segments}
     work = _picoseconds(kernel.steps, kernel, dict.fromkeys(in_lanes, lanes))
-    return LoopSchedule(parallel, frozenset(in_lanes), rows, lanes, lane_bytes, tasks, work, block)
+    return LoopSchedule(parallel, in_lanes, rows, lanes, lane_bytes, tasks, work, block)
 
 
 def _perfectly_nested(outer: Repeat, kernel: KernelLoop, storage: Storage) -> Repeat | None:
@@ -103,22 +118,8 @@ def _perfectly_nested(outer: Repeat, kernel: KernelLoop, storage: Storage) -> Re
         is_read = isinstance(step, Fetch) and step.location.allocation not in written
         if not is_read and not isinstance(step, Alias):
             return None
-    own = {name for step in st.walk(kernel.steps) for name in _given_by(step)}
+    own = {name for step in st.walk(kernel.steps) for name in st.given_by(step)}
     return inner if own.isdisjoint(variables_of(turns_of(inner))) else None
-
-
-def _given_by(step: Step) -> set[int]:
-    given: list[Scalar] = []
-    if isinstance(step, Fetch | Alias):
-        given = [step.variable]
-    elif isinstance(step, Repeat):
-        given = [
-            *filter(None, [step.counter]),
-            *(v for c in step.carried for v in (c.inner, c.final)),
-        ]
-    elif isinstance(step, Choose):
-        given = [each.final for each in step.chosen]
-    return {name for variable in given for name in variables_of(variable)}
 
 
 def _values_in(step: Step) -> list[Scalar]:
@@ -153,11 +154,12 @@ class _Lanes:
     """Whether a loop's turns can run side by side, each in a lane, and would gain from that."""
 
     def __init__(self, loop: Repeat) -> None:
-        self._loop, self._varying = loop, _given_by(loop)
+        self._loop, self._varying = loop, st.given_by(loop)
+        self.strides_in_loop = False
 
     def pay(self) -> bool:
         loop = self._loop
-        if loop.obstacle or at_most(turns_of(loop), _SHORTEST_ROW):
+        if at_most(turns_of(loop), _SHORTEST_ROW):
             return False
         inside = list(st.walk(loop.body))
         is_heavy = _cost(iter(inside)) >= tuning.HEAVY_COST
@@ -166,25 +168,29 @@ class _Lanes:
     def _varies(self, *scalars: Scalar) -> bool:
         return any(not self._varying.isdisjoint(variables_of(scalar)) for scalar in scalars)
 
-    def _fit(self, steps: Steps, may_stride: bool) -> bool:
+    def _fit(self, steps: Steps, may_stride: bool, in_loop: bool = False) -> bool:
         for step in steps:
             if isinstance(step, Segment | Require):
                 return False
-            if isinstance(step, Fetch | Put) and not self._is_regular(step, may_stride):
-                return False
+            if isinstance(step, Fetch | Put) and not self._is_regular(step, False):
+                if not may_stride or not self._is_regular(step, True):
+                    return False
+                self.strides_in_loop |= in_loop
             if isinstance(step, Repeat):
                 if self._varies(step.start, step.stop):
                     return False
-                self._varying |= _given_by(step) - (variables_of(step.counter or ZERO))
+                self._varying |= st.given_by(step) - (variables_of(step.counter or ZERO))
             elif isinstance(step, Choose):
                 if any(isinstance(s, Repeat) for s in st.walk((step,))):
                     return False
-                self._varying |= _given_by(step)
+                self._varying |= st.given_by(step)
             elif isinstance(step, Fetch | Alias):
                 source = step.value if isinstance(step, Alias) else step.location.layout.offset
-                self._varying |= _given_by(step) if self._varies(source) else set()
-            strides = may_stride and not isinstance(step, Repeat)
-            if not all(self._fit(body, strides) for body in st.bodies(step)):
+                self._varying |= st.given_by(step) if self._varies(source) else set()
+            if isinstance(step, Repeat):
+                if not self._fit(step.body, may_stride and _waits_on_floats(step), True):
+                    return False
+            elif not all(self._fit(arm, may_stride and not in_loop) for arm in st.bodies(step)):
                 return False
         return True
 
@@ -201,6 +207,11 @@ class _Lanes:
         is_adjacent = stride.constant == 1 and not step.tensor.dtype.is_complex
         # Lanes that all write one element would have to agree on which of them is last.
         return is_adjacent or (may_stride if stride.terms else isinstance(step, Fetch))
+
+
+def _waits_on_floats(loop: Repeat) -> bool:
+    """Such turns take longer than it does to collect a vector's elements one by one."""
+    return loop.counter is not None and any(each.inner.dtype.is_float for each in loop.carried)
 
 
 def _rows(segment: Segment, storage: Storage, lanes: int, lane_bytes: int) -> list[Schedule]:

@@ -27,6 +27,7 @@ from fuser.ir.sizes import is_size_op
 from fuser.segmentation.overlaps import may_overlap
 from fuser.segmentation.segments import Cut
 from fuser.segmentation.storage import Allocation, Location, Storage
+from fuser.sequencing.forwarding import forward_elements
 from fuser.sequencing.liveness import is_returned_in_place
 from fuser.sequencing.memory import Memory, Scope, is_same_place, is_whole
 from fuser.sequencing.policy import Policy
@@ -405,7 +406,7 @@ class _Sequencer:
             for v, name in given.items()
             if isinstance(v, Scalar) or v in memory.scalars
         }
-        return Repeat(
+        repeat = Repeat(
             loop.counter,
             loop.start,
             loop.stop,
@@ -416,6 +417,10 @@ class _Sequencer:
             obstacle,
             names,
         )
+        if self.kernel:
+            reads, repeat = forward_elements(repeat, self._storage, self._variable)
+            memory.add(*reads)
+        return repeat
 
     def _named(self, given: Value) -> Scalar:
         """The variable for a scalar that a statement gives or, in a kernel, a tensor of rank 0."""

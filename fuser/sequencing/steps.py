@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fuser.errors import SourceLine
 from fuser.ir.flow import Exit, Require
 from fuser.ir.nodes import TensorView
-from fuser.ir.scalars import Scalar
+from fuser.ir.scalars import Scalar, variables_of
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Location, Storage
 
@@ -124,6 +124,21 @@ def loops_in(steps: Sequence[Step]) -> Iterator[Repeat]:
             yield from loops_in(step.steps)
         elif isinstance(step, Repeat):
             yield step
+
+
+def given_by(step: Step) -> set[int]:
+    """The names of the variables that it sets, less those of its bodies."""
+    given: list[Scalar] = []
+    if isinstance(step, Fetch | Alias):
+        given = [step.variable]
+    elif isinstance(step, Repeat):
+        given = [
+            *filter(None, [step.counter]),
+            *(v for c in step.carried for v in (c.inner, c.final)),
+        ]
+    elif isinstance(step, Choose):
+        given = [each.final for each in step.chosen]
+    return {name for variable in given for name in variables_of(variable)}
 
 
 def written_by(steps: Sequence[Step], storage: Storage) -> set[Allocation]:

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from fuser import FusionDefinition, configure
-from fuser.errors import InputError
+from fuser.errors import DefinitionError, InputError
 from tests.fuzz import compare
 from tests.fuzz.arrays import clones
 from tests.fuzz.compare import Mismatch
@@ -119,11 +119,26 @@ class Ops:
         return tensor(np.take(x, index, dim))
 
 
+class Refused:
+    """A definition whose sizes show that an index is out of range, so that every call fails."""
+
+    def __init__(self, error):
+        self.error = error
+
+    def execute(self, inputs):
+        raise InputError(str(self.error))
+
+
 def define(function, declare, written):
     """`declare(fd)` gives the inputs. The first results go into those that are `written`."""
     with FusionDefinition() as fd:
         inputs = declare(fd)
-        results = function(fd.ops, *inputs)
+        try:
+            results = function(fd.ops, *inputs)
+        except DefinitionError as error:
+            if "is out of range" not in str(error):
+                raise
+            return Refused(error)
         for number, result in enumerate(results):
             fd.add_output(result, inputs[written[number]] if number < len(written) else None)
     return fd

@@ -303,6 +303,9 @@ class Writer:
             value = f"({self.value(left, rows)})[{theirs}]"
         elif axes[0] == "n" and self.rng.random() < 0.08 * rows:
             key, value = ["index"], self.value(axes, rows)
+        elif not left and self.rng.random() < 0.3:
+            before = [re.sub(r"^i\d+$", r"\g<0> - 1", key[-1])]
+            value = f"ops.remainder({name}[{', '.join(key[:-1] + before)}] + {value}, 17) - 8"
         if method == "add":
             value = f"ops.remainder({value}, 3) - 1"
         return Assign(name, f"{name}.at[{', '.join(key)}].{method}({value})")
@@ -368,6 +371,20 @@ class Writer:
         self.depth, self.loops, self.counters = self.depth - 1, self.loops - (kind != "if"), before
         return Nested(kind, head, counter, bodies)
 
+    def fold(self, depth=2):
+        """An integer with more folded into `x`, in a way that lanes can often share."""
+        x = self.fold(depth - 1) if depth and self.rng.random() < 0.4 else "x"
+        term = f"ops.cast({self.leaf('')}, Int)"
+        return self.pick(
+            3, f"({x} + {term})",
+            1, f"({x} - {term})",
+            0.5, f"({term} - {x})",
+            2, lambda: f"ops.{self.rng.choice(['minimum', 'maximum'])}({term}, {x})",
+            1, lambda: f"ops.where({self.condition()}, {x} + {term}, x)",
+            1, lambda: f"ops.cond({self.condition()}, lambda: [{x} + {term}], lambda: [x])[0]",
+            0.5, f"ops.where({x} < {term}, x + 1, x)",
+        )  # fmt: skip
+
     def inner_result(self, rows):
         """A loop of scalars that gives a temporary, which the loop around it need not carry."""
         self.names += 1
@@ -375,6 +392,12 @@ class Writer:
         first, is_counted = self.leaf(""), self.rng.random() < 0.5
         self.counters.append((i, axis * is_counted, 0))
         step = f"ops.remainder(x * 2 + {self.leaf('')}, 17) - 8"
+        if is_counted and self.rng.random() < 0.5:
+            first, step = f"ops.cast({first}, Int)", self.fold()
+            loop = f"ops.for_loop(0, {axis}, lambda {i}, x: [{step}], [{first}])[0]"
+            self.counters.pop()
+            self.locals[name] = ""
+            return Assign(name, f"ops.cast(ops.remainder({loop}, 17) - 8, T)")
         self.counters.pop()
         self.locals[name] = ""
         if is_counted:
@@ -388,7 +411,7 @@ class Writer:
         outer, statements = dict(self.locals), []
         for _ in range(self.rng.randint(1, 2 if self.depth else 4)):
             while self.rng.random() < 0.25:
-                is_loop = writes_only and self.loops < 3 and self.rng.random() < 0.5
+                is_loop = self.loops < 3 and self.rng.random() < (0.5 if writes_only else 0.25)
                 statements.append((self.inner_result if is_loop else self.temporary)(rows))
             statements.append(self.pick(
                 4 if self.depth else 1.5, lambda: self.update(rows),

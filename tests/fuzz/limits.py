@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from fuser.lowering import index_width
+from fuser.lowering import flows, index_width
 from fuser.scheduling import loops
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.gpu import tuning as gpu
@@ -44,6 +44,7 @@ _LOW = {
     groups: {"MAX_LONE_ROW": 8, "LONG_ROW": 64},
     loops: {"_PICOSECONDS_PER_OP": 250_000},
     policy: {"_SMALL": 6, "_SMALL_ON_GPU": 6, "_MODEST": 12, "_SMALL_PRODUCT": 40},
+    flows: {"_TURNS_OF_RUN": 19},
     index_width: {"LIMIT": 64},
 }
 

@@ -56,6 +56,8 @@ class Trial:
                 "lanes": schedule.in_lanes,
                 "rows": schedule.rows,
             }
+            found["folds"] = any(each.folds for each in schedule.in_lanes.values())
+            found["scalar_tail"] = any(each.has_scalar_tail for each in schedule.in_lanes.values())
             found |= {"threads": schedule.parallel, "collapsed": schedule.parallel[1:]}
             self.reached.update(f"kernel_loop {name}" for name in found if found[name])
             return schedule
