@@ -19,11 +19,14 @@ from tests.cuda.emulator import FailedAssertion, Module, build
 
 HEADER = Path(fuser.runtime.__file__).parent / "executor" / "cuda.h"
 FUNCTIONS = re.findall(r"X\((cu\w+)", HEADER.read_text())
-# While `idle` is set, the functions of a warm call stay in C and launch nothing.
+# While `idle` is set, the functions of a warm call stay in C and launch nothing. Streams then
+# seem busy, and the user presses Ctrl-C, until the flag that is `awaited` is set.
 LIBRARY = """
 typedef unsigned long word;
 extern "C" {
 int idle, (*handle)(int, word *), PyGILState_Ensure();
+volatile int *awaited;
+int raise(int);
 void PyGILState_Release(int), PyErr_Fetch(void **, void **, void **);
 void PyErr_Restore(void *, void *, void *);
 // Unlike the real driver, Python would trip over an exception that the caller has set.
@@ -50,6 +53,7 @@ WHEN_IDLE = {
     "cuStreamIsCapturing": "return *(int *)b = 0",
     "cuStreamGetId": "return (*(word *)b = a, 0)",
     "cuLaunchKernelEx": "return 0",
+    "cuStreamQuery": "return awaited && !*awaited ? (raise(2), 600) : 0",
 }
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, ASSERT, FAILED = 1, 2, 201, 710, 719
 CAPTURING = 900
@@ -108,11 +112,13 @@ class Driver:
         # The addresses that kernels may touch, and what keeps them valid.
         self.memory, self.lent = weakref.WeakValueDictionary(), []
         self.is_stopped = False
+        self.host_memory = None
         self._sources, self._objects, self._allocated, self._limits = {}, [None], {}, {}
         stubs = (f"FUNCTION({n}, {f}, {WHEN_IDLE.get(f, '')})" for n, f in enumerate(FUNCTIONS))
         self.path = build(LIBRARY % "\n".join(stubs), "-O2", f"-Wl,-soname,{soname}")
         self._library = ctypes.CDLL(self.path)
         self.idle = c_int.in_dll(self._library, "idle")
+        self.awaited = c_void_p.in_dll(self._library, "awaited")
         self._callback = ctypes.CFUNCTYPE(c_int, c_int, ctypes.POINTER(c_uint64))(self._handle)
         self.install()
 
@@ -197,8 +203,8 @@ class Driver:
     cuMemAllocAsync, cuMemFreeAsync = cuMemAlloc_v2, cuMemFree_v2
 
     def cuMemHostAlloc(self, pointer, size):
-        self._allocated["host"] = self.allocate(size)
-        put(pointer, self._allocated["host"].ctypes.data)
+        self.host_memory = self.allocate(size)
+        put(pointer, self.host_memory.ctypes.data)
 
     def cuStreamQuery(self, stream):
         return CAPTURING if stream in self.captures else ASSERT * self.is_stopped

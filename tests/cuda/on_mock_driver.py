@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import json
+import signal
 import sys
 import threading
 import types
@@ -16,7 +17,7 @@ import pytest
 
 import fuser
 from fuser import DataType, FusionDefinition
-from fuser.errors import DefinitionError, InputError, ToolchainError
+from fuser.errors import DefinitionError, FuserError, InputError, ToolchainError
 from fuser.runtime.cuda import device
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
@@ -24,6 +25,7 @@ from tests.cuda import mock_cupy
 from tests.cuda.mock_driver import PRIMARY_CONTEXTS, Driver, Graph
 from tests.cuda.on_hardware import Pinned, on_hardware
 from tests.export.bundles import STRICT, build, run
+from tests.loops.support import define
 
 driver = Driver(Gpu(80, 108, 163 << 10), "libcuda.so.1")
 driver.learn_cubins(setattr)
@@ -193,6 +195,79 @@ def test_a_bad_index_stops_the_device():
         scale().execute([table, 2.0])
 
 
+def halving(ops, x):
+    """The host must read the condition. The array shrinks, so it is allocated in each turn."""
+    return ops.sum(ops.while_loop(lambda x: x[0] > 1, lambda x: x[:-1] / 2, x, [(0, 0)]), [0])
+
+
+def smoothing(ops, x, turns):
+    return ops.for_loop(0, turns, lambda _, x: (x + x[::-1] * 3) / 2, x)
+
+
+def collatz(ops, x):
+    def step(n, count):
+        return ops.where((n & 1) == 0, n >> 1, 3 * n + 1), count + 1
+
+    def each(i, y):
+        return y.at[i].set(ops.while_loop(lambda n, _: n != 1, step, [x[i], 0])[1])
+
+    return ops.for_loop(0, x.size(0), each, x)
+
+
+RAMP, STARTS = np.arange(100.0, 0, -1), np.array([1, 6, 27])
+
+
+def smoothed(x, turns):
+    return smoothed((x + x[::-1] * 3) / 2, turns - 1) if turns else x
+
+
+def test_the_host_reads_a_condition_in_each_turn_which_no_graph_can_capture():
+    fd, x = define(halving, RAMP), cupy.asarray(RAMP)
+    cupy.stream.ptr = 7
+    driver.calls.clear()
+    assert fd.execute([x])[0].get() == RAMP[:-7].sum() / 2**7
+    assert driver.calls.count("cuMemcpyDtoHAsync_v2") == 8
+    with capturing(), pytest.raises(InputError, match="A graph cannot capture this fusion"):
+        fd.execute([x])
+    assert fd.execute([x])[0].get() == RAMP[:-7].sum() / 2**7
+
+
+def test_a_counted_loop_never_waits_and_can_be_captured():
+    fd, x = define(smoothing, RAMP, 0), cupy.asarray(RAMP)
+    fd.execute([x, 1])
+    cupy.stream.ptr = 5
+    driver.calls.clear()
+    with capturing() as graph:
+        (y,) = fd.execute([x, 3])
+    assert not {"cuStreamQuery", "cuMemcpyDtoHAsync_v2"} & set(driver.calls)
+    for factor in (2, -3):
+        x.host[:] = RAMP * factor
+        graph.replay()
+        np.testing.assert_array_equal(y.get(), smoothed(RAMP * factor, 3))
+
+
+def test_a_signal_sets_the_flag_that_ends_a_kernels_while():
+    fd, x = define(collatz, STARTS), cupy.asarray(STARTS)
+    np.testing.assert_array_equal(fd.execute([x])[0].get(), [0, 8, 111])
+    flag = driver.host_memory.view(np.int32)
+    driver.awaited.value = flag.ctypes.data
+    driver.idle.value = 1
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fd.execute([x])
+    finally:
+        driver.idle.value, driver.awaited.value = 0, None
+        signal.signal(signal.SIGINT, previous)
+    assert flag[0] == 0
+    np.testing.assert_array_equal(fd.execute([x])[0].get(), [0, 8, 111])
+
+    # From 0 the loop would never end.
+    flag[0] = 1
+    fd.execute([cupy.asarray(0 * STARTS)])
+    assert driver.error is None and flag[0] == 0
+
+
 def test_a_custom_kernel_has_all_the_shared_memory_and_no_more():
     def define(scratch):
         def rule(ctx, x):
@@ -290,7 +365,9 @@ def test_the_gpt2_example_generates_the_same_text_as_on_the_cpu(tmp_path, monkey
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     fusions = {name: WORKLOADS[name].define() for name in ("column_sum", "softmax")}
-    fuser.export(fusions | {"select": select_rows()}, folder, isa="sm_80")
+    loops = {"halving": define(halving, RAMP), "collatz": define(collatz, STARTS)}
+    loops["smoothing"] = define(smoothing, RAMP, 0)
+    fuser.export(fusions | loops | {"select": select_rows()}, folder, isa="sm_80")
     return types.SimpleNamespace(source=folder, built=build(folder))
 
 
@@ -315,6 +392,20 @@ def test_a_bundle_runs_from_c_on_the_callers_stream(bundle, tmp_path):
     assert not [name for name in driver.calls if "Alloc" in name or "Library" in name]
     assert b"unaligned to 16" in call(out=y.data.ptr + 4)
     assert b"not in a GPU's memory" in call(memory=np.empty(1 << 16).ctypes.data)
+
+
+def test_a_bundle_runs_loops(bundle):
+    loaded, x = fuser.load(bundle.built), cupy.asarray(RAMP)
+    for turns in (0, 1, 4):
+        (y,) = loaded["smoothing"].execute([x, turns])
+        np.testing.assert_array_equal(y.get(), smoothed(RAMP, turns))
+    (counts,) = loaded["collatz"].execute([cupy.asarray(STARTS)])
+    np.testing.assert_array_equal(counts.get(), [0, 8, 111])
+    driver.calls.clear()
+    assert loaded["halving"].execute([x])[0].get() == RAMP[:-7].sum() / 2**7
+    assert driver.calls.count("cuMemAllocAsync") == driver.calls.count("cuMemFreeAsync") > 0
+    with capturing(), pytest.raises(FuserError, match="A graph cannot capture this fusion"):
+        loaded["halving"].execute([x])
 
 
 def test_a_bundle_runs_from_python(bundle):

@@ -121,3 +121,21 @@ def test_a_later_reader_of_an_updated_argument(accumulate, arrays):
     a, b = (array.copy() for array in arrays)
     check(define(program), arrays, [b])
     np.testing.assert_array_equal(arrays[0], a + b)
+
+
+@pytest.mark.parametrize("turns", [0, 1, 4])
+def test_an_op_in_a_loop_and_in_an_arm(accumulate, arrays, turns):
+    def program(fd, first, x):
+        def body(i, total, sums):
+            updated, before = accumulate(total, x)
+            again = fd.ops.cond(i == 2, lambda: accumulate(updated, first)[0], lambda: updated)
+            return again, sums + before + total
+
+        return fd.ops.for_loop(0, turns, body, [first, x])
+
+    (first, x), kept = arrays, arrays[0].copy()
+    total, sums = first.astype(float), x.astype(float)
+    for i in range(turns):
+        total, sums = total + x + first * (i == 2), sums + 2 * total
+    check(define(program), arrays, [total, sums])
+    np.testing.assert_array_equal(first, kept)

@@ -1,4 +1,4 @@
-"""The first release wrote the files in data/. Never write them again: users have such files.
+"""Releases wrote the files in data/. Never write them again: users have such files.
 
 The fixtures of snapshots and bundles are with the tests of diff-bench and export.
 """
@@ -19,8 +19,8 @@ from fuser.ir import reference
 DATA = Path(__file__).parent / "data"
 
 
-def unpickled(name):
-    return pickle.loads((DATA / f"format_1_{name}.pickle").read_bytes())
+def unpickled(name, version=1):
+    return pickle.loads((DATA / f"format_{version}_{name}.pickle").read_bytes())
 
 
 def test_definition():
@@ -28,6 +28,14 @@ def test_definition():
     (y,) = unpickled("definition").execute([x, total, 2.0])
     assert_array_equal(y, x[:, ::2] - 0.5)
     assert_array_equal(total, [7, 25])
+
+
+def test_definition_with_loops_branches_and_indexed_writes():
+    x = np.array([1.0, -2, 4, 8])
+    sums, differences, written = unpickled("definition", 2).execute([x, np.array([3, 0, 3]), 2])
+    assert_array_equal(sums, [13, 12, 12, 8])
+    assert_array_equal(differences, np.diff(x, 2))
+    assert_array_equal(written, [-2, -2, -2, 28])
 
 
 def test_definition_that_calls_every_op_with_its_keywords():

@@ -229,3 +229,23 @@ def test_a_write_to_an_argument_touches_only_its_rows(in_loop):
     (plan,) = (variant.plan for variant in executable_of(fd).variants)
     assert all(len(buffer.shape) < 2 or buffer.kind == "view" for buffer in plan.buffers)
     assert "elements" not in {name for k in fd.inspect(inputs).kernels for name in k.launches}
+
+
+@pytest.mark.parametrize("size", [3, 700])
+def test_results_that_were_swapped_are_right_and_have_memory_of_their_own(size):
+    def rotate(ops, x, turns):
+        def body(i, a, b, c):
+            return ops.cond(i == 2, lambda: (b, a, c), lambda: (b, c, a[::-1] + c))
+
+        a, b, c = ops.for_loop(0, turns, body, [x, x + 1, -x])
+        return a, b, c, c[1:]
+
+    fd, kept = define(rotate, x := rng.random(size), 0), []
+    a, b, c = x, x + 1, -x
+    for turns in range(6):
+        kept += zip(fd.execute([x, turns]), (a, b, c, c[1:]), strict=True)
+        a, b, c = (b, a, c) if turns == 2 else (b, c, a[::-1] + c)
+    for found, wanted in kept:
+        assert_array_equal(found, wanted)
+        found[:] = np.nan
+    assert not np.isnan(x).any()
