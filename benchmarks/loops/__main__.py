@@ -1,9 +1,11 @@
-"""Time loops in the DSL against their peers, and print the table of docs/loops.md."""
+"""Time loops in the DSL against their peers, and print the tables of docs/loops.md."""
 
 import multiprocessing
 import statistics
+import sys
 import time
 import timeit
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import numba
@@ -12,6 +14,7 @@ import numpy as np
 import fuser
 from benchmarks.loops.first_call import first_call
 from benchmarks.loops.programs import PROGRAMS, Program
+from benchmarks.loops.slices import SLICES
 from benchmarks.tables import duration, table
 
 ROUNDS = 7
@@ -42,6 +45,15 @@ def against_numba(name, program):
         for time, peer in zip(theirs, ("njit", "prange"), strict=False)
     )
     return name, duration(ours), ", ".join(ratios)
+
+
+def over_slices(name, program):
+    inputs = program.inputs(np.random.default_rng(0), program.size)
+    fd, peer = program.define(inputs), numba.njit(program.plain)
+    np.testing.assert_allclose(fd.execute(inputs)[0], peer(*inputs), rtol=1e-9, atol=1e-11)
+    in_numpy = min(timeit.repeat(lambda: program.plain(*inputs), number=1, repeat=3))
+    ours, theirs = race(lambda: fd.execute(inputs), lambda: peer(*inputs))
+    return name, duration(ours), f"{theirs / ours:.2f}×", f"{in_numpy / ours:.1f}×"
 
 
 def first_calls():
@@ -84,5 +96,11 @@ def scatter():
 
 
 if __name__ == "__main__":
-    rows = [against_numba(*each) for each in PROGRAMS.items()]
-    print(table(["Program", "fuser", "Speed"], [*rows, first_calls(), small_turn(), scatter()]))
+    if sys.argv[1:] == ["slices"]:
+        warnings.simplefilter("ignore", numba.NumbaPerformanceWarning)
+        rows = [over_slices(*each) for each in SLICES.items()]
+        print(table(["Program", "fuser", "Over `njit`", "Over NumPy"], rows))
+    else:
+        rows = [against_numba(*each) for each in PROGRAMS.items()]
+        rows += [first_calls(), small_turn(), scatter()]
+        print(table(["Program", "fuser", "Speed"], rows))
