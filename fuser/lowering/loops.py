@@ -46,7 +46,7 @@ class _Piece(NamedTuple):
     whole: IterDomain
     start: Index
     stop: Expr
-    # The end of the next larger piece, if that may cut this one short.
+    # The end of the next larger piece. A GPU's spare threads have pieces that lie past it.
     limit: Expr
     # Its length, if that is fixed.
     turns: int | None
@@ -183,7 +183,7 @@ class Loops:
         start = point.starts.get(axis) or around.start + point.known[split.outer] * size
         starts, stop = around.starts | {axis: start}, point.expression(start + size)
         if around.turns and size.constant and around.turns % size.constant == 0:
-            return _Piece(around.whole, start, stop, stop, size.constant, starts)
+            return _Piece(around.whole, start, stop, around.stop, size.constant, starts)
         return _Piece(
             around.whole, start, prim("min", stop, around.stop), around.stop, None, starts
         )

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fuser import FusionDefinition
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
 from tests.compiler.compiling import assert_close, define, numpy_softmax, randn, softmax
@@ -222,3 +223,19 @@ def test_threads_share_a_line_of_updates_by_their_targets():
     np.add.at(base, index, values)
     np.testing.assert_array_equal(y, base)
     assert functions(device)[-1] == "updates" and "owner" in "".join(device.sources.values())
+
+
+@pytest.mark.parametrize("shape", [(2, 20004), (3, 40), (301, 12)])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_spare_threads_keep_out_of_a_fixed_size_that_is_whole_vectors(shape, padding):
+    x = np.round(randn(shape[0], shape[1] + padding))[:, : shape[1]]
+    programs = [
+        (lambda ops, x: ops.cumsum(x, 1), x.cumsum(1, dtype=float)),
+        (lambda ops, x: ops.sum(x, [0]), x.sum(0, dtype=float)),
+        (lambda ops, x: x + 1, x + 1),
+    ]
+    for program, expected in programs:
+        with emulated():
+            with FusionDefinition() as fd:
+                fd.add_output(program(fd.ops, fd.define_tensor(shape)))
+            np.testing.assert_array_equal(fd.execute([x])[0], expected)
