@@ -1,5 +1,6 @@
 """What a kernel's loops keep in registers and in lanes, and where that would be wrong."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -11,6 +12,7 @@ from benchmarks.loops.slices import SLICES
 from fuser import DataType
 from fuser.errors import InputError
 from fuser.lowering import flows
+from tests.cuda.emulation import emulated
 from tests.fuzz.eager import Ops, tensor
 from tests.loops.support import define, rng
 
@@ -158,3 +160,16 @@ def test_long_rows_of_fixed_size_count_towards_the_next_poll():
 
     source = define(program, x := np.ones(2)).inspect([x]).kernels[-1].source
     assert re.search(r"(\w+) = 1000000\w* \+ 1;.*is_stopped\(watch, &fuel, \1\)", source, re.DOTALL)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "complex64"])
+def test_independent_turns_may_hand_on_an_element_unchanged(dtype):
+    def program(ops, x):
+        return ops.for_loop(0, x.size(0), lambda i, s, y: (s, y.at[i].set(x[i] + 1)), [x[3], x])
+
+    x = np.arange(21).astype(dtype)
+    for target in (contextlib.nullcontext(), emulated()):
+        with target:
+            same, y = define(program, x).execute([x])
+        assert same == 3
+        assert_array_equal(y, x + 1)
