@@ -63,7 +63,10 @@ def _warm_up():
 
 
 def _program(seed, options):
-    return flows.generate(seed) if options.flows else varied(seed)
+    if options.flows:
+        return flows.generate(seed)
+    # The small call or the large one.
+    return varied(seed).with_fixed_sizes(2 * (seed % 5 > 1)) if options.fixed else varied(seed)
 
 
 def _batch(seeds, options):

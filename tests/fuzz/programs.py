@@ -3,7 +3,7 @@
 import contextlib
 import re
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +80,19 @@ class Program:
         with FusionDefinition() as fd:
             run("\n".join(map(str, self.lines)), {"fd": fd})
         return fd
+
+    def with_fixed_sizes(self, call):
+        """For this call alone. An axis of size 1 stays as it was, or it would start to stretch."""
+
+        def fixed(line):
+            found = re.match(r"fd\.define_tensor\(\[(.+?)\]", line.source)
+            if not found:
+                return line
+            pairs = zip(map(int, found[1].split(",")), line.arguments[call].shape, strict=True)
+            shape = ", ".join(str(given if size == 1 else size) for given, size in pairs)
+            return replace(line, source=line.source.replace(found[1], shape, 1))
+
+        return replace(self, lines=tuple(map(fixed, self.lines)), calls=(call,))
 
     def check(self, fd, inputs):
         return check(fd, inputs)

@@ -27,6 +27,12 @@ def test_random_program(seed):
         assert not check(fd, program.inputs(call))["refused"], program.script()
 
 
+@pytest.mark.parametrize("seed", range(24, 30))
+def test_random_program_with_fixed_sizes(seed):
+    program = generate(seed).with_fixed_sizes(2)
+    assert not check(program.define(), program.inputs(2))["refused"], program.script()
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_loops_and_branches(seed):
     program = flows.generate(seed)
