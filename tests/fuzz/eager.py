@@ -94,6 +94,9 @@ class Ops:
     def cast(self, x, dtype):
         return x
 
+    def segment_set(self, x):
+        return x
+
     def item(self, x):
         return int(x)
 

@@ -310,7 +310,21 @@ class Writer:
             value = f"ops.remainder({value}, 3) - 1"
         return Assign(name, f"{name}.at[{', '.join(key)}].{method}({value})")
 
+    def late_read(self, rows):
+        """Statements that take a view, write to its tensor, and only then read the view."""
+        write, self.names = self.update(rows), self.names + 1
+        name, kept = write.targets, f"u{self.names}"
+        axes = AXES[name]
+        part = (f"{name}[{self.position(axes[0])}]", axes[1:])
+        view, axes = self.pick(rows, (name, axes), rows, (f"{name}[::-1]", axes), 2, part)
+        reader = self.rng.choice([other for other in AXES if AXES[other] == axes])
+        read = Assign(reader, f"ops.remainder({kept} * 3 + {reader}, 17) - 8")
+        return [Assign(kept, view), write, read]
+
     def assignment(self, rows):
+        def staged(text):
+            return f"ops.segment_set(-({text}))[::-1]"
+
         name = self.rng.choice([name for name in AXES if rows or not AXES[name]])
         twin = self.rng.choice([other for other in AXES if AXES[other] == AXES[name]])
         value, resized = (
@@ -319,6 +333,8 @@ class Writer:
         )
         return self.pick(
             6, lambda: Assign(name, value),
+            # Kernels in a row, whose temporaries may share memory.
+            3 * bool(AXES[name] and self.loops), lambda: Assign(name, staged(staged(value))),
             1.5 * (twin != name), lambda: Assign(f"{name}, {twin}", f"{twin}, {value}"),
             1.5, lambda: Assign(self.rng.choice("kl"), f"ops.remainder(k + {self.integer()}, 5)"),
             0.4 * rows, lambda: Assign("w", self.rng.choice(resized)),
@@ -413,6 +429,8 @@ class Writer:
             while self.rng.random() < 0.25:
                 is_loop = self.loops < 3 and self.rng.random() < (0.5 if writes_only else 0.25)
                 statements.append((self.inner_result if is_loop else self.temporary)(rows))
+            if not writes_only and self.rng.random() < 0.15:
+                statements += self.late_read(rows)
             statements.append(self.pick(
                 4 if self.depth else 1.5, lambda: self.update(rows),
                 3 * (not writes_only) if self.depth else 1, lambda: self.assignment(rows),
