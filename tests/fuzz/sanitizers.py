@@ -19,7 +19,9 @@ _FLAGS = (
     *("--param=asan-stack=0", "-fno-sanitize-address-use-after-scope"),
 )
 _FIRST_ROUTINE = re.compile(r"^static int32_t \w+\(", re.MULTILINE)
-_DEFINITION = re.compile(r"^(?:INLINE|static) [^;]*?\{$.*?^\};?$|^[^\n]+", re.M | re.S)
+_DEFINITION = re.compile(
+    r"^#if.*?^#endif$|^(?:INLINE|static) [^;]*?\{$.*?^\};?$|^[^\n]+", re.M | re.S
+)
 _ROUTINE = re.compile(r"^(?:static )?int32_t (\w+)\(", re.MULTILINE)
 _HELPER = re.compile(r"(?:INLINE|static) .*?(\w+)\((?!\()")
 _CALLED = re.compile(r"\b\w+(?=\()")
