@@ -48,15 +48,16 @@ _OPS = (
 
 
 def different_ops(x, y, picks):
-    for number, pick in enumerate(picks, 1):
-        x = _OPS[pick](x, y)
-        if number % 50 == 0:
-            x = x - x.mean(-1, keepdims=True)
+    for stretch in picks:
+        for pick in stretch:
+            x = _OPS[pick](x, y)
+        x = x - x.mean(-1, keepdims=True)
     return x
 
 
 def _picks(count, rng):
-    return *rng.random((2, 16, 100)), bytes(random.Random(0).choices(range(len(_OPS)), k=count))
+    picks = bytes(random.Random(0).choices(range(len(_OPS)), k=count))
+    return *rng.random((2, 16, 100)), [picks[start : start + 50] for start in range(0, count, 50)]
 
 
 def stencils(u, turns):
@@ -138,7 +139,7 @@ def first_call(name: str, count: int) -> dict[str, float]:
     seconds, python, compilers = _clocks() - start
     if not np.allclose(result, program.function(*arguments), rtol=1e-6, atol=1e-9):
         raise ArithmeticError("the result differs from NumPy's")
-    (executable,) = jitted._executables
+    (executable,) = jitted.tracer.program.executables
     plan = executable.variants[0].plan
     return {
         "seconds": seconds,

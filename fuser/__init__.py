@@ -5,7 +5,7 @@ import typing as _typing
 
 from fuser._version import __version__
 from fuser.dtypes import DataType
-from fuser.errors import FuserError
+from fuser.errors import FuserError, SlowLoopWarning
 from fuser.frontends.custom import custom_op
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.frontends.dsl.layouts import compute_tensor_descriptor
@@ -36,6 +36,7 @@ __all__ = [
     "FuserError",
     "FusionDefinition",
     "Scalar",
+    "SlowLoopWarning",
     "Tensor",
     "TensorView",
     "Val",

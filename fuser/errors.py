@@ -41,3 +41,7 @@ class ToolchainError(FuserError):
 
 class InternalError(FuserError):
     """A bug in fuser."""
+
+
+class SlowLoopWarning(UserWarning):
+    """A loop of a jitted function stays in Python."""

@@ -9,6 +9,8 @@ import tempfile
 import hypothesis
 import pytest
 
+from fuser.frontends.jit import raising
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -39,6 +41,11 @@ def _target(request):
 
     with emulated() if request.config.getoption("target") == "cuda" else on_hardware():
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_bug_is_made_good():
+    raising.IS_DEBUGGING = True
 
 
 def pytest_configure(config):

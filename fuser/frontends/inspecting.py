@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuser.executable import Executable
@@ -17,6 +17,12 @@ def describe_shapes(inputs: Sequence[Any]) -> list[Any]:
     with locks.no_fork:
         import fuser.tools.inspection as tool
     return tool.describe_shapes(inputs)
+
+
+def describe_stretches(rows: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
+    with locks.no_fork:
+        from fuser.tools.inspection import Stretch
+    return tuple(Stretch(*row) for row in rows)
 
 
 def inspect(executable: Executable, inputs: Sequence[Any], target: str, **options: Any) -> Report:

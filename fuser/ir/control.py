@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from fuser.dtypes import DataType
+from fuser.errors import SourceLine
 from fuser.ir import flow, nodes, views
 from fuser.ir.builder import Builder
 from fuser.ir.domains import IterDomain
@@ -25,7 +26,7 @@ def item(b: Builder, x: TensorView, op: str = "item") -> Scalar:
     """The one element of a tensor of rank 0."""
     if x.ndim:
         b.fail(f"{op} needs a tensor of rank 0, not {x.ndim}.")
-    if not _fits_scalar(x.dtype):
+    if not fits_scalar(x.dtype):
         b.fail(f"{op}: a {x.dtype!r} cannot be read as a scalar. Cast it, or keep it as a tensor.")
     b.order.end_section()
     variable = b.variable(x.dtype)
@@ -98,12 +99,15 @@ def while_loop(
     names: Sequence[str] = (),
 ) -> list[Value]:
     def turn(values: list[Value]) -> Sequence[Value]:
-        goes_on = _condition(b, "while_loop", test(values))
-        b.order.end_section()
-        b.order.add(flow.Exit(goes_on))
+        leave_unless(b, as_condition(b, "while_loop", test(values)))
         return body(values)
 
     return _loop(b, "while_loop", (None, ZERO, ZERO), turn, initial, resized, names)
+
+
+def leave_unless(b: Builder, goes_on: Scalar) -> None:
+    b.order.end_section()
+    b.order.add(flow.Exit(goes_on))
 
 
 def branch(
@@ -113,16 +117,33 @@ def branch(
     otherwise: Callable[[], Sequence[Value]],
 ) -> list[Value]:
     """The results of one arm. The arms agree on dtypes and ranks, but need not on sizes."""
-    where, test = b.where(), _condition(b, "cond", condition)
+    where, test = b.where(), as_condition(b, "cond", condition)
     with b.region("cond") as first:
         ours = list(then())
     with b.region("cond") as second:
         theirs = list(otherwise())
         if len(ours) != len(theirs):
             b.fail(f"cond: one arm gives {len(ours)} values, and the other {len(theirs)}.")
-    pairs = [
-        (_like_other(b, x, y), _like_other(b, y, x)) for x, y in zip(ours, theirs, strict=True)
-    ]
+    return join(b, test, (first, second), [*zip(ours, theirs, strict=True)], where)
+
+
+def join(
+    b: Builder,
+    test: Scalar,
+    arms: Sequence[Sequence[flow.Statement]],
+    results: Sequence[tuple[Value, Value]],
+    where: SourceLine,
+) -> list[Value]:
+    """Make a branch of two regions, given what each of them gives."""
+    first, second = arms
+
+    def in_arm(arm: Sequence[flow.Statement], value: Value, other: Value) -> Value:
+        last = arm[-1]
+        assert isinstance(last, flow.Compute)
+        with b.order.reopened(last.section):
+            return _like_other(b, value, other)
+
+    pairs = [(in_arm(first, x, y), in_arm(second, y, x)) for x, y in results]
     choices: list[Choice] = []
 
     def chosen(x: Scalar, y: Scalar) -> Scalar:
@@ -227,7 +248,7 @@ def _next(b: Builder, op: str, number: int, pair: tuple[Value, Value]) -> Value:
     return item(b, given, op) if isinstance(inner, Scalar) else given
 
 
-def _condition(b: Builder, op: str, value: Value) -> Scalar:
+def as_condition(b: Builder, op: str, value: Value) -> Scalar:
     if value.dtype is not DataType.Bool or (isinstance(value, TensorView) and value.ndim):
         b.fail(f"{op}: the condition must be one Bool, not {_kind(value)}.")
     return item(b, value, op) if isinstance(value, TensorView) else value
@@ -239,13 +260,13 @@ def _kind(value: Value) -> str:
     return f"a scalar of {value.dtype!r}"
 
 
-def _fits_scalar(dtype: DataType) -> bool:
+def fits_scalar(dtype: DataType) -> bool:
     """Whether one of the executor's registers can hold it."""
     return not dtype.is_complex and (not dtype.is_float or dtype.itemsize >= 4)
 
 
 def _require_scalar(b: Builder, op: str, value: Value) -> None:
-    if isinstance(value, Scalar) and not _fits_scalar(value.dtype):
+    if isinstance(value, Scalar) and not fits_scalar(value.dtype):
         b.fail(f"{op}: a scalar of {value.dtype!r} cannot be carried. Make it a tensor of rank 0.")
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +51,15 @@ class Order:
     def leave(self) -> None:
         self.end_section()
         self.open.pop()
+
+    @contextlib.contextmanager
+    def reopened(self, section: int) -> Iterator[None]:
+        """New tensors go into a section that has ended."""
+        latest, self.section = self.section, section
+        try:
+            yield
+        finally:
+            self.section = latest
 
     def mark(self) -> tuple[int, int]:
         return self.section, len(self.open[-1].flow)

@@ -53,7 +53,9 @@ class Evaluation:
     def __init__(self, fusion: Fusion, interpreter: Interpreter) -> None:
         self._interpreter = interpreter
         self.values: dict[TensorView, Any] = {}
-        self._needed = set(fusion.without_dead_code().tensors())
+        strict = (t for t in fusion.tensors() if isinstance(t.op, nodes.Gather) and t.op.strict)
+        self._needed = set(postorder(strict, lambda tensor: tensor.producers))
+        self._needed.update(fusion.without_dead_code().tensors())
         self._sections: dict[int, list[TensorView]] = {}
         for tensor, section in fusion.section_of.items():
             if not isinstance(tensor.op, nodes.Given):

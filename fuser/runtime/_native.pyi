@@ -94,6 +94,7 @@ class Script:
         rows: tuple[Row, ...],
         guarding: int,
         result: int,
+        rescue: Callable[..., Any] | None,
         /,
     ) -> Script: ...
     def run(self, *values: object) -> tuple[Any, ...]:
@@ -104,6 +105,8 @@ class Dispatcher:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any: ...
     def _add(self, script: Script, /) -> None: ...
+    def _served(self) -> int:
+        """How many calls its scripts have served."""
 
 Description = tuple[str, tuple[int, ...], tuple[int, ...], int] | Argument | None
 

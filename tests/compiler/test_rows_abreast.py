@@ -122,16 +122,3 @@ def test_streamed_vectors_land_in_order_at_any_alignment(dtype, shift):
         pairs = fuser.jit(mixed)(actual, x, factor)
     np.testing.assert_array_equal(pairs, mixed(expected, x, factor))
     np.testing.assert_array_equal(actual, expected)
-
-
-def test_the_last_step_of_a_loop_shares_the_source_of_the_others():
-    @fuser.jit
-    def smooth(u):
-        u = u.copy()
-        for _ in range(20):
-            u[1:-1, 1:-1] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
-        return u
-
-    smooth(randn(64, 64, dtype=np.float64))
-    (executable,) = smooth._executables
-    assert len(executable.variants[0].plan.sources) == 1

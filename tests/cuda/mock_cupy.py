@@ -27,7 +27,7 @@ class Array:
     def __init__(self, shape, dtype, memptr, strides=None):
         self.data = memptr
         self.host = np.ndarray(shape, dtype, memptr.block, memptr.offset, strides)
-        for name in ("shape", "dtype", "strides", "itemsize", "ndim"):
+        for name in ("shape", "dtype", "strides", "itemsize", "ndim", "size", "flags"):
             setattr(self, name, getattr(self.host, name))
 
     def get(self):
@@ -83,6 +83,10 @@ def make(driver):
         return pushed(driver.contexts, driver.contexts[-1] if same else PRIMARY_CONTEXTS[number])
 
     class ndarray(Array):
+        @property
+        def device(self):
+            return device(self.data.device_id)
+
         def copy(self):
             return asarray(self.host)
 

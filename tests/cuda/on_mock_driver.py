@@ -268,6 +268,31 @@ def test_a_signal_sets_the_flag_that_ends_a_kernels_while():
     assert driver.error is None and flag[0] == 0
 
 
+def relaxed(u, steps):
+    xp = u.__array_namespace__()
+    gains = xp.linspace(0, 1, len(u), dtype=u.dtype) + xp.zeros(len(u), u.dtype, device=u.device)
+    for _ in range(steps):
+        u[1:-1] = np.array([0.25, 0.75], u.dtype)[1] * (u[2:] + u[:-2]) * gains[1:-1]
+    return u[1:], xp.exp(u).sum(), u * 2 + 1
+
+
+def test_a_jitted_function_takes_cupys_arrays():
+    jitted = fuser.jit(relaxed)
+    for size, steps in (9, 3), (200, 2):
+        theirs = np.linspace(0, 1, size, dtype=np.float32)
+        ours = cupy.asarray(theirs)
+        results = jitted(ours, steps)
+        for result, expected in zip(
+            [*results, ours], [*relaxed(theirs, steps), theirs], strict=True
+        ):
+            assert isinstance(result, cupy.ndarray)
+            np.testing.assert_allclose(result.get(), expected, 1e-5)
+        assert results[0].data.ptr == ours.data.ptr + 4
+    assert len(jitted.tracer.program.executables) == 1
+    assert not jitted.tracer.program.notes.found
+    assert fuser.jit(lambda x: (x * 2 + 1).get())(cupy.asarray(X)).tolist() == (X * 2 + 1).tolist()
+
+
 def test_a_custom_kernel_has_all_the_shared_memory_and_no_more():
     def define(scratch):
         def rule(ctx, x):

@@ -8,15 +8,16 @@ from unittest import mock
 import numpy as np
 
 import fuser
-from fuser.frontends.jit import results
+from fuser.executable import Executable
+from fuser.frontends.jit import tracing
 from fuser.ir import reference
 
 
-class _Interpreted:
-    """An executable that runs its fusion in the reference evaluator."""
+class _Interpreted(Executable):
+    """It runs its fusion in the reference evaluator."""
 
     def __init__(self, fusion):
-        self.fusion = fusion
+        self.fusion, self.variants = fusion, []
 
     def launch(self, inputs):
         inputs = [x.item() if isinstance(x, np.generic) else x for x in inputs]
@@ -35,7 +36,7 @@ def _laid_out(x, ranks):
 
 
 def interpreted():
-    return mock.patch.object(results, "Executable", _Interpreted)
+    return mock.patch.object(tracing, "Executable", _Interpreted)
 
 
 def leaves(value):
@@ -70,8 +71,15 @@ def _sharing(values):
     return [np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2)]
 
 
-def check(function, *args, compiled=True, jitted=None, **keywords):
-    """Compare results, what becomes of the arguments, and which of all those share memory."""
+def in_python(jitted):
+    return [note.cause for note in jitted.tracer.program.notes.found.values()]
+
+
+def check(function, *args, compiled=True, jitted=None, whole=True, **keywords):
+    """Compare results, what becomes of the arguments, and which of all those share memory.
+
+    Python would give the right answer too, so unless `whole` is False it must have had no part.
+    """
     jitted = jitted or fuser.jit(function)
     ours, theirs = (copy.deepcopy((args, keywords)) for _ in range(2))
     with np.errstate(all="ignore"):
@@ -81,6 +89,7 @@ def check(function, *args, compiled=True, jitted=None, **keywords):
     assert_same(actual, expected)
     assert_same(ours, theirs, "arguments")
     assert _sharing([actual, ours]) == _sharing([expected, theirs])
+    assert not whole or not in_python(jitted), in_python(jitted)
     return jitted
 
 

@@ -1,26 +1,21 @@
-"""No stale answers, and clear refusals."""
+"""No stale answers, and no lost writes."""
 
 import collections
 import dataclasses
 import functools
-import random as python_random
 import threading
-import time
 import types
 from math import sqrt
 
 import numpy as np
 import pytest
-import scipy.stats
 from numpy import float32, zeros
-from numpy.random import randn
 
 import fuser
-from tests.jit.against_numpy import assert_same, check, interpreted, random
+from tests.jit.against_numpy import assert_same, check, in_python, interpreted, random
 
 X = random(4)
 SCALE, TABLE, OPTIONS, CALLS = 2.0, np.ones(4), {"shift": [1, 2]}, 0
-RNG = np.random.default_rng(0)
 settings = types.ModuleType("settings")
 settings.gain = 3
 
@@ -68,7 +63,7 @@ def reads_everything(x):
 
 
 def test_changed_globals_are_seen(monkeypatch):
-    jitted = check(reads_everything, X)
+    jitted = check(reads_everything, X, whole=False)
     for change in (
         lambda: monkeypatch.setitem(globals(), "SCALE", 3.0),
         lambda: monkeypatch.setitem(globals(), "SCALE", 4),
@@ -82,7 +77,7 @@ def test_changed_globals_are_seen(monkeypatch):
         lambda: monkeypatch.setitem(globals(), "len", lambda x: 4),
     ):
         change()
-        check(reads_everything, X, jitted=jitted)
+        check(reads_everything, X, jitted=jitted, whole=False)
 
 
 def test_methods_of_an_object_made_inside_see_changed_globals(monkeypatch):
@@ -112,23 +107,12 @@ def test_a_class_in_a_closure_is_guarded():
     check(function, X, jitted=jitted)
 
 
-class Noise:
-    def draw(self):
-        return RNG.normal()
-
-
-def test_a_class_that_draws_may_be_named_but_not_run():
-    check(lambda x: x + isinstance(x, Noise), X)
-    with pytest.raises(fuser.FuserError, match="pass the numbers in"):
-        fuser.jit(lambda x: x + Noise().draw())(X)
-
-
 def test_a_number_that_keeps_changing_becomes_a_run_time_value():
     rate = 0.0
     jitted = fuser.jit(lambda x: x * rate)
     for rate in (0.0, -0.0, 1.5, 2.5, 3.5):
         assert jitted(X).tobytes() == (X * rate).tobytes()
-    assert len(jitted._executables) == 2
+    assert len(jitted.tracer.program.executables) == 2
 
 
 def test_specialised_values_are_guarded():
@@ -150,10 +134,10 @@ def test_specialised_values_are_guarded():
         (3, 2, None, {"mode": "abc"}),
         (3, 2, None, {"limit": 0.5}),
         (3, 2, None, {"limit": 2.0}),
-        (3, 2, None, {"limit": 3.0}),
+        (3, 5, None, {"limit": 3.0}),
     ]:
         check(function, random(rows, 4), count, axis, jitted=jitted, **keywords)
-    assert len(jitted._executables) == 9
+    assert len(jitted.tracer.program.executables) == 8
 
 
 def test_an_error_of_python_arithmetic_is_raised_by_a_warm_call():
@@ -195,7 +179,7 @@ def test_a_method_reads_and_assigns_attributes():
         assert ours.fused_step(X) is ours
         theirs.step(X)
         assert_same(vars(ours), vars(theirs))
-    assert len(Optimizer.fused_step._executables) == 2
+    assert len(Optimizer.fused_step.tracer.program.executables) == 1
 
 
 def test_assignments_to_outer_variables_happen_in_each_call(monkeypatch):
@@ -251,82 +235,71 @@ def test_other_threads_keep_plain_numpy():
     assert seen == {np.ndarray}
 
 
-def swallowing(x):
-    try:
-        return x if x[0] > 0 else -x
-    except Exception:
-        return x
+def test_identity():
+    missing = object()
+    jitted = fuser.jit(lambda x, y, o: (x if y is x else -x) * (2 if o is missing else 3))
+    for y, o, factor in [(X, missing, 2), (X + 0, missing, -2), (X, object(), 3), (X[:], None, -3)]:
+        assert_same(jitted(X, y, o), X * factor)
+    assert not in_python(jitted)
 
 
-def ambiguous(x):
-    x.reshape(2, 2).T.reshape(-1)[0] = 1
+def test_each_step_of_a_lookup_is_guarded():
+    class Layer:
+        def act(self, x):
+            return x + 1
+
+    jitted, first, second = fuser.jit(lambda layer, x: layer.act(x) * 2), Layer(), Layer()
+    second.act = np.negative
+    assert_same([jitted(first, X), jitted(second, X)], [(X + 1) * 2, -X * 2])
+    Layer.act = property(lambda self: np.square)
+    assert_same([jitted(first, X), jitted(second, X)], [X * X * 2] * 2)
+    assert not in_python(jitted)
 
 
-@pytest.mark.parametrize(
-    ("body", "advice"),
-    [
-        (lambda x: x if x.sum() > 0 else -x, "np.where"),
-        (swallowing, "np.where"),
-        (lambda x: x[x > 0], "np.where"),
-        (lambda x: np.nonzero(x), "depends on the contents"),
-        (lambda x: np.zeros(x.argmax()), "depends on the contents"),
-        (lambda x: np.fft.fft(x), "does not support `fft`"),
-        (lambda x: np.take(x, [0], mode="wrap"), "'mode'"),
-        (lambda x: int(x[0]), "NumPy scalar"),
-        (lambda x: x if float(x[0]) > 0 else -x, "np.where"),
-        (lambda x: (x[x > 0] + x[x > 1]).sum(), "np.where"),
-        (lambda x: (x[x > 0] + x).sum(), "np.where"),
-        (lambda x: np.cumsum(x[x > 0]), "np.where"),
-        (lambda x: np.concatenate([x[x > 0], x]), "np.where"),
-        (lambda x: x[x > 0].max(), "`initial`"),
-        (lambda x: len(x[x > 0]), r"mask.sum\(\)"),
-        (lambda x: np.bincount(x.astype(int)), "`minlength`"),
-        (lambda x: print(x), "FUSER_DISABLE_JIT"),
-        (lambda x: x + np.random.rand(4), "pass the numbers in"),
-        (lambda x: x + np.random.default_rng().normal(), "pass the numbers in"),
-        (lambda x: x + RNG.normal(size=4), "pass the numbers in"),
-        (lambda x: x + python_random.random(), "pass the numbers in"),
-        (lambda x: x + randn(4), "pass the numbers in"),
-        (lambda x: x + scipy.stats.norm.rvs(), "only once"),
-        (lambda x: x + scipy.stats.norm(0, 1).rvs(), "only once"),
-        (lambda x: x + scipy.stats.ortho_group.rvs(4), "only once"),
-        (lambda x: x + time.time(), "only once"),
-        (lambda x: x + np.ma.masked_array([1, 2, 3, 4]), "masked"),
-        (ambiguous, r"\.copy\(\)"),
-    ],
-)
-def test_refusals_name_the_line_and_change_nothing(body, advice):
-    @fuser.jit
-    def function(x):
-        x += 1
-        return body(x)
-
-    x = X.copy()
-    with pytest.raises(fuser.FuserError, match=advice) as caught:
-        function(x)
-    lines = {line for _, _, line in body.__code__.co_lines()}
-    assert any(str(caught.value).startswith(f"{__file__}:{line}:") for line in lines)
-    assert_same(x, X)
+def test_state_behind_a_cache_or_a_library_object():
+    options, curve = functools.cache(lambda: {"rate": 1.0}), np.poly1d([1, 2, 3])
+    jitted = fuser.jit(lambda x: x * options()["rate"] + curve(1))
+    assert_same(jitted(X), X + 6)
+    options()["rate"], curve[2] = 2.0, 5
+    assert_same(jitted(X), X * 2 + 10)
 
 
-def test_a_masked_argument_is_refused_by_a_warm_function():
-    jitted = check(lambda x: x + 1, X)
-    with pytest.raises(fuser.FuserError, match="masked"):
-        jitted(np.ma.masked_array(X))
+def test_two_names_for_one_object_see_each_others_assignments():
+    def function(first, second, fields):
+        first.value = first.value + 1
+        fields["value"] *= 2
+        return second.value
+
+    jitted = fuser.jit(function)
+    for places in (0, 1, 2), (0, 0, 1), (0, 1, 1), (0, 0, 0), (0, 1, 2):
+        outcomes = []
+        for each in (jitted, function):
+            objects = [types.SimpleNamespace(value=X + n) for n in range(3)]
+            first, second, third = (objects[n] for n in places)
+            outcomes.append((each(first, second, vars(third)), [o.value for o in objects]))
+        assert_same(*outcomes)
 
 
-def test_a_loop_past_the_budget_is_refused(monkeypatch):
-    monkeypatch.setattr("fuser.frontends.jit.trace.MAX_OPS", 1000)
+def test_writes_through_operators_and_to_classes():
+    class Total:
+        def __init__(self):
+            self.values = np.zeros(4)
+
+        def __iadd__(self, other):
+            self.values += other
+            return self
 
     @fuser.jit
-    def function(x):
-        for _ in range(10**9):
-            x = x * 0.5 + 1
+    def function(total, x):
+        total += x
+        Total.last = x * 2
 
-    with pytest.raises(fuser.FuserError, match="Decorate the loop's body"):
-        function(X)
+    function(total := Total(), X)
+    assert_same([total.values, Total.last], [X, X * 2])
 
 
 def test_disabling_runs_plain_numpy(monkeypatch):
     monkeypatch.setenv("FUSER_DISABLE_JIT", "1")
-    assert_same(fuser.jit(lambda x: x[x > 0])(X), X[X > 0])
+    jitted = fuser.jit(lambda x: x * 2 + 1)
+    assert_same(jitted(X), X * 2 + 1)
+    assert not jitted.tracer.program.executables

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import operator
 
 import numpy as np
 import pytest
 import scipy.special
 
 import fuser
-from fuser.frontends.jit.ufuncs import _FORMULAS
+from fuser.frontends.jit.rules.ufuncs import _FORMULAS
 from tests.jit.against_numpy import assert_same, check, interpreted, random
 
 EXPRESSIONS = """
@@ -25,7 +26,7 @@ x.sum(n - 2); np.linalg.norm(x); np.linalg.norm(x, axis=1, keepdims=True); np.li
 np.linalg.norm(v, 3); np.linalg.norm(x, np.inf); np.linalg.norm(x, 1)
 np.linalg.norm(t, "fro", (0, 2)); np.ptp(x, 0); np.add.reduce(x); np.maximum.accumulate(x, 1)
 np.average(x, 1, v); np.count_nonzero(x > 0, 1); np.nanmean(np.log(x), 1); np.nansum(np.log(x))
-np.sort(x); np.argsort(v); np.mean(x, where=v > 0); np.where(x > 0, x, 0); np.where(i, f, 1.5)
+np.sort(x); np.mean(x, where=v > 0); np.where(x > 0, x, 0); np.where(i, f, 1.5)
 np.where(x > 0, 1, 2.0); np.clip(x, -1, s); i.clip(0, 999); np.clip(x, None, v); np.round(x, 1)
 i.round(-1); np.select([x > 1, x > 0], [x, v], -1); np.sinc(x); np.nan_to_num(np.log(x))
 np.isclose(x, v); np.polyval([1, 2, 3], x); x.astype(int); x.astype(bool); (x + 1j * v).real
@@ -33,16 +34,15 @@ np.abs(x * 1j + 1); np.angle(x + 1j); (x * 1j).conj().imag; (x * 1j).var(); scip
 scipy.special.expit(f); scipy.special.ndtr(x); x[0]; x[-1, 2]; x[1:, ::-1]; x[::2, 1:-1]
 x[..., None]; x[None, :, None, 0]; x[n - 1]; x[:n]; x[5:]; x[0, 0, ...]; x[...]; v[::n]; v[::-n]
 x[k]; x[:, k]; x[k, k]; x[k[:, None], k]; t[k, :, k]; t[:, k, 0]; t[0, :, k]; x[[0, 2]]; x[[]]
-v[v.argmax()]; x[np.arange(x.shape[0]), k]; t[k, ..., None, k]
-v[np.array([True, False, True, False])]; np.take(x, k, 1); np.take_along_axis(x, k[:, None], 1); x.T
-t.transpose(1, 2, 0); t.swapaxes(0, 1); np.moveaxis(t, 0, -1); t.mT; x.reshape(-1); x.ravel()
-x.reshape(2, -1); x.reshape(x.shape[1], x.shape[0]); x.T.reshape(-1); x.reshape(4, 3, order="F")
-x.flatten(); x[:1].squeeze(); np.expand_dims(x, (0, 2)); np.atleast_2d(v); v.reshape(-1, 1)
-np.concatenate([x, i]); np.concatenate((x, x), None); np.stack([x, x], -1); np.hstack([v, s])
-np.vstack([x, v]); np.column_stack([v, v]); np.dstack([x, x]); np.append(v, 1); np.split(x, 2, 1)
-np.array_split(v, 3); np.split(v, [1, n]); np.stack([v * c for c in range(20)]); np.array([v[0], s])
-np.pad(x, 1); np.pad(x, ((0, n), (1, 0)), constant_values=s); np.pad(x, 2, "edge")
-np.pad(x, 2, "wrap"); np.pad(x, (1, 2), "reflect"); np.pad(v, 9, "symmetric")
+v[v.argmax()]; x[np.arange(x.shape[0]), k]; t[k, ..., None, k]; np.take(x, k, 1)
+np.take_along_axis(x, k[:, None], 1); x.T; t.transpose(1, 2, 0); t.swapaxes(0, 1)
+np.moveaxis(t, 0, -1); t.mT; x.reshape(-1); x.ravel(); x.reshape(2, -1)
+x.reshape(x.shape[1], x.shape[0]); x.T.reshape(-1); x.flatten(); x[:1].squeeze()
+np.expand_dims(x, (0, 2)); np.atleast_2d(v); v.reshape(-1, 1); np.concatenate([x, i])
+np.concatenate((x, x), None); np.stack([x, x], -1); np.hstack([v, s]); np.vstack([x, v])
+np.column_stack([v, v]); np.dstack([x, x]); np.append(v, 1); np.split(x, 2, 1); np.array_split(v, 3)
+np.split(v, [1, n]); np.stack([v * c for c in range(20)]); np.array([v[0], s]); np.pad(x, 1)
+np.pad(x, ((0, n), (1, 0)), constant_values=s); np.pad(x, 2, "edge")
 np.pad(v, 1, constant_values=(1, 2)); np.roll(x, 1); np.roll(x, -n, 1); np.roll(x, (1, 9), (0, 1))
 np.flip(x); np.flip(t, 1); np.diff(x); np.diff(x, 2, 0); np.diff(v, prepend=0); np.triu(x)
 np.tril(x, -1); np.triu(v, 1); np.repeat(x, n, 0); np.tile(v, (2, n)); np.diag(v, 1); np.trace(x)
@@ -54,52 +54,62 @@ np.einsum("...j,j->...", t, v); np.zeros((n, 3)); np.ones(x.shape, int); np.full
 np.zeros_like(i); np.full_like(x, s, np.float32); np.eye(n); np.eye(3, n, 1); np.identity(n)
 np.arange(n); np.arange(1, n + 5, 2); np.arange(0, s, 0.1); np.arange(n, dtype="f4")
 np.arange(n, -9); np.linspace(0, s, n + 3); np.linspace(0, 1, 5, False); np.linspace(v, 1, 3)
-np.linspace(0, 1, 1); np.asarray(s); np.hanning(n + 3) * s; np.linalg.inv(np.eye(n) * 2); x.shape
-x.size; len(x); x.ndim; x / len(x); np.prod(x.shape); max(n, 3); min(v[1], v[0], v[2]); int(s * 10)
-float(n); round(s); s**n; n / 2; math.exp(v[0]) * x; isinstance(x, np.ndarray); isinstance(s, float)
-np.isscalar(s); type(n) is int; x.dtype == np.float64; x.dtype.type is np.float64
-np.finfo(f.dtype).eps; sum(x); [*zip(v, v)]
+np.linspace(0, 1, 1); np.asarray(s); x.shape; x.size; len(x); x.ndim; x / len(x); np.prod(x.shape)
+max(n, 3); min(v[1], v[0], v[2]); int(s * 10); float(n); round(s); s**n; n / 2; math.exp(v[0]) * x
+isinstance(x, np.ndarray); isinstance(s, float); np.isscalar(s); type(n) is int
+x.dtype == np.float64; x.dtype.type is np.float64; np.finfo(f.dtype).eps; sum(x); [*zip(v, v)]
 x[x > 0].sum(); x[k > 0].mean(0); np.std(x[x < 0] * s, ddof=1); (x[x > 0] + f[x > 0]).prod()
 x[k > 0, 1:].max(1).sum(); np.max(x[x > 9], initial=0); np.where(v[v > 0] > 1, 1, 0).any()
-t[x[:, :1] * k > 0].var(0); v[np.arange(len(v)) % 2 == 0]; v[np.arange(len(v)) > 0].max()
-np.piecewise(x, [x < 0, x > 1], [np.negative, 7, lambda y: y * s]); float(f.min())
-f * float(x[0, 0]); f / (2 * -float(x.max()) + s); f * math.sqrt(abs(x[0, 0])); f.max().item()
-max(float(v[0]), 0.5) * f; float(v[0]) * f[0, 0]; isinstance(float(v[0]), float)
-np.where(f > 0, f, float(v[0])); np.nanstd(np.log(x + 1), 1); np.nanvar(np.log(f + 1))
-np.nanmax(np.log(x), 0); np.nanmin(i); np.nanprod(np.log(x)); np.nancumsum(np.log(x), 1)
-np.var(x, 0, where=x > 0); np.median(x); np.median(i, 0)
-np.median(np.log(t + 1.9), (0, 2), keepdims=True); np.percentile(f, 30 * s, 1)
-np.quantile(x, [0, 0.4, 1], 0, keepdims=True); np.percentile(i, [25, 75]); np.cov(x)
-np.cov(v, v**2); np.cov(f, rowvar=False, ddof=0); np.corrcoef(x); np.gradient(x)
-np.gradient(f, s, axis=0); np.gradient(i, 2, 0.5, edge_order=2)
-np.gradient(v, np.cumsum(abs(v)), edge_order=2); np.trapezoid(x); np.trapezoid(x, v)
-np.trapezoid(f, dx=s, axis=0); np.convolve(v, [1, 2, 3]); np.convolve(v, x[0], "same")
-np.convolve(k, x.ravel(), "valid"); np.convolve(t.ravel(), t.ravel())
-np.correlate(x.ravel(), v, "same"); np.correlate(v * 1j, x.ravel(), "same")
-np.correlate(k, v, "full"); np.lib.stride_tricks.sliding_window_view(x, (2, n)).sum(-1)
-np.searchsorted(np.sort(v), x)
+t[x[:, :1] * k > 0].var(0); float(f.min()); f * float(x[0, 0]); f / (2 * -float(x.max()) + s)
+f * math.sqrt(abs(x[0, 0])); f.max().item(); max(float(v[0]), 0.5) * f; float(v[0]) * f[0, 0]
+isinstance(float(v[0]), float); np.where(f > 0, f, float(v[0])); np.nanstd(np.log(x + 1), 1)
+np.nanvar(np.log(f + 1)); np.nanmax(np.log(x), 0); np.nanmin(i); np.nanprod(np.log(x))
+np.nancumsum(np.log(x), 1); np.var(x, 0, where=x > 0); np.gradient(x); np.gradient(f, s, axis=0)
+np.gradient(i, 2, 0.5, edge_order=2); np.gradient(v, np.cumsum(abs(v)), edge_order=2)
+np.trapezoid(x); np.trapezoid(x, v); np.trapezoid(f, dx=s, axis=0); np.convolve(v, [1, 2, 3])
+np.convolve(v, x[0], "same"); np.convolve(k, x.ravel(), "valid"); np.correlate(x.ravel(), v, "same")
+np.correlate(v * 1j, x.ravel(), "same"); np.correlate(k, v, "full")
+np.lib.stride_tricks.sliding_window_view(x, (2, n)).sum(-1); np.searchsorted(np.sort(v), x)
 np.searchsorted([-1, 0, 2, 2, np.nan], np.append(k, np.nan), "right"); np.sort(v).searchsorted(s)
 np.digitize(i, [-9, 0, 9]); np.digitize(k, [2, 0, -1], True); np.interp(x, np.sort(v), v)
 np.interp(k, [-1, 0, 1], [3, np.inf, 5], right=s); np.interp(s, np.sort(v), v * 1j, 0)
-np.bincount(k + 1, minlength=n + 3); np.bincount(k + 1, x[:, 0], 4); np.bincount(np.arange(n))
 np.histogram(x, 5); np.histogram(f, n, (-1, s)); np.histogram(i, [-20, 0, 9], density=True)
 np.histogram(k, 3, (-1, 2), weights=x[:, 0]); np.histogram(x * 0); scipy.special.softmax(f, 1)
 scipy.special.log_softmax(x); scipy.special.logsumexp(x, 0); scipy.special.logsumexp(i)
-scipy.special.xlogy(k[:, None], abs(i)); np.einsum("iij->ji", t) + 0; np.einsum("ii", t[..., 0])
-np.vecdot(x * 1j, v); np.kron(x, v); np.linalg.vector_norm(t, axis=(0, 2), ord=1)
-np.rot90(x, n + 1); np.r_[v, 0, k]; np.r_[f[0], s]; np.c_[x, k]; np.r_[0:3]; np.indices(x.shape)
-np.logspace(0, s, n + 1); np.unravel_index(t.argmax(), t.shape); np.fix(x)
-np.einsum("abc,db->dca", t, x.T); np.einsum("ij,jk", x, i[:1]); np.sort(t, 0); np.sort(i, None)
-np.piecewise(v, [(v > 0) * 1], [1, 2]); np.piecewise(v, np.array([v > 0, v < -1]), [1, 2])
-np.c_[t, t]; np.trapezoid(t, dx=v, axis=0); np.trapezoid(t, x, axis=-2); np.trapezoid(x, k, axis=0)
+scipy.special.xlogy(k[:, None], abs(i)); np.einsum("ii", t[..., 0]); np.vecdot(x * 1j, v)
+np.kron(x, v); np.linalg.vector_norm(t, axis=(0, 2), ord=1); np.rot90(x, n + 1); np.r_[v, 0, k]
+np.r_[f[0], s]; np.c_[x, k]; np.indices(x.shape); np.logspace(0, s, n + 1)
+np.unravel_index(t.argmax(), t.shape); np.fix(x); np.einsum("abc,db->dca", t, x.T)
+np.einsum("ij,jk", x, i[:1]); np.sort(t, 0); np.sort(i, None); np.c_[t, t]
+np.trapezoid(t, dx=v, axis=0); np.trapezoid(t, x, axis=-2); np.trapezoid(x, k, axis=0)
 np.nanvar(np.log(x), 1, ddof=2); np.nanstd(f, 0, None, None, 3); np.nancumsum([v, v])
-(float(v[0]) < 9) + (float(v[1]) < 9); float(v[0]) > 0
-f * (2.0 * (float(v[0]) < 9)); i * -(math.exp(v[0]) > 0); (float(v[0]) < 9) & (s > 0)
+(float(v[0]) < 9) + (float(v[1]) < 9); float(v[0]) > 0; f * (2.0 * (float(v[0]) < 9))
+i * -(math.exp(v[0]) > 0); (float(v[0]) < 9) & (s > 0); np.zeros(3, device="cpu")
+np.ones(3, like=x); x.__array_namespace__().sum(x); hasattr(x.std(), "__len__")
+np.argsort(v, stable=True); np.add(s, 1, out=x[0, 0, ...]); x[v.argmax() % 3]; v[(n * n) % 1]
+np.allclose(x, x); int(x[0, 0]); round(v[0]); math.floor(v[1]); round(v[0], 1)
+"""
+# NumPy does a part of each of these, for some sizes at least.
+PARTLY_IN_PYTHON = """
+np.argsort(v); v[np.array([True, False, True, False])]; x.reshape(4, 3, order="F")
+np.pad(x, 2, "wrap"); np.pad(x, (1, 2), "reflect"); np.pad(v, 9, "symmetric"); np.hanning(n + 3) * s
+np.linalg.inv(np.eye(n) * 2); v[np.arange(len(v)) % 2 == 0]; v[np.arange(len(v)) > 0].max()
+np.piecewise(x, [x < 0, x > 1], [np.negative, 7, lambda y: y * s]); np.median(x); np.median(i, 0)
+np.median(np.log(t + 1.9), (0, 2), keepdims=True); np.percentile(f, 30 * s, 1)
+np.quantile(x, [0, 0.4, 1], 0, keepdims=True); np.percentile(i, [25, 75]); np.cov(x)
+np.cov(v, v**2); np.cov(f, rowvar=False, ddof=0); np.corrcoef(x); np.convolve(t.ravel(), t.ravel())
+np.bincount(k + 1, minlength=n + 3); np.bincount(k + 1, x[:, 0], 4); np.bincount(np.arange(n))
+np.einsum("iij->ji", t) + 0; np.r_[0:3]; np.piecewise(v, [(v > 0) * 1], [1, 2])
+np.piecewise(v, np.array([v > 0, v < -1]), [1, 2])
 np.quantile(np.arange(n + 4), 0.3, method="nearest"); np.histogram(np.arange(n + 4), "auto")
 np.interp(np.arange(n), [0, 1], [1, 2], period=3); np.median(np.arange(n + 4) > 1)
 np.unravel_index(np.arange(n), (2, 3), order="F"); np.logspace(0, 1, n, axis=0)
 np.logspace(0, s, 2, base=[2, 3]); np.vecdot(np.ones(n), np.ones(n), keepdims=True)
-scipy.special.logsumexp(np.arange(n), b=np.ones(n))
+scipy.special.logsumexp(np.arange(n), b=np.ones(n)); np.std(x, mean=x.mean(keepdims=True))
+round(float(v[0]), 2); np.ascontiguousarray(x[:, :4]); np.ascontiguousarray(x[:, :2])
+np.sum(abs(x) / 2, out=np.zeros((), int)); np.median(v[:0])
+np.lib.stride_tricks.sliding_window_view(v, 1).flags.writeable; np.take(v, [7], mode="wrap")
+x.tolist(); np.nonzero(x > 0); x[x > 0]; np.fft.fft(v); np.unique(k); f"{x[0, 0]:.2f}"
 """
 NAMES = "x, v, t, i, f, k, n, s"
 
@@ -110,27 +120,36 @@ def arguments(rows=3, columns=4, n=2, s=0.75):
     return x, random(columns), random(rows, rows, columns), i, f, k, n, s
 
 
-def check_with_other_sizes(function):
+def check_with_other_sizes(function, whole=True):
     """A second call finds any size or number that the first trace took for granted."""
-    jitted = check(function, *arguments(), compiled=False)
+    jitted = check(function, *arguments(), compiled=False, whole=whole)
     for others in (5, 6, 1, 1.5), (3, 4, 3, 0.25), (4, 1, 1, 0.5):
         try:
             with np.errstate(all="ignore"):
                 function(*arguments(*others))
-        except (ValueError, IndexError, ZeroDivisionError):
-            with pytest.raises((ValueError, IndexError, fuser.FuserError)), interpreted():
+        except (ValueError, IndexError, ZeroDivisionError) as error:
+            with pytest.raises(type(error)), interpreted():
                 jitted(*arguments(*others))
+            whole = False
         else:
-            check(function, *arguments(*others), compiled=False, jitted=jitted)
+            check(function, *arguments(*others), compiled=False, jitted=jitted, whole=whole)
 
 
 def function_of(text):
-    return eval(f"lambda {NAMES}: {text}", {"np": np, "math": math, "scipy": scipy})
+    return eval(
+        f"lambda {NAMES}: {text}", {"np": np, "math": math, "scipy": scipy, "operator": operator}
+    )
 
 
 @pytest.mark.parametrize("text", EXPRESSIONS.strip().replace("\n", "; ").split("; "))
 def test_expression(text):
     check_with_other_sizes(function_of(text))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("text", PARTLY_IN_PYTHON.strip().replace("\n", "; ").split("; "))
+def test_expression_that_python_has_a_part_in(text):
+    check_with_other_sizes(function_of(text), whole=False)
 
 
 STATEMENTS = """
@@ -147,22 +166,32 @@ y = v.sum(); z = y; y += 1; v[0] = z
 y = np.zeros((n, 4)); y[0] = v; y[1, 1:] = y[0, :-1]; x[:2] = y
 y = np.array([0.0, 1]); y[0] = s; v[:2] = y | y = x.T.reshape(-1); v[0] = y[1]
 np.copyto(x, 0, where=x < 0) | a, b = np.split(v, 2); a -= b
-x[x > 0] = x[x > 0] ** -1.5 | m = x < 0; x[m] += f[m] * 2 | x[k > 0, 1:] *= v[1:]
+x[x > 0] = x[x > 0] ** 2 | m = x < 0; x[m] += f[m] * 2 | x[k > 0, 1:] *= v[1:]
 y = x[x > 0].copy(); m = x > 0; x += 1; y *= 2; x[m] = np.sqrt(y)
 x[k < 1, 0] = np.sum(x[k < 1], 1)
-m = np.arange(len(v)) > 0; v[m] = v[m][::-1] | y = float(v[0]); y += 1; f *= y
+y = float(v[0]); y += 1; f *= y
 y = x[x[:, 0].argmax()]; y += 1 | y = x[:, v.argmax()]; x *= 2; v[0] = y[0] | x[k[0]] += 1
 y = t[k[0], :, k[2]]; y[1:] = 0; t += 1; y[0] *= 2 | x[k[0]], x[k[2]] = x[k[2]], x[k[0]]
 y = x[k[0]].copy(); x[k[0]] = x[0]; x[0] = y | y = x[np.asarray(k[0])]; y += 1
 y = t[np.unravel_index(n, t.shape[:2])]; y -= v
 """
+STATEMENTS_IN_PYTHON = [
+    "x[x > 0] = x[x > 0] ** -1.5",
+    "m = np.arange(len(v)) > 0; v[m] = v[m][::-1]",
+    "np.fill_diagonal(x, np.arange(9.0).reshape(3, 3))",
+    "z = x * 1j; z.real = v; x += z.real + z.imag",
+    "y = np.ascontiguousarray(x[:, :4]); y += 1",
+    "y = x.T.reshape(-1); y[0] = 7",
+]
 
 
-@pytest.mark.parametrize("text", STATEMENTS.strip().replace("\n", " | ").split(" | "))
+@pytest.mark.parametrize(
+    "text", [*STATEMENTS.strip().replace("\n", " | ").split(" | "), *STATEMENTS_IN_PYTHON]
+)
 def test_statement(text):
     scope = {"np": np}
     exec(f"def function({NAMES}):\n    {text}\n    return x + 1, v + 1, t + 1", scope)
-    check_with_other_sizes(scope["function"])
+    check_with_other_sizes(scope["function"], whole=text not in STATEMENTS_IN_PYTHON)
 
 
 DTYPES = ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8"]
@@ -219,15 +248,27 @@ def test_results_have_numpys_layout(text):
         ("x[:0].max()", fuser.FuserError),
         ("x + x.T", fuser.FuserError),
         ("v[:1] @ v", fuser.FuserError),
+        ("(x[k + 9], 1)[1]", fuser.FuserError),
+        ("i ** -abs(i)", ValueError),
+        ("math.log(-abs(v[0]))", ValueError),
+        ("math.exp(1e4 + v[0])", OverflowError),
+        ("1 / float(v[0] * 0)", ZeroDivisionError),
+        ("int(v[0] * np.nan)", ValueError),
+        ("np.histogram(v * np.nan, 3)", ValueError),
+        ("np.histogram(v, v * v - v)", ValueError),
+        ("np.take(v, v)", TypeError),
+        ("np.average(v, weights=v * 0)", ZeroDivisionError),
+        ("operator.setitem(i, (0, 0), math.nan)", ValueError),
+        ("operator.setitem(i, (0, 0), v[0] * np.nan)", ValueError),
+        ("operator.setitem(i, (0, 0), k[0] * 99999)", OverflowError),
     ],
 )
 def test_what_numpy_rejects_is_an_error(text, error):
-    with pytest.raises((OverflowError, TypeError, IndexError, ValueError, ZeroDivisionError)):
+    with pytest.raises(
+        (OverflowError, TypeError, IndexError, ValueError, ZeroDivisionError)
+    ) as theirs:
         function_of(text)(*arguments())
-    with pytest.raises(error), interpreted():
+    with pytest.raises(error) as ours, interpreted():
         fuser.jit(function_of(text))(*arguments())
-
-
-def test_the_last_quantile_is_the_largest_value_even_if_infinite():
-    # NumPy 2.0 gives NaN here, so it cannot be the oracle.
-    assert fuser.jit(lambda v: np.quantile(v, 1))(np.array([1.0, np.inf, 2.0])) == np.inf
+    assert isinstance(ours.value, theirs.type)
+    assert str(theirs.value) in str(ours.value)

@@ -47,7 +47,7 @@ def test_new_sizes_and_values_need_no_new_trace():
     for n, dt in (5, 0.1), (9, 0.25):
         state = {"position": random(n, 3), "velocity": random(n, 3, seed=1)}
         check(leapfrog, state, random(n), dt=dt, jitted=jitted)
-    assert len(jitted._executables) == 1
+    assert len(jitted.tracer.program.executables) == 1
 
 
 def heat(a, b, steps):
@@ -70,7 +70,7 @@ def sweep(a, steps):
         a[i] += 0.5 * a[i - 1]
 
 
-SQUARES = tuple(n * n for n in range(50))
+SQUARES = np.arange(50, dtype=np.int32) ** 2
 
 
 def whole_numbers(x, steps):
@@ -91,23 +91,11 @@ def whole_numbers(x, steps):
     ],
     ids=["heat", "recurrence", "sweep", "whole numbers"],
 )
-def test_iterations_of_a_long_loop_share_kernels(function, arrays):
+def test_a_new_number_of_turns_costs_nothing(function, arrays):
+    jitted = check(function, *arrays, 3)
     before = compilations()
-    check(function, *arrays, 10 if function is heat else 50)
-    assert compilations() - before <= 8
-
-
-def test_a_while_loop_needs_no_kernel_for_each_stretch_of_it():
-    def function(x, steps):
-        state, t, row = x[0], 0.0, 0
-        while row < steps:
-            state = 0.5 * np.abs(state - t) + x[row]
-            t, row = t + 0.25, row + 1
-        return state
-
-    before = compilations()
-    check(function, random(1000, 5), 1000)
-    assert compilations() - before <= 10
+    check(function, *arrays, 10 if function is heat else 50, jitted=jitted)
+    assert (compilations(), len(jitted.tracer.program.executables)) == (before, 1)
 
 
 def test_a_body_called_with_a_changing_index_compiles_once():
@@ -121,7 +109,7 @@ def test_a_body_called_with_a_changing_index_compiles_once():
         body(theirs, i)
         counts.add(compilations())
     assert_same(ours, theirs)
-    assert len(counts) == len(jitted._executables) == 1
+    assert len(counts) == len(jitted.tracer.program.executables) == 1
 
 
 def life(board):
@@ -191,8 +179,7 @@ def test_an_array_passed_twice_is_one_array():
     check(function, x, x, jitted=jitted)
     ours, theirs = x.copy(), x.copy()
     assert_same(jitted(ours[::2], ours[1::2]), function(theirs[::2], theirs[1::2]))
-    with pytest.raises(fuser.FuserError, match="overlaps"):
-        jitted(ours[1:], ours[:-1])
+    assert_same(jitted(ours[1:], ours[:-1]), function(theirs[1:], theirs[:-1]))
     assert_same(ours, theirs)
 
 

@@ -1,5 +1,7 @@
 """Programs as scientists write them, through compiled kernels."""
 
+import pickle
+
 import numpy as np
 import pytest
 import scipy.special
@@ -67,9 +69,10 @@ def pivot_rows(a):
     ],
 )
 def test_it_matches_numpy_and_another_size_compiles_nothing(function, first, second):
-    jitted = check(function, *first)
+    whole = function not in (gravity, k_means, robust_scores)
+    jitted = check(function, *first, whole=whole)
     before = fuser.stats().compilations
-    check(function, *second, jitted=jitted)
+    check(function, *second, jitted=jitted, whole=whole)
     assert fuser.stats().compilations == before
 
 
@@ -86,11 +89,11 @@ def test_a_histogram_refuses_a_range_that_falls():
 @pytest.mark.parametrize(
     ("function", "details"),
     [
-        (lambda x, k: x[k], "axis 0: the index is -9, and the size is 3"),
-        (lambda x, k: x[None, k % 3, k], "axis 1: the index is -9, and the size is 4"),
+        (lambda x, k: x[k], "index -9 is out of bounds for axis 0 with size 3"),
+        (lambda x, k: x[None, k % 3, k], "index -9 is out of bounds for axis 1 with size 4"),
     ],
 )
-def test_a_bad_index_is_named_as_it_was_written(request, function, details):
-    on_cpu = request.config.getoption("target") == "c"
-    with pytest.raises(fuser.FuserError, match=details if on_cpu else "out of range"):
+def test_a_bad_index_is_named_as_it_was_written(function, details):
+    with pytest.raises(fuser.FuserError, match=rf"test_jit_science.py:\d+: {details}") as caught:
         fuser.jit(function)(random(3, 4), np.array([-3, -9]))
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), IndexError)

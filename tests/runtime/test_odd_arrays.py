@@ -74,16 +74,21 @@ def test_is_read(call, make, tmp_path):
     assert_array_equal(call(make(tmp_path)), centre(VALUES))
 
 
-@pytest.mark.parametrize("call", [through_dsl, through_jit])
-@pytest.mark.parametrize("make", WRITABLE)
+WRITTEN = [(call, make) for call in (through_dsl, through_jit) for make in WRITABLE]
+# `jit` leaves these to NumPy.
+WRITTEN += [(through_jit, make) for make in (unaligned, byte_swapped, field_of_records)]
+REFUSED = [(through_dsl, make) for make in NOT_WRITABLE]
+REFUSED += [(through_jit, make) for make in (read_only, mapped_read_only)]
+
+
+@pytest.mark.parametrize(("call", "make"), WRITTEN)
 def test_is_written(call, make, tmp_path):
     x = make(tmp_path)
     call(x, in_place=True)
     assert_array_equal(x, VALUES * 2)
 
 
-@pytest.mark.parametrize("call", [through_dsl, through_jit])
-@pytest.mark.parametrize("make", NOT_WRITABLE)
+@pytest.mark.parametrize(("call", "make"), REFUSED)
 def test_is_refused_as_a_destination(call, make, tmp_path):
     x = make(tmp_path)
     with pytest.raises((fuser.FuserError, ValueError), match=r"read-only|unaligned"):

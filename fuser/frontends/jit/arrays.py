@@ -1,74 +1,109 @@
-"""The stand-in for an array, or for a NumPy scalar that a kernel computes."""
+"""The stand-in for an array, or for a scalar that a kernel computes."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from fuser.dtypes import DataType
 from fuser.frontends.jit import numbers
 from fuser.frontends.jit.memory import Memory
-from fuser.frontends.jit.numbers import Number, Traced
+from fuser.frontends.jit.numbers import LARGEST, NEEDS_VALUE, PYTHON_DTYPES, Number, Traced
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements
+from fuser.frontends.jit.script import Slot
 from fuser.frontends.jit.trace import NumPyArray, current, data_type, refuse
-from fuser.frontends.jit.windows import Step, Window
-from fuser.ir import views
-from fuser.ir.nodes import TensorView
+from fuser.frontends.jit.windows import Step, Window, read
+from fuser.ir import control, nodes, views
+from fuser.ir.nodes import TensorView, Value
+from fuser.ir.reshape import reshape
+from fuser.ir.scalars import Scalar
 
 # The axes, from outermost in memory to innermost.
 Order = tuple[int, ...]
 
-_PYTHON_TYPES: dict[np.dtype[Any], type] = {np.dtype(kind): kind for kind in (bool, int, float)}
-_PRINTING = (
-    "an array has no values while it is traced. Return it, or set FUSER_DISABLE_JIT=1 to print "
-    "and debug in plain NumPy."
-)
+# No array that a kernel's sizes describe is this long.
+_LONGEST = 2**48
+MOST_UNROLLED = 64
+# A fusion with no script has to spell out a constant array, element by element.
+_MOST_SPELLED = 256
 
 
 class Array(Traced):
     """A window on some memory. `is_dense` says that NumPy's would have no gaps, in `order`."""
 
     __slots__ = (
-        "_model",
-        "is_dense",
-        "is_python",
-        "is_scalar",
-        "is_writable",
-        "memory",
-        "order",
-        "window",
+        *("_model", "bound", "is_dense", "is_scalar", "is_writable", "memory", "order"),
+        *("python_types", "slot", "tag", "window"),
     )
 
     def __init__(
         self, tensor: TensorView, order: Order | None = None, memory: Memory | None = None
     ) -> None:
-        self.owner, self._model = current(), tensor
-        self.memory = memory or Memory(tensor, order)
+        self._model, self.memory = tensor, memory or Memory(tensor, order)
         self.window: Window = ()
         self.order = order or tuple(range(tensor.ndim))
         self.is_dense, self.is_writable, self.is_scalar = True, True, False
-        # A scalar that stands for a Python number, whose dtype gives way to another operand's.
-        self.is_python = False
+        # Where the script has it, if it is the very array that came from outside.
+        self.slot: Slot | None = None
+        # The types that a scalar may have, if Python's are among them. A sum that starts at 0.0 is
+        # a `float` until a NumPy scalar is added. `tag` tells which, as `type_code` does.
+        self.python_types: frozenset[type] = frozenset()
+        self.tag: Scalar | None = None
+        # More than its magnitude, while it is a Python integer.
+        self.bound = 2 * LARGEST
 
-    def through(self, step: Step, order: Order | None, is_dense: bool) -> Array:
-        self.check_alive()
-        window = (*self.window, step)
-        view = Array(self.owner.view(self._model, step), order, self.memory)
-        view.window, view.is_dense, view.is_writable = window, is_dense, self.is_writable
+    @property
+    def types(self) -> frozenset[type]:
+        return self.python_types or frozenset([self.dtype.type if self.is_scalar else np.ndarray])
+
+    @property
+    def weak_type(self) -> type | None:
+        """Its widest type, if all are Python's. Those give way to another operand's dtype."""
+        is_weak = self.types <= PYTHON_DTYPES.keys()
+        return max(self.types, key=type_code) if is_weak else None
+
+    def alias(self) -> Array:
+        """Another view of the same elements."""
+        view = Array(self._model, self.order, self.memory)
+        view.window, view.is_dense, view.is_writable = self.window, self.is_dense, self.is_writable
         return view
 
+    def through(self, step: Step, order: Order | None, is_dense: bool) -> Array:
+        view = Array(read(current(), self._model, (step,)), order, self.memory)
+        view.window, view.is_dense = (*self.window, step), is_dense
+        view.is_writable = self.is_writable
+        return view
+
+    def loose(self) -> Value:
+        """A scalar of the IR where that is all it is: sizes and indices are made of those."""
+        tensor = self.read()
+        if self.is_scalar and isinstance(tensor.op, nodes.Expand):
+            return tensor.operands[0] if control.fits_scalar(tensor.dtype) else tensor
+        return tensor
+
+    def as_size(self) -> Scalar:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError("only integers can be sizes or indices")
+        trace, value = current(), self.loose()
+        if value.dtype is DataType.UInt64:
+            trace.b.require(trace.b.pointwise("lt", value, LARGEST), "an index is too large")
+        size: Scalar = trace.once(
+            value, lambda: trace.b.as_scalar(trace.b.cast(value, DataType.Int))
+        )
+        return size
+
     def read(self) -> TensorView:
-        self.check_alive()
         return self.memory.read(self.window)
 
     def write(self, value: TensorView) -> None:
-        self.check_alive()
         if not self.is_writable:
-            refuse("this array is read-only. Write to a copy of it.")
-        b = self.owner.b
+            twins = self.memory.twins.values()
+            refuse("this view cannot be written to", min(twins, default=None))
+        b = current().b
         if value.ndim > self.ndim:
             value = views.squeeze(b, value, range(value.ndim - self.ndim), "assignment")
         fitted = views.expand(b, b.cast(value, self._model.dtype), self.extents, "assignment")
@@ -79,22 +114,10 @@ class Array(Traced):
         wide = self.wide_order
         if not self.is_dense or wide == [dim for dim in order if dim in wide]:
             return self.is_dense
+        if any(type(size) is Array for size in self.shape):
+            refuse("the layout of an array depends on a size that only a kernel has")
         same = functools.partial(_are_same_order, self.order, order)
         return bool(numbers.on_host(same, *self.shape))
-
-    def concrete(self, otherwise: str) -> Any:
-        """The values, if no argument's contents go into them."""
-        values = self.owner.concrete(self.read())
-        if values is None:
-            refuse(otherwise)
-        values.flags.writeable = False
-        return values[()] if self.is_scalar else values
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        if self.is_python:
-            return _PYTHON_TYPES[self.dtype]
-        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def extents(self) -> tuple[Any, ...]:
@@ -148,22 +171,17 @@ class Array(Traced):
     def imag(self) -> Any:
         return np.imag(self)
 
-    def astype(self, dtype: Any, order: str = "K", casting: Any = "unsafe", **options: Any) -> Any:
+    def astype(
+        self, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+    ) -> Any:
         if not np.can_cast(self.dtype, dtype, casting):
             raise TypeError(f"Cannot cast {self.dtype} to {np.dtype(dtype)} by rule {casting!r}")
-        copy = options.get("copy", True) or None
-        result = IMPLEMENTATIONS[np.array](self, dtype, copy=copy, order=order)
+        result = IMPLEMENTATIONS[np.array](self, dtype, copy=copy or None, order=order)
         result.is_scalar = self.is_scalar
         return result
 
     def copy(self, order: str = "C") -> Any:
         return self.astype(self.dtype, order)
-
-    def __copy__(self) -> Any:
-        return self.copy("K")
-
-    def __deepcopy__(self, memo: object) -> Any:
-        return self.copy("K")
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
@@ -181,17 +199,13 @@ class Array(Traced):
         self[...] = value
 
     def item(self) -> Any:
-        if self.dtype.kind == "f" and not self.ndim:
-            return as_float(self)
-        return self.concrete(_python_number(".item()")).item()
+        if self.ndim or self.dtype.kind not in "biufc":
+            refuse(NEEDS_VALUE)
+        return current().call(type(self.dtype.type().item()), (self[()],), {})
 
-    def tolist(self) -> Any:
-        return self.concrete(_python_number(".tolist()")).tolist()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
-        refuse(f"fuser.jit does not support an array's `{name}`. Use it outside the function.")
+    if TYPE_CHECKING:
+        # `define_operators` adds these.
+        def __getattr__(self, name: str) -> Any: ...
 
     def __getitem__(self, key: Any) -> Any:
         return IMPLEMENTATIONS[operator.getitem](self, key)
@@ -208,62 +222,21 @@ class Array(Traced):
         return numbers.from_size(self.extents[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, IMPLEMENTATIONS[range](len(self)))
-
-    def __bool__(self) -> bool:
-        return bool(
-            self.concrete(
-                "this branch depends on the contents of an array. Write np.where(condition, a, b), "
-                "or return the condition and branch outside the function."
-            )
-        )
-
-    def __index__(self) -> int:
-        return operator.index(
-            self.concrete(
-                "this size or index depends on the contents of an array. Compute it outside the "
-                "function and pass it in, or mask with np.where."
-            )
-        )
-
-    def __int__(self) -> int:
-        return int(self.concrete(_python_number("int()")))
-
-    def __float__(self) -> float:
-        return float(self.concrete(_python_number("float()")))
-
-    def __complex__(self) -> complex:
-        return complex(self.concrete(_python_number("complex()")))
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return np.rint(self).astype(np.int64) if digits is None else np.round(self, digits)
+        if len(self) > MOST_UNROLLED:
+            refuse(f"a function is given more than {MOST_UNROLLED} rows, one by one")
+        return map(self.__getitem__, range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        values = self.concrete(
-            "this hands a traced array to code that needs its values, which fuser.jit cannot "
-            "follow. Write the step with NumPy functions, or do it outside the function."
-        )
-        return np.array(values, dtype, copy=copy)
+        refuse(NEEDS_VALUE)
 
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of rank {self.ndim}>"
+    def _needs_value(self) -> NoReturn:
+        refuse(NEEDS_VALUE)
 
-    def __str__(self) -> NoReturn:
-        refuse(_PRINTING)
-
-    def __format__(self, spec: str) -> NoReturn:
-        refuse(_PRINTING)
+    __bool__ = __index__ = __int__ = __float__ = __complex__ = _needs_value
 
 
 def _are_same_order(ours: Order, theirs: Order, *shape: int) -> bool:
     return [d for d in ours if shape[d] != 1] == [d for d in theirs if shape[d] != 1]
-
-
-def _python_number(how: str) -> str:
-    return (
-        f"{how} needs the contents of an array, which are not known while it is traced. Keep the "
-        "value as a NumPy scalar, and use np functions on it."
-    )
 
 
 def result(tensor: TensorView, order: Order | None = None) -> Array:
@@ -273,40 +246,47 @@ def result(tensor: TensorView, order: Order | None = None) -> Array:
     return array
 
 
-def as_float(x: Array) -> Any:
-    """Python's `float` of a scalar."""
-    if x.ndim or x.dtype.kind == "c" or x.owner.is_constant(x.read()):
-        return float(x)
-    return _as_python(x.astype(np.float64))
+def type_code(kind: type) -> int:
+    """In the order of promotion. A scalar has at most one of NumPy's types."""
+    return [*PYTHON_DTYPES, kind].index(kind)
 
 
-def _as_python(x: Array) -> Array:
-    x.is_scalar = x.is_python = True
-    return x
+def scalar(value: Value, types: Iterable[type], tag: Scalar | None = None, bound: int = 0) -> Array:
+    """A number that a kernel computes, and that has one of these types."""
+    if isinstance(value, Scalar):
+        value = views.full(current().b, (), value, value.dtype)
+    array, types = result(value), frozenset(types)
+    if not types.isdisjoint(PYTHON_DTYPES):
+        array.python_types, array.tag, array.bound = types, tag, bound or array.bound
+    return array
 
 
-def of_python_numbers(value: Any, operands: Sequence[Any]) -> Any:
-    """`value`, as a Python number if Python would have made one of these operands."""
-    is_python = type(value) is Array and _are_python_numbers(operands)
-    return _as_python(value) if is_python else value
+implements("size")(lambda size: scalar(size, [int], bound=_LONGEST))
 
 
-def _are_python_numbers(operands: Sequence[Any]) -> bool:
-    return all(numbers.example(each).__class__ in _PYTHON_TYPES.values() for each in operands)
+def types_of(value: Any) -> frozenset[type]:
+    return value.types if type(value) is Array else frozenset([type(numbers.example(value))])
+
+
+def is_scalar(value: Any) -> bool:
+    return value.is_scalar if type(value) is Array else numbers.is_number(value)
 
 
 def constant(values: NumPyArray) -> Array:
-    """A copy of an array that traced code made without us."""
+    """An array of numbers that are the same in every call."""
     trace = current()
     values = np.array(values, data_type(values.dtype).numpy)
     if values.size == 1:
         filler = numbers.as_scalar(values.flat[0], data_type(values.dtype))
         return Array(views.full(trace.b, values.shape, filler, filler.dtype))
+    if trace.is_standalone and 0 < values.size <= _MOST_SPELLED:
+        flat = [constant(np.array([value])).read() for value in values.flat]
+        return Array(reshape(trace.b, views.cat(trace.b, flat, 0), values.shape))
     tensor = trace.tensor_input(trace.script.constant(values), values, fixed=True)
     return Array(tensor, order_of(values))
 
 
-def order_of(values: NumPyArray) -> Order:
+def order_of(values: Any) -> Order:
     if values.flags.c_contiguous:
         return tuple(range(values.ndim))
     if values.flags.f_contiguous:
@@ -317,34 +297,25 @@ def order_of(values: NumPyArray) -> Order:
     return tuple(sorted(range(values.ndim), key=lambda dim: -abs(strides[dim])))
 
 
-def refuse_subclass(kind: type) -> NoReturn:
-    if kind.__name__ == "MaskedArray":
-        refuse("fuser.jit takes no masked arrays. Pass x.data and x.mask, and use np.where.")
-    refuse(f"fuser.jit takes NumPy arrays, and this is a {kind.__name__}. Pass np.asarray(x).")
-
-
 def holds_traced(value: Any) -> bool:
     if type(value) in (list, tuple):
         return any(map(holds_traced, value))
     return isinstance(value, Traced)
 
 
-@implements(np.asarray)
+@implements("as_array")
 def as_array(value: Any) -> Array:
-    """An operand as an array. Nothing written to the result reaches a real array."""
     if type(value) is Array:
         return value
-    if type(value) in (Number, numbers.Counter):
+    if type(value) is Number:
         dtype = data_type(np.asarray(numbers.example(value)).dtype)
         return Array(views.full(current().b, (), numbers.as_scalar(value, dtype), dtype))
+    if isinstance(value, Traced):
+        value.refuse()  # type: ignore[attr-defined]
     if holds_traced(value):
         stacked: Array = IMPLEMENTATIONS[np.stack](value)
         return stacked
-    if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
-        refuse_subclass(type(value))
-    array = constant(np.asarray(value))
-    array.is_writable = type(value) is not np.ndarray
-    return array
+    return constant(np.asarray(value))
 
 
 def common_order(operands: Sequence[Any], rank: int) -> Order | None:
@@ -361,31 +332,19 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **options: function(self, *args, **options)
 
 
-def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
-    def operate(*operands: Any) -> Any:
-        if not _are_python_numbers(operands):
-            return ufunc(*operands)
-        # Python's bools count as integers, where NumPy's would add as a logical or.
-        if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
-            operands = tuple(map(_counted, operands))
-        return of_python_numbers(ufunc(*operands), operands)
-
-    return operate
+def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: IMPLEMENTATIONS["operator"](function, operands)
 
 
-def _counted(value: Any) -> Any:
-    is_bool = type(value) is Array and value.dtype == np.bool_
-    return _as_python(value.astype(np.int64)) if is_bool else value
+def _reflected(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, other: _operator(function)(other, self)
 
 
-def _reflected(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self, other: _operator(ufunc)(other, self)
-
-
-def _in_place(ufunc: np.ufunc) -> Callable[..., Any]:
+def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     def update(self: Any, other: Any) -> Any:
-        is_scalar = type(self) is Array and self.is_scalar
-        return _operator(ufunc)(self, other) if is_scalar else ufunc(self, other, out=self)
+        if is_scalar(self):
+            return _operator(function)(self, other)
+        return UFUNCS[function](self, other, out=self)
 
     return update
 
@@ -397,7 +356,6 @@ _BINARY = {
     "truediv": np.divide,
     "floordiv": np.floor_divide,
     "mod": np.remainder,
-    "divmod": np.divmod,
     "pow": np.power,
     "matmul": np.matmul,
     "and": np.bitwise_and,
@@ -418,20 +376,24 @@ _OTHERS = {
     "abs": np.absolute,
     "invert": np.invert,
 }
+UFUNCS: dict[Any, np.ufunc] = {
+    getattr(operator, f"__{name}__"): ufunc for name, ufunc in (_BINARY | _OTHERS).items()
+}
 _METHODS = (
     *("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all"),
     *("cumsum", "cumprod", "dot", "ravel", "squeeze", "swapaxes", "round", "conj", "conjugate"),
-    *("take", "repeat", "trace", "diagonal", "argsort", "nonzero", "searchsorted"),
+    *("take", "repeat", "trace", "diagonal", "argsort", "searchsorted"),
 )
 
 
 def define_operators(kind: type) -> None:
     """Give a stand-in the operators of an array, and the methods that are also functions."""
-    for name, ufunc in (_BINARY | _OTHERS).items():
-        setattr(kind, f"__{name}__", _operator(ufunc))
+    for name in _BINARY | _OTHERS:
+        function = getattr(operator, f"__{name}__")
+        setattr(kind, f"__{name}__", _operator(function))
         if name in _BINARY:
-            setattr(kind, f"__r{name}__", _reflected(ufunc))
-            setattr(kind, f"__i{name}__", _in_place(ufunc))
+            setattr(kind, f"__r{name}__", _reflected(function))
+            setattr(kind, f"__i{name}__", _in_place(function))
     for name in _METHODS:
         setattr(kind, name, _method(getattr(np, name)))
     kind.__hash__ = None  # type: ignore[assignment]

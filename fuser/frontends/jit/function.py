@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
 import os
@@ -10,20 +9,17 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
-from fuser.errors import DefinitionError, FuserError
+from fuser.errors import FuserError
 from fuser.frontends import inspecting
-from fuser.runtime import collector, locks, torch_tensors
+from fuser.runtime import locks, torch_tensors
 from fuser.runtime._native import Dispatcher
 
 if TYPE_CHECKING:
-    from fuser.executable import Executable
-    from fuser.frontends.jit.outside import History
-    from fuser.frontends.jit.tracing import TracedCall
+    from fuser.frontends.jit.running import Tracer
 
-_PICKLE_FORMAT = 1
-_REMEMBERED_TRACES = 64
+_PICKLE_FORMAT = 2
 
 # Dynamo guards on a function's token.
 by_token: weakref.WeakValueDictionary[str, Jitted] = weakref.WeakValueDictionary()
@@ -34,15 +30,13 @@ class Jitted(Dispatcher):
     """A function that `fuser.jit` has decorated."""
 
     __wrapped__: Callable[..., Any]
+    is_jitted = True
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], strict: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._token = f"jit {next(_tokens)}"
+        self._token, self._is_strict = f"jit {next(_tokens)}", strict
         by_token[self._token] = self
-        self._history: History | None = None
-        self._executables: collections.deque[Executable] = collections.deque(
-            maxlen=_REMEMBERED_TRACES
-        )
+        self._tracer: Tracer | None = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -54,23 +48,35 @@ class Jitted(Dispatcher):
         return torch_tensors.unseen_by_dynamo(self._first_call)(*args, **keywords)
 
     def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
-        trace = sys.modules.get("fuser.frontends.jit.trace")
-        is_inlined = trace is not None and trace.is_tracing()
-        if is_inlined or os.environ.get("FUSER_DISABLE_JIT", "") not in ("", "0"):
+        if os.environ.get("FUSER_DISABLE_JIT", "") not in ("", "0"):
             return self.__wrapped__(*args, **keywords)
-        if any(map(torch_tensors.is_tensor, (*args, *keywords.values()))):
-            from fuser.frontends.jit import torch_program  # it imports torch
+        tensors = [*filter(torch_tensors.is_tensor, (*args, *keywords.values()))]
+        if tensors and not all(tensor.is_cuda for tensor in tensors):
+            with locks.no_fork:
+                from fuser.frontends.jit import torch_program  # it imports torch
 
             return torch_program.call(self, args, keywords)
-        script, executable, *_ = self._trace(args, keywords)
-        self._executables.append(executable)
-        self._add(script)
-        for result in script.run(*args, *keywords.values()):
-            return result
-        raise DefinitionError(
-            f"{self!r} reads a global or an attribute that changed while it was traced. "
-            "Pass that value as an argument."
-        )
+        return self.tracer.miss(args, keywords)
+
+    @property
+    def tracer(self) -> Tracer:
+        if self._tracer is None:
+            # Not imported with `fuser`, for the sake of those who use only the DSL.
+            with locks.no_fork:
+                from fuser.frontends.jit.notes import Notes
+                from fuser.frontends.jit.running import Program, Tracer
+
+                program = Program(Notes(self._is_strict))
+                self._tracer = self._tracer or Tracer(program, self, self.plain, None)
+        return self._tracer
+
+    @property
+    def plain(self) -> Any:
+        """A Python function that does what the decorated object does."""
+        function = self.__wrapped__
+        if isinstance(function, types.FunctionType):
+            return function
+        return lambda *args, **keywords: function(*args, **keywords)
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         """Calls go straight to the extension. This is for Dynamo, which cannot trace that."""
@@ -83,16 +89,6 @@ class Jitted(Dispatcher):
 
     __call__._torchdynamo_inline = _under_dynamo  # type: ignore[attr-defined]
 
-    def _trace(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> TracedCall:
-        # Not imported with `fuser`, for the sake of those who use only the DSL.
-        with locks.no_fork:
-            from fuser.frontends.jit.outside import History
-            from fuser.frontends.jit.tracing import trace_call
-
-        self._history = self._history or History()
-        with collector.paused():
-            return trace_call(self.__wrapped__, args, keywords, self._history)
-
     def inspect(
         self,
         /,
@@ -103,22 +99,17 @@ class Jitted(Dispatcher):
         **keywords: Any,
     ) -> inspecting.Report:
         """Report how a call with these arguments is compiled. The arguments stay as they are."""
-        from fuser.ir.fingerprint import fingerprint
+        with locks.no_fork:
+            from fuser.frontends.jit.reporting import report
 
-        _, executable, inputs, _ = self._trace(args, keywords)
-        traces, text = list(self._executables), fingerprint(executable.fusion)
-        executable = next((e for e in traces if fingerprint(e.fusion) == text), executable)
-        name = getattr(self, "__name__", None)
-        return inspecting.inspect(
-            executable, inputs, target, assembly=assembly, timed=timed, name=name, traces=traces
-        )
+        return report(self, args, keywords, target, assembly=assembly, timed=timed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         function = self.__wrapped__
         if isinstance(function, types.FunctionType) and _owner(function) is self:
             # The function's name now leads to us, and `pickle` looks functions up by name.
             function.__qualname__ = f"{function.__qualname__.removesuffix(_INNER)}{_INNER}"
-        return _unpickle, (_PICKLE_FORMAT, function)
+        return _unpickle, (_PICKLE_FORMAT, function, self._is_strict)
 
 
 _INNER = ".__wrapped__"
@@ -132,25 +123,36 @@ def _owner(function: Callable[..., Any]) -> Any:
     return found
 
 
-def _unpickle(version: int, function: Callable[..., Any]) -> Jitted:
-    if version != _PICKLE_FORMAT:
+def _unpickle(version: int, function: Callable[..., Any], strict: bool = False) -> Jitted:
+    if version not in range(1, _PICKLE_FORMAT + 1):
         raise FuserError(
             f"This jitted function was pickled in format {version}, and this version of fuser "
-            f"reads format {_PICKLE_FORMAT}."
+            f"reads formats up to {_PICKLE_FORMAT}."
         )
     # The module's own is warm after its first task.
     owner = _owner(function) if isinstance(function, types.FunctionType) else None
-    return (
-        owner if isinstance(owner, Jitted) and owner.__wrapped__ is function else Jitted(function)
-    )
+    is_owner = isinstance(owner, Jitted) and owner.__wrapped__ is function
+    return owner if is_owner and owner._is_strict == strict else Jitted(function, strict)  # type: ignore[return-value,union-attr]
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
-    """Fuse a NumPy function into compiled kernels, which serve arrays of every size.
+@overload
+def jit(function: Callable[..., Any], *, strict: bool = False) -> Jitted: ...
 
-    The first call with each dtype, rank and layout traces it. `FUSER_DISABLE_JIT=1` runs it as
-    plain NumPy.
+
+@overload
+def jit(*, strict: bool = False) -> Callable[[Callable[..., Any]], Jitted]: ...
+
+
+def jit(function: Any = ..., *, strict: bool = False) -> Any:
+    """Compile what can be of a NumPy function into fused kernels, and leave the rest to Python.
+
+    A loop that has to stay in Python gives a warning, or with `strict` an error.
+    `FUSER_DISABLE_JIT=1` runs the function as plain NumPy.
     """
+    if function is ...:
+        return functools.partial(jit, strict=strict)
     if not callable(function):
         raise TypeError(f"fuser.jit takes a function, and got a {type(function).__name__}.")
-    return function if isinstance(function, Jitted) else Jitted(function)
+    if isinstance(function, Jitted):
+        return function if function._is_strict >= strict else Jitted(function.__wrapped__, strict)
+    return Jitted(function, strict)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuser.frontends.jit import windows
 from fuser.frontends.jit.script import Slot
-from fuser.frontends.jit.trace import NumPyArray, current, refuse
+from fuser.frontends.jit.trace import Cell, current, refuse
 from fuser.frontends.jit.windows import WHOLE, Position, Subscript, Window
-from fuser.ir import nodes, sizes, views
+from fuser.ir import control, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import integer
 from fuser.ir.views import Range
 
 _AMBIGUOUS = (
-    "this array shares memory with a reshape only for some strides, and one of the two is "
-    "written to. Call .copy() on the reshape, or np.ascontiguousarray on its operand."
+    "an array is written to that shares its memory with another in only some calls or turns. "
+    "Give each name an array of its own, with .copy()"
 )
 
 
@@ -25,46 +24,40 @@ class Origin(NamedTuple):
     """An array that the function did not make."""
 
     slot: Slot
-    value: NumPyArray
+    value: Any
     tensor: TensorView
+    # The same, or a `memmap` of which `value` is a plain view.
+    given: Any
+    given_slot: Slot
 
 
-class Memory:
-    """Writes to parts wait in `_patches`, so that filling rows does not copy the whole for each."""
+class Memory(Cell):
+    """In straight-line code, writes to parts wait in `_patches`, so that they fuse with readers.
+
+    Once there is a loop or a branch, each write is a statement of the flow.
+    """
+
+    value: TensorView
 
     def __init__(
         self, tensor: TensorView, order: tuple[int, ...] | None = None, origin: Origin | None = None
     ) -> None:
-        self.order = order
-        self._trace = current()
-        self._base, self.origin = tensor, origin
+        super().__init__(tensor, 0 if origin else None)
+        self._trace, self.order, self.origin = current(), order, origin
         self._patches: dict[Window, TensorView] = {}
         # For each axis on which every patch has a constant position, those positions.
         self._patched: dict[int, set[int]] = {}
-        self._reads: dict[Window, TensorView] = {}
-        # Every write that is still visible, oldest first.
+        # Every write that is still visible, oldest first, unless it `is_updated`.
         self.written: dict[Window, TensorView] = {}
+        self.is_updated = False
+        # Moments. A write in a loop counts from the loop's start.
         self.first_write: int | None = None
-        self.last_use = 0
-        # Memories that NumPy may or may not share with this one.
-        self._twins: list[Memory] = []
-        self._is_unknown = False
-        # Whether a read has needed the patches applied, as it will again in the next iteration.
-        self._is_read_whole = False
-        self._trace.changed[self] = None
+        self.last_use = self.write_step = 0
+        # Memories that may or may not be this one, each with the step that made it so.
+        self.twins: dict[Memory, int] = {}
 
     def read(self, window: Window) -> TensorView:
         self._use()
-        if window not in self._reads:
-            self._reads[window] = self._find(window)
-        return self._reads[window]
-
-    def _use(self) -> None:
-        if self._is_unknown:
-            refuse(_AMBIGUOUS)
-        self.last_use = self._trace.tick()
-
-    def _find(self, window: Window) -> TensorView:
         patched, constants = self._patched, _constants(window)
         is_clear = any(dim in patched and at not in patched[dim] for dim, at in constants.items())
         for patch, value in () if is_clear else reversed(self._patches.items()):
@@ -73,32 +66,54 @@ class Memory:
             if not windows.are_apart(window, patch):
                 self._apply_patches()
                 break
-        return windows.read(self._trace, self._base, window)
+        return windows.read(self._trace, self.value, window)
+
+    def _use(self) -> None:
+        if self in self._trace.spoiled:
+            refuse(_AMBIGUOUS, self._trace.spoiled[self])
+        self.last_use = self._trace.tick()
 
     def _apply_patches(self) -> None:
-        b = self._trace.b
         for run in _runs(self._patches):
-            window, value = _joined(b, run)
-            self._base = windows.put(b, self._base, window, value)
+            self.value = windows.put(self._trace.b, self.value, *_joined(self._trace.b, run))
         self._patches.clear()
-        self._is_read_whole = True
-        if self._trace.loops:
-            self._base = b.pointwise("segment_set", self._base)
+
+    def settle(self) -> None:
+        patches, self._patches = self._patches, {}
+        self._trace.patched.pop(self, None)
+        for window, value in patches.items():
+            self._update(window, value)
+
+    def _update(self, window: Window, value: TensorView) -> None:
+        b, base, self.is_updated = self._trace.b, self.value, True
+        if not window and (not self.origin or scattered_into(value) is base):
+            self.set(value)
+        elif windows.is_strided(window, self.order):
+            self.set(control.update(b, base, windows.read(self._trace, base, window), value))
+        else:
+            self.set(windows.put(b, base, window, value))
 
     def write(self, window: Window, value: TensorView) -> None:
         """`value` has the window's shape and dtype."""
         self._use()
-        for twin in self._twins:
-            if twin is not self:
-                twin._is_unknown = True
-                if twin.origin:
-                    refuse(_AMBIGUOUS)
-        self.first_write = self.first_write or self.last_use
-        self._trace.changed[self] = None
-        self._reads.clear()
-        if not window:
-            self._base, self._patches, self.written = value, {}, {(): value}
-            return
+        trace = self._trace
+        starts = [region.start for region in trace.regions if region.repeats]
+        for twin, step in self.twins.items():
+            # What an earlier part of a loop's body used, the next turn uses after this write.
+            if twin.origin or any(twin.born < start < twin.last_use for start in starts):
+                refuse(_AMBIGUOUS, step)
+            trace.spoiled.setdefault(twin, step)
+        if self.first_write is None:
+            self.first_write, self.write_step = min([self.last_use, *starts]), trace.step
+        if trace.b.has_flow:
+            self.settle()
+            self._update(window, value)
+        elif not window:
+            self.value, self._patches, self.written = value, {}, {(): value}
+        else:
+            self._patch(window, value)
+
+    def _patch(self, window: Window, value: TensorView) -> None:
         constants = _constants(window)
         patched = self._patched if self._patches else {dim: set() for dim in constants}
         self._patched = {dim: rows for dim, rows in patched.items() if dim in constants}
@@ -107,62 +122,31 @@ class Memory:
         for log in (self._patches, self.written):
             log.pop(window, None)
             log[window] = value
+        self._trace.patched[self] = None
+
+    @property
+    def aliases(self) -> list[Memory]:
+        return [self, *self.twins]
+
+    def link(self, other: Memory) -> None:
+        if other is not self:
+            self.twins[other] = other.twins[self] = self.twins.get(other, self._trace.step)
 
     def twin(self, tensor: TensorView) -> Memory:
         """The memory of what may be a view of this one, or a copy."""
         other = Memory(tensor)
-        self._twins = other._twins = self._twins or [self]
-        self._twins.append(other)
+        for each in self.aliases:
+            other.link(each)
         return other
 
-    def cut(self, since: int) -> None:
-        """Have the tensors numbered from `since` stored, so that no kernel reaches past them."""
 
-        def stored(tensor: TensorView) -> TensorView:
-            is_free = isinstance(tensor.op, nodes.Input | nodes.Call) or not tensor.producers
-            if is_free or tensor.name < since or tensor.op == nodes.BARRIER:
-                return tensor
-            return self._trace.b.pointwise("segment_set", tensor)
-
-        self._reads.clear()
-        if self._patches and self._is_read_whole:
-            self._apply_patches()
-        self._base = stored(self._base)
-        for window, value in reversed(self._patches.items()):
-            if value.name < since:
-                break
-            self._patches[window] = self.written[window] = stored(value)
-
-
-class Picked(Memory):
-    """The part of an array at a position that a kernel computes, which NumPy gives as a view.
-
-    No window can lead there, so it is looked up again whenever the array has changed.
-    """
-
-    def __init__(
-        self,
-        source: Callable[[], TensorView],
-        pick: Callable[[], TensorView],
-        put: Callable[[TensorView], None],
-        subscript: tuple[object, object],
-    ) -> None:
-        super().__init__(pick())
-        self._source, self._pick, self._put = source, pick, put
-        self._seen, self._subscript = source(), subscript
-
-    def is_at(self, array: object, key: object) -> bool:
-        return self._subscript[0] is array and self._subscript[1] is key
-
-    def _use(self) -> None:
-        super()._use()
-        if (contents := self._source()) is not self._seen:
-            self._seen, self._base, self._patches, self._reads = contents, self._pick(), {}, {}
-
-    def write(self, window: Window, value: TensorView) -> None:
-        super().write(window, value)
-        self._put(self.read(()))
-        self._seen = self._source()
+def scattered_into(tensor: TensorView) -> TensorView | None:
+    """The base, if this is that after one scatter."""
+    scatters = 0
+    while tensor.op == nodes.RESHAPE or (isinstance(tensor.op, nodes.Scatter) and not scatters):
+        scatters += isinstance(tensor.op, nodes.Scatter)
+        tensor = tensor.producers[0]
+    return tensor if scatters else None
 
 
 Patch = tuple[Window, TensorView]

@@ -6,7 +6,6 @@ The script does their arithmetic with Python's own functions, so it has Python's
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from fuser.dtypes import DataType
-from fuser.frontends.jit.registry import IMPLEMENTATIONS
+from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS
 from fuser.frontends.jit.script import Slot, Test
-from fuser.frontends.jit.trace import Trace, current, data_type, refuse_leak
+from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.graphs import postorder
 from fuser.ir import sizes
-from fuser.ir.scalars import Scalar, Size, integer
+from fuser.ir.scalars import Scalar, Size, variables_of
 
 PYTHON_DTYPES: dict[type, DataType] = {
     bool: DataType.Bool,
@@ -27,6 +26,10 @@ PYTHON_DTYPES: dict[type, DataType] = {
     float: DataType.Double,
     complex: DataType.ComplexDouble,
 }
+# A Python integer below this is safe in 64 bits, and so is the sum of two.
+LARGEST = 2**62
+# The product of two that are below this needs no check.
+_MODEST = 2**31
 # What shapes keep as expressions, so that the compiler can tell which sizes are equal.
 _SIZE_OPS: dict[object, str] = {
     operator.add: "add",
@@ -43,29 +46,15 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Traced:
-    """A stand-in. Its `__class__` is that of the real thing, so test for this class first."""
-
-    __slots__ = ("owner",)
-    owner: Trace
-
-    def check_alive(self) -> None:
-        if self.owner is not current():
-            refuse_leak()
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return IMPLEMENTATIONS[np.ufunc](ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return IMPLEMENTATIONS[Traced](function, args, options)
-
-    def _custom_call(self, op: Any, operands: Any, attributes: dict[str, Any]) -> Any:
-        return IMPLEMENTATIONS[type(op)](op, operands, attributes)
-
-
-class Counter(int):
-    """The variable of a long loop. Kernels take it at run time, so that iterations share them."""
+    """A stand-in. Only our rules see one, and NumPy's protocols lead from one rule to the next."""
 
     __slots__ = ()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return IMPLEMENTATIONS["function"](function, args, options)
 
 
 class Number(Traced):
@@ -74,25 +63,29 @@ class Number(Traced):
     __slots__ = ("_operands", "_size", "_size_op", "_slot", "value")
 
     def __init__(self, value: Any, slot: Slot | None, size: Scalar | None = None) -> None:
-        self.owner, self.value, self._slot, self._size = current(), value, slot, size
+        self.value, self._slot, self._size = value, slot, size
         self._size_op = ""
         self._operands: tuple[Any, ...] = ()
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.value)
+        if slot is not None and type(value) is int and abs(value) < LARGEST:
+            current().script.require(slot, Test.IS_BELOW, LARGEST)
+        elif slot is not None:
+            current().script.require(slot, Test.HAS_TYPE, type(value))
 
     @property
     def slot(self) -> Slot:
-        self.check_alive()
         if self._slot is None:
             assert self._size is not None
-            self._slot = self.owner.host_slot(self._size)
+            self._slot = current().host_slot(self._size)
         return self._slot
 
     def fixed(self) -> Any:
         """The value, to which the trace is now specialised."""
-        self.owner.script.require(self.slot, Test.EQUALS, self.value)
+        if current().is_standalone:
+            assert self._size is not None
+            holds = sizes.equal(self._size, sizes.constant(self.value, self._size.dtype))
+            current().b.check(holds, "the code that was exported is for sizes like the example's.")
+        else:
+            current().script.require(self.slot, Test.EQUALS, self.value)
         return self.value
 
     def __bool__(self) -> bool:
@@ -108,32 +101,11 @@ class Number(Traced):
     def __float__(self) -> float:
         return float(self.fixed())
 
-    def __complex__(self) -> complex:
-        return complex(self.fixed())
-
-    def __hash__(self) -> int:
-        return hash(self.fixed())
-
-    def __repr__(self) -> str:
-        return repr(self.fixed())
-
-    def __str__(self) -> str:
-        return str(self.fixed())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.fixed(), spec)
-
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self.fixed(), dtype)
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return on_host(round, self, digits)
-
     def __divmod__(self, other: Any) -> Any:
-        return divmod(self.fixed(), other) if _is_sequence(other) else _divmod(self, other)
-
-    def __rdivmod__(self, other: Any) -> Any:
-        return _divmod(other, self)
+        return self // other, self % other
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -146,23 +118,15 @@ class Number(Traced):
         return functools.partial(on_host, getattr(type(self.value), name), self)
 
 
-def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
-    return a // b, a % b
-
-
-def _is_sequence(value: object) -> bool:
-    return type(value) in (list, tuple, str)
-
-
 def is_number(value: object) -> bool:
     """Whether this is a scalar that no kernel computes."""
-    return issubclass(type(value), Number | int | float | complex | np.number | np.bool_)
+    kind: Any = type(value)
+    is_numpy = issubclass(kind, np.number | np.bool_) and not isinstance(value, np.timedelta64)
+    return kind is Number or kind in PYTHON_DTYPES or is_numpy
 
 
 def example(value: Any) -> Any:
     """What a number is in the call being traced. Only its type may be relied on."""
-    if type(value) is Counter:
-        return int(value)
     return value.value if type(value) is Number else value
 
 
@@ -170,41 +134,97 @@ def fixed(value: Any) -> Any:
     """`value` with each number in it specialised."""
     if type(value) in (tuple, list):
         return type(value)(map(fixed, value))
-    return value.fixed() if type(value) is Number else example(value)
+    if type(value) is slice:
+        return slice(*fixed((value.start, value.stop, value.step)))
+    if type(value) is not Number and isinstance(value, Traced):
+        refuse(NEEDS_VALUE)
+    return value.fixed() if type(value) is Number else value
+
+
+NEEDS_VALUE = (
+    "Python needs a value that only a kernel has. Keep such numbers in arrays, and index those"
+)
 
 
 def slot_of(value: Any) -> Slot:
-    return value.slot if type(value) is Number else current().script.constant(example(value))
+    return value.slot if type(value) is Number else current().script.constant(value)
 
 
 def on_host(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
     """Call a pure function of numbers, now and in each later call."""
+    trace = current()
+    if any(isinstance(v, Traced) and type(v) is not Number for v in operands):
+        return trace.call(function, operands, options)
     if options:
         function = functools.partial(function, **{k: fixed(v) for k, v in options.items()})
     if not any(type(operand) is Number for operand in operands):
-        result = function(*map(example, operands))
-        return _counted(result) if Counter in map(type, operands) else result
-    trace = current()
-    trace.tick()
+        return function(*operands)
+    if trace.is_standalone:
+        return _without_script(function, operands)
+    slots = [*map(slot_of, operands)]
     try:
         value = function(*map(example, operands))
-    except Exception:
-        fixed(operands)  # the traced code may catch this, and other values may not raise it
+    except (ArithmeticError, ValueError):
+        raises = trace.script.call(_raises, trace.script.constant(function), *slots)
+        trace.script.require(raises, Test.IS, True)
         raise
     if not is_number(value):
-        return function(*fixed(operands))
-    number = Number(value, trace.script.call(function, *map(slot_of, operands)))
-    trace.script.require(number.slot, Test.HAS_TYPE, type(value))
-    if function in _SIZE_OPS and [type(example(v)) for v in operands] == [int, int]:
+        refuse(f"`{getattr(function, '__name__', function)}` gives no number")
+    number = Number(value, trace.script.call(function, *slots))
+    if function in _SIZE_OPS and all(_is_safe(example(v)) for v in (value, *operands)):
         number._size_op, number._operands = _SIZE_OPS[function], operands
     return number
 
 
-def _counted(value: Any) -> Any:
-    return Counter(value) if type(value) is int else value
+def _without_script(function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """The only numbers are sizes, and what the fusion can make of them."""
+    if function in (bool, operator.truth):
+        function, operands = operator.ne, (*operands, 0)
+    name = _SIZE_OPS.get(function) or next(
+        (n for n in COMPARISONS if function is getattr(operator, n)), None
+    )
+    values = [*map(example, operands)]
+    if name and all(type(value) in (int, bool) for value in values):
+        return Number(function(*values), None, sizes.compute(name, *map(as_size, operands)))
+    if (
+        function not in IMPLEMENTATIONS
+        and function not in MODELS
+        and type(function) is not np.ufunc
+    ):
+        return function(*fixed(operands))
+    lifted = [IMPLEMENTATIONS["size"](as_size(v)) if type(v) is Number else v for v in operands]
+    return current().call(function, lifted, {})
+
+
+def _raises(function: Callable[..., Any], *operands: Any) -> bool:
+    try:
+        function(*operands)
+    except (ArithmeticError, ValueError):
+        return True
+    return False
+
+
+def _is_safe(value: Any) -> bool:
+    return type(value) is int and abs(value) < LARGEST
+
+
+def bound_of(number: Any) -> int:
+    """More than the magnitude of a Python integer, in every call that the trace serves."""
+    held = abs(example(number))
+    if held >= LARGEST:
+        refuse("an integer does not fit in 64 bits")
+    if type(number) is not Number or type(example(number)) is bool:
+        return int(held + 1) if type(number) is not Number else 2
+    if current().is_standalone:
+        return LARGEST
+    bound = _MODEST if held < _MODEST else LARGEST
+    current().script.require(number.slot, Test.IS_BELOW, bound)
+    return bound
 
 
 def from_size(size: Scalar) -> Any:
+    if variables_of(size):
+        return IMPLEMENTATIONS["size"](size)
     value = sizes.known(size)
     return Number(current().evaluate(size), None, size) if value is None else value
 
@@ -215,14 +235,16 @@ def product(factors: Iterable[Any]) -> Any:
 
 def as_size(value: Any) -> Scalar:
     """An integer as the launcher sees it, for a shape or a position."""
-    if type(value) is Counter:
-        return current().b.extent("a loop", _counter_input(value)) if value >= 0 else integer(value)
+    trace = current()
     if type(value) is not Number:
-        return current().b.size("a size", operator.index(value))
-    operator.index(value.value)
-    value.check_alive()
+        if isinstance(value, Traced):
+            computed: Scalar = value.as_size()  # type: ignore[attr-defined]
+            return computed
+        return trace.b.size("a size", operator.index(value))
+    if abs(operator.index(value.value)) >= LARGEST:
+        refuse("an integer does not fit in 64 bits")
 
-    # Numbers are not hashable without being specialised.
+    # Numbers cannot be hashed, since comparing two gives a third.
     by_id = {id(value): value}
 
     def pending(key: int) -> list[int]:
@@ -231,37 +253,24 @@ def as_size(value: Any) -> Scalar:
         return list(found)
 
     for number in map(by_id.__getitem__, postorder([id(value)], pending)):
-        if number._size is not None:
-            continue
-        if number._size_op and all(abs(example(v)) < 2**62 for v in number._operands):
+        if number._size is None and len(number._operands) == 2:
             number._size = sizes.compute(number._size_op, *map(as_size, number._operands))
-        else:
-            number._size = number.owner.scalar_input(number.slot, number.value, DataType.Int)
+        elif number._size is None:
+            number._size = trace.scalar_input(number.slot, number.value, DataType.Int)
     assert value._size is not None
-    return value._size
-
-
-def _counter_input(value: Counter) -> Scalar:
-    trace = current()
-    return trace.scalar_input(trace.script.constant(int(value)), int(value), DataType.Int)
+    return trace.b.cast(value._size, DataType.Int)
 
 
 def as_scalar(value: Any, dtype: DataType) -> Scalar:
     """A number as a kernel's operand. A Python integer that `dtype` cannot hold is an error."""
     trace, held = current(), example(value)
-    with np.errstate(all="ignore"):
-        converted = np.array(held, dtype.numpy) if type(held) is int else np.array(held)
-        if type(value) is Counter and abs(held) < 2**63:
-            return trace.b.cast(_counter_input(value), dtype)
-        if type(value) is not Number:
-            is_whole = isinstance(held, int | np.integer) and abs(int(held)) < 2**63
-            if (is_whole or isinstance(held, float | np.float32)) and trace.may_vary(float(held)):
-                held = int(held) if is_whole else float(held)
-                slot, given = trace.script.constant(held), PYTHON_DTYPES[type(held)]
-                return trace.b.cast(trace.scalar_input(slot, held, given), dtype)
-            return trace.b.constant(converted.astype(dtype.numpy).item(), dtype)
-    if isinstance(value._size, Size) and not dtype.is_integer:
-        return trace.b.cast(value._size, dtype)
+    converted = np.array(held, dtype.numpy) if type(held) is int else np.array(held)
+    if type(value) is not Number:
+        return trace.b.constant(converted.astype(dtype.numpy).item(), dtype)
+    is_size = trace.is_standalone or (isinstance(value._size, Size) and not dtype.is_integer)
+    # In a loop it may be part of an index, which the compiler can bound only as a size.
+    if is_size or (dtype is DataType.Int and _is_safe(held) and trace.b.has_flow):
+        return trace.b.cast(as_size(value), dtype)
     if type(held) is int:
         given = dtype if dtype.is_integer else DataType.Double
     else:
@@ -273,8 +282,8 @@ def _number_operator(function: Callable[..., Any], reflected: bool) -> Callable[
     def method(self: Any, other: Any) -> Any:
         if is_number(other):
             return on_host(function, other, self) if reflected else on_host(function, self, other)
-        if type(self) is Number and type(other) is np.ndarray:
-            other = IMPLEMENTATIONS[np.asarray](other)
+        if type(other) is np.ndarray:
+            other = IMPLEMENTATIONS["as_array"](other)
             return function(other, self) if reflected else function(self, other)
         return NotImplemented
 
@@ -285,10 +294,6 @@ def _unary_operator(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self: on_host(function, self)
 
 
-def _counter_operator(name: str) -> Callable[..., Any]:
-    return lambda self, other: _counted(getattr(int, name)(self, other))
-
-
 for _name in (*ARITHMETIC, *BITWISE, *COMPARISONS):
     _function = getattr(operator, f"__{_name}__")
     setattr(Number, f"__{_name}__", _number_operator(_function, reflected=False))
@@ -296,7 +301,4 @@ for _name in (*ARITHMETIC, *BITWISE, *COMPARISONS):
         setattr(Number, f"__r{_name}__", _number_operator(_function, reflected=True))
 for _function in (operator.neg, operator.pos, operator.abs, operator.invert):
     setattr(Number, f"__{_function.__name__}__", _unary_operator(_function))
-for _function in (math.floor, math.ceil, math.trunc):
-    setattr(Number, f"__{_function.__name__}__", _unary_operator(_function))
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "mod"):
-    setattr(Counter, f"__{_name}__", _counter_operator(f"__{_name}__"))
+Number.__hash__ = None  # type: ignore[assignment]

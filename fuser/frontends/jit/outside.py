@@ -1,286 +1,257 @@
-"""What traced code reads from outside itself: arguments, globals, closures and attributes.
-
-It runs as a copy whose globals and cells hold stand-ins, so nothing changes for other threads.
-Each read adds a line to the script, and so every call sees the current value or traces again.
-"""
+"""What the traced code reads and assigns beyond its own variables. Each read leaves a guard."""
 
 from __future__ import annotations
 
-import builtins
-import collections
-import enum
 import functools
 import operator
-import sys
 import types
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fuser.frontends.jit import arrays, bytecode, libraries
-from fuser.frontends.jit.arrays import Array
-from fuser.frontends.jit.classes import Freezer
+from fuser.frontends.jit import devices
+from fuser.frontends.jit.arrays import MOST_UNROLLED, Array, constant, order_of
+from fuser.frontends.jit.cpython.instructions import NULL
 from fuser.frontends.jit.memory import Memory, Origin
-from fuser.frontends.jit.numbers import Number, Traced, is_number
-from fuser.frontends.jit.proxies import Namespace, Proxy, proxy_of, source_of
-from fuser.frontends.jit.registry import replaced
+from fuser.frontends.jit.numbers import PYTHON_DTYPES, Number
+from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS, special_rule
 from fuser.frontends.jit.script import ABSENT, Action, Slot, Test
-from fuser.frontends.jit.trace import Trace, refuse_leak
-from fuser.runtime._native import Dispatcher
+from fuser.frontends.jit.trace import Trace, lookup_dtype, refuse
+from fuser.frontends.jit.values import Box, Outer, Path, Unknown
 
-_SINGLETONS = (type(None), type(...), enum.Enum, type(NotImplemented))
-_DICTIONARIES = (dict, collections.OrderedDict)
+_BY_VALUE = (bool, np.bool_, str, bytes, range)
+_BY_IDENTITY = (
+    *(type(None), type(...), type, types.ModuleType, np.ufunc, type(np.sum), type(np.r_)),
+    *(type(np.c_), types.WrapperDescriptorType, types.MethodDescriptorType, np.finfo),
+)
+_VARIES = object()
 
-# How a global or closure variable was reached. None for what belongs to an argument.
-Path = tuple[Hashable, ...] | None
 
-
-@dataclass
 class History:
-    """What the traces of one function have learnt of the numbers in its globals."""
+    """A number that is no argument is a constant, until it is seen to change."""
 
-    seen: dict[Path, str] = field(default_factory=dict)
-    # These have changed, so they are now run-time values.
-    varying: set[Path] = field(default_factory=set)
+    def __init__(self) -> None:
+        self._first: dict[Path, object] = {}
+
+    def is_constant(self, path: Path, value: object) -> bool:
+        text = repr(value) if type(value) is not int else value
+        if path is not None and self._first.setdefault(path, text) != text:
+            self._first[path] = _VARIES
+        return path is not None and self._first[path] is not _VARIES
 
 
-class Container(NamedTuple):
-    slot: Slot
-    copy: Any
-    # What the copy held when traced code got it.
-    keys: list[Any]
-    items: list[Any]
+@dataclass(eq=False)
+class Store:
+    """An assignment that the call makes after its launch. `write` takes owner, key and value."""
+
+    write: Any
+    owner: Outer
+    key: Hashable
+    box: Box
+    initial: Any
+    moment: int
+
+
+def _holder(owner: object) -> object:
+    """An attribute is an item of this, so either may be assigned through the other."""
+    return owner if isinstance(owner, dict) else getattr(owner, "__dict__", owner)
 
 
 class Outside:
-    def __init__(self, trace: Trace, history: History, merged: bool) -> None:
-        """With `merged`, an array that is passed twice is one array."""
-        self.script, self._trace = trace.script, trace
-        self._history, self._merged = history, merged
-        # The slot of each stand-in, by `id`, for one that is returned or stored.
-        self.slots: dict[int, Slot] = {}
-        self.containers: list[Container] = []
-        self.objects: list[Proxy] = []
-        self.namespaces: dict[int, Namespace] = {}
-        # For each real cell, by `id`: it, its copy and the copy's first contents.
-        self.cells: dict[int, tuple[types.CellType, types.CellType, object]] = {}
-        self._made: dict[Hashable, tuple[Slot, Any, Any]] = {}
-        self._freezer = Freezer(self.script)
+    def __init__(self, trace: Trace, history: History, merges: bool) -> None:
+        self._trace, self.script, self._history = trace, trace.script, history
+        # Whether an array that is met twice is one stand-in, at the cost of a guard.
+        self._merges = merges
+        self._known: dict[Slot, Any] = {}
+        self._arrays: dict[int, Array] = {}
+        self.stores: dict[Hashable, list[Store]] = {}
+        # When each list and dict was made.
+        self._births: dict[int, tuple[int, object]] = {}
 
-    def stand_in(self, value: Any, slot: Slot, path: Path) -> Any:
-        """What traced code gets for `value`, which the script has in `slot`."""
-        kind, require = type(value), self.script.require
-        if isinstance(value, Traced):
-            refuse_leak()
-        if issubclass(kind, _SINGLETONS):
-            require(slot, Test.IS, value)
-            self.note_class(kind)
+    def constant(self, value: object) -> Outer:
+        return Outer(self.script.constant(value), value, (id(value),))
+
+    def known(self, value: Any) -> Any:
+        """A stand-in or a constant, if it can be one. Otherwise only its type is settled."""
+        if type(value) is Unknown:
+            value.refuse()
+        if type(value) is not Outer:
             return value
-        if issubclass(kind, libraries.VALUES) or (
-            is_number(value) and self._is_constant(value, path)
-        ):
-            require(slot, Test.EQUALS, value)
-            return value
-        if is_number(value):
-            require(slot, Test.HAS_TYPE, kind)
-            return Number(value, slot)
-        key: Hashable = id(value)
-        if issubclass(kind, np.ndarray) and self._merged:
-            key = value.ctypes.data, value.shape, value.strides, value.dtype
-        elif issubclass(kind, np.ndarray | tuple):
-            key = (slot,)
-        if key in self._made:
-            first, _, made = self._made[key]
-            same = _is_same_view if issubclass(kind, np.ndarray) else operator.is_
-            if first != slot:
-                require(self.script.call(same, first, slot), Test.IS, True)
-            return made
+        if value.slot not in self._known:
+            self._known[value.slot] = self._resolve(value)
+        return self._known[value.slot]
 
-        def keep(made: Any) -> Any:
-            self._made[key] = slot, value, made
-            self.slots.setdefault(id(made), slot)
-            return made
-
-        return keep(self._make(value, slot, path, keep))
-
-    def _is_constant(self, value: Any, path: Path) -> bool:
-        if path is None:
-            return False
-        if self._history.seen.setdefault(path, repr(value)) != repr(value):
-            self._history.varying.add(path)
-        return path not in self._history.varying
-
-    def _make(self, value: Any, slot: Slot, path: Path, keep: Callable[[Any], Any]) -> Any:
-        """`keep` takes a stand-in before it is filled, for values that contain themselves."""
-        kind, script = type(value), self.script
-        if issubclass(kind, np.ndarray):
-            return self._array(value, slot)
-        if kind in (list, tuple, *_DICTIONARIES) or (
-            issubclass(kind, tuple) and hasattr(kind, "_fields")
-        ):
-            return self._container(value, slot, path, keep)
-        if kind in (types.MethodType, functools.partial):
-            return self._bound(value, slot, path)
-        # Whoever caches a function takes it to be pure.
-        if issubclass(kind, Dispatcher) or hasattr(kind, "cache_info"):
-            script.require(slot, Test.IS, value)
-            return self.part(Action.ATTRIBUTE, "__wrapped__", value.__wrapped__, slot, path)
-        if isinstance(value, type) or (callable(value) and libraries.is_library(value)):
-            script.require(slot, Test.IS, value)
-            if isinstance(value, type) and not libraries.is_library(value):
-                self._freezer.freeze_class(value, may_run=True)
-            return libraries.checked(value)
-        if kind is types.FunctionType:
-            return self._function(value, slot, path, keep)
-        if kind is types.ModuleType:
-            script.require(slot, Test.IS, value)
-            path = (value.__name__,)
+    def _resolve(self, outer: Outer) -> Any:
+        slot, value, kind = outer.slot, outer.value, type(outer.value)
+        require = functools.partial(self.script.require, slot)
+        if kind is np.ndarray or kind is np.memmap or devices.is_on_device(value):
+            return self._array(outer)
+        is_numpy = issubclass(kind, np.number) and kind.__module__ == "numpy"
+        is_number = kind in PYTHON_DTYPES or (is_numpy and lookup_dtype(value.dtype))
+        if kind in _BY_VALUE or issubclass(kind, np.dtype):
+            require(Test.EQUALS, value)
+        elif is_number:
+            # Only a `float` is compared by its bits.
+            is_exact = (
+                kind is int
+                or issubclass(kind, float)
+                or (value == value and value.real and kind is not complex)
+            )
+            is_fixed = is_exact and self._history.is_constant(outer.path, value)
+            if not is_fixed and not self._trace.is_standalone:
+                return Number(value, slot)
+            require(Test.EQUALS, value)
+        elif issubclass(kind, _BY_IDENTITY) or _is_plain_function(value):
+            require(Test.IS, value)
         else:
-            libraries.check_object(value)
-            script.require(slot, Test.HAS_TYPE, kind)
-        self.objects.append(proxy_of(self, value, slot, path))
-        return self.objects[-1]
+            require(Test.HAS_TYPE, kind)
+            if kind is slice:
+                return slice(*(self.attribute(outer, name) for name in ("start", "stop", "step")))
+            return (
+                tuple(self.items(outer)) if kind is tuple and len(value) <= MOST_UNROLLED else outer
+            )
+        return value
 
-    def part(self, action: Action, key: Any, value: Any, slot: Slot, path: Path) -> Any:
-        """The stand-in for an attribute or item of what is in `slot`."""
-        inner = self.script.fetch(action, key, slot)
-        return self.stand_in(value, inner, path and (*path, key))
-
-    def _array(self, value: Any, slot: Slot) -> Array:
-        script = self.script
+    def _array(self, outer: Outer) -> Any:
+        script, slot, value = self.script, outer.slot, outer.value
         if type(value) is np.memmap:
             script.require(slot, Test.HAS_TYPE, np.memmap)
-            value, slot = np.asarray(value), script.call(np.asarray, slot)
-        elif type(value) is not np.ndarray:
-            arrays.refuse_subclass(type(value))
+            slot, value = script.call(np.asarray, slot), np.asarray(value)
+        is_here = type(value) is np.ndarray
+        if self._trace.is_standalone and not script.is_argument(slot):
+            fixed = constant(value)
+            fixed.is_writable = False
+            return fixed
+        if is_here:
+            script.require(slot, Test.IS_LIKE, _model(value))
+        else:
+            script.require(
+                script.call(devices.describe, slot), Test.EQUALS, devices.describe(value)
+            )
+        self._trace.b.is_on_device |= not is_here
+        if is_here and not lookup_dtype(value.dtype):
+            return outer
+        first = self._arrays.get(id(outer.value)) if self._merges else None
+        if first is not None and first.slot is not None:
+            self.are_one(first.slot, outer.slot, True)
+            return first
         tensor = self._trace.tensor_input(slot, value)
-        order, is_dense = arrays.order_of(value), value.flags.forc
-        script.require(slot, Test.IS_LIKE, _model_of(value))
-        if not is_dense and value.ndim > 1:
-            script.require(script.call(arrays.order_of, slot), Test.EQUALS, order)
-        array = Array(tensor, order, Memory(tensor, order, Origin(slot, value, tensor)))
-        array.is_dense = is_dense
-        self._trace.outer.append(array.memory)
-        return array
-
-    def _container(self, value: Any, slot: Slot, path: Path, keep: Callable[[Any], Any]) -> Any:
-        kind, script = type(value), self.script
-        script.require(slot, Test.HAS_TYPE, kind)
-        if kind in _DICTIONARIES:
-            keys = list(value)
-            script.require(script.call(list, slot), Test.EQUALS, keys)
-        else:
-            keys = list(range(len(value)))
-            script.require(slot, Test.HAS_LENGTH, len(value))
-        copy = None if issubclass(kind, tuple) else keep(kind())
-        items = [self.part(Action.ITEM, key, value[key], slot, path) for key in keys]
-        if copy is None:
-            self.note_class(kind)
-            return tuple.__new__(kind, items)
-        copy.extend(items) if kind is list else copy.update(zip(keys, items, strict=True))
-        self.containers.append(Container(slot, copy, keys, items))
-        return copy
-
-    def _bound(self, value: Any, slot: Slot, path: Path) -> Any:
-        def part(name: str) -> Any:
-            return self.part(Action.ATTRIBUTE, name, getattr(value, name), slot, path)
-
-        self.script.require(slot, Test.HAS_TYPE, type(value))
-        if type(value) is functools.partial:
-            return functools.partial(replaced(part("func")), *part("args"), **part("keywords"))
-        owner = part("__self__")
-        return types.MethodType(part("__func__"), owner)
-
-    def _function(self, value: Any, slot: Slot, path: Path, keep: Callable[[Any], Any]) -> Any:
-        """A lambda made afresh for each call is the same function if its code is."""
-        script, code = self.script, value.__code__
-        script.require(script.fetch(Action.ATTRIBUTE, "__code__", slot), Test.IS, code)
-        if path is None:
-            names = script.fetch(Action.ATTRIBUTE, "__globals__", slot)
-            script.require(names, Test.IS, value.__globals__)
-        else:
-            script.require(slot, Test.IS, value)
-        cells = value.__closure__ or ()
-        new = [n for n, cell in enumerate(cells) if id(cell) not in self.cells]
-        for number in new:
-            self.cells[id(cells[number])] = cells[number], types.CellType(), ABSENT
-        closure = tuple(self.cells[id(cell)][1] for cell in cells)
-        namespace = self.namespace(value.__globals__)
-        copy = keep(types.FunctionType(code, namespace, value.__name__, None, closure))
-        for number, cell in enumerate(cells):
-            if path is None:
-                own = script.fetch(Action.ATTRIBUTE, "__closure__", slot)
-                own = script.fetch(Action.ITEM, number, own)
-                if number not in new or bytecode.assigns_cell(code, code.co_freevars[number]):
-                    script.require(own, Test.IS, cell)
-                inner = script.call(bytecode.contents, own)
-            else:
-                inner = script.fetch(Action.CELL, cell)
-            if code.co_freevars[number] == "__class__":  # for `super`
-                closure[number].cell_contents = cell.cell_contents
-                self.cells[id(cell)] = cell, closure[number], cell.cell_contents
-            elif number in new:
-                self._fill(cell, inner, path if path is None else (id(cell),))
-        for name in ("__defaults__", "__kwdefaults__"):
-            if defaults := getattr(value, name):
-                setattr(copy, name, self.part(Action.ATTRIBUTE, name, defaults, slot, (id(code),)))
-        return copy
-
-    def _fill(self, cell: types.CellType, slot: Slot, path: Path) -> None:
-        copy, value = self.cells[id(cell)][1], bytecode.contents(cell)
-        if value is ABSENT:
-            self.script.require(slot, Test.IS, ABSENT)
-            return
-        made = self.stand_in(value, slot, path)
-        copy.cell_contents = made if isinstance(made, type) else replaced(made)
-        self.cells[id(cell)] = cell, copy, copy.cell_contents
-
-    def namespace(self, names: dict[str, Any]) -> Namespace:
-        if id(names) not in self.namespaces:
-            self.namespaces[id(names)] = Namespace(self, names)
-        return self.namespaces[id(names)]
-
-    def global_slot(self, names: dict[str, Any], name: str) -> Slot:
-        return self.script.emit(Action.GLOBAL, (names, name))
-
-    def for_use(self, value: Any, frame: types.FrameType) -> Any:
-        """What `frame` gets for a value that it has just looked up by name."""
-        if not issubclass(type(value), type):
-            return libraries.replacement(value)
-        is_calling = bytecode.is_calling(frame)
-        if not libraries.is_library(value):
-            self._freezer.freeze_class(value, may_run=is_calling)
-        # A type stays itself as a dtype, or for `isinstance`.
-        return libraries.replacement(value) if is_calling else value
-
-    def note_class(self, kind: type) -> None:
-        if not libraries.is_library(kind):
-            self._freezer.freeze_class(kind, may_run=False)
-
-    def import_module(self, *args: Any, **options: Any) -> Any:
-        module = builtins.__import__(*args, **options)
-        return self.stand_in(module, self.script.constant(module), ())
-
-    def super(self, *args: Any) -> Any:
-        frame = sys._getframe(1)
-        kind, instance = args or (
-            frame.f_locals["__class__"],
-            frame.f_locals[frame.f_code.co_varnames[0]],
+        host = value if is_here else devices.host_model(value)
+        array = Array(
+            tensor,
+            order_of(host),
+            Memory(tensor, order_of(host), Origin(slot, value, tensor, outer.value, outer.slot)),
         )
-        if not isinstance(instance, Proxy):
-            return super(kind, instance)
-        return source_of(instance).after(kind, instance)
+        array.is_dense, array.slot = host.flags.c_contiguous or host.flags.f_contiguous, outer.slot
+        self._trace.outer.append(array.memory)
+        return self._arrays.setdefault(id(outer.value), array) if self._merges else array
+
+    def are_one(self, ours: Slot, theirs: Slot, answer: bool) -> bool:
+        if ours != theirs:
+            self.script.require(self.script.call(operator.is_, ours, theirs), Test.IS, answer)
+        return answer
+
+    def items(self, sequence: Outer) -> list[Outer]:
+        if len(sequence.value) > MOST_UNROLLED:
+            is_long = self.script.call(_is_long, sequence.slot)
+            self.script.require(is_long, Test.IS, True)
+            kind = type(sequence.value).__name__
+            refuse(f"a {kind} has more than {MOST_UNROLLED} items. Pass an array")
+        self.script.require(sequence.slot, Test.HAS_LENGTH, len(sequence.value))
+        return [self.item(sequence, number) for number in range(len(sequence.value))]
+
+    def item(self, container: Outer, key: Any) -> Outer:
+        value = container.value[key]
+        return container.part(self.script.fetch(Action.ITEM, key, container.slot), value, key)
+
+    def attribute(self, owner: Outer, name: str) -> Outer:
+        """One whose lookup runs no code."""
+        slot = self.script.fetch(Action.ATTRIBUTE, name, owner.slot)
+        return owner.part(slot, getattr(owner.value, name), name)
+
+    def inherited(self, kind: type, name: str) -> Any:
+        """What the class has under this name, as it is before any binding. NULL if nothing."""
+        found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
+        slot = self.script.fetch(Action.INHERITED, name, self.script.constant(kind))
+        return self._present(Outer(slot, found, (id(kind), name)))
+
+    def _present(self, found: Outer) -> Any:
+        self.script.require(found.slot, Test.IS if found.value is ABSENT else Test.IS_NOT, ABSENT)
+        return NULL if found.value is ABSENT else found
+
+    def variable(self, space: dict[str, Any], name: str) -> Any:
+        """One of a module's. NULL if there is none."""
+        if name in self.stores and (box := self.assigned(self.constant(space), name)):
+            return box.value
+        slot = self.script.fetch(Action.GLOBAL, (space, name))
+        return self._present(Outer(slot, dict.get(space, name, ABSENT), (id(space), name)))
+
+    def entry(self, space: Outer, key: Hashable, owner: Outer) -> Any:
+        """A dict's, whatever has been assigned. NULL if there is none."""
+        slot = self.script.call(dict.get, space.slot, *map(self.script.constant, (key, ABSENT)))
+        return self._present(owner.part(slot, dict.get(space.value, key, ABSENT), key))
+
+    def contents(self, cell: Outer) -> Any:
+        if box := self.assigned(cell, "cell_contents"):
+            return box.value
+        return self.attribute(cell, "cell_contents")
+
+    def assigned(self, owner: Outer, key: Hashable) -> Box | None:
+        """What the traced code has put there."""
+        for store in self.stores.get(key, ()):
+            if store.owner.slot == owner.slot:
+                return store.box
+            ours, theirs = (self.script.call(_holder, each.slot) for each in (store.owner, owner))
+            if self.are_one(ours, theirs, _holder(store.owner.value) is _holder(owner.value)):
+                return store.box
+        return None
+
+    def assign(self, write: Any, owner: Outer, key: Hashable, value: Any, read: Any) -> None:
+        """`read` gives what is there now, which a region needs for the calls that skip it."""
+        box = self.assigned(owner, key)
+        if box is None:
+            box = Box(read() if self._trace.regions else NULL, born=0)
+            self.stores.setdefault(key, []).append(
+                Store(write, owner, key, box, box.value, self._trace.tick())
+            )
+        box.set(value)
+
+    def made(self, value: Any) -> Any:
+        if type(value) in (list, dict):
+            self._births.setdefault(id(value), (self._trace.tick(), value))
+        return value
+
+    def birth(self, container: Any) -> int:
+        return self._births.get(id(container), (0,))[0]
+
+    def before_changing(self, container: Any) -> None:
+        regions = self._trace.regions
+        if regions and self.birth(container) < regions[-1].start:
+            refuse(
+                f"a {type(container).__name__} changes in a loop or a branch. Fill an array instead"
+            )
 
 
-def _is_same_view(a: Any, b: Any) -> bool:
-    return type(b) is type(a) and a.__array_interface__ == b.__array_interface__
+def _is_long(sequence: Any) -> bool:
+    return len(sequence) > MOST_UNROLLED
 
 
-def _model_of(value: Any) -> Any:
+def _is_plain_function(value: Any) -> bool:
+    """Whether it is known by name, rather than read."""
+    if type(value) is types.BuiltinFunctionType:
+        # Any other method is a new object at each lookup.
+        return isinstance(value.__self__, types.ModuleType | None) or value.__name__ == "__new__"
+    return type(value) is types.FunctionType and bool(
+        value in IMPLEMENTATIONS or value in MODELS or special_rule(value)
+    )
+
+
+def _model(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """A small array of the same dtype, rank and contiguity."""
-    if value.flags.c_contiguous:
-        return np.empty((0,) * value.ndim, value.dtype)
-    model = np.empty((3, 2, *[1] * value.ndim)[: value.ndim], value.dtype, order="F")
-    return model if value.flags.f_contiguous else model[::2]
+    if array.flags.c_contiguous:
+        return np.empty((1,) * array.ndim, array.dtype)
+    if array.flags.f_contiguous:
+        return np.empty((2, 2, *[1] * (array.ndim - 2)), array.dtype, "F")
+    return np.empty((4, *[1] * (array.ndim - 1)), array.dtype)[::2]

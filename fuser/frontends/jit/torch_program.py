@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from fuser.errors import DefinitionError, InputError
 from fuser.frontends import torch_op
 from fuser.frontends.jit.arrays import Array
 from fuser.frontends.jit.function import Jitted, by_token
+from fuser.frontends.jit.trace import Refusal
+from fuser.frontends.jit.tracing import Piece, trace_piece
 from fuser.frontends.torch_op import Output
 from fuser.ir.builder import user_line
-from fuser.ir.scalars import ScalarInput, walk
-from fuser.runtime import gradients, torch_tensors
+from fuser.ir.scalars import ScalarInput, variables_of, walk
+from fuser.runtime import gradients, locks, torch_tensors
 
 _PROCESS = uuid.uuid4()
 _INPUTS = (torch.Tensor, bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -29,16 +32,32 @@ def call(function: Jitted, args: Sequence[Any], keywords: dict[str, Any]) -> Any
     values = [*args, *keywords.values()]
     if torch_tensors.is_traced(values):
         return call_as_op(function._token, values, tuple(keywords))
-    arrays = [*map(_as_array, values)]
+    arrays = [_as_array(value, may_write=True) for value in values]
     given = {id(array): value for array, value in zip(arrays, values, strict=True)}
     structure = []
 
     def run() -> list[Any]:
-        leaves, spec = tree_flatten(_apply(function, arrays, tuple(keywords)))
+        with _telling_autograd(function, arrays, given):
+            leaves, spec = tree_flatten(_apply(function, arrays, tuple(keywords)))
         structure.append(spec)
         return [given[id(each)] if id(each) in given else _as_tensor(each) for each in leaves]
 
     return tree_unflatten(gradients.watched(run, values, (), user_line()), structure[0])
+
+
+@contextlib.contextmanager
+def _telling_autograd(function: Jitted, arrays: list[Any], given: dict[int, Any]) -> Iterator[None]:
+    """Autograd must hear of a write to a tensor that it has saved, and of nothing else."""
+    program = function.tracer.program
+    arrays = [x for x in arrays if given[id(x)] is not x and x.flags.writeable]
+    is_reader = bool(program.executables) and not program.may_write
+    before = [None if is_reader else x.tobytes() for x in arrays]
+    try:
+        yield
+    finally:
+        for array, contents in zip(arrays, before, strict=True):
+            if program.may_write and contents != array.tobytes():
+                torch.autograd.graph.increment_version(given[id(array)])
 
 
 def _apply(function: Any, values: Sequence[Any], names: Sequence[str]) -> Any:
@@ -46,17 +65,16 @@ def _apply(function: Any, values: Sequence[Any], names: Sequence[str]) -> Any:
     return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
 
-def _as_array(value: Any) -> Any:
-    """It is read-only, since autograd would not hear of a write."""
+def _as_array(value: Any, may_write: bool = False) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if not value.is_cpu:
         raise InputError(
-            f"{user_line()}: fuser.jit takes tensors on the CPU, and this is on {value.device}. "
-            "A FusionDefinition runs on a GPU."
+            f"{user_line()}: fuser.jit has tensors on the CPU and on {value.device}. "
+            "Move them to one device."
         )
     array = torch_tensors.as_numpy(value)
-    array.flags.writeable = False
+    array.flags.writeable = may_write and not value.requires_grad
     return array
 
 
@@ -87,15 +105,25 @@ class Program:
         count = len(inputs) + len(self._fixed)
         return [self._fixed[n] if n in self._fixed else next(rest) for n in range(count)]
 
+    def _trace(self, values: list[Any]) -> Piece:
+        plain, history = self._function.plain, self._function.tracer.program.history
+        try:
+            with locks.no_fork:
+                return trace_piece(plain, None, values, self._names, history, is_whole=True)
+        except Refusal as refusal:
+            raise DefinitionError(
+                f"To be traced by PyTorch, {self.where} must compile whole. "
+                f"At {refusal.where}, {refusal.cause}."
+            ) from None
+
     def outputs(self, inputs: list[Any]) -> list[Output]:
         examples = [*map(_example, inputs)]
-        traced = _apply(
-            lambda *a, **k: self._function._trace(a, k), self._values(examples), self._names
-        )
+        traced = self._trace(self._values(examples))
         arrays = traced.returned
         self.container = type(arrays) if type(arrays) in (tuple, list) else None
         arrays = arrays if self.container else [arrays]
-        if traced.executable.written or not all(type(each) is Array for each in arrays):
+        is_pure = not traced.has_effects and not (traced.executable and traced.executable.written)
+        if not is_pure or not all(type(each) is Array for each in arrays):
             raise DefinitionError(
                 f"To be traced by PyTorch, {self.where} must write to no argument, and return an "
                 "array, or a tuple or list of arrays."
@@ -104,6 +132,8 @@ class Program:
         places = {id(each): n for n, each in enumerate(examples) if isinstance(each, np.ndarray)}
         sources = [(places.get(id(each)), each) for each in traced.inputs]
         results = [(DataType(each.dtype.name), each.extents) for each in arrays]
+        if any(variables_of(size) for _, extents in results for size in extents):
+            raise DefinitionError(f"PyTorch cannot trace {self.where}: a shape depends on data.")
         # The trace works out its numbers in Python, so a shape that needs one is fixed as it is.
         if any(isinstance(s, ScalarInput) for _, extents in results for s in walk(extents)):
             for value in inputs:
@@ -117,11 +147,12 @@ class Program:
         return promised(inputs)
 
     def run(self, inputs: list[Any], device: torch.device | None) -> list[torch.Tensor]:
-        arrays = [_as_array(each) for each in inputs]
+        is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+        arrays = inputs if is_on_gpu else [*map(_as_array, inputs)]
         returned = _apply(self._function, self._values(arrays), self._names)
         self.container = type(returned) if type(returned) in (tuple, list) else None
         results = returned if self.container else [returned]
-        found = [Output(DataType(each.dtype.name), list(each.shape)) for each in results]
+        found = [Output(_dtype(each), list(each.shape)) for each in results]
         if self._promised and found != self._promised(inputs):
             raise InputError(
                 f"{self.where} gives results of other shapes or dtypes than when PyTorch traced "
@@ -134,8 +165,11 @@ def _example(value: Any) -> Any:
     """Like the argument in the call that is being traced, with one element behind it."""
     if not isinstance(value, torch.Tensor):
         return _hint(value)
-    dtype = DataType(str(value.dtype).removeprefix("torch.")).numpy
-    return np.broadcast_to(np.zeros((), dtype), [*map(_hint, value.shape)])
+    return np.broadcast_to(np.zeros((), _dtype(value).numpy), [*map(_hint, value.shape)])
+
+
+def _dtype(value: Any) -> DataType:
+    return DataType(str(value.dtype).removeprefix("torch."))
 
 
 def _hint(number: Any) -> Any:

@@ -1,47 +1,38 @@
-"""The state of one trace: the fusion so far, and the script that will feed and guard it."""
+"""The state of one trace: the fusion so far, and the script that will feed and guard it.
+
+Tracing runs none of the user's code and changes nothing, so a trace can always be thrown away.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import operator
-import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
-from fuser.errors import DefinitionError, SourceLine
-from fuser.frontends.jit.script import Action, Slot, Test, Writer
+from fuser.errors import SourceLine
+from fuser.frontends.jit.building import JitBuilder
+from fuser.frontends.jit.script import Action, Slot, Writer
 from fuser.graphs import postorder
-from fuser.ir import builder, evaluate_scalars, nodes, reference, scalars
-from fuser.ir.builder import Builder
-from fuser.ir.nodes import Fusion, Result, TensorView
+from fuser.ir import evaluate_scalars, scalars
+from fuser.ir.nodes import TensorView
+from fuser.ir.order import shorten
 from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size
 
 if TYPE_CHECKING:
     from fuser.frontends.jit.memory import Memory
-    from fuser.frontends.jit.windows import Step
-
-# Loops are unrolled, so these bound the time to trace and to compile.
-MAX_OPS = 100_000
-MAX_SCRIPT_LINES = 200_000
-# Iterations with fewer ops fuse in groups.
-MIN_OPS_BETWEEN_CUTS = 24
-# A `while` loop or a loop over a list goes unseen. A trace this long is taken to be in one, and a
-# line that is reached this much later to be in another iteration.
-MAX_OPS_WITHOUT_LOOP = 512
-MAX_OPS_ON_A_LINE = 64
+    from fuser.frontends.jit.outside import Outside
 
 NumPyArray = np.ndarray[Any, np.dtype[Any]]
 
-_SITE = os.path.dirname(os.path.dirname(np.__file__))
-_LIBRARIES = (builder.PACKAGE, *(os.path.join(_SITE, name, "") for name in ("numpy", "scipy")))
 _DTYPES = {dtype.value: dtype for dtype in DataType}
 _HOST_ARITHMETIC: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -52,58 +43,68 @@ _HOST_ARITHMETIC: dict[str, Callable[..., int]] = {
 }
 
 
-def user_line() -> SourceLine:
-    return builder.user_line(_LIBRARIES)
+class Refusal(Exception):
+    """Python must do this. `step` is where, if that is earlier than the instruction at hand."""
+
+    def __init__(self, cause: str, step: int | None = None) -> None:
+        super().__init__(cause)
+        self.cause, self.step, self.where = cause, step, current().b.where()
+        # What a rule raised, if that is the cause.
+        self.error: Exception | None = None
+        # Whether it only follows from an earlier one.
+        self.is_secondary = False
 
 
-def refuse(message: str, where: SourceLine | None = None) -> NoReturn:
-    error = DefinitionError(f"{where or user_line()}: {message}")
-    if is_tracing():
-        current().refusal = current().refusal or error
-    raise error
+def refuse(cause: str, step: int | None = None) -> NoReturn:
+    raise Refusal(cause, step)
+
+
+def prefer_numpy(what: str, step: int | None = None) -> None:
+    """Refuse, unless Python would cost a whole loop its compiling, or cannot be had."""
+    trace = current()
+    if not (trace.is_whole or trace.in_loop or trace.b.is_on_device):
+        refuse(f"NumPy's own routine is quicker for {what}", step)
 
 
 @functools.cache
-def _lookup_dtype(dtype: np.dtype[Any]) -> DataType | None:
-    return _DTYPES.get(dtype.name)
+def lookup_dtype(dtype: np.dtype[Any]) -> DataType | None:
+    return _DTYPES.get(dtype.name) if dtype.isnative and dtype.metadata is None else None
 
 
 def data_type(dtype: Any) -> DataType:
     dtype = np.dtype(dtype)
-    return _lookup_dtype(dtype) or refuse(
-        f"fuser.jit has no arrays of dtype {dtype}. Convert to a boolean, integer, float or "
-        "complex dtype outside the function."
-    )
+    return lookup_dtype(dtype) or refuse(f"kernels have no arrays of dtype {dtype}")
 
 
-class _Builder(Builder):
-    @property
-    def tensor_count(self) -> int:
-        return len(self._tensors)
+class Cell:
+    """What the traced code can change. A region notes the change, to carry or merge it."""
 
-    def where(self) -> SourceLine:
-        return user_line()
+    def __init__(self, value: Any, born: int | None = None) -> None:
+        self.value, self.born = value, current().tick() if born is None else born
 
-    def fail(self, message: str) -> NoReturn:
-        refuse(message)
-
-    def _count_op(self) -> None:
-        self._ops += 1
-        if self._ops > MAX_OPS:
-            _refuse_length()
+    def set(self, value: Any) -> None:
+        regions = current().regions
+        if regions and self.born < regions[-1].start:
+            regions[-1].before.setdefault(self, self.value)
+        self.value = value
 
 
-def _refuse_length() -> NoReturn:
-    refuse(
-        f"the function unrolls to more than {MAX_OPS:,} ops. Decorate the loop's body with "
-        "fuser.jit, and call that from a plain Python loop."
-    )
+@dataclass(eq=False)
+class Region:
+    """A loop's body or an arm of a branch, which a call may run any number of times."""
+
+    start: int
+    repeats: bool
+    # The cells that it changes: what each held before, and then what it left there.
+    before: dict[Cell, Any] = field(default_factory=dict)
+    after: dict[Cell, Any] = field(default_factory=dict)
 
 
 class Trace:
-    def __init__(self, script: Writer) -> None:
-        self.b = _Builder()
-        self.script = script
+    def __init__(self, script: Writer, is_whole: bool, is_standalone: bool = False) -> None:
+        # Python can run no part of one that `is_whole`. One that `is_standalone` has no script.
+        self.is_standalone = is_standalone
+        self.b, self.script, self.is_whole = JitBuilder(), script, is_whole
         # For each input of the fusion: its slot, and what it is in the call being traced.
         self.slots: list[Slot] = []
         self.values: list[Any] = []
@@ -111,79 +112,60 @@ class Trace:
         self.evaluate = evaluate_scalars.evaluator(self._arguments)
         # The arrays that came from outside, and so may be written to or overlap.
         self.outer: list[Memory] = []
-        # What was made or written since a long loop last began its body.
-        self.changed: weakref.WeakKeyDictionary[Memory, None] = weakref.WeakKeyDictionary()
-        # Kept so that an `except` in the traced code cannot turn it into another answer.
-        self.refusal: DefinitionError | None = None
-        self.clock = self._last_cut = 0
-        # How many long loops are running.
-        self.loops = 0
-        # Whether `x[mask]` works out a constant mask's positions, as any use of the result allows.
-        self.finds_positions = False
-        self._fixed: set[int] = set()
-        self._varying: set[TensorView] = set()
+        # Those with writes that wait, and those that a write may or may not have reached.
+        self.patched: weakref.WeakKeyDictionary[Memory, None] = weakref.WeakKeyDictionary()
+        self.spoiled: dict[Memory, int] = {}
+        self.regions: list[Region] = []
+        # Counts the places at which Python could take over: none in a region or a callee.
+        self.step = self._clock = 0
+        # What NumPy would have spent, in microseconds, and on how many ops on arrays.
+        self.work, self.ops = 0.0, 0
+        self.has_loop = False
+        # Calls a value as the traced code would.
+        self.call: Callable[..., Any]
+        self.outside: Outside
         self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
         self._host: dict[Scalar, Slot] = {}
-        self._views: dict[tuple[TensorView, Step], TensorView] = {}
-        # Counts the iterations of long loops. For each line in them: the iteration and the count of
-        # tensors when it was first reached, and the numbers that it used then.
-        self._iteration = 0
-        self._numbers: dict[SourceLine, tuple[int, int, set[float]]] = {}
+        self._built: dict[Any, Any] = {}
 
-    def fusion(self) -> Fusion:
-        fusion = self.b.finish()
-        # Most of these only gave an array its shape, and a view has no sizes that must agree.
-        unused = (tensor for tensor in fusion.unused if not isinstance(tensor.op, nodes.View))
-        return dataclasses.replace(fusion, unused=tuple(unused))
-
-    def view(self, x: TensorView, step: Step) -> TensorView:
-        if (x, step) not in self._views:
-            self._views[x, step] = step.read(self.b, x)
-        return self._views[x, step]
-
-    def may_vary(self, number: float) -> bool:
-        """Whether a long loop may have another number here in each iteration.
-
-        Whole numbers and halves may be exponents, which fold, so they count only once they change.
-        """
-        count = self.b.tensor_count
-        if not self.loops and count < MAX_OPS_WITHOUT_LOOP:
-            return False
-        if self.loops and number * 2 % 1:
-            return True
-        fresh: tuple[int, int, set[float]] = (self._iteration, count, set())
-        first, then, numbers = self._numbers.setdefault(user_line(), fresh)
-        if first == self._iteration and (self.loops or count < then + MAX_OPS_ON_A_LINE):
-            numbers.add(number)
-        return number not in numbers
+    @property
+    def in_loop(self) -> bool:
+        return any(region.repeats for region in self.regions)
 
     def tick(self) -> int:
         """The next moment. It orders reads and writes."""
-        self.clock += 1
-        if len(self.script) > MAX_SCRIPT_LINES:
-            _refuse_length()
-        return self.clock
+        self._clock += 1
+        return self._clock
 
-    def cut(self) -> None:
-        """Keep the kernels of what follows apart from those of what came before."""
-        self.tick()
-        self._iteration += 1
-        if self.b.tensor_count - self._last_cut < MIN_OPS_BETWEEN_CUTS:
-            return
-        changed, since = list(self.changed), self._last_cut
-        self.changed.clear()
-        for memory in changed:
-            memory.cut(since)
-        self._last_cut = self.b.tensor_count
+    def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
+        """What `build` gives, as long as the region that it was built in lasts."""
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
 
-    def tensor_input(self, slot: Slot, value: NumPyArray, fixed: bool = False) -> TensorView:
+    def settle(self) -> None:
+        """Make the writes that wait, which must not end up inside the region that follows."""
+        for memory in list(self.patched):
+            memory.settle()
+
+    @contextlib.contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        """Afterwards, cells are as they were."""
+        built = len(self._built)
+        self.regions.append(region)
+        try:
+            yield
+        finally:
+            self.regions.pop()
+            shorten([self._built], [built])
+            for cell, value in region.before.items():
+                region.after[cell], cell.value = cell.value, value
+
+    def tensor_input(self, slot: Slot, value: Any, fixed: bool = False) -> TensorView:
         """A `fixed` array is a constant of the trace."""
-        dtype = data_type(value.dtype)
-        if fixed:
-            self._fixed.add(len(self.slots))
-        self._add(slot, value, TensorInfo(dtype, value.shape, (0,) * value.ndim))
-        shape = value.shape if fixed else [None] * value.ndim
-        return self.b.tensor_input(dtype, shape, symbolic=True)
+        dtype = data_type(str(value.dtype).removeprefix("torch."))
+        self._add(slot, value, TensorInfo(dtype, tuple(value.shape), (0,) * value.ndim))
+        return self.b.outer_tensor(dtype, value.shape if fixed else [None] * value.ndim)
 
     def scalar_input(self, slot: Slot, value: Any, dtype: DataType) -> Scalar:
         if (slot, dtype) not in self._inputs:
@@ -197,7 +179,7 @@ class Trace:
         self._arguments.append(argument)
 
     def host_slot(self, size: Scalar) -> Slot:
-        """Have the script work out a size."""
+        """Have the script work out a size that depends on no variable."""
         done = self._host
         for node in postorder([size], lambda s: () if s in done else scalars.operands_of(s)):
             if node not in done:
@@ -218,63 +200,33 @@ class Trace:
         operands = [self._host[operand] for operand in node.operands]
         if node.op in _HOST_ARITHMETIC:
             return script.call(_HOST_ARITHMETIC[node.op], *operands)
+        if node.op == "broadcast_size":
+            return script.call(_broadcast_size, *operands)
         compute = functools.partial(evaluate_scalars.compute, node)
         return script.call(compute, script.fetch(Action.TUPLE, None, *operands))
 
-    def is_constant(self, tensor: TensorView) -> bool:
-        """Whether no outer array's contents go into it."""
-        varying = self._varying
-        for each in postorder([tensor], lambda t: () if t in varying else t.producers):
-            is_outer = isinstance(each.op, nodes.Input) and each.op.position not in self._fixed
-            if is_outer or not varying.isdisjoint(each.producers):
-                varying.add(each)
-        return tensor not in varying
 
-    def concrete(self, tensor: TensorView) -> NumPyArray | None:
-        """The contents, if they come from no outer array. Guards the numbers that they need."""
-        if not self.is_constant(tensor):
-            return None
-        tensors = postorder([tensor], lambda t: t.producers)
-        needed = [v for t in tensors for v in (*t.operands, *t.shape) if isinstance(v, Scalar)]
-        for step in (step for t in tensors for step in t.domain.transforms):
-            needed += [field for field in vars(step).values() if isinstance(field, Scalar)]
-        for leaf in scalars.walk(needed):
-            if isinstance(leaf, Size):
-                self.script.require(self.host_slot(leaf), Test.EQUALS, self.evaluate(leaf))
-            elif isinstance(leaf, ScalarInput):
-                slot, value = self.slots[leaf.position], self.values[leaf.position]
-                self.script.require(slot, Test.EQUALS, value)
-
-        fusion = Fusion(tuple(self.b.inputs), (Result(tensor),), checks=self.b.finish().checks)
-        return reference.evaluate(fusion, self.values)[0]
+def _broadcast_size(ours: int, theirs: int) -> int:
+    return theirs if ours == 1 else ours
 
 
 class _Thread(threading.local):
-    trace: Trace | None = None
+    trace: Trace
 
 
 _thread = _Thread()
 
 
-def is_tracing() -> bool:
-    return _thread.trace is not None
-
-
 def current() -> Trace:
-    return _thread.trace or refuse_leak()
-
-
-def refuse_leak() -> NoReturn:
-    refuse(
-        "this value belongs to a jitted function that has returned, or to another thread. "
-        "Return it from that function instead of keeping it."
-    )
+    return _thread.trace
 
 
 @contextlib.contextmanager
-def tracing(trace: Trace) -> Iterator[None]:
-    outer, _thread.trace = _thread.trace, trace
+def tracing(trace: Trace, line: SourceLine) -> Iterator[None]:
+    # A signal handler or a finalizer may call a jitted function in the middle of a trace.
+    outer, _thread.trace, trace.b.line = getattr(_thread, "trace", None), trace, line
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     finally:
-        _thread.trace = outer
+        _thread.trace = outer  # type: ignore[assignment]

@@ -6,13 +6,15 @@ Each can `read` the view, give the array as it is once a value is `put` into the
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuser.frontends.jit.script import Action, Slot
+from fuser.frontends.jit.script import Action, Slot, Writer
 from fuser.frontends.jit.trace import Trace
 from fuser.ir import composites, indexing, views
 from fuser.ir.builder import Builder
@@ -24,6 +26,9 @@ from fuser.ir.sizes import compute, known
 from fuser.ir.views import Range
 
 WHOLE = Range(None, None, ONE)
+
+# Has the script work out a size, or read it from the launch.
+SizeSlot = Callable[[Scalar], Slot]
 
 
 class Position(NamedTuple):
@@ -72,18 +77,16 @@ class Subscript:
                 value = _embed(b, regions[-1], dim, window.start, window.step, value)
         return value
 
-    def replay(self, trace: Trace, array: Slot) -> Slot:
-        script = trace.script
-
-        def slot(size: Scalar | int | None) -> Slot:
-            return trace.host_slot(size) if isinstance(size, Scalar) else script.constant(size)
+    def replay(self, script: Writer, size: SizeSlot, array: Slot) -> Slot:
+        def slot(bound: Scalar | int | None) -> Slot:
+            return size(bound) if isinstance(bound, Scalar) else script.constant(bound)
 
         entries = [
             script.call(slice, *map(slot, entry)) if isinstance(entry, Range) else slot(entry[0])
             for entry in self.entries
         ]
         key = script.fetch(Action.TUPLE, None, *entries, script.constant(...))
-        return script.call(operator.getitem, array, key)
+        return script.emit(Action.CALL, operator.getitem, array, key)
 
     def misses(self, other: Subscript) -> bool:
         """Whether the two share no element, in any call."""
@@ -142,8 +145,8 @@ class Permute:
     def put(self, b: Builder, x: TensorView, value: TensorView) -> TensorView:
         return views.permute(b, value, [self.dims.index(dim) for dim in range(x.ndim)])
 
-    def replay(self, trace: Trace, array: Slot) -> Slot:
-        return trace.script.call(np.ndarray.transpose, array, trace.script.constant(self.dims))
+    def replay(self, script: Writer, size: SizeSlot, array: Slot) -> Slot:
+        return script.call(_permuted, array, script.constant(self.dims))
 
 
 @dataclass(frozen=True)
@@ -156,8 +159,9 @@ class NewAxes:
     def put(self, b: Builder, x: TensorView, value: TensorView) -> TensorView:
         return views.squeeze(b, value, self.dims)
 
-    def replay(self, trace: Trace, array: Slot) -> Slot:
-        return trace.script.call(np.expand_dims, array, trace.script.constant(self.dims))
+    def replay(self, script: Writer, size: SizeSlot, array: Slot) -> Slot:
+        key = [None if dim in self.dims else slice(None) for dim in range(max(self.dims) + 1)]
+        return script.call(operator.getitem, array, script.constant((*key, ...)))
 
 
 @dataclass(frozen=True)
@@ -170,8 +174,10 @@ class Reshape:
     def put(self, b: Builder, x: TensorView, value: TensorView) -> TensorView:
         return reshape(b, value, x.shape)
 
-    def replay(self, trace: Trace, array: Slot) -> Slot:
-        return trace.script.call(np.ndarray.reshape, array, _shape_slot(trace, self.shape))
+    def replay(self, script: Writer, size: SizeSlot, array: Slot) -> Slot:
+        method = script.fetch(Action.ATTRIBUTE, "reshape", array)
+        shape = script.fetch(Action.TUPLE, None, *map(size, self.shape))
+        return script.call(operator.call, method, shape)
 
 
 @dataclass(frozen=True)
@@ -183,12 +189,13 @@ class Stretch:
     def read(self, b: Builder, x: TensorView) -> TensorView:
         return views.expand(b, x, self.shape, "broadcast_to")
 
-    def replay(self, trace: Trace, array: Slot) -> Slot:
-        return trace.script.call(np.broadcast_to, array, _shape_slot(trace, self.shape))
+    def replay(self, script: Writer, size: SizeSlot, array: Slot) -> Slot:
+        shape = script.fetch(Action.TUPLE, None, *map(size, self.shape))
+        return script.call(np.broadcast_to, array, shape)
 
 
-def _shape_slot(trace: Trace, shape: tuple[Scalar, ...]) -> Slot:
-    return trace.script.fetch(Action.TUPLE, None, *map(trace.host_slot, shape))
+def _permuted(array: Any, dims: tuple[int, ...]) -> Any:
+    return array.permute(dims) if hasattr(array, "permute") else array.transpose(dims)
 
 
 Step = Subscript | Permute | NewAxes | Reshape | Stretch
@@ -197,8 +204,18 @@ Window = tuple[Step, ...]
 
 def read(trace: Trace, x: TensorView, window: Window) -> TensorView:
     for step in window:
-        x = trace.view(x, step)
+        x = trace.once((x, step), functools.partial(step.read, trace.b, x))
     return x
+
+
+def is_strided(window: Window, order: tuple[int, ...] | None) -> bool:
+    """Whether strides can express it, in memory that a kernel lays out row by row."""
+    is_row_major = not order or list(order) == sorted(order)
+    for step in window:
+        if isinstance(step, Reshape) and not is_row_major:
+            return False
+        is_row_major &= not isinstance(step, Permute)
+    return True
 
 
 def put(b: Builder, x: TensorView, window: Window, value: TensorView) -> TensorView:

@@ -2,8 +2,10 @@
 // assumed, launches it and builds its result. fuser/frontends/jit/script.py describes the steps.
 #include "runtime.h"
 
-typedef enum { CONSTANT, GLOBAL, CELL, COPY, ATTRIBUTE, ITEM, CALL, TUPLE, APART } Action;
-typedef enum { ANYTHING, IS, EQUALS, HAS_TYPE, HAS_LENGTH, IS_LIKE } Test;
+typedef enum {
+    CONSTANT, GLOBAL, CELL, COPY, ATTRIBUTE, ITEM, CALL, TUPLE, APART, INHERITED, CONTEXT
+} Action;
+typedef enum { ANYTHING, IS, EQUALS, HAS_TYPE, HAS_LENGTH, IS_LIKE, IS_NOT, IS_BELOW } Test;
 
 #define MOST_OPERANDS 8
 #define INLINE_SLOTS 128
@@ -19,7 +21,7 @@ typedef struct {
 // Slots hold the arguments, and then one value for each line.
 typedef struct {
     PyObject_HEAD
-    PyObject *rows, *names;
+    PyObject *rows, *names, *rescue;
     Line *lines;
     Py_ssize_t arguments, guarding, count, result;
 } Script;
@@ -28,6 +30,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *scripts;  // a list, with the last one used in front
+    Py_ssize_t served;
 } Dispatcher;
 
 static void find_bounds(PyArrayObject *array, char **low, char **high) {
@@ -76,6 +79,13 @@ static PyObject *call(PyObject *function, PyObject **slots, List operands) {
 
 static PyObject *or_absent(PyObject *value) { return Py_NewRef(value ? value : Py_NotImplemented); }
 
+static PyObject *judge_context(PyObject *variable, PyObject *judge) {
+    PyObject *value;
+    if (PyContextVar_Get(variable, Py_True, &value) < 0) return NULL;
+    if (value != Py_True) Py_SETREF(value, PyObject_CallOneArg(judge, value));
+    return value;
+}
+
 static PyObject *perform(const Line *line, PyObject **slots) {
     PyObject *object = line->object;
     PyObject *first = line->operands.count ? slots[line->operands.items[0]] : NULL;
@@ -89,6 +99,8 @@ static PyObject *perform(const Line *line, PyObject **slots) {
     case ITEM: return PyObject_GetItem(first, object);
     case CALL: return call(object, slots, line->operands);
     case TUPLE: return gather(slots, line->operands);
+    case INHERITED: return or_absent(_PyType_Lookup((PyTypeObject *)first, object));
+    case CONTEXT: return judge_context(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1));
     default: return PyBool_FromLong(lies_apart(slots, line->operands));
     }
 }
@@ -112,6 +124,14 @@ static int passes(const Line *line, PyObject *value) {
     switch (line->test) {
     case ANYTHING: return 1;
     case IS: return value == expected;
+    case IS_NOT: return value != expected;
+    case IS_BELOW: {
+        if (!PyLong_CheckExact(value)) return 0;
+        int overflows;
+        long long number = PyLong_AsLongLongAndOverflow(value, &overflows);
+        long long limit = PyLong_AsLongLong(expected);
+        return !overflows && -limit < number && number < limit;
+    }
     case HAS_TYPE: return (PyObject *)Py_TYPE(value) == expected;
     case IS_LIKE: return is_like(value, (PyArrayObject *)expected);
     case HAS_LENGTH: {
@@ -126,6 +146,22 @@ static int passes(const Line *line, PyObject *value) {
         double ours = PyFloat_AS_DOUBLE(value), theirs = PyFloat_AS_DOUBLE(expected);
         return memcmp(&ours, &theirs, sizeof ours) == 0;
     }
+}
+
+// Hands the launch's error, and the call's arguments, to Python.
+static PyObject *rescue(Script *script, PyObject *const *args, Py_ssize_t count, PyObject *names) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    PyObject *bound = PyMethod_New(script->rescue, error);
+    Py_DECREF(type);
+    Py_DECREF(error);
+    Py_XDECREF(traceback);
+    if (!bound) return NULL;
+    Py_ssize_t positional = count - PyTuple_GET_SIZE(script->names);
+    Py_SETREF(bound, PyObject_Vectorcall(bound, args, positional, names));
+    return bound;
 }
 
 // Gives NULL with no error set if the script does not serve the call.
@@ -149,17 +185,19 @@ static PyObject *run(Script *script, PyObject *const *args, Py_ssize_t count, Py
         break;
     }
     PyObject *result = done == script->count ? Py_NewRef(slots[script->result]) : NULL;
+    bool needs_rescue = !result && done == script->guarding && script->rescue != Py_None;
     while (done--) Py_DECREF(slots[count + done]);
     if (slots != inline_slots) PyMem_Free(slots);
-    return result;
+    return needs_rescue ? rescue(script, args, count, names) : result;
 }
 
 static PyObject *script_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Script *self = (Script *)type->tp_alloc(type, 0);
-    PyObject *names, *rows;
-    if (!self || !PyArg_ParseTuple(args, "nO!O!nn", &self->arguments, &PyTuple_Type, &names,
-                                   &PyTuple_Type, &rows, &self->guarding, &self->result))
+    PyObject *names, *rows, *rescue;
+    if (!self || !PyArg_ParseTuple(args, "nO!O!nnO", &self->arguments, &PyTuple_Type, &names,
+                                   &PyTuple_Type, &rows, &self->guarding, &self->result, &rescue))
         goto failed;
+    self->rescue = Py_NewRef(rescue);
     self->names = Py_NewRef(names);
     self->rows = Py_NewRef(rows);
     self->count = PyTuple_GET_SIZE(rows);
@@ -183,12 +221,14 @@ failed:
 
 static int script_traverse(Script *self, visitproc visit, void *arg) {
     Py_VISIT(self->rows);
+    Py_VISIT(self->rescue);
     return 0;
 }
 
 static void script_dealloc(Script *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->rows);
+    Py_XDECREF(self->rescue);
     Py_XDECREF(self->names);
     PyMem_Free(self->lines);
     Py_TYPE(self)->tp_free(self);
@@ -230,6 +270,7 @@ static PyObject *dispatch(PyObject *self, PyObject *const *args, size_t flags, P
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(scripts); i++) {
         PyObject *script = Py_NewRef(PyList_GET_ITEM(scripts, i));
         PyObject *result = run((Script *)script, args, count, names);
+        ((Dispatcher *)self)->served += result != NULL;
         if (result && i) move_to_front(scripts, i);
         Py_DECREF(script);
         if (result || PyErr_Occurred()) return result;
@@ -269,7 +310,12 @@ static PyObject *dispatcher_add(Dispatcher *self, PyObject *script) {
     Py_RETURN_NONE;
 }
 
+static PyObject *dispatcher_served(Dispatcher *self, PyObject *unused) {
+    return PyLong_FromSsize_t(self->served);
+}
+
 static PyMethodDef dispatcher_methods[] = {
+    {"_served", (PyCFunction)dispatcher_served, METH_NOARGS},
     {"_add", (PyCFunction)dispatcher_add, METH_O},
     {NULL},
 };

@@ -34,10 +34,10 @@ def describe_shapes(inputs: Sequence[Any]) -> list[Any]:
     """The inputs of a call, flattened, with a `TensorInfo` for each that is only described."""
     # A description is a tuple too, so it must be known before the flattening.
     is_sequence = isinstance(inputs, list | tuple)
-    return flatten([_described(value) for value in inputs] if is_sequence else inputs)
+    return flatten([describe_one(value) for value in inputs] if is_sequence else inputs)
 
 
-def _described(value: Any) -> Any:
+def describe_one(value: Any) -> Any:
     """A `TensorInfo` for `(shape, dtype)`, `(shape, dtype, strides)` or a torch tensor.
 
     Anything else stays as it is. A tensor on the CPU does too, as its address matters.

@@ -6,14 +6,16 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fuser import settings
 from fuser.analysis.layout import dense_order
 from fuser.arguments import Argument, TensorInfo
-from fuser.errors import FuserError
+from fuser.errors import DefinitionError, FuserError
 from fuser.executable import check_arguments
 from fuser.frontends.dsl.definition import FusionDefinition, fusion_of, with_random_state
+from fuser.frontends.jit import standalone
+from fuser.frontends.jit.function import Jitted
 from fuser.ir import sizes
 from fuser.ir.domains import Domain, IterDomain
 from fuser.ir.nodes import Call, Fusion, Pointwise, Result, TensorView
@@ -26,7 +28,7 @@ from fuser.runtime import locks, registry
 from fuser.runtime.custom.binding import bind
 from fuser.segmentation.segments import Segment
 from fuser.targets import Gpu, Target
-from fuser.tools.common.arrays import describe_shapes
+from fuser.tools.common.arrays import describe_one, describe_shapes
 
 # The sizes and numbers of a made-up call decide only which axes stretch.
 _SIZE, _NUMBER = 12, 2
@@ -60,18 +62,47 @@ class Exported:
         return text
 
 
+class _Program(NamedTuple):
+    fusion: Fusion
+    promises: Mapping[int, Promises]
+    random_draws: int
+    # The inputs of each example.
+    calls: list[list[Any]]
+
+
+def _of_definition(fd: FusionDefinition, examples: Sequence[Sequence[Any]]) -> _Program:
+    calls = [with_random_state(fd, describe_shapes(inputs), draw=False) for inputs in examples]
+    return _Program(fusion_of(fd), fd._promises, fd._recording.builder.random_draws, calls)
+
+
+def _of_function(name: str, function: Jitted, examples: Sequence[Sequence[Any]]) -> _Program:
+    if not examples:
+        raise FuserError(
+            f"Cannot export {name!r} without its dtypes and ranks. Give the arguments of a call, "
+            f"as in examples={{{name!r}: [[x, 0.5]]}}."
+        )
+    calls = [[describe_one(value) for value in args] for args in examples]
+    try:
+        fusion = standalone.fusion_of(function.plain, calls[0])
+    except DefinitionError as error:
+        raise FuserError(f"Cannot export {name!r}, which does not compile whole: {error}") from None
+    tensors = {n: x for n, x in enumerate(fusion.inputs) if isinstance(x, TensorView)}
+    promises = {n: [(axis, False) for axis in range(x.ndim)] for n, x in tensors.items()}
+    return _Program(fusion, promises, 0, [[*filter(standalone.is_input, args)] for args in calls])
+
+
 def compile_variants(
-    name: str, fd: FusionDefinition, examples: Sequence[Sequence[Any]], target: Target
+    name: str, source: FusionDefinition | Jitted, examples: Sequence[Sequence[Any]], target: Target
 ) -> Exported:
-    original = fusion_of(fd)
+    original, promises, random_draws, given = (
+        _of_function(name, source, examples)
+        if isinstance(source, Jitted)
+        else _of_definition(source, examples)
+    )
     if not original.results and not original.writes:
         raise FuserError(f"Cannot export {name!r}: it has no output.")
     fusion = _with_own_outputs(original)
-    calls = [_made_up(fusion, fd._promises)]
-    calls += [
-        check_arguments(fusion, with_random_state(fd, describe_shapes(inputs), draw=False))
-        for inputs in examples
-    ]
+    calls = [_made_up(fusion, promises), *(check_arguments(fusion, each) for each in given)]
     is_gpu = isinstance(target, Gpu)
     variants: list[Variant] = []
     stages: dict[str, Fusion] = {}
@@ -100,7 +131,7 @@ def compile_variants(
         own.setdefault(_key(made), []).append(add(made, arguments))
 
     # If the checks admit one layout only, a plan for any strides serves only a GPU's long indices.
-    promised = all(promise is not False for each in fd._promises.values() for _, promise in each)
+    promised = all(promise is not False for each in promises.values() for _, promise in each)
     general: dict[object, int] = {}
     for arguments in calls if fusion.writes or fusion.flow or is_gpu or not promised else ():
         made = compiled(arguments, general=True)
@@ -113,7 +144,7 @@ def compile_variants(
         own.setdefault(None, [])
     rest = list(general.values() or range(len(variants)))
     kernels = {key: list(dict.fromkeys(first + rest)) for key, first in own.items()}
-    return Exported(original, fd._recording.builder.random_draws, tuple(variants), kernels)
+    return Exported(original, random_draws, tuple(variants), kernels)
 
 
 def _refuse_open_shapes(name: str, fusion: Fusion) -> None:

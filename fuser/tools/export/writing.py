@@ -14,6 +14,7 @@ from fuser._version import __version__
 from fuser.codegen.definitions import fill
 from fuser.errors import FuserError
 from fuser.frontends.dsl.definition import FusionDefinition
+from fuser.frontends.jit.function import Jitted
 from fuser.ir import sizes
 from fuser.ir.nodes import TensorView, Value
 from fuser.runtime import toolchain
@@ -26,7 +27,7 @@ _SOURCE = re.compile(rf"({'|'.join(MACHINES)}|sm_\d+)/(kernel\d+\.cu?|fusions\.c
 
 
 def export(
-    fusions: Mapping[str, FusionDefinition],
+    fusions: Mapping[str, FusionDefinition | Jitted],
     directory: str | os.PathLike[str],
     *,
     isa: str | Sequence[str] | None = None,
@@ -37,7 +38,7 @@ def export(
 
     `isa` is avx512, avx2, sse2, neon or a GPU's, such as sm_90, or several of them; by default it
     is this CPU's. `prefix` names the library and starts its symbols. `examples` may give, for a
-    name, lists of inputs whose layouts get kernels of their own.
+    name, lists of inputs whose layouts get kernels of their own. A jitted function needs one.
     """
     isas = list(dict.fromkeys([isa] if isinstance(isa, str) else isa or [toolchain.host_cpu().isa]))
     examples = examples or {}
@@ -89,7 +90,7 @@ def export(
 
 
 def _check_request(
-    fusions: Mapping[str, FusionDefinition],
+    fusions: Mapping[str, FusionDefinition | Jitted],
     isas: Sequence[str],
     prefix: str,
     examples: Mapping[str, object],
@@ -99,8 +100,10 @@ def _check_request(
     for name, fd in fusions.items():
         if not isinstance(name, str) or not name or re.search("[\0\ud800-\udfff]", name):
             raise FuserError(f"{name!r} cannot name a fusion: a C string must be able to hold it.")
-        if not isinstance(fd, FusionDefinition):
-            raise FuserError(f"{name!r} is a {type(fd).__name__}, and no FusionDefinition.")
+        if not isinstance(fd, FusionDefinition | Jitted):
+            raise FuserError(
+                f"{name!r} is a {type(fd).__name__}, and no FusionDefinition or jitted function."
+            )
     if not isinstance(examples, Mapping):
         raise FuserError('Give the examples in a dict, such as {"softmax": [[x], [x.T]]}.')
     for name in examples:

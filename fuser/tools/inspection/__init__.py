@@ -2,6 +2,6 @@
 
 from fuser.tools.common.arrays import describe_shapes
 from fuser.tools.inspection.building import inspect
-from fuser.tools.inspection.report import Report
+from fuser.tools.inspection.report import Report, Stretch
 
-__all__ = ["Report", "describe_shapes", "inspect"]
+__all__ = ["Report", "Stretch", "describe_shapes", "inspect"]

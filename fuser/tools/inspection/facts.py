@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.tools.common.words import count, duration, size
-from fuser.tools.inspection.report import Kernel, Loop
+from fuser.tools.inspection.report import Kernel, Loop, Stretch
 
 
 def kernel_facts(kernel: Kernel) -> list[str]:
@@ -33,6 +33,13 @@ def kernel_facts(kernel: Kernel) -> list[str]:
             f"{timing.share_of_limit:.0%} of this machine's streaming limit."
         )
     return facts
+
+
+def stretch_facts(stretch: Stretch) -> str:
+    what = f"piece {stretch.piece} is compiled from here"
+    if stretch.piece is None:
+        what = f"{'this loop stays ' * stretch.is_loop}in Python: {stretch.cause}"
+    return f"{stretch.path}:{stretch.line}: {what}."
 
 
 def loop_facts(loop: Loop) -> str:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from fuser.tools.common.markup import fill, highlighted
 from fuser.tools.inspection.drawing import Drawing, draw
-from fuser.tools.inspection.facts import kernel_facts, loop_facts
+from fuser.tools.inspection.facts import kernel_facts, loop_facts, stretch_facts
 from fuser.tools.inspection.graphs import graph_facts, rows_of
 from fuser.tools.inspection.report import Graph, GraphStep, Group, Op, Report
 
@@ -48,9 +48,10 @@ class GroupPicture:
 def render_page(
     title: str, reports: Sequence[Report], errors: Sequence[str] = (), graphs: Sequence[Graph] = ()
 ) -> str:
-    views = [_View(report) for report in reports]
+    views = [_View(report) for report in reports if report.ops]
     values = {"title": title, "views": views, "errors": errors, "kernel_facts": kernel_facts}
     values |= {"graphs": list(map(_GraphView, graphs)), "loop_facts": loop_facts}
+    values |= {"stretches": [stretch_facts(each) for r in reports for each in r.stretches]}
     return fill("fuser.tools.inspection", "inspect.html", **values)
 
 

@@ -252,6 +252,18 @@ class Graph:
     notes: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """A part of a jitted function: a piece that compiled, or what ran in Python and why."""
+
+    path: str
+    line: int
+    # 0 is the report itself, and 1 the first of its `pieces`.
+    piece: int | None
+    cause: str | None
+    is_loop: bool
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     name: str
@@ -267,6 +279,9 @@ class Report:
     kernels: tuple[Kernel, ...]
     variants: tuple[Variant, ...]
     loops: tuple[Loop, ...] = ()
+    # For a jitted function that does not compile whole: all of it in order, and its later pieces.
+    stretches: tuple[Stretch, ...] = ()
+    pieces: tuple[Report, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps({"format": JSON_FORMAT, **dataclasses.asdict(self)}, indent=1)
@@ -275,7 +290,7 @@ class Report:
         """One page that needs no other file. It is written to `path` too, if that is given."""
         from fuser.tools.inspection.page import render_page
 
-        page = render_page(self.name, [self])
+        page = render_page(self.name, [self, *self.pieces])
         if path is not None:
             Path(path).write_text(page, encoding="utf-8")
         return page

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fuser.tools.common import words
-from fuser.tools.inspection.facts import kernel_facts, loop_facts
+from fuser.tools.inspection.facts import kernel_facts, loop_facts, stretch_facts
 from fuser.tools.inspection.graphs import graph_facts, rows_of
 from fuser.tools.inspection.report import Graph, Kernel, Report
 
@@ -52,7 +52,10 @@ def render(
         Text(f"{totals} for {report.target} ({report.machine})"),
         Text(f"Arguments: {', '.join(report.arguments) or 'none'}"),
     ]
-    if not brief:
+    if report.stretches:
+        lines = (Text(stretch_facts(stretch)) for stretch in report.stretches)
+        parts = [*_section("The whole function", lines), Text(), *parts]
+    if not brief and report.ops:
         parts += _section("Passes", _passes(report, whole_ir))
         parts += _section("Exact map", [_exact_map(report)])
         if report.loops:
@@ -62,7 +65,8 @@ def render(
             body = _kernel(kernel, report.target, whole_source)
             parts += _section(f"Kernel {number}: {kernel.kind}", body)
         parts += _section("Variants", [_variants(report)])
-    return Group(*parts, Text())
+    later = (render(piece, whole_ir, whole_source, brief) for piece in report.pieces)
+    return Group(*parts, Text(), *later)
 
 
 def _section(title: str, body: Iterable[RenderableType]) -> list[RenderableType]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from fuser.frontends.jit import numbers
 from fuser.frontends.jit.arrays import Array, as_array
-from fuser.frontends.jit.reductions import as_rows, axes_of, inexact
 from fuser.frontends.jit.registry import implements
-from fuser.frontends.jit.trace import refuse
-from fuser.frontends.jit.ufuncs import operand, store
+from fuser.frontends.jit.rules.reductions import as_rows, axes_of, inexact, store
+from fuser.frontends.jit.trace import current, prefer_numpy, refuse
+from fuser.ir import sizes
 
 
 @implements(np.ptp)
@@ -33,10 +33,14 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = F
     if weights is None:
         return np.mean(x, axis, keepdims=keepdims)
     w = as_array(weights)
+    along = x.extents if w.ndim == x.ndim else [x.extents[operator.index(axis)]]
+    for ours, theirs in zip(w.extents, along, strict=True):
+        current().b.check(sizes.equal(ours, theirs), "the weights do not fit the array.")
     if w.ndim != x.ndim:
         w = w[(..., *[None] * (x.ndim - 1 - axes_of(x, operator.index(axis))[0]))]
     dtype = np.result_type(inexact(x).dtype, w.dtype)
     scale = np.sum(np.broadcast_to(w, x.shape), axis, dtype, keepdims=keepdims)
+    current().b.require((scale != 0).read(), "the weights add up to zero.")
     return np.sum(x.astype(dtype) * w, axis, keepdims=keepdims) / scale
 
 
@@ -86,14 +90,14 @@ def _nanvar(
     value = np.var(x, axis, dtype, ddof=fewer, keepdims=keepdims, where=present)
     if x.dtype.kind in "fc":
         value = np.where(np.sum(present, axis, keepdims=keepdims) > fewer, value, math.nan)[()]
-    return store(value, out, "unsafe")
+    return store(value, out)
 
 
 @implements(np.nanstd)
 def _nanstd(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
 ) -> Any:
-    return store(np.sqrt(_nanvar(a, axis, dtype, None, *args, **options)), out, "unsafe")
+    return store(np.sqrt(_nanvar(a, axis, dtype, None, *args, **options)), out)
 
 
 for _name in ("sum", "prod", "mean"):
@@ -108,7 +112,8 @@ def _sorted_first(a: Any, axis: Any) -> tuple[Any, list[int]]:
     """The axes to reduce, as one sorted axis in front of the others."""
     x = as_array(a)
     if x.dtype.kind not in "iuf":
-        refuse(f"fuser.jit has no median or quantile of {x.dtype}. Convert to a float first.")
+        refuse(f"a median or quantile has no rule for {x.dtype}")
+    prefer_numpy("a median or a quantile")
     dims = axes_of(x, axis)
     return np.moveaxis(np.sort(as_rows(x, dims)), -1, 0), dims
 
@@ -134,7 +139,7 @@ def _median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
 def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     ordered, dims = _sorted_first(a, axis)
     if not numbers.is_number(q):
-        q = as_array(q).concrete("fuser.jit takes quantiles as numbers, or as a list of them.")
+        q = np.asarray(numbers.fixed(q))
     inside = (q >= 0) & (q <= 1)
     if not (inside if numbers.is_number(inside) else inside.all()):
         raise ValueError("Quantiles must be in the range [0, 1]")
@@ -153,11 +158,17 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any
 
 @implements(np.percentile)
 def _percentile(a: Any, q: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    return _quantile(a, operand(q) / 100, axis, keepdims=keepdims)
+    return _quantile(
+        a,
+        (q if numbers.is_number(q) else np.asarray(numbers.fixed(q))) / 100,
+        axis,
+        keepdims=keepdims,
+    )
 
 
 @implements(np.cov)
 def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    prefer_numpy("a covariance")
     parts: list[Array] = [as_array(each) for each in (m, y) if each is not None]
     rows = np.vstack([part if rowvar or part.ndim < 2 else part.T for part in parts])
     rows = rows.astype(np.result_type(rows.dtype, np.float64))

@@ -12,9 +12,9 @@ from fuser.frontends.custom import CustomOp
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
-from fuser.frontends.jit.shapes import moveaxis
+from fuser.frontends.jit.rules.shapes import moveaxis
+from fuser.frontends.jit.rules.ufuncs import convert, store
 from fuser.frontends.jit.trace import current, refuse
-from fuser.frontends.jit.ufuncs import convert, on_constants, store
 from fuser.ir import library, sizes
 
 
@@ -23,8 +23,8 @@ def _require_equal(ours: Any, theirs: Any) -> None:
     current().b.check(sizes.equal(ours, theirs), message, ours, theirs)
 
 
-@implements(CustomOp)
-def _custom_call(op: CustomOp, operands: Any, attributes: dict[str, Any]) -> list[Array]:
+@implements("custom op")
+def _custom_call(op: CustomOp, /, *operands: Any, **attributes: Any) -> Any:
     def operand(value: Any) -> Any:
         if not numbers.is_number(value):
             return as_array(value).read()
@@ -34,13 +34,16 @@ def _custom_call(op: CustomOp, operands: Any, attributes: dict[str, Any]) -> lis
         dtypes = {"f": DataType.Double, "c": DataType.ComplexDouble}
         return numbers.as_scalar(value, dtypes.get(kind, DataType.Int))
 
-    results = op.build(current().b, [operand(value) for value in operands], attributes)
-    return [Array(result) for result in results]
+    fixed = {name: numbers.fixed(value) for name, value in attributes.items()}
+    results = [*map(Array, op.build(current().b, [*map(operand, operands)], fixed))]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 @implements(np.matmul)
 def _matmul(x1: Any, x2: Any, out: Any = None) -> Array:
     x, y = as_array(x1), as_array(x2)
+    if out is not None and (out.ndim != max(x.ndim, y.ndim) - (min(x.ndim, y.ndim) == 1)):
+        refuse("a product has no rule for this `out`")
     dtype = np.result_type(x.dtype, y.dtype)
     if x.ndim == y.ndim == 1 and dtype != np.float16:
         _require_equal(x.extents[0], y.extents[0])
@@ -50,11 +53,11 @@ def _matmul(x1: Any, x2: Any, out: Any = None) -> Array:
 
 
 @implements(np.dot)
-def _dot(a: Any, b: Any, out: Any = None) -> Array:
+def _dot(a: Any, b: Any) -> Array:
     x, y = as_array(a), as_array(b)
     if not x.ndim or not y.ndim:
-        return store(as_array(np.multiply(x, y)), out)
-    return store(_matmul(x, y) if y.ndim <= 2 else _tensordot(x, y, (-1, -2)), out)
+        return as_array(np.multiply(Array(x.read()), Array(y.read())))
+    return _matmul(x, y) if y.ndim <= 2 else _tensordot(x, y, (-1, -2))
 
 
 @implements(np.tensordot)
@@ -86,10 +89,7 @@ def _vdot(a: Any, b: Any) -> Array:
 
 
 @implements(np.vecdot, np.linalg.vecdot)
-def _vecdot(x1: Any, x2: Any, *, axis: Any = -1, **options: Any) -> Any:
-    if options:
-        name = f"vecdot with {', '.join(options)}"
-        return on_constants(np.vecdot, name, (x1, x2), options | {"axis": axis})
+def _vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     x, y = (moveaxis(as_array(each), axis, -1) for each in (x1, x2))
     _require_equal(x.extents[-1], y.extents[-1])
     product: Any = np.multiply(np.conj(x) if x.dtype.kind == "c" else x, y)
@@ -113,7 +113,7 @@ def _outer(a: Any, b: Any, out: Any = None) -> Any:
 def _cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
     x, y = (moveaxis(as_array(each), axis, -1) for each in (a, b))
     if x.shape[-1] != 3 or y.shape[-1] != 3:
-        refuse("fuser.jit takes cross products of vectors of 3 elements only.")
+        refuse("`cross` has a rule only for vectors of 3 elements")
     pairs = (1, 2), (2, 0), (0, 1)
     parts: list[Any] = [x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in pairs]
     return np.stack(parts, operator.index(axis))
@@ -123,7 +123,7 @@ def _cross(a: Any, b: Any, *, axis: Any = -1) -> Any:
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     """A product and a sum, which fuse. A plain product of two matrices is a call instead."""
     if type(subscripts) is not str:
-        refuse("fuser.jit takes einsum's subscripts as a string.")
+        refuse("`einsum` has a rule only for subscripts in a string")
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     terms = [as_array(each) for each in operands]
     names = given.split(",")
@@ -140,6 +140,12 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Any:
     if len(terms) == 2 and (contracted := _as_matrices(terms, names, wanted)) is not None:
         return contracted
     letters = "".join(dict.fromkeys(wanted + every))
+    if optimize and len(letters) > max(len(wanted), *map(len, names)):
+        refuse(
+            "NumPy's own routine is quicker for an `einsum` that it may turn into matrix products"
+        )
+    if len(terms) == 1 and set(wanted) == set(every):
+        refuse("an `einsum` that sums nothing gives a view")
     dtype = np.result_type(*(x.dtype for x in terms))
     product: Any = None
     for x, name in zip(terms, names, strict=True):

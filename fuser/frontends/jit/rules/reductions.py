@@ -14,8 +14,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
+from fuser.frontends.jit.rules import ufuncs
+from fuser.frontends.jit.rules.ufuncs import convert
 from fuser.frontends.jit.trace import current, data_type, refuse
-from fuser.frontends.jit.ufuncs import convert, store
 from fuser.ir import composites, library, sizes
 from fuser.ir.nodes import TensorView
 
@@ -46,10 +47,22 @@ def _reduce(name: str, x: Array, dtype: Any, axis: Any, keepdims: Any) -> Array:
     return _reduced(x, total if name.startswith("arg") else b.cast(total, data_type(dtype)), dims)
 
 
-def _sum_dtype(x: Array, dtype: Any, out: Any) -> Any:
-    if dtype is not None or out is not None:
-        return out.dtype if dtype is None else dtype
-    return {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+def _sum_dtype(x: Array, dtype: Any) -> Any:
+    if dtype is None:
+        dtype = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+    return dtype
+
+
+def store(value: Any, out: Any) -> Array:
+    """NumPy works in the dtype of `out`, in ways that differ from function to function."""
+    if out is not None and (out.dtype != value.dtype or out.ndim != value.ndim):
+        refuse("a reduction has no rule for `out` of another dtype")
+    for ours, theirs in zip(value.extents, () if out is None else out.extents, strict=False):
+        current().b.check(sizes.equal(ours, theirs), "`out` has another shape than the result.")
+    return ufuncs.store(value, out)
+
+
+_OPERATORS = {"sum": operator.add, "prod": operator.mul}
 
 
 def _total(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
@@ -61,15 +74,23 @@ def _total(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
         keepdims: Any = False,
         initial: Any = None,
         where: Any = True,
-    ) -> Array:
+    ) -> Any:
+        is_shape = type(a) is tuple and all(type(numbers.example(size)) is int for size in a)
+        if (
+            is_shape
+            and all(v is None for v in (axis, dtype, out, initial))
+            and where is True
+            and not keepdims
+        ):
+            return numbers.on_host(np.int64, functools.reduce(_OPERATORS[name], a, ufunc.identity))
         x = as_array(a)
-        dtype = _sum_dtype(x, dtype, out)
+        dtype = _sum_dtype(x, dtype)
         if where is not True:
             x = as_array(np.where(where, x, x.dtype.type(ufunc.identity)))
         value = _reduce(name, x, dtype, axis, keepdims)
         if initial is not None:
             value = ufunc(value, as_array(initial).astype(dtype))
-        return store(value, out, "unsafe")
+        return store(value, out)
 
     return total
 
@@ -90,10 +111,10 @@ def _extreme(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
             filled = [sizes.compute("ne", x.extents[dim], 0) for dim in axes_of(x, axis)]
             message = f"{name}: a zero-size axis has no {name}imum. Pass `initial`."
             current().b.check(sizes.all_of(*filled), message)
-            return store(_reduce(name, x, x.dtype, axis, keepdims), out, "unsafe")
+            return store(_reduce(name, x, x.dtype, axis, keepdims), out)
         initial = as_array(initial).astype(x.dtype)
         x = x if where is True else as_array(np.where(where, x, initial))
-        return store(ufunc(_reduce(name, x, x.dtype, axis, keepdims), initial), out, "unsafe")
+        return store(ufunc(_reduce(name, x, x.dtype, axis, keepdims), initial), out)
 
     return extreme
 
@@ -122,11 +143,11 @@ def _scan(name: str) -> Callable[..., Array]:
         if axis is None:
             x, axis = as_array(np.ravel(x)), 0
         if name in ("sum", "prod"):
-            dtype = _sum_dtype(x, dtype, out)
+            dtype = _sum_dtype(x, dtype)
         dtype = x.dtype if dtype is None else dtype
         dim = normalize_axis_index(operator.index(axis), x.ndim)
         running = b.scan(name, composites.widened(b, convert(x, dtype)), dim)
-        return store(arrays.result(b.cast(running, data_type(dtype)), x.order), out, "unsafe")
+        return store(arrays.result(b.cast(running, data_type(dtype)), x.order), out)
 
     return scan
 
@@ -160,7 +181,7 @@ def inexact(x: Array, dtype: Any = None) -> Array:
     if dtype is None:
         dtype = np.float64 if x.dtype.kind in "biu" else x.dtype
     elif np.dtype(dtype).kind in "biu":
-        refuse("fuser.jit takes means in a float dtype only. Use astype on the result.")
+        refuse("a mean has no rule for an integer dtype")
     return as_array(x.astype(dtype, copy=False))
 
 
@@ -186,7 +207,7 @@ def _mean(
         wide = np.promote_types(x.dtype, np.float32)
         total = np.sum(x, axis, wide, keepdims=keepdims, where=where)
         value = (total / _count(x, where, axis, keepdims)).astype(x.dtype)
-    return store(value, out, "unsafe")
+    return store(value, out)
 
 
 @implements(np.var)
@@ -209,16 +230,16 @@ def _var(
         delta = wide - np.mean(wide, axis, keepdims=True, where=where)
         total = np.sum((delta * delta.conj()).real, axis, keepdims=keepdims, where=where)
         divisor = np.maximum(_count(x, where, axis, keepdims) - fewer, 0)
-        return store((total / divisor).astype(x.real.dtype), out, "unsafe")
+        return store((total / divisor).astype(x.real.dtype), out)
     variance, _ = composites.var_mean(current().b, x.read(), dims, fewer, bool(keepdims))
-    return store(_reduced(x, variance, dims), out, "unsafe")
+    return store(_reduced(x, variance, dims), out)
 
 
 @implements(np.std)
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
 ) -> Array:
-    return store(as_array(np.sqrt(_var(a, axis, dtype, None, *args, **options))), out, "unsafe")
+    return store(as_array(np.sqrt(_var(a, axis, dtype, None, *args, **options))), out)
 
 
 @implements(np.linalg.norm)
@@ -234,7 +255,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
     size = np.abs(x)
     if len(dims) == 2:
         if ord not in (1, -1, math.inf, -math.inf):
-            refuse(f"fuser.jit has no matrix norm of order {ord!r}. Take it outside the function.")
+            refuse(f"`norm` has no rule for a matrix and order {ord!r}")
         size = np.sum(size, dims[abs(ord) != 1], keepdims=True)
     elif ord == 0:
         return total((x != 0).astype(size.dtype))
@@ -256,6 +277,8 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: Any = False, ord: Any = 
 
 @implements(np.argsort)
 def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    if not stable and kind not in ("stable", "mergesort") and not current().is_whole:
+        refuse("only NumPy knows in which order its `argsort` leaves equal values")
     x = as_array(np.ravel(a) if axis is None else a)
     return Array(library.argsort(current().b, x.read(), -1 if axis is None else int(axis)))
 

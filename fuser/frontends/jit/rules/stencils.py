@@ -10,12 +10,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fuser.frontends.jit import numbers
 from fuser.frontends.jit.arrays import Array, as_array
-from fuser.frontends.jit.creation import iota
-from fuser.frontends.jit.reductions import inexact
 from fuser.frontends.jit.registry import implements
-from fuser.frontends.jit.shapes import along, as_shape, moveaxis, read_only_twin
-from fuser.frontends.jit.trace import current
-from fuser.frontends.jit.ufuncs import operand
+from fuser.frontends.jit.rules.creation import iota
+from fuser.frontends.jit.rules.reductions import inexact
+from fuser.frontends.jit.rules.shapes import along, as_shape, moveaxis, read_only_twin
+from fuser.frontends.jit.rules.ufuncs import operand
+from fuser.frontends.jit.trace import current, prefer_numpy
 from fuser.ir import indexing
 
 # A longer filter is a sum over windows, whose length is a run-time size.
@@ -111,6 +111,8 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     width = taps.shape[0]
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
+    if width > MAX_UNROLLED_TAPS:
+        prefer_numpy("a long filter")
     widths = {"full": width - 1, "same": (width // 2, (width - 1) // 2), "valid": 0}[mode]
     padded, dtype = np.pad(signal, widths), np.result_type(signal.dtype, taps.dtype)
     length = padded.shape[0] - width + 1

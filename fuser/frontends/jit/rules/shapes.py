@@ -14,9 +14,9 @@ from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.numbers import as_size, fixed, is_number
 from fuser.frontends.jit.registry import implements
-from fuser.frontends.jit.subscripts import with_new_axes
+from fuser.frontends.jit.rules.subscripts import with_new_axes
+from fuser.frontends.jit.rules.ufuncs import convert, store
 from fuser.frontends.jit.trace import current, refuse
-from fuser.frontends.jit.ufuncs import convert, store
 from fuser.frontends.jit.windows import Permute, Reshape, Stretch
 from fuser.ir import composites, views
 from fuser.ir.nodes import TensorView
@@ -52,7 +52,7 @@ def _transpose(a: Any, axes: Any = None) -> Array:
     if len(dims) != x.ndim:
         raise ValueError("axes don't match array")
     if dims == sorted(dims):
-        return x
+        return x if x.is_scalar else x.alias()
     return x.through(Permute(tuple(dims)), tuple(map(dims.index, x.order)), x.is_dense)
 
 
@@ -76,10 +76,12 @@ def _reshape(a: Any, shape: Any, order: str = "C") -> Array:
     if order == "F":
         return _transpose(_reshape(x.T, shape[::-1]))
     if order != "C":
-        refuse(f"fuser.jit does not reshape in order {order!r}. Use 'C' or 'F'.")
+        refuse(f"`reshape` has no rule for order {order!r}")
     if x.is_scalar:
         x = Array(x.read())
-    wanted = [-1 if numbers.example(size) < 0 and size < 0 else as_size(size) for size in shape]
+    wanted = [
+        -1 if is_number(n) and numbers.example(n) < 0 and n < 0 else as_size(n) for n in shape
+    ]
     tensor = reshape(b, x.read(), wanted)
     old, new = ([n for n in each if n is not ONE] for each in (x.extents, tensor.shape))
     is_row_major = x.is_dense_in(tuple(range(x.ndim)))
@@ -101,7 +103,7 @@ def _ravel(a: Any, order: str = "C") -> Array:
 
 @implements(np.expand_dims)
 def _expand_dims(a: Any, axis: Any) -> Array:
-    x = as_array(a)
+    x = _as_ndarray(a)
     return with_new_axes(x[...], sorted(_axes(axis, x.ndim + len(as_shape(axis)))))
 
 
@@ -109,13 +111,23 @@ def _expand_dims(a: Any, axis: Any) -> Array:
 def _squeeze(a: Any, axis: Any = None) -> Any:
     x = as_array(a)
     dims = [d for d, n in enumerate(x.shape) if n == 1] if axis is None else _axes(axis, x.ndim)
+    if not dims:
+        return x
     views.squeeze(current().b, x.read(), dims)
     return x[(*(0 if dim in dims else slice(None) for dim in range(x.ndim)), ...)]
 
 
+def _as_ndarray(value: Any) -> Array:
+    x = as_array(value)
+    return Array(x.read()) if x.is_scalar else x
+
+
 def _at_least(rank: int) -> Callable[..., Any]:
     def at_least(*given: Any) -> Any:
-        each = [x[(*[None] * (rank - x.ndim), ...)] for x in map(as_array, given)]
+        each = [
+            x if x.ndim >= rank else x[(*[None] * (rank - x.ndim), ...)]
+            for x in map(_as_ndarray, given)
+        ]
         return each[0] if len(each) == 1 else tuple(each)
 
     return at_least
@@ -127,17 +139,23 @@ implements(np.atleast_2d)(_at_least(2))
 
 @implements(np.broadcast_to)
 def _broadcast_to(array: Any, shape: Any) -> Array:
-    view = as_array(array).through(Stretch(tuple(map(as_size, as_shape(shape)))), None, False)
+    view = _as_ndarray(array).through(Stretch(tuple(map(as_size, as_shape(shape)))), None, False)
     view.is_writable = False
     return view
 
 
-@implements(np.broadcast_arrays)
 def _broadcast_arrays(*given: Any) -> tuple[Array, ...]:
     common: Any = False
     for each in given:
         common = np.logical_or(common, as_array(each))
     return tuple(_broadcast_to(each, common.shape) for each in given)
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_views(*given: Any) -> tuple[Array, ...]:
+    """NumPy gives back an array that needs no stretching, which may then be written to."""
+    pairs = zip(map(_as_ndarray, given), _broadcast_arrays(*given), strict=True)
+    return tuple(read_only_twin(x, view.read()) for x, view in pairs)
 
 
 @implements(np.meshgrid)
@@ -272,12 +290,11 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
                 for end, width in zip(ends, (before, after), strict=True)
             )
         elif mode not in ("wrap", "reflect", "symmetric"):
-            refuse(f"fuser.jit does not pad in mode {mode!r}. Pad outside the function.")
+            refuse(f"`pad` has no rule for mode {mode!r}")
         elif before < size and after < size:
             left, right = _borders(x, dim, before, after, mode)
         else:
-            x = along(x, dim, np.pad(np.arange(fixed(size)), fixed((before, after)), mode))
-            continue
+            refuse("`pad` has no rule for a border that is wider than the array")
         x = _concatenate([left, x, right], dim)
     return Array(x.read(), order)
 
@@ -315,10 +332,9 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, dim = (_ravel(a), 0) if axis is None else (as_array(a), _axis(axis, np.ndim(a)))
     if not is_number(repeats):
-        counts = as_array(repeats).concrete(
-            "the size of this repeat depends on the contents of an array. Pass one count."
-        )
-        return along(x, dim, np.repeat(np.arange(fixed(x.shape[dim])), counts))
+        if arrays.holds_traced(repeats):
+            refuse("the size of what `repeat` gives depends on data")
+        return along(x, dim, np.repeat(np.arange(fixed(x.shape[dim])), repeats))
     before, size, after = x.shape[:dim], x.shape[dim], x.shape[dim + 1 :]
     spread = _broadcast_to(_expand_dims(x, dim + 1), (*before, size, repeats, *after))
     return _reshape(spread.copy(), (*before, size * repeats, *after))
@@ -358,7 +374,7 @@ def _diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
 def read_only_twin(x: Array, tensor: TensorView) -> Array:
     """A copy of what NumPy gives as a read-only view of `x`."""
     array = Array(tensor, None, x.memory.twin(tensor))
-    array.is_writable = False
+    array.is_writable = array.is_dense = False
     return array
 
 
@@ -384,6 +400,8 @@ def _diag(v: Any, k: Any = 0) -> Any:
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
-    if a.ndim != 2:
-        refuse("fuser.jit fills the diagonal of a matrix only. Use np.where for other ranks.")
-    store(as_array(val), a, "unsafe", where=_on_diagonal(*a.shape))
+    if a.ndim != 2 or as_array(val).ndim:
+        refuse("`fill_diagonal` has a rule only for a matrix and one number")
+    filler = Array(a.read())
+    filler[...] = val
+    store(filler, a, where=_on_diagonal(*a.shape))

@@ -10,12 +10,19 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fuser.frontends.jit import arrays
 from fuser.frontends.jit.arrays import Array, as_array
-from fuser.frontends.jit.memory import Picked
-from fuser.frontends.jit.numbers import Counter, Number, as_size, example, is_number
+from fuser.frontends.jit.numbers import Number, as_size, example, is_number, on_host
 from fuser.frontends.jit.registry import implements
-from fuser.frontends.jit.selections import ADVICE, Selection
+from fuser.frontends.jit.rules.selections import CAUSE, Selection
+from fuser.frontends.jit.rules.ufuncs import (
+    as_tensor,
+    convert,
+    op,
+    operand,
+    require_within,
+    result_type,
+    store,
+)
 from fuser.frontends.jit.trace import current, refuse
-from fuser.frontends.jit.ufuncs import as_tensor, convert, op, store
 from fuser.frontends.jit.windows import WHOLE, NewAxes, Position, Subscript
 from fuser.ir import indexing, sizes, views
 from fuser.ir.nodes import TensorView
@@ -38,6 +45,8 @@ def _entry(given: Any) -> Any:
         return given
     if is_number(given) and isinstance(example(given), int | np.integer):
         return as_array(given) if type(example(given)) is bool else given
+    if type(given) is Array and given.is_scalar and not given.types.isdisjoint((bool, float)):
+        refuse("an index may be a `bool` or a `float`")
     if type(given) in (list, tuple) and not given:
         return as_array(np.zeros(0, np.int64))
     array = as_array(given)
@@ -46,7 +55,7 @@ def _entry(given: Any) -> Any:
     return array
 
 
-def _entries(x: Array, key: Any) -> list[Any]:
+def _entries(x: Array, key: Any, is_read: bool = False) -> list[Any]:
     """The key's entries, with slices for the axes that it leaves out after any ellipsis."""
     entries = [_entry(each) for each in (key if isinstance(key, tuple) else (key,))]
     used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
@@ -56,23 +65,33 @@ def _entries(x: Array, key: Any) -> list[Any]:
     if len(ellipses) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     at = ellipses[0] if ellipses else len(entries)
-    return entries[:at] + [slice(None)] * (x.ndim - used) + entries[at:]
+    entries = entries[:at] + [slice(None)] * (x.ndim - used) + entries[at:]
+    computed = [entry for entry in entries if type(entry) is Array]
+    if not all(entry.is_scalar and entry.dtype.kind in "iu" for entry in computed):
+        return entries
+    # One element, outside any loop, is looked up by the kernel that needs it.
+    if (
+        is_read
+        and not current().b.has_flow
+        and len(entries) == x.ndim == len(computed) + sum(map(is_number, entries))
+    ):
+        return entries
+    return [Position(as_size(e), None) if type(e) is Array else e for e in entries]
 
 
 def _range(bounds: slice) -> Range:
     start, stop = (None if v is None else as_size(v) for v in (bounds.start, bounds.stop))
     step: Any = 1 if bounds.step is None else bounds.step
-    if step <= 0 or type(step) is not Number:
+    if type(step) is not Array and (step <= 0 or type(step) is not Number):
         step = int(operator.index(step))
     step = as_size(step)
     return Range(None if start is ZERO and step is ONE else start, stop, step)
 
 
 def _position(index: Any) -> Position:
-    if type(index) is Number:
-        return Position(as_size(index), None)
-    varies = type(index) is not Counter and 0 <= index < 2**63 and current().may_vary(int(index))
-    return Position(as_size(Counter(index) if varies else index), int(index))
+    if type(index) is Position:
+        return index
+    return Position(as_size(index), None if type(index) is Number else int(index))
 
 
 def _basic(x: Array, entries: list[Any]) -> Array:
@@ -89,6 +108,8 @@ def _basic(x: Array, entries: list[Any]) -> Array:
         is_dense = all(e == WHOLE for e in inner[1:]) and all(e[-1] is ONE for e in inner[:1])
         order = tuple(kept.index(dim) for dim in x.order if dim in kept)
         x = x.through(step, order, x.is_dense and is_dense)
+    else:
+        x = x.alias()
     remaining = [entry for entry in entries if entry is None or type(entry) is slice]
     return with_new_axes(x, [dim for dim, entry in enumerate(remaining) if entry is None])
 
@@ -103,18 +124,9 @@ def with_new_axes(x: Array, dims: list[int]) -> Array:
 
 
 def _without_masks(x: Array, entries: list[Any]) -> list[Any]:
-    """Turn each mask into the positions that it selects, which must be constants."""
-    expanded: list[Any] = []
-    for entry in entries:
-        if not _is_mask(entry):
-            expanded.append(entry)
-            continue
-        if not entry.ndim:
-            refuse(ADVICE)
-        positions = np.nonzero(entry.concrete(ADVICE))
-        _check_mask(x, sum(e is not None and e is not ... for e in expanded), entry)
-        expanded += map(as_array, positions)
-    return expanded
+    if any(map(_is_mask, entries)):
+        refuse(CAUSE)
+    return entries
 
 
 def _check_mask(x: Array, first: int, mask: Array) -> None:
@@ -138,18 +150,17 @@ class _Lookup(NamedTuple):
         return reshape(current().b, self.source.read(), [*shape[: self.dim], whole, *shape[end:]])
 
     def taken(self) -> TensorView:
-        return indexing.take(current().b, self.merged(), self.positions, self.dim, "indexing")
+        return indexing.take(current().b, self.merged(), self.positions, self.dim, "indexing", True)
 
 
-def _wrapped(name: str, index: Any, size: Scalar, dim: int) -> Any:
+def _wrapped(index: Any, size: Scalar) -> Any:
     position = convert(index, np.int64)
-    indexing.note_lookup(current().b, name, as_tensor(position), size, dim, wraps=True)
     if as_array(index).dtype.kind == "u":
         return position
     return op("where", op("lt", position, 0), op("add", position, size), position)
 
 
-def _lookup(name: str, x: Array, entries: list[Any]) -> _Lookup:
+def _lookup(x: Array, entries: list[Any]) -> _Lookup:
     places = [n for n, e in enumerate(entries) if type(e) is Array or is_number(e)]
     view = _basic(x, [slice(None) if n in places else e for n, e in enumerate(entries)])
     dims = [n - sum(e is ... for e in entries[:n]) for n in places]
@@ -158,10 +169,7 @@ def _lookup(name: str, x: Array, entries: list[Any]) -> _Lookup:
         first = 0
         view = as_array(np.transpose(view, dims + [d for d in range(view.ndim) if d not in dims]))
     extents = view.extents[first : first + len(dims)]
-    index, *others = (
-        _wrapped(name, entries[n], size, sum(e is not None and e is not ... for e in entries[:n]))
-        for n, size in zip(places, extents, strict=True)
-    )
+    index, *others = (_wrapped(entries[n], size) for n, size in zip(places, extents, strict=True))
     for position, size in zip(others, extents[1:], strict=True):
         # An index that is out of range on one axis must not land on another row.
         valid = op("logical_and", op("ge", position, 0), op("lt", position, size))
@@ -174,36 +182,22 @@ def _under_mask(x: Array, entries: list[Any]) -> tuple[Array, TensorView] | None
     mask, *rest = entries or [None]
     if not _is_mask(mask) or not mask.ndim or Array in map(type, rest):
         return None
-    if x.owner.finds_positions and x.owner.is_constant(mask.read()):
-        return None
     _check_mask(x, 0, mask)
     return _basic(x, [slice(None)] * mask.ndim + rest), mask.read()
 
 
-def _picked(x: Array, key: Any, entries: list[Any]) -> Array:
-    memory = Picked(
-        x.read,
-        lambda: _lookup("indexing", x, entries).taken(),
-        lambda value: _scatter(x, entries, value, accumulate=False),
-        (x, key),
-    )
-    return Array(memory.read(()), None, memory)
-
-
 @implements(operator.getitem)
 def _getitem(x: Array, key: Any) -> Any:
-    entries = _entries(x, key)
+    if not x.types.isdisjoint((bool, int, float, complex)):
+        raise TypeError("a number is not subscriptable")
+    entries = _entries(x, key, is_read=True)
     if masked := _under_mask(x, entries):
         view, mask = masked
         return Selection(Array(view.read(), view.order), mask)
     entries = _without_masks(x, entries)
     if any(type(entry) is Array for entry in entries):
-        found = _lookup("indexing", x, entries)
-        is_view = all(entry.is_scalar for entry in entries if type(entry) is Array)
-        if is_view and found.source.ndim > found.width:
-            array = _picked(x, key, entries)
-        else:
-            array = arrays.result(found.taken())
+        found = _lookup(x, entries)
+        array = arrays.result(found.taken())
         array.is_dense = found.dim == 0 and found.source.is_row_major
         return array
     view = _basic(arrays.Array(x.read()) if x.is_scalar else x, entries)
@@ -212,14 +206,21 @@ def _getitem(x: Array, key: Any) -> Any:
     return arrays.result(view.read())
 
 
+def _is_complex(value: Any) -> bool:
+    held = example(value if type(value) is Selection else operand(value))
+    return isinstance(held, complex) or getattr(held, "dtype", np.dtype(int)).kind == "c"
+
+
 @implements(operator.setitem)
 def _setitem(x: Array, key: Any, value: Any) -> None:
     if x.is_scalar:
         raise TypeError(f"'numpy.{x.dtype}' object does not support item assignment")
-    # `x[key] += 1` has written through the view already.
-    is_picked = type(value) is Array and isinstance(value.memory, Picked)
-    if is_picked and not value.window and value.memory.is_at(x, key):
-        return
+    if type(value) is Array and value.is_scalar and x.dtype.kind in "iu":
+        require_within(value, x.dtype)
+    elif is_number(value) and x.dtype.kind in "iu":
+        value = on_host(int, value)
+    if x.dtype.kind != "c" and _is_complex(value):
+        refuse("complex numbers are stored in an array that is not complex")
     entries = _entries(x, key)
     if type(value) is Selection:
         view, chosen = _under_mask(x, entries) or value.refuse()
@@ -230,6 +231,8 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
     special = [n for n, entry in enumerate(entries) if type(entry) is Array]
     if not special:
         view = _basic(x, entries)
+        if not view.ndim and not any(e is ... for e in entries) and np.ndim(example(value)):
+            refuse("one element is assigned an array")
         # `x[i] += y` ends by assigning the view to itself.
         if type(value) is not Array or (value.memory, value.window) != (view.memory, view.window):
             view.write(as_tensor(convert(value, x.dtype)))
@@ -249,7 +252,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
 
 def _scatter(x: Array, entries: list[Any], values: TensorView, accumulate: bool) -> None:
     b = current().b
-    found = _lookup("assignment", x, _without_masks(x, entries))
+    found = _lookup(x, _without_masks(x, entries))
     base, index, dim = found.merged(), found.positions, found.dim
     before, after = base.shape[:dim], base.shape[dim + 1 :]
     shape = [*before, *index.shape, *after]
@@ -266,8 +269,8 @@ def _scatter(x: Array, entries: list[Any], values: TensorView, accumulate: bool)
 
 @implements((np.add, "at"))
 def _add_at(a: Any, indices: Any, values: Any) -> None:
-    if type(a) is not Array:
-        store(as_array(values), a)
+    if type(a) is not Array or result_type(a, as_array(values)) != a.dtype:
+        refuse("`add.at` has no rule for values of a wider dtype")
     entries = _entries(a, indices)
     if any(type(entry) is Array for entry in entries):
         _scatter(a, entries, as_tensor(convert(values, a.dtype)), accumulate=True)
@@ -279,7 +282,8 @@ def _add_at(a: Any, indices: Any, values: Any) -> None:
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None) -> Array:
     x, axis = (as_array(np.ravel(as_array(a))), 0) if axis is None else (as_array(a), axis)
     dim = normalize_axis_index(operator.index(axis), x.ndim)
-    return store(_getitem(x, (*[slice(None)] * dim, as_array(indices).astype(np.int64))), out)
+    index = Array(as_array(indices).astype(np.int64, casting="same_kind").read())
+    return store(_getitem(x, (*[slice(None)] * dim, index)), out, "safe")
 
 
 @implements(np.take_along_axis)
@@ -288,8 +292,8 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
     if as_array(indices).dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")
     dim = normalize_axis_index(operator.index(axis), x.ndim)
-    index = _wrapped("take_along_axis", as_array(indices), x.extents[dim], dim)
-    return Array(indexing.take_along_axis(current().b, x.read(), index, dim))
+    index = _wrapped(as_array(indices), x.extents[dim])
+    return Array(indexing.take_along_axis(current().b, x.read(), index, dim, strict=True))
 
 
 @implements(np.unravel_index)
@@ -297,7 +301,7 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     """Looking up each position in a range refuses one that is too large."""
     b, flat = current().b, as_array(indices).astype(np.int64, casting="same_kind")
     every = b.iota(sizes.product(map(as_size, shape)))
-    rest: Any = arrays.result(indexing.take(b, every, flat.read(), 0, "unravel_index"))
+    rest: Any = arrays.result(indexing.take(b, every, flat.read(), 0, "unravel_index", True))
     parts = []
     for size in reversed(shape):
         rest, part = np.divmod(rest, size)

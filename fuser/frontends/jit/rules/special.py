@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 
 from fuser.frontends.jit.arrays import as_array
-from fuser.frontends.jit.reductions import inexact
-from fuser.frontends.jit.registry import replaces_special
-from fuser.frontends.jit.ufuncs import on_constants
+from fuser.frontends.jit.registry import implements_special
+from fuser.frontends.jit.rules.reductions import inexact
+from fuser.frontends.jit.trace import refuse
 
 
 def _finite_top(x: Any, axis: Any) -> Any:
@@ -18,27 +17,26 @@ def _finite_top(x: Any, axis: Any) -> Any:
     return np.where(np.isfinite(top), top, 0)
 
 
-@replaces_special
+@implements_special
 def softmax(x: Any, axis: Any = None) -> Any:
     x = as_array(x)
     e = np.exp(x - np.max(x, axis, keepdims=True))
     return e / np.sum(e, axis, keepdims=True)
 
 
-@replaces_special
+@implements_special
 def log_softmax(x: Any, axis: Any = None) -> Any:
     x = inexact(as_array(x))
     shifted = x - _finite_top(x, axis)
     return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
 
 
-@replaces_special
+@implements_special
 def logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
 ) -> Any:
     if b is not None or return_sign:
-        original, name = sys.modules["scipy.special"].logsumexp, "logsumexp with weights or a sign"
-        return on_constants(original, name, (a, axis, b, keepdims, return_sign), {})
+        refuse("`logsumexp` has no rule for weights or a sign")
     x = np.atleast_1d(inexact(as_array(a)))
     top = _finite_top(x, axis)
     total = np.log(np.sum(np.exp(x - top), axis, keepdims=True)) + top

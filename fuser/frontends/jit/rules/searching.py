@@ -10,9 +10,12 @@ import numpy as np
 from fuser.frontends.jit import numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
-from fuser.frontends.jit.trace import current, refuse
-from fuser.frontends.jit.ufuncs import operand, result_type
-from fuser.ir import indexing
+from fuser.frontends.jit.rules.ufuncs import operand, result_type
+from fuser.frontends.jit.trace import current, prefer_numpy, refuse
+from fuser.ir import indexing, sizes
+
+# NumPy begins each search at the last answer, which beats ours on sorted points in a long table.
+_LONGEST_TABLE = 63
 
 
 def _vector(name: str, value: Any) -> Array:
@@ -31,8 +34,22 @@ def _sorts_before(a: Any, b: Any) -> Any:
     return (a < b) | (np.isnan(b) & ~np.isnan(a)) if a.dtype.kind == "f" else a < b
 
 
+def _require(holds: Any, fault: str) -> None:
+    current().b.require(as_array(holds).read(), fault)
+
+
 @implements(np.searchsorted)
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    table = _vector("searchsorted", a)
+    if table.shape[0] > _LONGEST_TABLE:
+        prefer_numpy("a search in a long table")
+    # On a table that is not sorted, the answer depends on how the search goes.
+    if as_array(v).ndim:
+        _require(~_sorts_before(table[1:], table[:-1]), "the table is not sorted.")
+    return _search(table, v, side)
+
+
+def _search(a: Any, v: Any, side: str) -> Any:
     """A binary search, unrolled. So each power of two that the length passes costs a trace."""
     if side not in ("left", "right"):
         raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
@@ -51,6 +68,10 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
 @implements(np.digitize)
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = _vector("digitize", bins), "left" if right else "right"
+    _require(
+        np.all(edges[1:] >= edges[:-1]) | np.all(edges[1:] <= edges[:-1]),
+        "the bins are in no order.",
+    )
     is_falling = np.any(edges[:1] > edges[-1:])
     found = _searchsorted(np.where(is_falling, edges[::-1], edges), x, side)
     return np.where(is_falling, edges.shape[0] - found, found)[()]
@@ -77,6 +98,8 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
 
 
 def _count(bins: Any, weights: Any, length: Any, name: str) -> Array:
+    for ours, theirs in zip(as_array(weights).extents, bins.extents, strict=False):
+        current().b.check(sizes.equal(ours, theirs), f"{name}: the weights do not fit the values.")
     index, values = as_array(bins), np.broadcast_to(as_array(weights), bins.shape)
     zeros = np.zeros_like(values, shape=(length,))
     base, terms = as_array(zeros).read(), as_array(values).read()
@@ -87,14 +110,10 @@ def _count(bins: Any, weights: Any, length: Any, name: str) -> Array:
 def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     index = _vector("bincount", x)
     index = index.astype(np.int64, casting="safe")
-    if current().is_constant(index.read()):
-        minlength = max(minlength, index.concrete("").max(initial=-1) + 1)
-    elif minlength == 0:
-        refuse(
-            "the size of what `bincount` gives depends on the contents of an array. Pass a "
-            "`minlength` that is above every value."
-        )
-    terms = 1 if weights is None else as_array(weights).astype(np.float64)
+    prefer_numpy("`bincount`")
+    if minlength == 0:
+        refuse("the size of what `bincount` gives depends on data. Pass a large enough `minlength`")
+    terms = 1 if weights is None else as_array(weights).astype(np.float64, casting="safe")
     return _count(index, terms, minlength, "bincount")
 
 
@@ -103,18 +122,27 @@ def _histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
     x = as_array(a).ravel()
+    if weights is not None and as_array(a).ndim != 1:
+        refuse("`histogram` has a rule only for weights of rank 1")
     if type(bins) is str:
-        refuse(f"how many bins {bins!r} gives depends on the contents of an array. Pass a number.")
+        refuse(f"how many bins {bins!r} gives depends on data. Pass a number")
     if numbers.is_number(bins):
         low, high = (x.min(), x.max()) if range is None else map(operand, range)
         if numbers.is_number(low) and numbers.is_number(high) and not low <= high:
             raise ValueError("max must be larger than min in range parameter.")
+        _require(
+            np.isfinite(as_array(low)) & np.isfinite(high) & (low <= high),
+            "the range is not finite.",
+        )
+        if bins < 1:
+            raise ValueError("`bins` must be positive")
         dtype = result_type(low, high, x, 1.0)
         dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
         margin = np.where(as_array(low) == high, 0.5, 0).astype(result_type(low, high, 1.0))
         edges: Any = np.linspace(low - margin, high + margin, bins + 1, dtype=dtype)
     else:
         edges = _vector("histogram", bins)
+    _require(edges[:-1] < edges[1:], "the bins do not increase.")
     count = edges.shape[0] - 1
     # What falls outside goes into one more bin. The last edge belongs to the bin below it.
     found = _searchsorted(edges[:-1], x, "right") - 1

@@ -14,37 +14,51 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.numbers import Traced
-from fuser.frontends.jit.trace import current, refuse, user_line
+from fuser.frontends.jit.trace import current, prefer_numpy, refuse
 from fuser.ir import views
 from fuser.ir.nodes import TensorView
 from fuser.ir.rewrite import are_alike
 
-ADVICE = (
-    "the size of x[mask] depends on the contents of the mask. It may go through elementwise "
-    "functions, into a reduction (max and min need `initial`), or into `y[mask] = ...`. Otherwise "
-    "write np.where(mask, a, b), and count with mask.sum()."
+CAUSE = (
+    "the size of x[mask] depends on data. It compiles if it only goes through elementwise "
+    "functions, into a reduction or into `y[mask] = ...`. Otherwise write np.where(mask, a, b)"
+)
+# A selection computes every element, and NumPy only those that are chosen.
+_CHEAP = frozenset(
+    [
+        ufunc
+        for ufunc in arrays.UFUNCS.values()
+        if ufunc not in (np.power, np.remainder, np.floor_divide)
+    ]
+    + [
+        np.maximum,
+        np.minimum,
+        np.square,
+        np.sqrt,
+        np.sign,
+        np.isnan,
+        np.isfinite,
+        np.floor,
+        np.ceil,
+    ]
 )
 _ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.real, np.imag, np.angle, np.isclose}
 _EXTREMES = {np.max, np.amax, np.min, np.amin}
 _REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, *_EXTREMES}
 
 
-class NeedsPositions(BaseException):
-    """A mask that no argument's contents go into must be worked out, in another trace."""
-
-
 class Selection(Traced):
     """Its first axis stands for all the axes of `mask`, which are the first of `values`."""
 
-    __slots__ = ("_where", "mask", "values")
+    __slots__ = ("mask", "step", "values")
 
-    def __init__(self, values: Array, mask: TensorView) -> None:
-        self.owner, self._where = current(), user_line()
+    def __init__(self, values: Array, mask: TensorView, step: int | None = None) -> None:
         self.values, self.mask = values, mask
+        # Where the mask was applied.
+        self.step = current().step if step is None else step
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return np.ndarray
+    def like(self, values: Array) -> Selection:
+        return Selection(values, self.mask, self.step)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -55,30 +69,29 @@ class Selection(Traced):
         return self.values.ndim - self.mask.ndim + 1
 
     def astype(self, *args: Any, **options: Any) -> Selection:
-        return Selection(self.values.astype(*args, **options), self.mask)
+        return self.like(self.values.astype(*args, **options))
 
     def copy(self) -> Selection:
         return self.astype(self.dtype)
 
     def chosen(self) -> TensorView:
         """The mask, with an axis for each of the values'."""
-        return views.unsqueeze(self.owner.b, self.mask, range(1 - self.ndim, 0))
+        return views.unsqueeze(current().b, self.mask, range(1 - self.ndim, 0))
 
     def lines_up(self, mask: TensorView, ndim: int) -> bool:
         return self.ndim == ndim and are_alike(self.mask, mask)
 
     def refuse(self, *args: Any, **options: Any) -> NoReturn:
-        if self.owner.is_constant(self.mask):
-            raise NeedsPositions
-        # A result is refused only after the function has returned.
-        refuse(ADVICE, self._where)
+        refuse(CAUSE, self.step)
 
     def __getitem__(self, key: Any) -> Selection:
         first, *rest = key if type(key) is tuple and key else (key,)
         is_basic = all(e is None or type(e) is slice or type(e) is int for e in rest)
-        if type(first) is not slice or first != slice(None) or not is_basic:
+        if type(first) is not slice or arrays.holds_traced([first.start, first.stop, first.step]):
             self.refuse()
-        return Selection(self.values[(*[first] * self.mask.ndim, *rest)], self.mask)
+        if first != slice(None) or not is_basic:
+            self.refuse()
+        return self.like(self.values[(*[first] * self.mask.ndim, *rest)])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -87,7 +100,7 @@ class Selection(Traced):
 
 
 arrays.define_operators(Selection)
-_NEED_ELEMENTS = "len iter bool index int float complex array setitem str format contains"
+_NEED_ELEMENTS = "len iter bool index int float complex array setitem"
 for _name in _NEED_ELEMENTS.split():
     setattr(Selection, f"__{_name}__", Selection.refuse)
 
@@ -100,11 +113,16 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, A
     """Call a ufunc or one of NumPy's functions, some argument of which is a selection."""
     first = find([*args, *options.values()])
     assert first is not None
-    first.check_alive()
     if function in _REDUCTIONS and args and args[0] is first and len(args) <= 2:
         return _reduce(function, *args, **options)
     is_ufunc = isinstance(function, np.ufunc) and function.nout == 1 and not function.signature
     if not is_ufunc and (function not in _ELEMENTWISE or (function is np.where and len(args) < 3)):
+        first.refuse()
+    is_square = function is np.power and type(args[1]) is int and args[1] == 2
+    if is_ufunc and function not in _CHEAP and not is_square:
+        prefer_numpy("costly math under a mask", first.step)
+    # An element that is left out must raise no error.
+    if function is np.power and not is_square and first.dtype.kind not in "fc":
         first.refuse()
 
     def whole(value: Any) -> Any:
@@ -113,8 +131,9 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, A
         is_array = type(value) in (Array, np.ndarray, list, tuple)
         return first.refuse() if is_array and as_array(value).ndim >= first.ndim else value
 
+    step = min(v.step for v in (*args, *options.values()) if type(v) is Selection)
     result = function(*map(whole, args), **{key: whole(value) for key, value in options.items()})
-    return options["out"] if options.get("out") is not None else Selection(result, first.mask)
+    return options["out"] if options.get("out") is not None else Selection(result, first.mask, step)
 
 
 def _reduce(function: Callable[..., Any], x: Selection, axis: Any = None, **options: Any) -> Any:
@@ -123,7 +142,7 @@ def _reduce(function: Callable[..., Any], x: Selection, axis: Any = None, **opti
     if "out" in options or "where" in options:
         x.refuse()
     if 0 not in dims:
-        return Selection(function(x.values, inner, **options), x.mask)
+        return x.like(function(x.values, inner, **options))
     # NumPy raises an error for the extreme of nothing, which no kernel could.
     if options.get("keepdims") or (function in _EXTREMES and "initial" not in options):
         x.refuse()

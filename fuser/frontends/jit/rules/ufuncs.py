@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -11,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from fuser.dtypes import DataType
-from fuser.frontends.jit import arrays, numbers, selections
+from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.numbers import example, is_number
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, implements, is_special
+from fuser.frontends.jit.rules import selections
 from fuser.frontends.jit.trace import current, data_type, refuse
-from fuser.ir import views
+from fuser.ir import control, views
 from fuser.ir.nodes import TensorView, Value
 from fuser.ir.scalars import Constant
 from fuser.ops.table import OPS, Rule
@@ -123,8 +123,9 @@ _SCIPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def _formula(ufunc: np.ufunc) -> Callable[..., Any] | None:
-    return _SCIPY.get(ufunc.__name__) if is_special(ufunc) else _FORMULAS.get(ufunc)
+def formula_of(ufunc: np.ufunc) -> Callable[..., Any]:
+    found = _SCIPY.get(ufunc.__name__) if is_special(ufunc) else _FORMULAS.get(ufunc)
+    return found or refuse(f"`{ufunc.__name__}` has no rule")
 
 
 def operand(value: Any) -> Any:
@@ -133,17 +134,17 @@ def operand(value: Any) -> Any:
 
 def _kind(value: Any) -> Any:
     """A dtype, or the type of a Python number, which gives way to the other operand's."""
-    held = example(value)
-    if held.__class__ in (int, float, complex):
-        return held.__class__
-    return held.dtype if type(held) is Array else np.asarray(held).dtype
+    kind = value.weak_type if type(value) is Array else type(example(value))
+    if kind in (int, float, complex):
+        return kind
+    return value.dtype if type(value) is Array else np.dtype(kind)
 
 
 def result_type(*values: Any) -> np.dtype[Any]:
     def kind(value: Any) -> Any:
-        if type(value) is not Array:
+        if not isinstance(value, Array | selections.Selection):
             return example(value)
-        return value.__class__() if value.is_python else value.dtype
+        return value.weak_type() if type(value) is Array and value.weak_type else value.dtype
 
     return np.result_type(*map(kind, values))
 
@@ -152,10 +153,34 @@ def convert(value: Any, dtype: Any) -> Any:
     """An array as a tensor of `dtype`, or a number as a scalar."""
     if is_number(value):
         return numbers.as_scalar(value, data_type(dtype))
-    tensor = as_array(value).read()
-    if np.dtype(dtype) == np.bool_:
-        return truth(tensor)
-    return current().b.cast(tensor, data_type(dtype))
+    array = as_array(value)
+    return _cast(array, array.read(), np.dtype(dtype))
+
+
+def _loose(value: Any, dtype: np.dtype[Any]) -> Any:
+    """The same, but what needs no tensor gets none."""
+    if type(value) is Array and control.fits_scalar(data_type(dtype)):
+        return _cast(value, value.loose(), dtype)
+    return convert(value, dtype)
+
+
+def _cast(array: Array, value: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype == np.bool_:
+        return truth(value)
+    if dtype.kind in "iu" and not array.python_types.isdisjoint((int, float)):
+        require_within(array, dtype)
+    return current().b.cast(value, data_type(dtype))
+
+
+def require_within(x: Array, dtype: np.dtype[Any]) -> None:
+    """NumPy raises an error for a single number that an integer dtype cannot hold."""
+    limits, is_integer = np.iinfo(dtype), x.dtype.kind in "biu"
+    if np.can_cast(x.dtype, dtype) or (x.types <= {bool, int} and x.bound <= -limits.min):
+        return
+    value = current().b.cast(x.loose(), DataType.Int if x.dtype.kind == "i" else DataType.Double)
+    high = min(limits.max, 2**63 - 1 if is_integer else 2**62)
+    inside = op("logical_and", op("ge", value, limits.min), op("le", value, high))
+    current().b.require(inside, f"{dtype} cannot hold a number.")
 
 
 def as_tensor(value: Value) -> TensorView:
@@ -174,27 +199,28 @@ def store(value: Array, out: Any, casting: Any = "same_kind", where: Any = True)
     if out is None:
         return value
     if type(out) is not Array or out.is_scalar:
-        refuse(
-            "this writes to an array that fuser.jit did not see being made. Wrap it in np.array() "
-            "first, or write `a = a + b` for `a += b`."
-        )
+        raise TypeError("`out` must be an array")
     if not np.can_cast(value.dtype, out.dtype, casting):
         raise TypeError(f"Cannot cast a result from {value.dtype} to {out.dtype} by {casting!r}")
     if value.ndim > out.ndim:
         raise ValueError(f"An output of rank {out.ndim} cannot hold one of rank {value.ndim}")
     stored = convert(value, out.dtype)
     if where is not True:
+        if as_array(where).dtype != np.bool_:
+            raise TypeError("`where` must be boolean")
         stored = op("where", convert(where, bool), stored, out.read())
     out.write(stored)
     return out
 
 
-@implements(np.ufunc)
+@implements("ufunc")
 def dispatch(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     if method == "__call__" and all(map(is_number, inputs)) and not options and ufunc.nout == 1:
         return numbers.on_host(ufunc, *inputs)
     if "out" in options and ufunc.nout == 1:
-        options = options | {"out": options["out"][0]}
+        options = options | {"out": out[0] if type(out := options["out"]) is tuple else out}
+    elif method == "__call__" and len(inputs) == ufunc.nin + 1 == ufunc.nargs:
+        inputs, options = inputs[:-1], options | {"out": inputs[-1]}
     if (chosen := selections.find([*inputs, *options.values()])) is not None:
         return selections.call(ufunc, inputs, options) if method == "__call__" else chosen.refuse()
     if special := IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method)):
@@ -202,10 +228,9 @@ def dispatch(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[
     if method == "outer":
         x, y = map(as_array, inputs)
         return ufunc(x[(..., *[None] * y.ndim)], y, **options)
-    if method == "__call__" and (formula := _formula(ufunc)):
-        return _apply(ufunc, formula, inputs, **options)
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    return on_constants(getattr(ufunc, method), name, inputs, options)
+    if method != "__call__" or len(inputs) != ufunc.nin:
+        refuse(f"`{ufunc.__name__}.{method}` has no rule")
+    return _apply(ufunc, formula_of(ufunc), inputs, **options)
 
 
 def _apply(
@@ -219,15 +244,22 @@ def _apply(
 ) -> Array:
     operands = [operand(value) for value in inputs]
     kinds = tuple(map(_kind, operands))
+    if ufunc in _COMPARISONS and all(np.dtype(kind).kind in "iu" for kind in kinds):
+        # A Python integer is compared by value, and need not fit the other operand's dtype.
+        kinds = tuple(
+            x.dtype if type(x) is Array else k for x, k in zip(operands, kinds, strict=True)
+        )
     signature: Any = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
     *dtypes, _ = ufunc.resolve_dtypes((*kinds, None), signature=signature, casting=casting)
     is_integer_power = ufunc is np.power and dtypes[1].kind in "iu"
     if is_integer_power and is_number(operands[1]) and operands[1] < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
+    if is_integer_power and type(operands[1]) is Array and operands[1].dtype.kind == "i":
+        current().b.require(op("ge", operands[1].loose(), 0), "an integer has a negative exponent.")
     if ufunc in _COMPARISONS and all(each.kind in "iu" for each in dtypes):
         value = _compare_integers(formula, operands, dtypes)
     else:
-        value = formula(*map(convert, operands, dtypes))
+        value = formula(*map(_loose, operands, dtypes))
     return store(combined(value, operands), out, casting, where)
 
 
@@ -242,7 +274,7 @@ def _compare_integers(
             pair[side] = 1 if value > 0 else -1
             answer = compare(*(convert(each, np.int64) for each in pair))
             return views.full_like(current().b, operands[1 - side].read(), answer, DataType.Bool)
-    values = list(map(convert, operands, dtypes))
+    values = list(map(_loose, operands, dtypes))
     if dtypes[0] == dtypes[1]:
         return compare(*values)
     signed = [dtype.kind for dtype in dtypes].index("i")
@@ -251,39 +283,13 @@ def _compare_integers(
     return op("where", op("lt", values[signed], 0), if_negative, otherwise)
 
 
-def on_constants(function: Callable[..., Any], name: str, args: Any, options: Any) -> Any:
-    """Let NumPy run a function that we lack, if no argument's contents go into it."""
-
-    def concrete(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(concrete, value))
-        if type(value) is not Array:
-            return numbers.fixed(value)
-        return value.concrete(_ADVICE.get(name, _UNKNOWN).format(name))
-
-    def traced(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(traced, value))
-        if type(value) is not np.ndarray:
-            return value
-        array = arrays.constant(value)
-        given = [each for each in args if type(each) is np.ndarray]
-        is_view = any(np.may_share_memory(value, each) for each in given)
-        array.is_writable = value.flags.writeable and not is_view
-        return array
-
-    return traced(function(*concrete(args), **{k: concrete(v) for k, v in options.items()}))
-
-
-_UNKNOWN = (
-    "fuser.jit does not support `{}`. Write it with other NumPy functions, or call it outside the "
-    "function and pass in the result."
-)
-_ADVICE = dict.fromkeys(
-    ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress"),
-    "the size of what `{}` gives depends on the contents of an array. Mask with "
-    "np.where(condition, a, b), or call it outside the function.",
-)
+@implements("function")
+def call_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """One of NumPy's functions."""
+    if selections.find([*args, *options.values()]) is not None:
+        return selections.call(function, args, options)
+    ours = IMPLEMENTATIONS.get(function) or refuse(f"`{function.__name__}` has no rule")
+    return ours(*args, **options)
 
 
 @implements(np.divmod)
@@ -294,7 +300,7 @@ def _divmod(x: Any, y: Any) -> Any:
 @implements(np.where)
 def _where(condition: Any, *choices: Any) -> Any:
     if not choices:
-        return on_constants(np.nonzero, "nonzero", [condition], {})
+        refuse("the size of what `where` gives depends on data")
     condition, x, y = map(operand, (condition, *choices))
     dtype = result_type(x, y)
     value = op("where", convert(condition, bool), convert(x, dtype), convert(y, dtype))
@@ -305,24 +311,13 @@ def _where(condition: Any, *choices: Any) -> Any:
 
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if any(as_array(condition).dtype != np.bool_ for condition in condlist):
+        raise TypeError("the conditions must be boolean")
     dtype = result_type(*map(operand, [*choicelist, default]))
     chosen = as_array(default).astype(dtype)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         chosen = _where(condition, choice, chosen)
     return chosen
-
-
-@implements(np.piecewise)
-def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
-    x = as_array(x)
-    is_several = type(condlist) in (list, tuple) or np.ndim(condlist) > x.ndim
-    conditions = [as_array(c).astype(bool) for c in (condlist if is_several else [condlist])]
-    if len(funclist) == len(conditions) + 1:
-        conditions.append(~functools.reduce(np.logical_or, conditions))
-    result = np.zeros_like(x)
-    for condition, piece in zip(conditions, funclist, strict=True):
-        result[condition] = piece(x[condition], *args, **options) if callable(piece) else piece
-    return result
 
 
 @implements(np.clip)
@@ -364,7 +359,8 @@ def _part(name: str) -> Callable[[Any], Any]:
         array = combined(value, [val])
         if not array.is_scalar:
             # NumPy's is a view, which a write to either would have to reach.
-            array.memory, array.is_writable = val.memory.twin(array.read()), False
+            array.memory, array.is_dense = val.memory.twin(array.read()), False
+            array.is_writable = val.is_writable and val.dtype.kind == "c"
         return array
 
     return part
@@ -384,7 +380,7 @@ def _angle(z: Any, deg: bool = False) -> Any:
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x = as_array(x)
     if x.dtype.kind == "c":
-        refuse("fuser.jit has no nan_to_num of complex data. Apply it to each part.")
+        refuse("`nan_to_num` has no rule for complex numbers")
     if x.dtype.kind != "f":
         return x.copy("K")
     limits = np.finfo(x.dtype)
@@ -418,7 +414,9 @@ def _polyval(p: Any, x: Any) -> Any:
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     value = as_array(src)
-    store(value.astype(result_type(dst, src)) if is_number(src) else value, dst, casting, where)
+    if arrays.is_scalar(src):
+        value = Array(as_tensor(convert(src, result_type(dst, src))))
+    store(value, dst, casting, where)
 
 
 implements(np.allclose)(lambda *args, **options: np.all(np.isclose(*args, **options)))
