@@ -122,12 +122,17 @@ def _without_dead_scalars(fusion: Fusion) -> Fusion:
         for value in (value for each in kept for value in each if isinstance(value, Scalar)):
             needed |= variables_of(value)
 
+    filled = set(fusion.section_of.values())
+
     def pruned(s: flow.Statement) -> Sequence[flow.Statement]:
         if isinstance(s, flow.Item) and not variables_of(s.variable) <= needed:
             return ()
         if isinstance(s, flow.Branch):
             s = dataclasses.replace(s, choices=tuple(filter(is_needed, s.choices)))
-        elif isinstance(s, flow.Loop):
+            arms = (*s.then, *s.otherwise)
+            is_empty = all(isinstance(a, flow.Compute) and a.section not in filled for a in arms)
+            return () if is_empty and not s.choices else (s,)
+        if isinstance(s, flow.Loop):
             counted = int(s.counter is not None)
             names = [n for n, c in zip(s.names[counted:], s.carries, strict=False) if is_needed(c)]
             carries = tuple(filter(is_needed, s.carries))
