@@ -57,6 +57,7 @@ def _bind() -> Any:
         requires_grad=vars(torch._C.TensorBase)["requires_grad"],
         profiler=(vars(torch.autograd.profiler), sys.intern("_is_profiler_enabled")),
         forward_ad=(vars(torch.autograd.forward_ad), sys.intern("_current_level")),
+        is_tracing=torch._C._is_tracing,
     )
     return torch
 
@@ -89,15 +90,14 @@ def _storage_fields(torch: Any) -> tuple[int, int, int]:
 
 
 def is_traced(inputs: Sequence[object]) -> bool:
-    """Whether a call has to be an op of torch's: it is under a mode, or a tensor has no data."""
+    """Whether a call has to be an op of torch's: a mode or a tracer is on, or it has no data."""
     torch = sys.modules.get("torch")
     tensors: list[Any] = [*filter(is_tensor, inputs)]
     if torch is None or any(isinstance(value, np.ndarray) for value in inputs):
         return False
     has_no_data = torch._subclasses.fake_tensor.is_fake
-    return bool(torch._C._len_torch_dispatch_stack()) or any(
-        t.is_meta or has_no_data(t) for t in tensors
-    )
+    is_watched = bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return is_watched or any(t.is_meta or has_no_data(t) for t in tensors)
 
 
 def unseen_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

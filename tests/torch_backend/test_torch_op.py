@@ -254,3 +254,13 @@ def test_a_jitted_function_whose_shapes_change_under_a_graph():
     assert len(ours(torch.ones(3))) == 3
     with pytest.raises(FuserError, match="other shapes"):
         ours(torch.ones(8))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torch_jit_trace_records_the_call_and_not_its_result():
+    def function(x):
+        return SQUARE.execute([x[0]])[0] + centre(x, 2)[0]
+
+    function(torch.ones(2, 3))
+    traced, x = torch.jit.trace(function, torch.ones(2, 3)), torch.randn(4, 5)
+    torch.testing.assert_close(traced(x), x[0] ** 2 + centre_in_torch(x, 2.0)[0])

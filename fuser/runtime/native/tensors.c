@@ -7,7 +7,7 @@ static struct {
     PyObject *bound;  // keeps the others alive
     PyObject *tensor_type, *parameter_type, *dtypes;
     PyObject *is_neg, *is_conj, *to_dlpack, *from_dlpack, *empty, *view, *written, *thread_count;
-    PyObject *storage_address, *is_grad_enabled, *count_modes, *requires_grad;
+    PyObject *storage_address, *is_grad_enabled, *count_modes, *requires_grad, *is_tracing;
     // The globals of two modules, each with the name of the one that says whether it is in use.
     PyObject *profiler, *profiler_flag, *forward_ad, *forward_level;
     // Where a storage says that it can be resized, and by which allocator. NULL if unknown.
@@ -21,18 +21,18 @@ PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords) {
                             "to_dlpack", "from_dlpack", "empty", "view", "written",
                             "thread_count", "exchange_api", "share_threads",
                             "storage_address", "storage_fields", "is_grad_enabled", "count_modes",
-                            "requires_grad", "profiler", "forward_ad", NULL};
+                            "requires_grad", "profiler", "forward_ad", "is_tracing", NULL};
     PyObject *capsule;
     int share_threads;
     Py_ssize_t allocator;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "$OOO!OOOOOOOOOpO(nnn)OOO(O!U)(O!U)", names, &torch.tensor_type, &torch.parameter_type,
+            args, keywords, "$OOO!OOOOOOOOOpO(nnn)OOO(O!U)(O!U)O", names, &torch.tensor_type, &torch.parameter_type,
             &PyTuple_Type, &torch.dtypes, &torch.is_neg, &torch.is_conj, &torch.to_dlpack,
             &torch.from_dlpack, &torch.empty, &torch.view, &torch.written, &torch.thread_count,
             &capsule, &share_threads, &torch.storage_address, &torch.resizable_at,
             &torch.allocator_at, &allocator, &torch.is_grad_enabled, &torch.count_modes,
             &torch.requires_grad, &PyDict_Type, &torch.profiler, &torch.profiler_flag, &PyDict_Type,
-            &torch.forward_ad, &torch.forward_level))
+            &torch.forward_ad, &torch.forward_level, &torch.is_tracing))
         return NULL;
     torch.allocator = (void *)allocator;
     Py_XSETREF(torch.bound, PyDict_Copy(keywords));
@@ -135,6 +135,7 @@ int torch_is_watching(const Arguments *arguments) {
     PyObject *level = PyDict_GetItemWithError(torch.forward_ad, torch.forward_level);
     if (level && PyLong_AsLong(level) >= 0) return 1;
     int has_modes = is_true(PyObject_CallNoArgs(torch.count_modes));
+    if (!has_modes) has_modes = is_true(PyObject_CallNoArgs(torch.is_tracing));
     if (has_modes) return has_modes;
     descrgetfunc get = Py_TYPE(torch.requires_grad)->tp_descr_get;
     for (Py_ssize_t i = 0; i < arguments->count; i++) {
