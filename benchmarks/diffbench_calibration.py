@@ -1,75 +1,67 @@
-"""How often diff-bench raises a false alarm, and how often it catches a slower kernel.
+"""How often diff-bench catches a slower kernel, and how often it raises a false alarm.
 
-    python -m benchmarks.diffbench_calibration [--runs 20] [--slowdown 15]
+    python -m benchmarks.diffbench_calibration [--runs 20] [--slowdown 5] [--measure time]
 
-Each run is the whole command on the core set at size M. Half have the same code on both sides.
-In the others, head's C compiler is a wrapper that swaps one kernel for a copy that spins after its
-work, for a share of the time that the work took. diff-bench is not told, and sees the same source.
+Each run is `diff-bench --quick` on the core set at size M. A wrapper of head's C compiler makes
+one kernel do a share of its tasks twice. diff-bench is not told, and sees the same source. The
+other kernels are the same on both sides, so any verdict on one of them is a false alarm.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from fuser import settings
 from fuser.tools.workloads import CORE, Workload
 
-_ENTRY = re.compile(r"^int32_t (\w+)\((const fuser_argument \*arguments.*)\) \{$", re.MULTILINE)
-_CLOCK = """
-#include <time.h>
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-"""
-_SLOW_ENTRY = """
-int32_t {name}({parameters}) {{
-    const int64_t start = nanoseconds();
-    const int32_t status = quick_{name}(arguments, begin, end, scratch);
-    const int64_t stop = nanoseconds(), deadline = stop + (stop - start) * {percent} / 100;
-    while (nanoseconds() < deadline) {{}}
-    return status;
-}}
-"""
-# Comments name the caller's line, which differs between processes.
+# These have tasks enough for a share of them to be exact.
+_VICTIMS = ("softmax", "bias_gelu", "row_sum", "layer_norm", "silu_mul", "rope", "rms_norm_bf16")
+# The tasks come from the middle, which the caches favour no more than the rest.
+_REPEAT = (
+    r"s|^int32_t (\w+)(\(const fuser_argument .*\)) \{{$|"
+    r"__attribute__((noinline)) static int32_t quick_\1\2; "
+    r"& const int64_t n = end - begin, from = begin + n / 2; "
+    r"quick_\1(arguments, from, from + (n * {percent} + 50) / 100, scratch); "
+    r"return quick_\1(arguments, begin, end, scratch); }} static int32_t quick_\1\2 {{|"
+)
 _WRAPPER = """\
 for word; do
-  case $word in
-    *.c) sed 's, *//.*,,' "$word" | grep . | cmp -s - {quick} && cp {slow} "$word";;
-  esac
+  case $word in *.c) grep -qxF -e {title} "$word" && sed -Ei {edit} "$word";; esac
 done
 exec {compiler} "$@"
 """
 
 
-def slow_compiler(workload: Workload, percent: int, folder: Path) -> str:
-    """A command for CC that slows the workload's kernel, or the one that reads most."""
+def title_of(workload: Workload) -> str:
     report = workload.define().inspect(workload.make_inputs(workload.medium))
-    source = max(report.kernels, key=lambda kernel: kernel.bytes_read).source
-    entries = _ENTRY.findall(source)
-    if not entries:
-        raise SystemExit(f"Found no entry point in the kernel of {workload.name}.")
-    quick, slow, wrapper = folder / "quick.c", folder / "slow.c", folder / "cc.sh"
-    lines = filter(None, re.sub(" *//.*", "", source).splitlines())
-    quick.write_text("".join(f"{line}\n" for line in lines))
-    slow.write_text(
-        _ENTRY.sub(r"static int32_t quick_\1(\2) {", source)
-        + _CLOCK
-        + "".join(_SLOW_ENTRY.format(name=n, parameters=p, percent=percent) for n, p in entries)
-    )
-    paths = {"quick": shlex.quote(str(quick)), "slow": shlex.quote(str(slow))}
-    wrapper.write_text(_WRAPPER.format(**paths, compiler=shlex.join(settings.cc() or ["cc"])))
-    return shlex.join(["sh", str(wrapper)])
+    return report.kernels[0].source.splitlines()[0]
+
+
+def titles() -> dict[str, str]:
+    """The first line of each victim's source, which no other workload's may have."""
+    found = {name: title_of(each) for name, each in CORE.items()}
+    return {name: found[name] for name in _VICTIMS if [*found.values()].count(found[name]) == 1}
+
+
+def slowed_sides(title: str, percent: int, folder: Path) -> list[str]:
+    """Options for diff-bench. Base has the wrapper too, as it sways how the rest is compiled."""
+    options = []
+    for side, share in (("base", 0), ("head", percent)):
+        words = {"title": title, "edit": _REPEAT.format(percent=share)}
+        quoted = {key: shlex.quote(word) for key, word in words.items()}
+        wrapper = folder / f"{side}.sh"
+        wrapper.write_text(_WRAPPER.format(**quoted, compiler=shlex.join(settings.cc() or ["cc"])))
+        options += [f"--{side}-env", f"CC={shlex.join(['sh', str(wrapper)])}"]
+    return options
 
 
 def diff_bench(folder: Path, *words: str) -> dict[str, Any]:
@@ -84,42 +76,46 @@ def diff_bench(folder: Path, *words: str) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=20, help="of each kind")
-    parser.add_argument("--slowdown", type=int, default=15, help="in percent")
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--first", type=int, default=0, help="the run to start from")
+    parser.add_argument("--slowdown", type=int, default=5, help="in percent")
+    parser.add_argument("--measure", choices=["time", "instructions"], help="as in diff-bench")
     arguments = parser.parse_args()
-    workloads = list(CORE.values())
-    false_alarms = caught = bystanders = 0
-    seconds = []
+    options = [
+        "--suite",
+        "core",
+        "--quick",
+        *["--measure", arguments.measure] * bool(arguments.measure),
+    ]
+    victims, false_alarms = list(titles().items()), 0
+    caught: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for run in range(arguments.runs):
-            victim = workloads[run % len(workloads)]
-            compiler = slow_compiler(victim, arguments.slowdown, folder)
+        for run in range(arguments.first, arguments.first + arguments.runs):
+            victim, title = victims[run % len(victims)]
             start = time.monotonic()
-            same = diff_bench(folder)
-            middle = time.monotonic()
-            slowed = diff_bench(folder, "--head-env", f"CC={compiler}")
-            seconds += middle - start, time.monotonic() - middle
-
-            change = next(f["kernel_time"] for f in slowed["fusions"] if f["name"] == victim.name)
-            others = [r for r in slowed["regressions"] if not r.startswith(f"{victim.name} runs")]
-            false_alarms += bool(same["regressions"])
-            caught += change["verdict"] == "slower"
-            bystanders += bool(others)
+            report = diff_bench(folder, *slowed_sides(title, arguments.slowdown, folder), *options)
+            times = {fusion["name"]: fusion["kernel_time"] for fusion in report["fusions"]}
+            change = times[victim]
+            others = [
+                each for each in report["regressions"] if not each.startswith(f"{victim} runs")
+            ]
+            false_alarms += bool(others)
+            caught[change["measure"]] += change["verdict"] == "slower"
+            counted = sum(each["measure"] == "instructions" for each in times.values())
             print(
-                f"{run + 1:2}  same code: {'; '.join(same['regressions']) or 'no alarm'}  "
-                f"{victim.name} slowed: {change['verdict']}, {change['ratio']:.3f}× "
-                f"[{change['low']:.3f}, {change['high']:.3f}]  "
-                f"{seconds[-2]:.0f} s and {seconds[-1]:.0f} s  {'; '.join(others)}",
+                f"{run:2}  {victim}: {change['verdict']} by {change['measure']}, "
+                f"{change['ratio']:.3f}× [{change['low']:.3f}, {change['high']:.3f}]; "
+                f"{counted} of {len(times)} counted; {time.monotonic() - start:.0f} s; "
+                f"{'; '.join(others) or 'no false alarm'}",
                 flush=True,
             )
-    print(f"Same code: {false_alarms} of {arguments.runs} runs raised an alarm.")
     print(
-        f"One kernel {arguments.slowdown}% slower: caught in {caught} of {arguments.runs} runs; "
-        f"{bystanders} also blamed something else."
+        f"One kernel {arguments.slowdown}% slower was caught in {caught.total()} of "
+        f"{arguments.runs} runs, {caught['instructions']} of them by instructions. "
+        f"{false_alarms} had a false alarm."
     )
-    print(f"A run took {min(seconds):.0f} to {max(seconds):.0f} s.")
-    return int(false_alarms > 0 or caught < 0.95 * arguments.runs)
+    return int(false_alarms > 0 or caught.total() < 0.9 * arguments.runs)
 
 
 if __name__ == "__main__":

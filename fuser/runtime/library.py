@@ -60,7 +60,7 @@ def function_of(step: LibraryCall, target: Target) -> Function:
     if entry is None:
         raise no_kernel(step, "python")
     handler, device = entry.handler, describe_device(target)
-    attrs = Attributes(step.attributes, f"{step.where}: {step.name}")
+    attrs = Attributes(step.attributes, step.where, step.name)
 
     def call(operands: Sequence[Any], results: Sequence[Any]) -> None:
         handler(Context(device, operands, results, attrs))
@@ -182,7 +182,7 @@ def _detached(tensor: Any) -> Any:
 
 
 # A dot keeps a name clear of those that users give to custom ops.
-_OWN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort, "numpy.sort": _sort}
-for _name, _function in _OWN.items():
+BUILT_IN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort, "numpy.sort": _sort}
+for _name, _function in BUILT_IN.items():
     registry.declare(_name)
     registry.register(_name, registry.Entry("python", None, _function))

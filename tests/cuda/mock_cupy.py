@@ -109,7 +109,7 @@ def make(driver):
         Device=device,
         MemoryPool=MemoryPool,
         using_allocator=functools.partial(pushed, allocators),
-        runtime=types.SimpleNamespace(getDevice=current),
+        runtime=types.SimpleNamespace(getDevice=current, deviceSynchronize=lambda: None),
         get_current_stream=lambda number: cupy.stream,
     )
     return cupy

@@ -13,9 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.diffbench_calibration import slowed_sides, title_of
 from fuser.__main__ import main
 from fuser.errors import ToolchainError
-from fuser.runtime import nvrtc
+from fuser.runtime import _native, nvrtc
+from fuser.tools.workloads import CORE
 
 ROOT = Path(__file__).parents[2]
 DATA = Path(__file__).with_name("data")
@@ -164,6 +166,77 @@ def test_in_fusers_repository_each_side_has_its_own_compiler(diff_bench, folder)
     assert contents_of(folder) == before
 
 
+def faulty(folder, edit):
+    """Options that give head a C compiler which first edits the source."""
+    script = f"for word; do case $word in *.c) sed -Ei '{edit}' \"$word\"; esac; done\n"
+    (folder / "cc.sh").write_text(script + 'exec cc "$@"')
+    return "--head-env", f"CC=sh {folder}/cc.sh"
+
+
+@pytest.mark.parametrize(
+    ("workload", "edit"),
+    [
+        ("silu_mul", r"s/^INLINE void store_first_.*\{$/& if (count == 3) x = -x;/"),
+        ("silu_mul", r"s/^INLINE void store_streaming_.*\{$/& x = -x;/"),
+        ("row_sum", r"s/^static int32_t chunks_tasks/#define sum_of_lanes_f32x4(x) 0\n&/"),
+    ],
+    ids=["in a tail", "in streaming stores", "in a routine for other sizes"],
+)
+def test_a_miscompile_that_the_largest_call_misses(workload, edit, diff_bench, folder, monkeypatch):
+    if "sse2" not in _native.supported_isas():
+        pytest.skip("needs x86")
+    monkeypatch.setenv("FUSER_ISA", "sse2")
+    suite = ["--suite", workload, "--size", "S", "--code-only"]
+    status, report = diff_bench(".", *faulty(folder, edit), *suite)
+    results = report["fusions"][0]["results"]
+    assert (status, results["verdict"]) == (1, "different") and results["calls"] > 1
+    assert results["detail"].startswith("For float32[")
+
+
+def test_a_snapshot_catches_that_by_a_sample_of_a_large_result(diff_bench, folder, monkeypatch):
+    if "sse2" not in _native.supported_isas():
+        pytest.skip("needs x86")
+    monkeypatch.setenv("FUSER_ISA", "sse2")
+    diff_bench("--suite", "silu_mul", "--size", "S", "--code-only", "--save", "a.zip")
+    edit = r"s/^INLINE void store_streaming_.*\{$/& x = -x;/"
+    status, report = diff_bench("a.zip", *faulty(folder, edit), "--code-only")
+    assert status == 1 and "sample of output 0" in report["fusions"][0]["results"]["detail"]
+    assert Path("a.zip").stat().st_size < 1 << 20
+
+
+def test_a_scripts_other_calls_are_compared(diff_bench):
+    script = PRELUDE + (
+        "with FusionDefinition() as fd:\n"
+        "    x = fd.define_tensor([8])\n"
+        "    fd.add_output(fd.ops.where(x == 77, {}, x))\n"
+        "for value in (1, 77, 3):\n"
+        "    fd.execute([np.full(8, value, np.float32)])\n"
+    )
+    commit({"model.py": script.format(1.0)})
+    Path("model.py").write_text(script.format(2.0))
+    status, report = diff_bench("HEAD", "--suite", "model.py", "--code-only")
+    assert status == 1 and "the script's call on" in report["fusions"][0]["results"]["detail"]
+
+
+def test_another_order_of_sums_is_no_regression(diff_bench):
+    if len(isas := _native.supported_isas()) < 2:
+        pytest.skip("needs two instruction sets")
+    suite = ["--suite", "row_sum", "--size", "S", "--code-only"]
+    status, report = diff_bench(".", "--base-env", f"FUSER_ISA={isas[-1]}", *suite)
+    assert (status, verdicts(report)) == (0, {"row_sum": ("changed", "within tolerance")})
+
+
+def test_instructions_show_five_percent_more_work(diff_bench, folder):
+    if not shutil.which("valgrind"):
+        pytest.skip("needs valgrind")
+    sides = slowed_sides(title_of(CORE["silu_mul"]), 5, folder)
+    suite = ["--suite", "silu_mul", "--quick", "--measure", "instructions"]
+    status, report = diff_bench(".", *sides, *suite)
+    change = report["fusions"][0]["kernel_time"]
+    assert (status, change["verdict"], change["measure"]) == (1, "slower", "instructions")
+    assert change["ratio"] == pytest.approx(1.05, abs=0.005)
+
+
 def test_a_side_that_fails_to_build_or_start_is_reported(diff_bench):
     suite = ["--suite", "row_sum", "--size", "S", "--code-only"]
     status, report = diff_bench(".", "--base-python", "false", *suite)
@@ -192,6 +265,16 @@ def test_a_snapshot_of_format_1_still_opens(diff_bench):
     status, report = diff_bench(DATA / "format_1.zip", "--code-only")
     assert (status, report["fusions"][0]["results"]["verdict"]) == (0, "same bits")
     assert report["fusions"][0]["base"]["arguments"] == ["float32[4, 5]", "2.5"]
+    assert report["fusions"][0]["results"]["unreached"] == ["any for other sizes"]
+
+
+def test_a_snapshot_of_format_2_still_opens(diff_bench):
+    """Never save this file again."""
+    script = (DATA / "format_2_model.py").read_text()
+    Path("model.py").write_text(script)
+    status, report = diff_bench(DATA / "format_2.zip", "--code-only")
+    results = report["fusions"][0]["results"]
+    assert (status, results["verdict"], results["calls"]) == (0, "same bits", 23)
 
 
 def edit_manifest(change):
@@ -206,7 +289,7 @@ def edit_manifest(change):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (edit_manifest(lambda m, f: m.update(format=2)), "in format 2"),
+        (edit_manifest(lambda m, f: m.update(format=3)), "in format 3"),
         (edit_manifest(lambda m, f: m.pop("target")), "'target' is missing"),
         (edit_manifest(lambda m, f: f.update(kernels=[3])), "damaged"),
         (edit_manifest(lambda m, f: f.update(call_seconds=[0])), "damaged"),
@@ -255,7 +338,8 @@ def test_misuse_exits_with_2(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_cuda_needs_no_gpu(diff_bench):
+def test_cuda_needs_no_gpu(diff_bench, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     try:
         nvrtc.version()
     except ToolchainError:
@@ -266,8 +350,41 @@ def test_cuda_needs_no_gpu(diff_bench):
     assert (status, list(fusion["diffs"])) == (0, ["kernel 0", "PTX of kernel 0"])
     assert fusion["head"]["registers"] > 0 and fusion["head"]["spill_bytes"] == 0
     assert fusion["head"]["instructions"] > 0 and fusion["kernel_time"] is None
+    assert "Nothing was run, since base has no GPU" in report["notes"][0]
     (estimate,) = fusion["head"]["estimates"]
     assert estimate["function"].startswith("elements") and estimate["instructions_per_byte"] > 0
+
+
+MOCK_GPU = """\
+import os, sys
+from fuser.runtime import _native, nvrtc
+from fuser.tools.workloads import CORE
+from fuser.targets import Gpu
+from tests.cuda import mock_cupy
+from tests.cuda.mock_driver import PRIMARY_CONTEXTS, Driver
+
+driver = Driver(Gpu(80, 2, 163 << 10), "libcuda.so.1")
+driver.contexts[:] = PRIMARY_CONTEXTS[:1]
+driver.learn_cubins(setattr)
+sys.modules["cupy"] = mock_cupy.make(driver)
+compile_source = nvrtc.compile
+nvrtc.compile = lambda text, *rest: compile_source(text.replace("17.25", os.environ["K"]), *rest)
+"""
+
+
+@pytest.mark.parametrize(("constant", "verdict"), [("17.25", "same bits"), ("17.5", "different")])
+def test_cuda_is_run_and_timed_where_there_is_a_gpu(constant, verdict, diff_bench, folder):
+    pytest.importorskip("cuda.bindings")
+    (folder / "mocks").mkdir()
+    (folder / "mocks" / "sitecustomize.py").write_text(MOCK_GPU)
+    Path("model.py").write_text(model(f="x * 17.25").replace("[-1]", "[100]"))
+    mocks = f"PYTHONPATH={folder / 'mocks'}{os.pathsep}{ROOT}"
+    sides = ["--base-env", mocks, "--head-env", mocks, "--base-env", "K=17.25"]
+    _, report = diff_bench(
+        ".", *sides, "--head-env", f"K={constant}", "--suite", "model.py", "--target", "cuda"
+    )
+    (fusion,) = report["fusions"]
+    assert fusion["results"]["verdict"] == verdict and fusion["kernel_time"]["head_seconds"] > 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

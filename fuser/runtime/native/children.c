@@ -5,6 +5,7 @@
 #include "runtime.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <semaphore.h>
@@ -69,6 +70,12 @@ __attribute__((no_sanitize("address", "thread"))) static int keep(void *argument
     return syscall(SYS_exit, status != 0);
 }
 
+// valgrind would abort at a keeper, and the thread sanitizer would take it for a fork.
+static bool is_checked(void) {
+    const char *preloaded = getenv("LD_PRELOAD");
+    return (preloaded && strstr(preloaded, "vgpreload")) || dlsym(RTLD_DEFAULT, "__tsan_init");
+}
+
 static char **strings(PyObject *list) {
     char **found = PyMem_Calloc(PyList_GET_SIZE(list) + 1, sizeof *found);
     if (!found) return (char **)PyErr_NoMemory();
@@ -90,13 +97,9 @@ static PyObject *start(Request *request) {
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-#ifdef __SANITIZE_THREAD__
-    pid_t child = -1;  // it would take the keeper for a fork
-#else
-    pid_t child = clone(keep, stack + STACK_BYTES, CLONE_VM, request);
-#endif
+    pid_t child = is_checked() ? -1 : clone(keep, stack + STACK_BYTES, CLONE_VM, request);
     if (child < 0) {
-        // Emulators allow only the usual kinds of child.
+        // Checkers and emulators allow only the usual kinds of child.
         spawn(request);
         child = request->error ? -1 : request->program;
     } else {

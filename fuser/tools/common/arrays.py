@@ -73,6 +73,11 @@ def span_bytes(info: TensorInfo) -> int:
     return span.stop - span.start
 
 
+def first_byte(info: TensorInfo) -> int:
+    """Where the first element lies in that span."""
+    return -dataclasses.replace(info, address=0).span().start
+
+
 def fresh_memory(size: int) -> Array:
     """Zero bytes in pages of their own, so that their alignment is no accident of the heap."""
     pages = mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE)
@@ -87,8 +92,7 @@ def view_of(memory: Array, info: TensorInfo) -> Array:
     if 0 in info.shape:
         return np.empty(info.shape, info.dtype.numpy)
     strides = [stride * info.dtype.itemsize for stride in info.strides]
-    start = -sum((n - 1) * min(stride, 0) for n, stride in zip(info.shape, strides, strict=True))
-    return np.ndarray(info.shape, info.dtype.numpy, memory.data, start, strides)
+    return np.ndarray(info.shape, info.dtype.numpy, memory.data, first_byte(info), strides)
 
 
 def memory_for(value: Any, info: TensorInfo) -> Array:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import linecache
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from fuser.runtime.inputs import flatten
 from fuser.tools.common.arrays import memory_for, span_bytes, view_of
 from fuser.tools.common.scripts import summary
 
+_CALLS_OF_A_LAYOUT = 8
+
 
 @dataclass
 class Call:
@@ -34,6 +37,8 @@ class Call:
     # Whether none that was loaded could serve it.
     needs_variant: bool = True
     error: str | None = None
+    # Equal for the calls of one variant of one fusion.
+    kind: object = None
 
     @property
     def size(self) -> int:
@@ -45,11 +50,15 @@ class Recorder:
         self,
         keep_inputs: bool,
         around: Callable[[Executable, Call], AbstractContextManager[object]],
+        on_call: Callable[[Call], None] | None = None,
     ) -> None:
-        """`around` gives a context for each call that is recorded."""
+        """`around` gives a context for each call that is recorded.
+
+        With `on_call`, a few calls of each layout are recorded, and it gets each that succeeds.
+        """
         # Names the fusions that come next, in place of the code that defines them.
         self.label: str | None = None
-        self._keep_inputs, self._around = keep_inputs, around
+        self._keep_inputs, self._around, self._on_call = keep_inputs, around, on_call
         # For each fusion, the largest call that each variant served, and the largest that failed.
         # A definition that is made again and again, as in a loop, counts once.
         self._fusions: dict[str, dict[object, tuple[Executable, Call]]] = {}
@@ -72,13 +81,13 @@ class Recorder:
             yield from calls.values()
 
     def _watch(self, executable: Executable) -> None:
-        executable.launch = functools.partial(self._run, executable, executable.launch, set())
+        executable.launch = functools.partial(self._run, executable, executable.launch, Counter())
 
     def _run(
         self,
         executable: Executable,
         launch: Callable[..., list[Any]],
-        seen: set[object],
+        seen: Counter[object],
         inputs: Sequence[Any],
         device: object = None,
     ) -> list[Any]:
@@ -95,10 +104,12 @@ class Recorder:
             self._add(executable, "failed", call)
             raise
         self._add(executable, _variant(executable, inputs), call)
+        if self._on_call:
+            self._on_call(call)
         return results
 
     def _new_call(
-        self, executable: Executable, inputs: Sequence[Any], seen: set[object]
+        self, executable: Executable, inputs: Sequence[Any], seen: Counter[object]
     ) -> Call | None:
         try:
             arguments = describe(inputs)
@@ -106,9 +117,9 @@ class Recorder:
             return None
         layouts = tuple((a.shape, a.strides) for a in arguments if isinstance(a, TensorInfo))
         is_served = _variant(executable, inputs) is not None
-        if layouts in seen and is_served:
+        seen[layouts] += 1
+        if seen[layouts] > (_CALLS_OF_A_LAYOUT if self._on_call else 1) and is_served:
             return None
-        seen.add(layouts)
         flat = flatten(inputs)
         copies = [
             view_of(memory_for(value, info), info)
@@ -123,7 +134,8 @@ class Recorder:
         return Call(self._names[key], arguments, copies, uses_torch, not is_served)
 
     def _add(self, executable: Executable, variant: object, call: Call) -> None:
-        calls = self._fusions.setdefault(fingerprint(executable.fusion), {})
+        key = fingerprint(executable.fusion)
+        calls, call.kind = self._fusions.setdefault(key, {}), (key, variant)
         if variant not in calls or call.size > calls[variant][1].size:
             calls[variant] = executable, call
 

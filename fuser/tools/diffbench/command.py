@@ -26,7 +26,6 @@ from fuser.tools.diffbench.running import Request, compare
 from fuser.tools.diffbench.sides import WORKING_TREE, Spec
 
 _MISUSE = 2
-_LOG_WIDTH = 160
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _STDOUT = Path("-")
 
@@ -65,12 +64,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="core (the default), wide, a workload, a script or pytest files",
+        help="core, sweep (by default both), wide, a workload, a script or pytest files",
     )
     add("--size", choices=["S", "M", "L"], help="of our workloads (default: M)")
-    add("--target", choices=["c", "cuda"], help="cuda compares code alone (default: c)")
+    add(
+        "--target",
+        choices=["c", "cuda"],
+        help="without a GPU, cuda compares code alone (default: c)",
+    )
     add("--threads", metavar="N", type=_positive(int), help="for each kernel (default: 1)")
+    add(
+        "--measure",
+        choices=[timing.TIME, timing.INSTRUCTIONS],
+        help="for kernels (default: time, and instructions where that is too noisy)",
+    )
     add("--code-only", action="store_true", help="compare code and results, and time nothing")
+    add("--quick", action="store_true", help="compare only the largest calls, and time no compile")
     add(
         "--timeout",
         metavar="SECONDS",
@@ -86,7 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         type=_positive(float),
         default=100 * Request.floor,
-        help="the least change of kernel time that counts (default: 5)",
+        help="the least change of kernel time that counts (default: %(default)s)",
     )
     add(
         "--tolerance",
@@ -197,6 +206,8 @@ def _request(arguments: argparse.Namespace) -> Request:
         arguments.size,
         arguments.threads,
         timed=not arguments.code_only,
+        quick=arguments.quick,
+        measure=arguments.measure,
         floor=arguments.floor / 100,
         tolerance=arguments.tolerance,
         timeout=arguments.timeout,
@@ -231,8 +242,6 @@ def _show(comparison: Comparison, arguments: argparse.Namespace) -> None:
         (arguments.json, formats.to_json),
     ]
     console = Console(stderr=any(path == _STDOUT for path, _ in outputs))
-    if not console.is_terminal:
-        console.width = max(console.width, _LOG_WIDTH)
     formats.print_terminal(comparison, console)
     for path, render in outputs:
         if path == _STDOUT:

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from fuser.tools.common import words
+from fuser.tools.common.consoles import plain_text
 from fuser.tools.diffbench import tables
 from fuser.tools.diffbench.code_diff import Diff
 from fuser.tools.diffbench.comparison import Comparison, Outcome, Problem
@@ -46,6 +47,9 @@ def problem_title(problem: Problem) -> str:
 
 
 def print_terminal(comparison: Comparison, console: Console) -> None:
+    if not console.is_terminal:
+        print(plain_text(Group(*_terminal_parts(comparison, _WIDE_CONSOLE))), file=console.file)
+        return
     for part in _terminal_parts(comparison, console.width):
         console.print(part, soft_wrap=isinstance(part, Text))
 
@@ -62,7 +66,7 @@ def _terminal_parts(comparison: Comparison, width: int) -> Iterator[RenderableTy
         yield Text.assemble(("base  ", "dim"), comparison.base)
     yield Text.assemble(("head  ", "dim"), comparison.head)
     yield Text(tables.conditions(comparison) + "\n", "dim")
-    if comparison.outcomes:
+    if tables.rows(comparison):
         yield _table(comparison, width)
         yield Text()
     yield from map(Text, tables.remarks(comparison))

@@ -12,6 +12,15 @@ then answers each {"request": NAME, ...} with the fields below, or else with {"e
     place    fusion, inputs         (copies the inputs to fresh memory)
     time     fusion, cpu            seconds for one call on the inputs last placed
 
+A worker that also greets with "requests" has those that it lists:
+
+    sizes    fusion, target         trials: [Trial], unreached
+    count    calls: fusion, inputs  instructions: one for each, isa
+    gpu                             gpu: its name, or else reason
+
+Its `collect` gives `notes`, and with each fusion the inputs of its other `calls`. Its `run`,
+`place` and `time` take a `target`. Its `run` takes `threads`, and a `limit` of CPU seconds.
+
 `collect` may also have `marker`, a file in which the worker keeps a key of the fusion that is
 running, and `fatal`, which maps such keys to errors that it raises in place of those fusions.
 

@@ -9,6 +9,8 @@ from fuser.errors import FuserError
 from fuser.tools.diffbench.values import Value, check_value
 
 WORKLOADS = "workloads"
+# What is unreached where only the largest call was made.
+EVERY_OTHER = "any for other sizes"
 
 
 class MisuseError(FuserError):
@@ -74,6 +76,30 @@ class KernelCode:
         )
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A further call of a fusion, and what it gave."""
+
+    inputs: list[Value]
+    # The kind of values that `resampling` draws for it. None if a script made the call.
+    values: str | None = None
+    has_indices: bool = False
+    outputs: list[Value] | None = None
+    error: str | None = None
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Trial:
+        """Inputs that are yet to be drawn have no hash."""
+        inputs, outputs = expect(data["inputs"], list), expect(data["outputs"], list | None)
+        return Trial(
+            [check_value(value) if "sha256" in value or outputs else value for value in inputs],
+            expect(data["values"], str | None),
+            expect(data["has_indices"], bool),
+            None if outputs is None else [check_value(value) for value in outputs],
+            expect(data["error"], str | None),
+        )
+
+
 @dataclass
 class Record:
     name: str
@@ -86,6 +112,9 @@ class Record:
     # One figure for each round.
     call_seconds: list[float] = field(default_factory=list)
     compile_seconds: list[float] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    # The routines that no trial runs.
+    unreached: list[str] = field(default_factory=list)
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Record:
@@ -99,6 +128,8 @@ class Record:
             None if outputs is None else [check_value(value) for value in outputs],
             [_duration(seconds) for seconds in data["call_seconds"]],
             [_duration(seconds) for seconds in data["compile_seconds"]],
+            [Trial.from_json(trial) for trial in data["trials"]],
+            [expect(name, str) for name in data["unreached"]],
         )
 
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fuser.errors import FuserError
-from fuser.tools.common.words import numbered
+from fuser.tools.common.words import numbered, some
 from fuser.tools.diffbench import snapshots
-from fuser.tools.diffbench.code_diff import compare_code, outline, pair_up
+from fuser.tools.diffbench.code_diff import SAME, Diff, compare_code, outline, pair_up
 from fuser.tools.diffbench.comparison import (
     BASE_ONLY,
     FAILED,
@@ -26,20 +26,25 @@ from fuser.tools.diffbench.comparison import (
 from fuser.tools.diffbench.processes import ProcessError
 from fuser.tools.diffbench.records import WORKLOADS, Entry, KernelCode, MisuseError
 from fuser.tools.diffbench.repository import Repository
-from fuser.tools.diffbench.results import compare_results, signature
-from fuser.tools.diffbench.sessions import Session, Subject, ask
+from fuser.tools.diffbench.results import ResultChange, signature
+from fuser.tools.diffbench.sessions import Session, Subject, ask, attempt
 from fuser.tools.diffbench.sides import LiveSide, Spec
 from fuser.tools.diffbench.snapshots import Snapshot
-from fuser.tools.diffbench.suites import file_of, parse_suite, workloads_named
+from fuser.tools.diffbench.suites import DEFAULT, file_of, parse_suite, workloads_named
 from fuser.tools.diffbench.timing import (
+    INSTRUCTIONS,
+    TIME,
     Pair,
     Progress,
     TimeChange,
     compile_once,
+    count_instructions,
     time_calls,
     time_compiles,
 )
+from fuser.tools.diffbench.trials import Trials
 from fuser.tools.diffbench.values import Store
+from fuser.tools.workloads import SWEEP
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,11 @@ class Request:
     size: str | None = None
     threads: int | None = None
     timed: bool = True
-    floor: float = 0.05
+    quick: bool = False
+    # None is time, and instructions where that is too noisy.
+    measure: str | None = None
+    # Half of the least slowdown that must not be missed.
+    floor: float = 0.025
     tolerance: float | None = None
     timeout: float = 600
     fail_on_code_change: bool = False
@@ -70,7 +79,6 @@ class _Run:
     def __init__(self, request: Request, folder: Path, progress: Progress) -> None:
         self._request, self._progress = request, progress
         self._store = Store(folder / "arrays")
-        self._store.folder.mkdir()
         self._repository = Repository.around(Path.cwd())
         specs = {"base": request.base, "head": request.head}
         self._sides = {
@@ -127,7 +135,7 @@ class _Run:
         root = self._repository.root if self._repository else Path.cwd()
         suite = parse_suite(self._request.suite, root)
         suite = suite or (
-            list(self._saved[0].entries) if self._saved else parse_suite(["core"], root)
+            list(self._saved[0].entries) if self._saved else parse_suite(DEFAULT, root)
         )
         live = {name: side for name, side in self._sides.items() if isinstance(side, LiveSide)}
         for side in live.values():
@@ -153,31 +161,81 @@ class _Run:
     def _measure(self, entry: Entry, cleanup: contextlib.ExitStack) -> list[Pair]:
         result = self._result
         subjects = self._collect(entry, cleanup)
-        is_timed = self._request.timed and result.target == "c"
+        can_run = result.target == "c" or self._has_gpu(subjects)
+        is_timed = self._request.timed and can_run
         rows = list(itertools.zip_longest(*subjects.values()))
         for number, row in enumerate(rows):
             self._progress(f"Compiling {entry.name}", number, len(rows))
-            if is_timed:
-                compile_once([subject for subject in row if subject])
+            if is_timed and result.target == "c" and not self._request.quick:
+                compile_once([s for s in row if s and s.record.name not in SWEEP])
             for record, reply in ask([s for s in row if s], "code", target=result.target):
                 record.kernels = [KernelCode.from_json(kernel) for kernel in reply["kernels"]]
                 record.library_calls = reply["library_calls"]
 
         pairs = _pair(subjects.get("base", []), subjects.get("head", []))
-        for number, pair in enumerate(pairs if result.target == "c" else []):
+        trials = Trials(
+            self._store, result.target, self._request.tolerance, bool(self._request.save)
+        )
+        codes, changes = [], []
+        for number, pair in enumerate(pairs):
             self._progress("Comparing results", number, len(pairs))
+            records = [subject.record for subject in pair.subjects]
+            codes.append(compare_code(*records) if len(records) == 2 else (SAME, []))
             self._share_inputs(pair)
-            for record, reply in ask(pair.subjects, "run"):
+            for record, reply in ask(pair.subjects * can_run, "run", target=result.target):
                 record.outputs = reply["outputs"]
-        calls: list[TimeChange | None] = [None] * len(pairs)
-        compiles = calls
-        if is_timed:
-            compiles = time_compiles(pairs, self._progress)
-            calls = time_calls(pairs, result.floor, result.threads, self._progress)
+            if can_run and not self._request.quick:
+                changes.append(trials.run(pair, codes[-1][0] == SAME))
+            else:
+                changes.append(trials.skip(pair))
+        timed = [p if is_timed and p.subjects[0].record.name not in SWEEP else _NONE for p in pairs]
+        compiles = time_compiles(timed, self._progress)
+        calls = self._time_calls(timed) if is_timed else compiles
         prefix = "" if entry.kind == WORKLOADS else f"{file_of(entry)}: "
         names = numbered([prefix + pair.subjects[0].record.name for pair in pairs])
-        result.outcomes += map(self._outcome, names, pairs, calls, compiles)
+        result.outcomes += map(self._outcome, names, pairs, codes, changes, calls, compiles)
         return pairs
+
+    def _has_gpu(self, subjects: dict[str, list[Subject]]) -> bool:
+        for name, side in subjects.items():
+            if first := next((subject for subject in side if subject.is_live), None):
+                (reply,) = attempt([first], "gpu") if first.can("gpu") else [_TOO_OLD]
+                if "gpu" not in reply:
+                    reason = reply.get("reason") or reply["error"]
+                    self._note(f"Nothing was run, since {name} has no GPU. {reason}")
+                    return False
+        return True
+
+    def _time_calls(self, pairs: list[Pair]) -> list[TimeChange | None]:
+        result, measure = self._result, self._request.measure
+        calls = time_calls(pairs, result.floor, result.threads, self._progress, result.target)
+        unsure = {
+            number: call
+            for number, call in enumerate(calls)
+            if call and len(pairs[number].live) == 2
+            if measure == INSTRUCTIONS or call.is_undecided(result.floor)
+        }
+        reason = "Use a quieter machine."
+        if unsure and measure != TIME and result.target == "c":
+            self._progress("Counting instructions", 0, 1)
+            try:
+                counted = count_instructions(
+                    [pairs[n] for n in unsure], [*unsure.values()], result.floor
+                )
+                for number, call in zip(unsure, counted, strict=True):
+                    calls[number] = call
+                return calls
+            except ProcessError as error:
+                reason = str(error).removeprefix("fuser.errors.ToolchainError: ")
+                if measure == INSTRUCTIONS:
+                    raise MisuseError(reason) from None
+        if names := [pairs[number].subjects[0].record.name for number in unsure]:
+            self._note(f"Noise could hide a change in the time of {some(names)}. {reason}")
+        return calls
+
+    def _note(self, note: str) -> None:
+        if note not in self._result.notes:
+            self._result.notes.append(note)
 
     def _collect(self, entry: Entry, cleanup: contextlib.ExitStack) -> dict[str, list[Subject]]:
         self._progress(f"Running {entry.name}", 0, 1)
@@ -202,6 +260,8 @@ class _Run:
                 records, failure = session.collected()
                 subjects[name] = [Subject(record, session, n) for n, record in enumerate(records)]
                 self._origins[name] = session.greeting["machine"], session.greeting["version"]
+                for note in session.notes:
+                    self._note(note)
             except ProcessError as error:
                 if not session.has_started:
                     self._give_up(name, error)
@@ -222,7 +282,13 @@ class _Run:
                 taker.record.inputs = inputs
 
     def _outcome(
-        self, name: str, pair: Pair, call: TimeChange | None, compile: TimeChange | None
+        self,
+        name: str,
+        pair: Pair,
+        code: tuple[str, list[Diff]],
+        results: ResultChange | None,
+        call: TimeChange | None,
+        compile: TimeChange | None,
     ) -> Outcome:
         base, head = (subject.record if subject else None for subject in (pair.base, pair.head))
         errors = {"base": base and base.error, "head": head and head.error}
@@ -232,15 +298,16 @@ class _Run:
         if not base or not head:
             return Outcome(name, base, head, BASE_ONLY if base else HEAD_ONLY)
         if self._origins["base"][0] != self._origins["head"][0]:
-            if (call or compile) and _OTHER_MACHINE not in self._result.notes:
-                self._result.notes.append(_OTHER_MACHINE)
+            if call or compile:
+                self._note(_OTHER_MACHINE)
             call = compile = None
         if [v.get("shape") for v in base.inputs] != [v.get("shape") for v in head.inputs]:
             call = None
-        results = compare_results(base, head, self._store, self._request.tolerance)
-        return Outcome(name, base, head, *compare_code(base, head), results, call, compile)
+        return Outcome(name, base, head, *code, results, call, compile)
 
 
+_NONE = Pair(None, None)
+_TOO_OLD = {"reason": "Its version of fuser compares only code for one."}
 _OTHER_MACHINE = "The snapshot was saved on another machine, so times are not compared."
 
 

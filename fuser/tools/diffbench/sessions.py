@@ -9,7 +9,7 @@ from typing import Any
 
 from fuser.tools.diffbench import protocol
 from fuser.tools.diffbench.processes import Connection, ProcessError
-from fuser.tools.diffbench.records import Record
+from fuser.tools.diffbench.records import Record, Trial
 
 Reply = dict[str, Any]
 # A script that makes other fusions on each run would otherwise be run for ever.
@@ -25,6 +25,11 @@ class Session:
         self._names: list[str] = []
         # What the worker says of itself.
         self.greeting: Reply = {}
+        self.notes: list[str] = []
+
+    def can(self, request: str) -> bool:
+        """Whether it has a request that the first release lacks."""
+        return request in self.greeting.get("requests", ())
 
     @property
     def has_started(self) -> bool:
@@ -59,7 +64,11 @@ class Session:
                 f"and this version speaks {protocol.VERSION}. Run diff-bench from the newer one."
             )
         reply = self.receive()
-        records = [Record(f["name"], f["inputs"], f["error"]) for f in reply["fusions"]]
+        records = [
+            Record(f["name"], f["inputs"], f["error"], trials=[*map(Trial, f.get("calls", ()))])
+            for f in reply["fusions"]
+        ]
+        self.notes = reply.get("notes", [])
         self._names = self._names or [record.name for record in records]
         return records, reply["failure"]
 
@@ -101,21 +110,34 @@ class Subject:
     def is_live(self) -> bool:
         return self.session is not None and self.record.error is None
 
+    def can(self, request: str) -> bool:
+        return self.session is not None and self.session.can(request)
+
+
+def attempt(subjects: Sequence[Subject], request: str, **fields: object) -> list[Reply]:
+    """Ask live ones all at once. One that fails gives {"error"}."""
+    failures = {}
+    for number, subject in enumerate(subjects):
+        assert subject.session
+        try:
+            own = {"fusion": subject.number, "inputs": subject.record.inputs}
+            subject.session.send(request, **own | fields)
+        except ProcessError as error:
+            failures[number] = {"error": str(error)}
+    replies = []
+    for number, subject in enumerate(subjects):
+        assert subject.session
+        try:
+            replies.append(failures.get(number) or subject.session.receive())
+        except ProcessError as error:
+            replies.append({"error": str(error)})
+    return replies
+
 
 def ask(subjects: Sequence[Subject], request: str, **fields: object) -> list[tuple[Record, Reply]]:
     """Ask the live ones all at once. One that fails has its error recorded, and is left out."""
-    asked, replies = [], []
-    for subject in subjects:
-        if subject.session and subject.is_live:
-            try:
-                inputs = subject.record.inputs
-                subject.session.send(request, fusion=subject.number, inputs=inputs, **fields)
-                asked.append((subject.record, subject.session))
-            except ProcessError as error:
-                subject.record.error = str(error)
-    for record, session in asked:
-        try:
-            replies.append((record, session.receive()))
-        except ProcessError as error:
-            record.error = str(error)
-    return replies
+    live = [subject for subject in subjects if subject.is_live]
+    replies = [(s.record, r) for s, r in zip(live, attempt(live, request, **fields), strict=True)]
+    for record, reply in replies:
+        record.error = reply.get("error")
+    return [(record, reply) for record, reply in replies if record.error is None]

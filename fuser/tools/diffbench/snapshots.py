@@ -14,11 +14,13 @@ from typing import Any
 
 from fuser.arguments import TensorInfo
 from fuser.tools.common.arrays import span_bytes
-from fuser.tools.diffbench.records import WORKLOADS, Entry, MisuseError, Record, expect
+from fuser.tools.diffbench.records import EVERY_OTHER, WORKLOADS, Entry, MisuseError, Record, expect
+from fuser.tools.diffbench.resampling import KINDS
 from fuser.tools.diffbench.values import Store, Value, argument_of
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
+_VALUES = (None, *KINDS)
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError, RuntimeError)
 
 
@@ -38,6 +40,10 @@ class Snapshot:
                 # Our workloads make the same inputs again, and their hashes prove it.
                 inputs = [] if entry.kind == WORKLOADS else record.inputs
                 yield from (v for v in (*inputs, *(record.outputs or ())) if "sha256" in v)
+                for trial in record.trials:
+                    given = [] if trial.values else trial.inputs
+                    values = (v.get("sample", v) for v in (*given, *(trial.outputs or ())))
+                    yield from (value for value in values if "sha256" in value)
 
 
 def save(snapshot: Snapshot, path: Path, store: Store) -> None:
@@ -62,12 +68,12 @@ def load(path: Path, store: Store) -> Snapshot:
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
-            if expect(manifest["format"], int) != FORMAT:
+            if expect(manifest["format"], int) not in range(1, FORMAT + 1):
                 raise MisuseError(
                     f"{path} is a snapshot in format {manifest['format']}, and this version of "
-                    f"fuser reads format {FORMAT}. Upgrade fuser, or save the snapshot again."
+                    f"fuser reads up to {FORMAT}. Upgrade fuser, or save the snapshot again."
                 )
-            snapshot = _parse(manifest)
+            snapshot = _parse(_migrated(manifest))
             for value in snapshot.arrays():
                 member, info = archive.getinfo(f"arrays/{value['sha256']}"), argument_of(value)
                 is_whole = isinstance(info, TensorInfo) and member.file_size == span_bytes(info)
@@ -81,12 +87,25 @@ def load(path: Path, store: Store) -> Snapshot:
     return snapshot
 
 
+def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has each fusion's largest call alone."""
+    if manifest["format"] == 1:
+        for entry in manifest["entries"]:
+            for fusion in entry["fusions"]:
+                fusion |= {"trials": [], "unreached": [EVERY_OTHER]}
+    return manifest
+
+
 def _parse(manifest: dict[str, Any]) -> Snapshot:
     entries = {}
     for data in manifest["entries"]:
         entry = Entry(data["kind"], tuple(expect(item, str) for item in data["items"]))
         records = [Record.from_json(record) for record in data["fusions"]]
-        outputs = (value for record in records for value in record.outputs or ())
+        trials = [trial for record in records for trial in record.trials]
+        outputs = [value for record in records for value in record.outputs or ()]
+        outputs += [value for trial in trials for value in trial.outputs or ()]
+        if any((t.outputs is None) == (t.error is None) or t.values not in _VALUES for t in trials):
+            raise ValueError("one of its calls is not valid")
         is_known = entry.kind in (WORKLOADS, "script", "pytest") and entry.items
         if not is_known or any("number" in value for value in outputs):
             raise ValueError("an entry of its suite is not valid")

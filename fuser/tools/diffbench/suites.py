@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fuser.tools import workloads
 from fuser.tools.diffbench.records import WORKLOADS, Entry
 
-_SETS = {"core": workloads.CORE, "wide": workloads.WIDE}
+_SETS: dict[str, Iterable[str]] = {
+    "core": workloads.CORE,
+    "wide": workloads.WIDE,
+    "sweep": workloads.SWEEP,
+}
+_KNOWN = workloads.WORKLOADS | workloads.SWEEP
+DEFAULT = ("core", "sweep")
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py")
 
 
-def workloads_named(names: Sequence[str]) -> dict[str, workloads.Workload]:
+def workloads_named(names: Sequence[str]) -> dict[str, workloads.Workload | workloads.Check]:
     """A name that this version lacks is left out, and so shows as being on one side only."""
     chosen = [each for name in names for each in _SETS.get(name, [name])]
-    return {name: workloads.WORKLOADS[name] for name in chosen if name in workloads.WORKLOADS}
+    return {name: _KNOWN[name] for name in chosen if name in _KNOWN}
 
 
 def parse_suite(items: Sequence[str], root: Path) -> list[Entry]:

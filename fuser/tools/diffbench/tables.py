@@ -9,7 +9,8 @@ from fuser.tools.common import words
 from fuser.tools.diffbench import code_diff, intervals, results
 from fuser.tools.diffbench.comparison import BASE_ONLY, FAILED, HEAD_ONLY, Comparison, Outcome
 from fuser.tools.diffbench.records import FunctionEstimate, Record
-from fuser.tools.diffbench.timing import TimeChange
+from fuser.tools.diffbench.timing import INSTRUCTIONS, TimeChange
+from fuser.tools.workloads import SWEEP
 
 _TONES = {
     **dict.fromkeys([FAILED, results.DIFFERENT, intervals.SLOWER], "bad"),
@@ -65,9 +66,18 @@ def _estimates(outcome: Outcome) -> Cell:
     return Cell(" → ".join(dict.fromkeys(filter(None, sides))))
 
 
+def _results(outcome: Outcome) -> Cell:
+    if not (change := outcome.results):
+        return Cell()
+    return _verdict(change.verdict, words.count(change.calls, "call") * bool(change.calls))
+
+
 def _time(change: TimeChange | None) -> Cell:
     if change is None:
         return Cell()
+    if change.measure == INSTRUCTIONS:
+        counts = f"{change.base_instructions:,} → {change.head_instructions:,}"
+        return _verdict(change.verdict, f"{change.ratio:.3f}× in instructions\n{counts}")
     times = " → ".join(map(words.duration, (change.base_seconds, change.head_seconds)))
     ratio = f"{change.ratio:.2f}× [{change.low:.2f}, {change.high:.2f}]"
     return _verdict(change.verdict, f"{ratio}\n{times}")
@@ -83,24 +93,39 @@ _COLUMNS: dict[str, Callable[[Outcome], Cell]] = {
     "Shared bytes": lambda outcome: Cell(_figure(outcome, "shared_bytes")),
     "Spilled bytes": lambda outcome: Cell(_figure(outcome, "spill_bytes")),
     "Estimated for an H100": _estimates,
-    "Results": lambda outcome: _verdict(outcome.results.verdict) if outcome.results else Cell(),
+    "Results": _results,
     "Kernel time": lambda outcome: _time(outcome.call),
     "Compile time": lambda outcome: _time(outcome.compile),
 }
 
 
+def rows(comparison: Comparison) -> list[Outcome]:
+    """The sweep has a row only where there is something to see."""
+
+    def is_unchanged(outcome: Outcome) -> bool:
+        verdict = outcome.results.verdict if outcome.results else results.IDENTICAL
+        is_same = outcome.code == code_diff.SAME or (
+            outcome.code == HEAD_ONLY and not comparison.base
+        )
+        return is_same and verdict in (results.IDENTICAL, results.NOT_COMPARED)
+
+    return [o for o in comparison.outcomes if not (o.name in SWEEP and is_unchanged(o))]
+
+
 def columns(comparison: Comparison) -> dict[str, list[Cell]]:
     """Those that have anything in them."""
-    filled = {title: list(map(cell, comparison.outcomes)) for title, cell in _COLUMNS.items()}
+    filled = {title: list(map(cell, rows(comparison))) for title, cell in _COLUMNS.items()}
     return {title: cells for title, cells in filled.items() if any(cell.text for cell in cells)}
 
 
 def conditions(comparison: Comparison) -> str:
     if not any(outcome.call or outcome.compile for outcome in comparison.outcomes):
         return f"Target {comparison.target}. No times are compared."
+    isas = {o.call.isa for o in comparison.outcomes if o.call and o.call.isa}
+    counted = "".join(f" Instructions are valgrind's count, of a build for {isa}." for isa in isas)
     return (
         f"Target {comparison.target}, {words.count(comparison.threads, 'thread')}. "
-        "A ratio is head over base, with its 95% interval."
+        f"A ratio is head over base. One of times has its 95% interval.{counted}"
     )
 
 
@@ -113,4 +138,15 @@ def conclusion(comparison: Comparison) -> str:
 
 def remarks(comparison: Comparison) -> list[str]:
     details = [(o.name, o.results.detail) for o in comparison.outcomes if o.results]
-    return [*(f"{name}: {detail}" for name, detail in details if detail), *comparison.notes]
+    found = [f"{name}: {detail}" for name, detail in details if detail]
+    unreached: dict[tuple[str, ...], list[str]] = {}
+    for outcome in comparison.outcomes:
+        if outcome.results and outcome.results.unreached:
+            unreached.setdefault(outcome.results.unreached, []).append(outcome.name)
+    found += [
+        f"{words.some(names)}: No call ran these routines: {words.some(routines)}."
+        for routines, names in unreached.items()
+    ]
+    if (hidden := len(comparison.outcomes) - len(rows(comparison))) and comparison.base:
+        found.append(f"Not listed: {words.count(hidden, 'unchanged fusion')} of the sweep.")
+    return [*found, *comparison.notes]

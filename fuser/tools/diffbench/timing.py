@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fuser.tools.diffbench.intervals import UNCLEAR, Interval, Spread, median_interval
+from fuser.tools.diffbench.processes import ProcessError
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.sessions import Subject, ask
 
@@ -25,6 +26,8 @@ COMPILE_FLOOR = 0.2
 # Times from a snapshot were not interleaved with ours.
 SNAPSHOT_FLOOR = 0.5
 
+TIME, INSTRUCTIONS = "time", "instructions"
+
 Progress = Callable[[str, int, int], None]
 
 
@@ -37,6 +40,16 @@ class TimeChange:
     high: float
     rounds: int
     verdict: str
+    # What the ratio and the verdict rest on: time, or the instructions of a build for this `isa`.
+    measure: str = TIME
+    isa: str | None = None
+    base_instructions: int | None = None
+    head_instructions: int | None = None
+
+    def is_undecided(self, floor: float) -> bool:
+        """Whether the noise could hide a change of twice the floor."""
+        interval = Interval(self.ratio, self.low, self.high)
+        return self.verdict == UNCLEAR and not interval.is_quiet(floor)
 
 
 @dataclass
@@ -91,7 +104,7 @@ class _Series:
 
 
 def time_calls(
-    pairs: Sequence[Pair], floor: float, threads: int, progress: Progress
+    pairs: Sequence[Pair], floor: float, threads: int, progress: Progress, target: str = "c"
 ) -> list[TimeChange | None]:
     cpus = sorted(os.sched_getaffinity(0))
 
@@ -102,7 +115,7 @@ def time_calls(
             # Both sides take the same core, and so the same neighbours.
             cpu = cpus[number // 2 % len(cpus)] if threads == 1 else None
             for series in chosen:
-                _call_round(series.pair.live[:: -1 if number % 2 else 1], cpu)
+                _call_round(series.pair.live[:: -1 if number % 2 else 1], cpu, target)
 
     def confirm(suspects: list[_Series]) -> list[_Series]:
         """Time them afresh until each is quiet or has clearly changed. Give the latter."""
@@ -125,6 +138,33 @@ def time_calls(
     return [s.change(median_interval(s.ratios())) if s.ratios() else None for s in everything]
 
 
+def count_instructions(
+    pairs: Sequence[Pair], changes: Sequence[TimeChange], floor: float
+) -> list[TimeChange]:
+    """Judge live pairs by their instructions. Raises `ProcessError` if a side cannot count."""
+    sides = list(zip(*(pair.live for pair in pairs), strict=True))
+    sessions = [side[0].session for side in sides if side[0].session]
+    if not all(session.can("count") for session in sessions):
+        raise ProcessError("One side's version of fuser cannot count instructions.")
+    for session, side in zip(sessions, sides, strict=True):
+        session.send("count", calls=[(s.number, s.record.inputs) for s in side])
+    replies, failure = [], None
+    for session in sessions:
+        try:
+            replies.append(session.receive())
+        except ProcessError as error:
+            failure = error
+    if failure:
+        raise failure
+    isa = " and ".join(dict.fromkeys(reply["isa"] for reply in replies))
+    counted = []
+    for change, old, new in zip(changes, *(r["instructions"] for r in replies), strict=True):
+        exact = Interval(*[new / old] * 3)
+        figures = (*exact, change.rounds, exact.verdict(floor), INSTRUCTIONS, isa, old, new)
+        counted.append(TimeChange(change.base_seconds, change.head_seconds, *figures))
+    return counted
+
+
 def _is_suspect(series: _Series) -> bool:
     ratios = series.ratios()
     return bool(ratios) and not median_interval(ratios).is_quiet(series.floor)
@@ -135,13 +175,13 @@ def _verdict(series: _Series) -> str:
     return median_interval(ratios).verdict(series.floor) if ratios else UNCLEAR
 
 
-def _call_round(subjects: list[Subject], cpu: int | None) -> None:
+def _call_round(subjects: list[Subject], cpu: int | None, target: str) -> None:
     """New memory for both, and then A, B, B, A, which cancels a steady drift."""
-    ask(subjects, "place")
+    ask(subjects, "place", target=target)
     best = [math.inf] * len(subjects)
     order = list(range(len(subjects)))
     for side in order + order[::-1]:
-        for _, reply in ask([subjects[side]], "time", cpu=cpu):
+        for _, reply in ask([subjects[side]], "time", cpu=cpu, target=target):
             best[side] = min(best[side], reply["seconds"])
     for subject, seconds in zip(subjects, best, strict=True):
         if subject.is_live:

@@ -14,10 +14,12 @@ import os
 import platform
 import random
 import resource
+import signal
 import socket
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,21 +35,29 @@ from fuser.frontends.dsl.definition import executable_of
 from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Call as LibraryCall
 from fuser.runtime import backlog
+from fuser.runtime.toolchain import host_cpu
 from fuser.runtime.torch_tensors import as_tensor
 from fuser.tools.common.arrays import row_major
 from fuser.tools.common.recording import Call, Recorder
 from fuser.tools.common.scripts import run_script, summary
-from fuser.tools.diffbench import protocol
-from fuser.tools.diffbench.records import WORKLOADS, FunctionEstimate, KernelCode
+from fuser.tools.diffbench import counting, protocol
+from fuser.tools.diffbench.gpus import accelerator
+from fuser.tools.diffbench.records import WORKLOADS, FunctionEstimate, KernelCode, Trial
+from fuser.tools.diffbench.sizes import choose_sizes
 from fuser.tools.diffbench.suites import workloads_named
-from fuser.tools.diffbench.values import Store, Value
+from fuser.tools.diffbench.values import Store, Value, argument_of, spelled
 from fuser.tools.inspection import inspect
 from fuser.tools.inspection.report import Kernel
-from fuser.tools.workloads import CORE, Workload
+from fuser.tools.workloads import CORE, Check, Workload
 
 # A sample is the quickest of several batches of calls, as noise only ever adds time.
 _BATCH_SECONDS = 50e-6
 _SAMPLE_SECONDS = 1.2e-3
+# Long enough for the one wait at its end not to count.
+_GPU_BATCH_SECONDS = 2e-3
+# Of the other calls of one fusion. Each counts for some more, which bounds their number.
+_MOST_BYTES = 1 << 30
+_CALL_BYTES = 1 << 20
 
 Reply = dict[str, Any]
 
@@ -78,6 +88,9 @@ class Worker:
             "run": self._run,
             "place": self._place,
             "time": self._time,
+            "sizes": self._sizes,
+            "count": self._count,
+            "gpu": self._gpu,
         }
         try:
             if "fusion" in fields:
@@ -96,17 +109,35 @@ class Worker:
         **_: object,
     ) -> Reply:
         fusions: list[Reply] = []
+        others: dict[object, list[list[Value]]] = {}
+        held: Counter[object] = Counter()
+        left_out: Counter[object] = Counter()
+        notes: list[str] = []
+
+        def note(call: Call) -> None:
+            held[call.kind] += call.size + _CALL_BYTES
+            if held[call.kind] > _MOST_BYTES:
+                left_out[call.kind] += 1
+            else:
+                inputs = list(map(self._store.save, call.inputs, call.arguments))
+                others.setdefault(call.kind, []).append(inputs)
 
         def add(executable: Executable, call: Call) -> None:
             self._fusions[len(fusions)] = _Fusion(executable, call, os.environ["FUSER_CACHE_DIR"])
             inputs = list(map(self._store.save, call.inputs, call.arguments))
             call.inputs.clear()
-            fusions.append({"name": call.name, "inputs": inputs, "error": call.error})
+            kept = others.get(call.kind, [])
+            calls = [each for each in kept if each != inputs]
+            if (missed := left_out[call.kind] - (inputs not in kept)) > 0:
+                notes.append(f"{call.name} took too much data to keep {missed} of its calls.")
+            fusions.append(
+                {"name": call.name, "inputs": inputs, "error": call.error, "calls": calls}
+            )
 
         if kind == WORKLOADS:
             for name, workload in workloads_named(items).items():
                 try:
-                    add(*_call_of(name, workload, size))
+                    add(*call_of(name, workload, size))
                 except Exception as error:
                     fusions.append({"name": name, "inputs": [], "error": summary(error)})
             return {"fusions": fusions, "failure": None}
@@ -114,14 +145,12 @@ class Worker:
         # So that the two sides draw the same sizes, if the code draws any.
         random.seed(0)
         np.random.seed(0)
-        recorder = Recorder(
-            keep_inputs=True, around=functools.partial(_marked, marker, fatal or {})
-        )
+        recorder = Recorder(True, functools.partial(_marked, marker, fatal or {}), note)
         with recorder.watching():
             failure = run_script(items[0]) if kind == "script" else _run_tests(items[0], recorder)
         for found in recorder.calls():
             add(*found)
-        return {"fusions": fusions, "failure": failure}
+        return {"fusions": fusions, "failure": failure, "notes": notes}
 
     def _compile(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
         if not self._is_warm:
@@ -152,9 +181,46 @@ class Worker:
             "library_calls": [op.name for op in ops if isinstance(op, LibraryCall)],
         }
 
-    def _run(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
-        arrays = self._prepare(fusion, inputs)
-        outputs = fusion.executable.launch(arrays)
+    def _sizes(self, fusion: _Fusion, inputs: list[Value], target: str, **_: object) -> Reply:
+        machine = host_cpu() if target == "c" else accelerator(fusion.call.uses_torch).target
+        program = fusion.executable.fusion
+        calls, unreached = choose_sizes(program, [*map(argument_of, inputs)], machine)
+        trials = (
+            Trial([*map(spelled, given)], kind, bool(program.lookups)) for given, kind in calls
+        )
+        return {"trials": list(map(dataclasses.asdict, trials)), "unreached": unreached}
+
+    def _gpu(self, **_: object) -> Reply:
+        try:
+            return {"gpu": f"sm_{accelerator(False).target.architecture}"}
+        except ToolchainError as error:
+            return {"reason": str(error)}
+
+    def _count(self, calls: list[tuple[int, list[Value]]], **_: object) -> Reply:
+        isa, cache, plans = counting.countable_isa(), tempfile.mkdtemp(), []
+        fuser.configure(cache_dir=cache, isa=isa)
+        try:
+            for number, inputs in calls:
+                executable = Executable(self._fusions[number].executable.fusion)
+                executable.prepare(list(map(self._store.load, inputs)))
+                plans.append((executable.variants[0].plan, inputs))
+        finally:
+            fuser.configure(isa=None)
+            backlog.abandon()
+        return {"instructions": counting.count(plans, self._store, cache), "isa": isa}
+
+    def _run(
+        self,
+        fusion: _Fusion,
+        inputs: list[Value],
+        target: str = "c",
+        threads: int | None = None,
+        limit: float | None = None,
+        **_: object,
+    ) -> Reply:
+        arrays = self._prepare(fusion, inputs, target)
+        with _limited(threads, limit):
+            outputs = fusion.executable.launch(arrays)
         backlog.finish()
         parameters = fusion.executable.variants[0].plan.parameters
         outputs += [array for array, p in zip(arrays, parameters, strict=True) if p.written]
@@ -165,7 +231,7 @@ class Worker:
             saved.append(self._store.save(output, dense))
         return {"outputs": saved}
 
-    def _place(self, fusion: _Fusion, inputs: list[Value], **_: object) -> Reply:
+    def _place(self, fusion: _Fusion, inputs: list[Value], target: str = "c", **_: object) -> Reply:
         """Move all the memory that a call touches.
 
         Where it lies decides how it collides in the caches, by several percent. Moving it for
@@ -175,30 +241,42 @@ class Worker:
 
         def place() -> None:
             self._spacer = bytearray(self._random.randrange(1024, 9 * 1024))
-            self._placed = self._prepare(fusion, inputs)
+            self._placed = self._prepare(fusion, inputs, target)
             fuser.empty_pool()
             fusion.executable.launch(self._placed)
+            backlog.abandon()  # a new process would build the other routines as it is timed
 
         self._thread.shutdown()
         self._thread = ThreadPoolExecutor(1)
         self._thread.submit(place).result()
         return {}
 
-    def _time(self, fusion: _Fusion, cpu: int | None, **_: object) -> Reply:
-        sample = self._thread.submit(_sample, fusion.executable.launch, self._placed, cpu)
+    def _time(self, fusion: _Fusion, cpu: int | None, target: str = "c", **_: object) -> Reply:
+        wait = accelerator(fusion.call.uses_torch).wait if target == "cuda" else None
+        sample = self._thread.submit(_sample, fusion.executable.launch, self._placed, cpu, wait)
         return {"seconds": sample.result()}
 
-    def _prepare(self, fusion: _Fusion, inputs: list[Value]) -> list[Any]:
+    def _prepare(self, fusion: _Fusion, inputs: list[Value], target: str = "c") -> list[Any]:
         fuser.configure(cache_dir=fusion.cache)
+        if target == "cuda":
+            upload = accelerator(fusion.call.uses_torch).upload
+            return [self._store.load(value, upload) for value in inputs]
         arrays = [self._store.load(value) for value in inputs]
         return list(map(as_tensor, arrays)) if fusion.call.uses_torch else arrays
 
 
-def _sample(launch: Callable[..., object], inputs: list[Any], cpu: int | None) -> float:
+def _sample(
+    launch: Callable[..., object],
+    inputs: list[Any],
+    cpu: int | None,
+    wait: Callable[[], None] | None,
+) -> float:
     def batch(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             launch(inputs)
+        if wait:
+            wait()
         return (time.perf_counter() - start) / calls
 
     if cpu is not None:
@@ -207,16 +285,20 @@ def _sample(launch: Callable[..., object], inputs: list[Any], cpu: int | None) -
         deadline = time.perf_counter() + _SAMPLE_SECONDS
         # The first call may only fill the caches.
         times = [batch(1), batch(1)]
-        calls = max(1, round(_BATCH_SECONDS / min(times)))
-        while time.perf_counter() < deadline:
+        calls = max(1, round((_GPU_BATCH_SECONDS if wait else _BATCH_SECONDS) / min(times)))
+        while time.perf_counter() < deadline or (wait and len(times) < 3):
             times.append(batch(calls))
     return min(times)
 
 
-def _call_of(name: str, workload: Workload, size: str) -> tuple[Executable, Call]:
-    small = tuple(min(n, 64) for n in workload.medium)
-    inputs = workload.make_inputs({"S": small, "M": workload.medium, "L": workload.large}[size])
-    return executable_of(workload.define()), Call(name, describe(inputs), inputs, uses_torch=False)
+def call_of(name: str, workload: Workload | Check, size: str) -> tuple[Executable, Call]:
+    if isinstance(workload, Check):
+        fd, inputs = workload.call()
+    else:
+        small = tuple(min(n, 64) for n in workload.medium)
+        shape = {"S": small, "M": workload.medium, "L": workload.large}[size]
+        fd, inputs = workload.define(), workload.make_inputs(shape)
+    return executable_of(fd), Call(name, describe(inputs), inputs, uses_torch=False)
 
 
 def _run_tests(path: str, recorder: Recorder) -> str | None:
@@ -276,6 +358,21 @@ def _cpu_seconds() -> float:
 
 
 @contextlib.contextmanager
+def _limited(threads: int | None, seconds: float | None) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise TimeoutError(f"The call did not end in {seconds} seconds.")
+
+    fuser.configure(num_threads=threads)
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, seconds or 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        fuser.configure(num_threads=None)
+
+
+@contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
     gc.disable()
     try:
@@ -296,7 +393,8 @@ def main(descriptor: int, store: Path) -> None:
         def send(message: Reply) -> None:
             connection.sendall(json.dumps(message).encode() + b"\n")
 
-        send({"protocol": protocol.VERSION, "version": fuser.__version__, "machine": machine})
+        greeting = {"protocol": protocol.VERSION, "version": fuser.__version__, "machine": machine}
+        send(greeting | {"requests": ["sizes", "count", "gpu"]})
         for line in requests:
             send(worker.answer(**json.loads(line)))
 
