@@ -137,7 +137,7 @@ class CustomOp:
         if not any(isinstance(value, TensorView) for value in values):
             b.fail(f"{self.name} needs a tensor among its operands.")
         seen = [_as_seen(value) for value in values]
-        context = RuleContext(b, self.name, Attributes(plain.items(), subject))
+        context = RuleContext(b, self.name, Attributes(plain.items(), b.where(), self.name))
         try:
             bound = self._signature.bind(context, *seen)
         except TypeError as error:
@@ -272,6 +272,7 @@ def _guarded(name: str, function: Callable[[Context], object]) -> Callable[[Cont
                 operands[place] = operand.view()
                 operands[place].flags.writeable = False
         returned = function(context._replace(operands=tuple(operands)))
+        context.attrs.check_spelling()
         if returned is not None and not any(returned is result for result in context.results):
             raise DefinitionError(
                 f"The Python function of {name} returned a value. It must fill ctx.results."

@@ -14,7 +14,9 @@ import os
 import sys
 from typing import Any
 
+from fuser.errors import InputError
 from fuser.runtime import locks
+from fuser.runtime.cuda.frameworks import Place
 
 # A draw further into PyTorch's stream than this serves as a seed itself.
 _LOOKUP_DRAWS = 4096
@@ -74,7 +76,12 @@ def manual_seed(seed: int) -> None:
         _streams.seed(operator.index(seed))
 
 
-def take_random_state(count: int) -> tuple[int, int]:
+def take_random_state(count: int, place: Place | None) -> tuple[int, int]:
     """A seed, and the first of `count` offsets that no other call gets."""
+    if place and place.is_capturing:
+        raise InputError(
+            "A graph cannot capture this fusion: each replay would give the same random numbers. "
+            "Pass them in as a tensor, or give the op rng_seed and rng_offset if that is wanted."
+        )
     with locks.exclusive(_streams):
         return _streams.take(count)

@@ -256,7 +256,7 @@ class Interpreter:
         results = [np.empty(tuple(map(self._integer, shape)), t.numpy) for t, shape in op.results]
         for index, number in op.aliases:
             results[index] = given[number]
-        attrs = Attributes(op.attributes, f"{tensor.where}: {op.name}")
+        attrs = Attributes(op.attributes, tensor.where, op.name)
         entry.handler(Context(describe_device(host_cpu()), given, results, attrs))
         return results[op.index]
 

@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import shlex
 import shutil
 import signal
 import tempfile
+import time
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
 from fuser.plan import Source
 from fuser.runtime import _native, backlog, locks
-from fuser.runtime.interruptions import is_users
+from fuser.runtime.interruptions import ignoring, is_users
 from fuser.runtime.toolchain import Toolchain
 
 _Command = Sequence[str | Path]
 
 # Linux's __WALL.
 _ANY_KIND = 0x40000000
+_FOLDER_PREFIX = "fuser-compile-"
+_ABANDONED_SECONDS = 24 * 3600
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
 # A function that is declared static stays so when it is defined. Nothing calls this one, so the
 # compiler drops it before it has spent any time on it.
@@ -79,6 +83,16 @@ def _units(source: Source, omitted: Set[str], most: int) -> list[str]:
     ]
 
 
+@functools.cache
+def _remove_abandoned_folders() -> None:
+    """Those of processes that were killed during a compile."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
+        with ignoring(OSError):
+            status = folder.lstat()
+            if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
+
+
 class _Child:
     """Unlike one of `subprocess`, it is hidden from the program's `os.wait` and SIGCHLD handler."""
 
@@ -127,7 +141,8 @@ class Build:
         with self._closed_on_error():
             # Not TemporaryDirectory: a forked child would remove it on exit.
             with locks.no_fork:
-                folder = self._folder = Path(tempfile.mkdtemp(prefix="fuser-"))
+                _remove_abandoned_folders()
+                folder = self._folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
                 _unfinished.add(self)
             self._output, self._log = folder / "kernel.so", folder / "log"
             inputs = [folder / f"kernel{number or ''}.c" for number in range(len(units))]

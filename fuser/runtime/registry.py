@@ -65,6 +65,7 @@ class Entry(NamedTuple):
 
 
 _entries: dict[str, tuple[Entry, ...]] = {}
+_asked: dict[str, set[str]] = {}
 
 
 def declare(name: str) -> None:
@@ -79,6 +80,12 @@ def declare(name: str) -> None:
 def remove(name: str) -> None:
     with locks.exclusive(declare):
         del _entries[name]
+        _asked.pop(name, None)
+
+
+def asked_for(name: str) -> set[str]:
+    """The attributes that an op's rule and handlers have asked for so far."""
+    return _asked.setdefault(name, set())
 
 
 def register(name: str, entry: Entry) -> None:

@@ -232,6 +232,21 @@ def test_the_host_reads_a_condition_in_each_turn_which_no_graph_can_capture():
     assert fd.execute([x])[0].get() == RAMP[:-7].sum() / 2**7
 
 
+def test_a_graph_never_repeats_random_numbers_unasked():
+    x = cupy.asarray(X)
+    fresh = define(lambda ops, x: ops.rand_like(x), X)
+    fixed = define(lambda ops, x: ops.rand_like(x, rng_seed=1, rng_offset=2), X)
+    assert (fresh.execute([x])[0].get() != fresh.execute([x])[0].get()).all()
+    wanted = fixed.execute([x])[0].get()
+    cupy.stream.ptr = 7
+    with capturing() as graph:
+        (y,) = fixed.execute([x])
+        with pytest.raises(InputError, match="the same random numbers"):
+            fresh.execute([x])
+    graph.replay()
+    np.testing.assert_array_equal(y.get(), wanted)
+
+
 def test_a_counted_loop_never_waits_and_can_be_captured():
     fd, x = define(smoothing, RAMP, 0), cupy.asarray(RAMP)
     fd.execute([x, 1])

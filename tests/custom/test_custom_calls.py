@@ -220,6 +220,22 @@ def test_typed_attributes():
         op(x, epsilon=x)
 
 
+@pytest.mark.parametrize("target", ["c", "python"])
+def test_a_default_hides_no_misspelt_attribute(target):
+    op = unary()
+
+    @op.register(target)
+    def handler(ctx):
+        total = sum(ctx.attrs.get(name, float, 1.0) for name in ("scale_x", "scale_y"))
+        if target == "c":
+            return ctx.kernel(f"{ctx.results[0].name}[0] = {total};")
+        return ctx.results[0].fill(total)
+
+    assert op(floats(1), scale_y=2.0, block=32) == 3
+    with pytest.raises(DefinitionError, match=r"'scalex'. Did you mean 'scale_x'"):
+        op(floats(1), scalex=2.0)
+
+
 def test_definition_prints_and_pickles():
     op = unary()
     op.register("python")(lambda ctx: ctx.results[0].fill(len(ctx.attrs.get("mode", str))))

@@ -133,3 +133,15 @@ def test_openmps_binding_leaves_us_every_core(run_python, variable):
     print(Build([""], ["sh", "-c", "nproc"]).finish())
     """
     assert run_python(script, **variable).split() == ["1", *[str(cpus)] * 2]
+
+
+def test_a_killed_compiles_folder_is_removed(run_python, tmp_path):
+    start = "from fuser.runtime.compiler import Build; import os; build = Build([''], ['true']); "
+    for _ in range(2):
+        run_python(start + "os._exit(0)", TMPDIR=str(tmp_path))
+    old, recent = tmp_path.glob("fuser-*")
+    (theirs := tmp_path / "fuser-notes").mkdir()
+    for folder in (old, theirs):
+        os.utime(folder, (0, 0))
+    run_python(start + "build.close()", TMPDIR=str(tmp_path))
+    assert set(tmp_path.glob("fuser-*")) == {recent, theirs}

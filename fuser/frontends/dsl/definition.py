@@ -22,6 +22,7 @@ from fuser.frontends.random_state import take_random_state
 from fuser.ir.builder import user_line
 from fuser.ir.nodes import Fusion
 from fuser.runtime import locks, torch_tensors
+from fuser.runtime.cuda.frameworks import find_place
 from fuser.runtime.inputs import flatten, wrong_count
 
 # Format 2 adds the steps of loops, branches and indexed writes.
@@ -95,7 +96,7 @@ class FusionDefinition(Boundary, Sources):
             gives_tensors = options.get("device") or any(map(torch_tensors.is_tensor, flat))
             if gives_tensors and torch_tensors.is_traced(flat):
                 return _as_op(self._token, inputs, options.get("device"))
-            inputs = with_random_state(self, inputs)
+            inputs = with_random_state(self, inputs, device=options.get("device"))
         elif self._executable is not None:
             self._launch = launch
         return launch(inputs, options.get("device"))
@@ -115,7 +116,7 @@ class FusionDefinition(Boundary, Sources):
             self._saved_inputs = describe(inputs)
         return validate(
             executable.fusion,
-            with_random_state(self, inputs),
+            with_random_state(self, inputs, device=device),
             reference_outputs,
             lambda flat: executable.launch(flat, device),
         )
@@ -231,7 +232,9 @@ def executable_of(fd: FusionDefinition) -> Executable:
         return executable
 
 
-def with_random_state(fd: FusionDefinition, inputs: Sequence[Any], draw: bool = True) -> list[Any]:
+def with_random_state(
+    fd: FusionDefinition, inputs: Sequence[Any], draw: bool = True, device: object = None
+) -> list[Any]:
     """The inputs of the IR: the user's, flattened, and then the random state if it takes one.
 
     Without `draw` the state is zeros, and no stream advances.
@@ -241,4 +244,5 @@ def with_random_state(fd: FusionDefinition, inputs: Sequence[Any], draw: bool = 
         return flat
     if len(flat) != len(builder.inputs):
         raise InputError(wrong_count(len(builder.inputs), len(flat)))
-    return [*flat, *(take_random_state(builder.random_draws) if draw else (0, 0))]
+    state = take_random_state(builder.random_draws, find_place(flat, device)) if draw else (0, 0)
+    return [*flat, *state]

@@ -64,7 +64,8 @@ class Replays:
             return "its forward graph is not"
         if len(devices) > 1:
             return f"it has tensors on {' and '.join(sorted(map(str, devices)))}"
-        node = get_first_incompatible_cudagraph_node(module)
+        ours = (n for n in module.graph.nodes if str(n.target).startswith("fuser.run_random"))
+        node = next(ours, None) or get_first_incompatible_cudagraph_node(module)
         return f"{node.target} cannot be captured" if node else None
 
 

@@ -44,6 +44,10 @@ class Place(NamedTuple):
     # Makes a call for which this GPU is not current, or that CuPy is capturing.
     detour: Callable[[Launcher, Sequence[object], Any], list[Any]]
 
+    @property
+    def is_capturing(self) -> bool:
+        return _native.capture_of(self.handle, self.stream()) is not None
+
     def link(self, variant: Variant, plan: Plan) -> None:
         gpu = self.device
 

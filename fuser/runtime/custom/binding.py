@@ -67,6 +67,7 @@ def bind(
         with blaming(f"{step.where}: {step.name}"):
             context = SourceContext(plan, step, target, program, entry.handler)
             kernel = entry.handler(context)
+            context.attrs.check_spelling()
             if not isinstance(kernel, _Kernel):
                 raise DefinitionError(f"the handler must return ctx.kernel(...), not {kernel!r}.")
         if kernel.source not in sources:
@@ -163,7 +164,7 @@ class SourceContext:
         self._step, self._target, self._program, self._handler = step, target, program, handler
         self._given = [*step.operands, *(Operand("buffer", number) for number in step.results)]
         self.device = describe_device(target)
-        self.attrs = Attributes(step.attributes, f"{step.where}: {step.name}")
+        self.attrs = Attributes(step.attributes, step.where, step.name)
         self.arguments = tuple(
             self._argument(plan, *each)
             for each in zip(step.names, self._given, step.arrays, strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, FuserError
+from fuser.runtime import registry
 from fuser.runtime.container import usable_cpus
 from fuser.runtime.custom.sizes import Size
 from fuser.runtime.interruptions import is_interruption
@@ -23,9 +25,18 @@ _REQUIRED: Any = object()
 class Attributes:
     """The keyword arguments of a call."""
 
-    def __init__(self, pairs: Iterable[tuple[str, object]], subject: str) -> None:
+    def __init__(self, pairs: Iterable[tuple[str, object]], where: object, op: str) -> None:
         self._values = dict(pairs)
-        self._subject = subject
+        self._subject = f"{where}: {op}"
+        self._asked = registry.asked_for(op)
+
+    def check_spelling(self) -> None:
+        """Once a handler has run. A name that nothing has read may be for another handler."""
+        for name in self._values.keys() - self._asked:
+            if meant := difflib.get_close_matches(name, self._asked - self._values.keys()):
+                raise DefinitionError(
+                    f"{self._subject} reads no attribute {name!r}. Did you mean {meant[0]!r}?"
+                )
 
     @overload
     def get(self, name: str, kind: type[T]) -> T: ...
@@ -35,6 +46,7 @@ class Attributes:
 
     def get(self, name: str, kind: type[Any], default: Any = _REQUIRED) -> Any:
         """`kind` is bool, int, float, complex, str or tuple. An int serves as a float."""
+        self._asked.add(name)
         if name not in self._values:
             if default is not _REQUIRED:
                 return default

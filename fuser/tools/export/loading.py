@@ -154,7 +154,7 @@ class Fusion:
             raise InputError(wrong_count(self._input_count, len(given)))
         arrays = [self._readable(value, position) for position, value in enumerate(given)]
         if self._random_draws:
-            arrays += take_random_state(self._random_draws)
+            arrays += take_random_state(self._random_draws, place)
         values = (abi.Value * len(arrays))()
         for position, argument in enumerate(describe([[value] for value in arrays])):
             _fill(values[position], argument, position)

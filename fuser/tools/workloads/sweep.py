@@ -44,7 +44,7 @@ def _varied(rng: np.random.Generator, dtype: str, count: int = 999) -> Array:
     kind = DataType(dtype)
     if kind.is_complex:
         parts = (_varied(rng, kind.real.value, count).clip(-3, 3) for _ in range(2))
-        return (next(parts) + 1j * next(parts)).astype(dtype)
+        return np.asarray(next(parts) + 1j * next(parts), dtype)
     if kind is DataType.Bool:
         return rng.random(count) < 0.5
     if kind.is_integer:
