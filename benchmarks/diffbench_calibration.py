@@ -25,13 +25,19 @@ from fuser.tools.workloads import CORE, Workload
 
 # These have tasks enough for a share of them to be exact.
 _VICTIMS = ("softmax", "bias_gelu", "row_sum", "layer_norm", "silu_mul", "rope", "rms_norm_bf16")
-# The tasks come from the middle, which the caches favour no more than the rest.
+# Tasks that are in the cache may take less than their share of the time, so it spins for the rest.
+# Few turns of that are needed, and a bound on them keeps it out of a count of instructions.
 _REPEAT = (
     r"s|^int32_t (\w+)(\(const fuser_argument .*\)) \{{$|"
     r"__attribute__((noinline)) static int32_t quick_\1\2; "
-    r"& const int64_t n = end - begin, from = begin + n / 2; "
-    r"quick_\1(arguments, from, from + (n * {percent} + 50) / 100, scratch); "
-    r"return quick_\1(arguments, begin, end, scratch); }} static int32_t quick_\1\2 {{|"
+    r"static int64_t now_\1(void) {{ int clock_gettime(int, void *); int64_t t[2]; "
+    r"clock_gettime(1, t); return t[0] * 1000000000 + t[1]; }} "
+    r"& const int64_t start = now_\1(); "
+    r"const int32_t status = quick_\1(arguments, begin, end, scratch); "
+    r"const int64_t stop = now_\1(), deadline = stop + (stop - start) * {percent} / 100; "
+    r"quick_\1(arguments, end - ((end - begin) * {percent} + 50) / 100, end, scratch); "
+    r"for (int turn = 0; turn < 100; turn++) if (now_\1() >= deadline) break; "
+    r"return status; }} static int32_t quick_\1\2 {{|"
 )
 _WRAPPER = """\
 for word; do

@@ -10,10 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from types import FrameType
 from typing import Any, NoReturn, overload
 
 from fuser.dtypes import DataType
@@ -21,6 +18,8 @@ from fuser.errors import DefinitionError, SourceLine
 from fuser.graphs import postorder
 from fuser.ir import flow, nodes, sizes
 from fuser.ir.domains import AxisKind, Domain, IterDomain, Transform
+from fuser.ir.lines import PACKAGE as PACKAGE
+from fuser.ir.lines import user_line as user_line
 from fuser.ir.nodes import Check, Fusion, Operation, Result, TensorView, Value, Write
 from fuser.ir.order import MAX_DEPTH, Order, Scope, needs_order, shorten
 from fuser.ir.rewrite import map_domain
@@ -47,27 +46,11 @@ from fuser.ops.table import OPS, Rule
 MAX_RANK = 32
 MAX_OPS = 100_000
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FRONT_ENDS = (f"{PACKAGE}frontends{os.sep}", f"{PACKAGE}ir{os.sep}", "<frozen ")
 _MOVES = ("cast", "set", "segment_set", "where")
 _BOOL_RULES = (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL)
 _COMPLEX = {DataType.Float: DataType.ComplexFloat, DataType.Double: DataType.ComplexDouble}
 # Ops whose result is not negative if no operand is.
 _KEEP_SIGN = ("minimum", "maximum", "div", "floor_divide", "ceildiv", "mod", "remainder")
-
-
-def user_line(skipped: tuple[str, ...] = (PACKAGE,)) -> SourceLine:
-    """The innermost line on the stack that is in none of these folders, nor Python's own.
-
-    With none, the program is one of fuser's, and its line is the one that calls a front end.
-    """
-    for folders in ((*skipped, "<frozen "), _FRONT_ENDS):
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_filename.startswith(folders):
-            frame = frame.f_back
-        if frame:
-            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
-    return SourceLine("<fuser>", 0)
 
 
 class Builder:

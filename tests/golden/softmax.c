@@ -8,18 +8,13 @@
 #pragma GCC optimize("schedule-insns", "sched-pressure", "rounding-math", "trapping-math")
 #endif
 
-#if !defined(__clang__) && __GNUC__ < 12
-// This gcc shuffles only into a vector as long as the operands. Make two, and take what is wanted.
-#define __builtin_shufflevector(first, second, ...) ({ \
-    const __auto_type a_ = (first); const __auto_type b_ = (second); \
-    typedef __typeof__(((void)0, a_[0])) Lane; \
-    typedef __typeof__(((void)0, (a_ != b_)[0])) Pick; \
-    typedef Pick Picks __attribute__((vector_size(sizeof a_))); \
-    typedef Lane Result __attribute__((vector_size(sizeof((Lane[]){__VA_ARGS__})))); \
+#if !defined(__clang__) && __GNUC__ < 12  // It shuffles only into vectors as long as the operands.
+#define __builtin_shufflevector(x, y, ...) ({ __auto_type a_ = (x); __auto_type b_ = (y); \
+    typedef __typeof__((a_ != b_)[0]) Pick, Picks __attribute__((vector_size(sizeof a_))); \
+    typedef __typeof__(a_[0]) Lane, Out __attribute__((vector_size(sizeof((Lane[]){__VA_ARGS__})))); \
     const union { Pick each[2 * sizeof a_ / sizeof(Lane)]; Picks two[2]; } p_ = { {__VA_ARGS__} }; \
-    const union { __typeof__(a_) two[2]; Result wanted; } r_ = { \
-        {__builtin_shuffle(a_, b_, p_.two[0]), __builtin_shuffle(a_, b_, p_.two[1])} }; \
-    r_.wanted; })
+    (union { __typeof__(a_) two[2]; Out wanted; }){ \
+        {__builtin_shuffle(a_, b_, p_.two[0]), __builtin_shuffle(a_, b_, p_.two[1])} }.wanted; })
 #endif
 
 typedef union fuser_argument { void *pointer; int64_t integer; double real; } fuser_argument;

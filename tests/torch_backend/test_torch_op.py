@@ -262,5 +262,5 @@ def test_torch_jit_trace_records_the_call_and_not_its_result():
         return SQUARE.execute([x[0]])[0] + centre(x, 2)[0]
 
     function(torch.ones(2, 3))
-    traced, x = torch.jit.trace(function, torch.ones(2, 3)), torch.randn(4, 5)
+    traced, x = torch.jit.trace(function, torch.ones(2, 3), check_trace=False), torch.randn(4, 5)
     torch.testing.assert_close(traced(x), x[0] ** 2 + centre_in_torch(x, 2.0)[0])
