@@ -383,9 +383,9 @@ class Builder:
         for axis in axes:
             if axis.is_broadcast or extent is axis.extent:
                 continue
-            if extent is ONE or _absorbs(axis.extent, extent):
+            if extent is ONE or sizes.absorbs(axis.extent, extent):
                 extent = axis.extent
-            elif not _absorbs(extent, axis.extent):
+            elif not sizes.absorbs(extent, axis.extent):
                 extent = apply("broadcast_size", extent, axis.extent)
         return self.axis(extent)
 
@@ -526,12 +526,3 @@ def _overflows(value: Constant, dtype: DataType) -> bool:
     limit = 2.0 ** (8 * dtype.itemsize)
     low, high = (0, limit) if dtype.is_unsigned else (-limit / 2, limit / 2)
     return not low <= value.value.real < high
-
-
-def _absorbs(extent: Scalar, other: Scalar) -> bool:
-    """Whether `extent` has been broadcast with `other` already, so that loops add no depth."""
-    while isinstance(extent, ScalarOp) and extent.op == "broadcast_size":
-        if other in extent.operands:
-            return True
-        extent = extent.operands[0]
-    return False

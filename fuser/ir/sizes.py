@@ -172,3 +172,12 @@ def constant(value: Number, dtype: DataType) -> Scalar:
 
 def as_scalar(size: SizeLike) -> Scalar:
     return size if isinstance(size, Scalar) else integer(size)
+
+
+def absorbs(extent: Scalar, other: Scalar) -> bool:
+    """Whether `extent` has been broadcast with `other` already, so that loops add no depth."""
+    while isinstance(extent, ScalarOp) and extent.op == "broadcast_size":
+        if other in extent.operands:
+            return True
+        extent = extent.operands[0]
+    return False
