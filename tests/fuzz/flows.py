@@ -321,10 +321,15 @@ class Writer:
         read = Assign(reader, f"ops.remainder({kept} * 3 + {reader}, 17) - 8")
         return [Assign(kept, view), write, read]
 
-    def assignment(self, rows):
-        def staged(text):
-            return f"ops.segment_set(-({text}))[::-1]"
+    def stages(self):
+        """Kernels in a row, whose temporaries may share memory."""
+        name = self.rng.choice([name for name in AXES if AXES[name]])
+        value = self.value(AXES[name])
+        for _ in range(3):
+            value = f"ops.segment_set(-({value}))[::-1]"
+        return Assign(name, value)
 
+    def assignment(self, rows):
         name = self.rng.choice([name for name in AXES if rows or not AXES[name]])
         twin = self.rng.choice([other for other in AXES if AXES[other] == AXES[name]])
         value, resized = (
@@ -333,8 +338,6 @@ class Writer:
         )
         return self.pick(
             6, lambda: Assign(name, value),
-            # Kernels in a row, whose temporaries may share memory.
-            3 * bool(AXES[name] and self.loops), lambda: Assign(name, staged(staged(value))),
             1.5 * (twin != name), lambda: Assign(f"{name}, {twin}", f"{twin}, {value}"),
             1.5, lambda: Assign(self.rng.choice("kl"), f"ops.remainder(k + {self.integer()}, 5)"),
             0.4 * rows, lambda: Assign("w", self.rng.choice(resized)),
@@ -431,6 +434,8 @@ class Writer:
                 statements.append((self.inner_result if is_loop else self.temporary)(rows))
             if not writes_only and self.rng.random() < 0.15:
                 statements += self.late_read(rows)
+            if self.loops and rows and not writes_only and self.rng.random() < 0.25:
+                statements.append(self.stages())
             statements.append(self.pick(
                 4 if self.depth else 1.5, lambda: self.update(rows),
                 3 * (not writes_only) if self.depth else 1, lambda: self.assignment(rows),
