@@ -76,7 +76,9 @@ class Independence:
         ):
             return "each turn decides whether there is another"
         for number, carry in enumerate(loop.carries):
-            if not self._versions.is_updated(carry):
+            # A kernel keeps a tensor of rank 0 as a scalar, which its threads could not share.
+            is_array = isinstance(carry.inner, TensorView) and carry.inner.ndim
+            if not is_array or not self._versions.is_updated(carry):
                 return f"each turn computes carried value {number} for the next"
             accesses = list(self._accesses(loop, carry.inner))
             for write in (access for access in accesses if access.writes):

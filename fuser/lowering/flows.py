@@ -299,7 +299,7 @@ class _Lowering:
         if loop.counter is None:
             statements.append(st.Forever(self._turn(loop, carried, at)))
         elif self._is_gpu and loop in self._schedule.parallel:
-            statements += self._over_threads(loop, carried, at)
+            statements += self._over_threads(loop, at)
         else:
             statements += self._counted(loop, carried, at)
         return [*statements, st.Steady(sum(carried, ()))]
@@ -394,9 +394,7 @@ class _Lowering:
 
         lanes, (has_scalar_tail, folds) = self._schedule.lanes, self._schedule.in_lanes[loop]
         span = Span(variable, start, stop, Index.of(1), loop.stop, loop.stop, frozenset())
-        totals = sum(carried, ()) if folds else ()
-        wide = [Variable(total.dtype, lanes, f"{total.name}_lanes") for total in totals]
-        in_turn = [(each,) for each in wide] or carried
+        wide = [(Variable(own.dtype, lanes, f"{own.name}_lanes"),) for (own,) in carried]
 
         def in_lanes(count: Expr | None) -> st.Loop:
             assert loop.counter is not None
@@ -405,11 +403,11 @@ class _Lowering:
                 frame.bind(
                     loop.counter, add(recast(index, DataType.Int), lane(DataType.Int, lanes))
                 )
-                body = self._turn(loop, in_turn, _Place(replace(inside.point, vector=vector)))
+                body = self._turn(loop, wide, _Place(replace(inside.point, vector=vector)))
             return st.Loop(index, start, stop, const(lanes, INDEX), body, holds_loads=True)
 
         if has_scalar_tail:
-            before, after = _folding(folds, totals, wide)
+            before, after = _folding(folds, sum(carried, ()), sum(wide, ()))
             return [*before, replace(in_lanes(None), reach=lanes), *after, one_by_one(None)]
         left = sub(stop, index)
         # Beside a loop of its own, a turn's masks cost little.
@@ -420,7 +418,7 @@ class _Lowering:
             replace(in_lanes(left), start=None, once=True),
         ]
 
-    def _over_threads(self, loop: Repeat, carried: _Carried, at: _Place) -> list[Statement]:
+    def _over_threads(self, loop: Repeat, at: _Place) -> list[Statement]:
         frame, parallel = self._frame, self._schedule.parallel
         block, own = (Prim(INDEX, 1, "builtin", (), f"{name}Idx.x") for name in ("block", "thread"))
         # As an Index first, since the product may need 64 bits.
@@ -433,7 +431,7 @@ class _Lowering:
             value = prim("mod", value, frame.extent(turns_of(loop), "turns"))
         index, _, inside = self._enter(loop, at)
         first = value if loop.start is ZERO else add(frame.index(loop.start), value)
-        body = (st.Let(index, first), *self._turn(loop, carried, inside))
+        body = (st.Let(index, first), *self._turn(loop, [], inside))
         if loop is not parallel[0]:
             return list(body)
         threads = frame.extent(product(map(turns_of, parallel)), "threads")

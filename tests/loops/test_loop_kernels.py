@@ -163,13 +163,16 @@ def test_long_rows_of_fixed_size_count_towards_the_next_poll():
 
 
 @pytest.mark.parametrize("dtype", ["int64", "complex64"])
-def test_independent_turns_may_hand_on_an_element_unchanged(dtype):
-    def program(ops, x):
-        return ops.for_loop(0, x.size(0), lambda i, s, y: (s, y.at[i].set(x[i] + 1)), [x[3], x])
+def test_an_element_that_is_handed_on_unchanged_keeps_its_first_value(dtype):
+    def program(ops, x, turns):
+        y = -x
+        return ops.for_loop(0, turns, lambda i, s, y: (s, y.at[i].set(x[i] + s)), [y[3], y])
 
     x = np.arange(21).astype(dtype)
     for target in (contextlib.nullcontext(), emulated()):
         with target:
-            same, y = define(program, x).execute([x])
-        assert same == 3
-        assert_array_equal(y, x + 1)
+            fd = define(program, x, 0)
+            for turns in (0, 21):
+                same, y = fd.execute([x, turns])
+                assert same == -3
+                assert_array_equal(y, [*(x[:turns] - 3), *-x[turns:]])
