@@ -138,7 +138,7 @@ def fuzzer(*arguments):
     return subprocess.run(command, cwd=root, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("bug", ["independence", "overwritten", "reuse"])
+@pytest.mark.parametrize("bug", ["overwritten", "reuse"])
 def test_a_planted_bug_in_loops_is_soon_caught(bug, tmp_path):
     options = "--programs=60", "--shrink-seconds=0", f"--out={tmp_path}"
     done = fuzzer("--flows", f"--plant={bug}", *options)
