@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fuser.frontends.torch_backend.fakes import SYMBOL_DTYPES, expression, hint
+from fuser.runtime.interruptions import is_interruption
 
 aten = torch.ops.aten
 
@@ -97,5 +98,7 @@ def _error(
         try:
             op(**keywords | dict(changed or {}))
         except (RuntimeError, ValueError, IndexError, TypeError, OverflowError) as error:
+            if is_interruption(error):
+                raise
             return str(error).partition("\n")[0] or type(error).__name__
     return None
