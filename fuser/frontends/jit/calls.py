@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -59,6 +60,8 @@ def call(run: Run, function: Any, args: Sequence[Any], keywords: dict[str, Any])
         return _object(run, function, args, keywords)
     if not is_real(function):
         raise TypeError("this object is not callable")
+    if function is getattr(sys.modules.get("numba"), "prange", NULL):
+        function = range  # as it is outside Numba's own functions
     if type(function) is not type and isinstance(function, type):
         return objects.construct(function, args, keywords)
     if function in MODELS:

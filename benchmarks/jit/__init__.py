@@ -1,0 +1,1 @@
+"""Whole NumPy programs under `fuser.jit`, against NumPy, Numba and JAX."""
