@@ -176,12 +176,7 @@ class _Lowering:
                     goes_on = both(at.point.active, goes_on)
                     self._frame.name(goes_on, "goes_on")
                     at = at._replace(mask=goes_on)
-                some = (
-                    Prim(DataType.Bool, 1, "any", (goes_on,), None)
-                    if goes_on.lanes > 1
-                    else goes_on
-                )
-                statements.append(st.If(negate(some), (st.Break(),)))
+                statements.append(st.If(negate(_any(goes_on)), (st.Break(),)))
             else:
                 # Stores that touched would count as one, and read before either writes.
                 statements += (*self._step(step, at), st.Steady(()))
@@ -206,7 +201,7 @@ class _Lowering:
                 frame.bind(variable, self._value(value))
                 return []
             case Require():
-                return self._require(step)
+                return self._require(step, at)
             case Repeat():
                 return self._repeat(step, at)
             case Choose():
@@ -224,7 +219,7 @@ class _Lowering:
             statements.append(st.Fail())
         return statements
 
-    def _require(self, step: Require) -> list[Statement]:
+    def _require(self, step: Require, at: _Place) -> list[Statement]:
         check, where = step.check, step.where
         message = check.message.removeprefix(f"{where.as_format()}: ")
         shown = [] if self._is_gpu else check.values[:_MOST_VALUES]
@@ -237,6 +232,10 @@ class _Lowering:
                 message = message.replace(f"{{{number}}}", "?")
         self._is_watched |= not self._is_gpu
         fail = st.Fail(self._frame.failure(st.Failure(where, message)), values)
+        if at.point.vector:
+            return [
+                st.If(_any(both(at.point.active, negate(self._real(check.condition)))), (fail,))
+            ]
         return self._refusal(check.condition, fail)
 
     def _refusal(self, condition: Scalar, fail: Statement) -> list[Statement]:
@@ -436,3 +435,7 @@ class _Lowering:
             return list(body)
         threads = frame.extent(product(map(turns_of, parallel)), "threads")
         return [st.Let(self._block, block), st.If(lt(thread, threads), body, holds_loads=True)]
+
+
+def _any(mask: Expr) -> Expr:
+    return Prim(DataType.Bool, 1, "any", (mask,), None) if mask.lanes > 1 else mask

@@ -170,7 +170,8 @@ class _Lanes:
 
     def _fit(self, steps: Steps, may_stride: bool, in_loop: bool = False) -> bool:
         for step in steps:
-            if isinstance(step, Segment | Require):
+            # A message that shows a number would have to pick the lane that it comes from.
+            if isinstance(step, Segment) or (isinstance(step, Require) and step.check.values):
                 return False
             if isinstance(step, Fetch | Put) and not self._is_regular(step, False):
                 if not may_stride or not self._is_regular(step, True):

@@ -242,3 +242,24 @@ def test_writes_before_an_error_stay_and_later_ones_never_happen(function, args,
 def test_the_functions_own_handler_catches_a_kernels_error():
     jitted = check(recover, np.zeros(4), np.array([2, 3]))
     check(recover, np.zeros(4), np.array([2, 9]), jitted=jitted, whole=False)
+
+
+def halvings(x):
+    counts = np.zeros(len(x), np.int8)
+    for i in range(len(x)):
+        value, count = math.sqrt(x[i]), 0
+        while value > 1 and count < 1000:
+            value, count = value / 2, count + 1
+        counts[i] = count
+    return counts
+
+
+def test_checks_leave_a_loop_its_lanes_and_count_only_for_turns_that_exist():
+    x = np.arange(21.0) ** 3
+    jitted = check(halvings, np.append(x, -1)[:-1])
+    assert "lanes" in jitted.inspect(x).loops[0].parallel
+    for place, (value, error) in itertools.product(
+        (3, 20), [(-1, ValueError), (1e99, OverflowError)]
+    ):
+        with pytest.raises(error):
+            jitted(np.where(np.arange(21) == place, value, x))

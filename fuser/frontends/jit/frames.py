@@ -61,6 +61,8 @@ class Frame:
         self.state.go(self.start)
         # The innermost loop whose turn is being interpreted.
         self.head: int | None = None
+        # The heads of `while` loops whose first test is being interpreted.
+        self.waiting: set[int] = set()
         # What takes the items of a generator.
         self.consume: Any = None
 

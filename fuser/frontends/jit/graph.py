@@ -122,6 +122,29 @@ class Graph:
             after = code.successors(place)
             if code.instructions[place].kind is Kind.RAISE or (after and set(after) <= self.doomed):
                 self.doomed.add(place)
+        # For each loop, the branches that leave it and where to. A `for` that runs out is not one.
+        leaving = {
+            head: [
+                (place, later)
+                for place in sorted(inside)
+                for number, later in enumerate(code.successors(place))
+                if later not in inside and later not in self.doomed
+                if number or place != head or code.instructions[head].kind is not Kind.NEXT
+            ]
+            for head, inside in self.loops.items()
+        }
+        self.exits = {head: sorted({to for _, to in ways}) for head, ways in leaving.items()}
+        # CPython spells a `while`'s test twice: before the loop, and at the end of its body.
+        self._tests = {
+            (code.instructions[place].line, later): head
+            for head, ways in leaving.items()
+            for place, later in ways
+            if code.instructions[head].kind is not Kind.NEXT
+        }
+
+    def tested(self, line: int, places: Iterable[int]) -> set[int]:
+        """The `while` that a branch on this line to these places may skip."""
+        return {self._tests[line, place] for place in places if (line, place) in self._tests}
 
     def is_behind(self, place: int, gate: int) -> bool:
         """Whether all ways to `place` go through `gate`."""

@@ -125,13 +125,32 @@ class Interpreter:
                 return
             place = min(ready, key=graph.rank.__getitem__)
             if len(targets) > 1:
+                if place in graph.loops and self._compile_skippable(frame, place):
+                    continue
                 self._only_if(frame, place, functools.partial(self._advance, frame, place))
             elif place in graph.loops:
                 self._loop(frame, place)
             else:
                 self._step(frame, place)
 
+    def _compile_skippable(self, frame: Frame, head: int) -> bool:
+        """A `while` of scalars needs no branch around it, which would cost it its lanes."""
+        targets = frame.state.targets
+        is_while = frame.code.instructions[head].kind is not Kind.NEXT
+        is_level = len({target.height for target in targets.values()}) == 1
+        if not (is_while and is_level and targets.keys() <= {head, *frame.graph.exits[head]}):
+            return False
+        self._count_step()
+        self._locate(frame, head)
+        try:
+            compile_loop(frame, head, functools.partial(self._turn, frame, head), False)
+        except Refusal:
+            return False
+        return True
+
     def _is_ready(self, frame: Frame, place: int) -> bool:
+        if place in frame.waiting:
+            return False
         if frame.head is not None:
             return place != frame.head and place in frame.graph.loops[frame.head]
         return place != RETURNED and place not in frame.graph.ends
@@ -266,19 +285,24 @@ class Interpreter:
             return
         frame.state.targets = {then: Target(holds, high), otherwise: Target(negated(holds), low)}
         frame.state.keep([then, otherwise])
-        graph = frame.graph
-        arms = [
-            p for p in (then, otherwise) if graph.is_only_way(place, p) and self._is_ready(frame, p)
-        ]
-        if arms and graph.doomed.isdisjoint((then, otherwise)):
-            self._count_step()
+        graph, waiting, ways_on = frame.graph, frame.waiting, (then, otherwise)
+        entered = {
+            h for h in graph.tested(instruction.line, ways_on) if place not in graph.loops[h]
+        }
+        frame.waiting = waiting | entered
+        arms = [p for p in ways_on if graph.is_only_way(place, p) and self._is_ready(frame, p)]
 
-            def arm(start: int) -> None:
-                frame.state.keep([start])
-                if start in arms:
-                    self._advance(frame, start)
+        def arm(start: int) -> None:
+            frame.state.keep([start])
+            if start in arms:
+                self._advance(frame, start)
 
-            fork(frame, holds, lambda: arm(then), lambda: arm(otherwise))
+        try:
+            if arms and graph.doomed.isdisjoint(ways_on):
+                self._count_step()
+                fork(frame, holds, lambda: arm(then), lambda: arm(otherwise))
+        finally:
+            frame.waiting = waiting
 
     def _next(self, frame: Frame, place: int) -> None:
         stack, (end, body) = frame.state.stack, frame.code.successors(place)

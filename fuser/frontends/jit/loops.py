@@ -26,7 +26,7 @@ from fuser.frontends.jit.values import Cursor, Unknown
 from fuser.ir import control, sizes
 from fuser.ir.nodes import Value
 from fuser.ir.order import shorten
-from fuser.ir.scalars import FALSE, Scalar
+from fuser.ir.scalars import TRUE, Scalar
 
 # A carried Python integer stays below this. One that gains less than `_SLOWLY` in a turn could not
 # leave 64 bits in a lifetime, and needs no check.
@@ -44,7 +44,8 @@ class _Again(Exception):
 def compile_loop(frame: Frame, head: int, turn: Callable[[Any], None], is_entered: bool) -> None:
     """`turn` takes the item of a `for`, and goes on to the head or out of the loop.
 
-    A loop that `is_entered` has at least one turn.
+    A loop that `is_entered` has at least one turn. Other targets of the frame must be among its
+    exits, and it then starts as if it had been left that way.
     """
     trace = current()
     trace.settle()
@@ -75,14 +76,9 @@ class _Loop:
         self._end = None
         if first.kind is Kind.NEXT:
             self._cursor, self._end = self.entry.stack[-ITERATOR_WIDTH], code.successors(head)[0]
-        inner = sorted(body - {head} if self._cursor else body)
-        leaving = {n for place in inner for n in code.successors(place) if n not in body}
-        leaving |= {code.successors(head)[1]} - body if self._cursor else set()
-        self._exits = sorted(leaving - frame.graph.doomed - {self._end})
-        self._breaks_to_end = self._end in leaving
-        if self._breaks_to_end:
-            self._exits.append(self._end)  # type: ignore[arg-type]
-        at_head = frame.live([head])
+        self._exits = frame.graph.exits[head]
+        self._skipping = {p: target for p, target in self.entry.targets.items() if p != head}
+        at_head = frame.live(self.entry.targets)
         needed = code.bound_in(body) & (at_head | frame.live(self._exits))
         numbers = [n for n in range(len(code.names)) if needed >> n & 1]
         # `x += y` binds `x` to the array that it held, so one is carried only once it changes.
@@ -111,8 +107,8 @@ class _Loop:
         trace, frame, carried = current(), self._frame, self._carried()
         b, where = trace.b, trace.b.where()
         firsts = [ANY if place in self._blind else self._initial(place) for place, _ in carried]
-        initial: list[Value] = [*[FALSE] * len(self._exits), *(m.value for m in self._memories)]
-        names = ["done"] * len(self._exits) + [self._name_of(m) for m in self._memories]
+        initial: list[Value] = [*self._stays(self._skipping), *(m.value for m in self._memories)]
+        names = ["goes_on"] * len(self._exits) + [self._name_of(m) for m in self._memories]
         resized = []
         for (place, form), value in zip(carried, firsts, strict=True):
             parts = iter(form.parts(value))
@@ -166,7 +162,11 @@ class _Loop:
         return code.names[store.argument] if store.kind is Kind.STORE else "turn"
 
     def _goes_on(self, values: Sequence[Any]) -> Scalar:
-        return negated(sizes.any_of(*values[: len(self._exits)]))
+        return sizes.all_of(*values[: len(self._exits)])
+
+    def _stays(self, targets: dict[int, Target]) -> list[Value]:
+        """For each exit, whether it is not taken."""
+        return [negated(targets[p].condition) if p in targets else TRUE for p in self._exits]
 
     def _set(self, state: State, place: Place, value: Any) -> None:
         if isinstance(place, int):
@@ -181,6 +181,7 @@ class _Loop:
         region, parts = Region(trace.tick(), repeats=True), iter(inner[len(self._exits) :])
         with trace.inside(region):
             state = frame.state = self.entry.copy()
+            state.keep([self._head])
             for memory in self._memories:
                 memory.set(next(parts))
             made: list[Memory] = []
@@ -233,9 +234,10 @@ class _Loop:
         if not self._at_end <= self._at_entry | self._shared:
             self._shared |= self._at_end
             raise _Again
-        following: list[Value] = [
-            state.targets.get(p, Target(FALSE, 0)).condition for p in self._exits
-        ]
+        leaves = (leaf for _, form in carried for leaf in form.leaves())
+        if self._skipping and not all(isinstance(leaf, Numeric) for leaf in leaves):
+            refuse("a variable needs the loop to have a turn")
+        following = self._stays(state.targets)
         following += [memory.read(()) for memory in self._memories]
         for place, form in carried:
             _check_growth(form, self._nexts[place])
@@ -259,7 +261,7 @@ class _Loop:
 
     def _leave(self, finals: Iterator[Value]) -> None:
         state = self._frame.state = self.entry.copy()
-        flags: list[Any] = [next(finals) for _ in self._exits]
+        flags = [negated(current().b.as_scalar(next(finals))) for _ in self._exits]
         for memory in self._memories:
             memory.set(next(finals))
         made: list[Memory] = []
@@ -271,7 +273,7 @@ class _Loop:
         forms.link(made, self._at_end if self._is_entered else self._at_entry | self._shared)
 
         state.stack += self._extra
-        reached = self._last.targets
+        reached = self._last.targets | self._skipping
         state.targets = {
             p: Target(flag, reached[p].height)
             for p, flag in zip(self._exits, flags, strict=True)
@@ -322,8 +324,9 @@ def _check_growth(form: Form, value: Any) -> None:
     is_integer = isinstance(form, Numeric) and int in arrays.types_of(value)
     if isinstance(form, Numeric) and is_integer and scalars.bound_of(value) > _CARRIED + _SLOWLY:
         b = current().b
-        size = op("abs", b.cast(scalars.held_as(value, form.dtype), DataType.Double))
-        is_small = op("lt", size, float(_CARRIED))
+        wide = DataType.Int if form.dtype.is_integer else DataType.Double
+        held = b.cast(scalars.held_as(value, form.dtype), wide)
+        is_small = op("logical_and", op("gt", held, -_CARRIED), op("lt", held, _CARRIED))
         if len(arrays.types_of(value)) > 1:
             is_small = op("logical_or", is_small, op("ne", value.tag, arrays.type_code(int)))
         b.require(is_small, "a Python integer does not fit in 64 bits.")
