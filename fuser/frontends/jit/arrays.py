@@ -62,9 +62,11 @@ class Array(Traced):
 
     @property
     def weak_type(self) -> type | None:
-        """Its widest type, if all are Python's. Those give way to another operand's dtype."""
-        is_weak = self.types <= PYTHON_DTYPES.keys()
-        return max(self.types, key=type_code) if is_weak else None
+        """The type of Python's that it is promoted as, if none of NumPy's covers all it may be."""
+        widest = max(self.python_types & PYTHON_DTYPES.keys(), key=type_code, default=None)
+        if widest is None or self.python_types <= PYTHON_DTYPES.keys():
+            return widest
+        return widest if PYTHON_DTYPES[widest].category > data_type(self.dtype).category else None
 
     def alias(self) -> Array:
         """Another view of the same elements."""
@@ -133,7 +135,9 @@ class Array(Traced):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._model.dtype.numpy
+        """A scalar that may be Python's is held in 64 bits, and has that of its NumPy type."""
+        kinds = self.python_types.difference(PYTHON_DTYPES)
+        return np.dtype(next(iter(kinds))) if kinds else self._model.dtype.numpy
 
     @property
     def ndim(self) -> int:
@@ -196,7 +200,14 @@ class Array(Traced):
         return np.clip(self, min, max, out=out)
 
     def fill(self, value: Any) -> None:
+        if as_array(value).ndim:
+            raise ValueError("an array can be filled only with one number")
         self[...] = value
+
+    def conj(self) -> Any:
+        return np.conj(self) if self.dtype.kind == "c" else self
+
+    conjugate = conj
 
     def item(self) -> Any:
         if self.ndim or self.dtype.kind not in "biufc":
@@ -308,6 +319,8 @@ def as_array(value: Any) -> Array:
     if type(value) is Array:
         return value
     if type(value) is Number:
+        if type(value.value) is int and abs(value.value) >= LARGEST:
+            refuse("the dtype of a large integer depends on its value")
         dtype = data_type(np.asarray(numbers.example(value)).dtype)
         return Array(views.full(current().b, (), numbers.as_scalar(value, dtype), dtype))
     if isinstance(value, Traced):
@@ -395,7 +408,8 @@ def define_operators(kind: type) -> None:
             setattr(kind, f"__r{name}__", _reflected(function))
             setattr(kind, f"__i{name}__", _in_place(function))
     for name in _METHODS:
-        setattr(kind, name, _method(getattr(np, name)))
+        if name not in vars(kind):
+            setattr(kind, name, _method(getattr(np, name)))
     kind.__hash__ = None  # type: ignore[assignment]
 
 

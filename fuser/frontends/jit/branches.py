@@ -121,6 +121,8 @@ class _Merger:
         if forms.are_one(first, given[-1]) and (is_old or is_number(first)):
             return Fixed(first), values
         values, found = [*map(forms.resolved, values)], []
+        if values[0] is values[1]:
+            return Fixed(values[0]), values
         for arm, value in zip(self._arms, values, strict=True):
             if value is not ANY:
                 with arm.reopened():

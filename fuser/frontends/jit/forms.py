@@ -15,11 +15,22 @@ from fuser.frontends.jit import arrays
 from fuser.frontends.jit.arrays import Array, Order, is_scalar, types_of
 from fuser.frontends.jit.cpython.instructions import NULL
 from fuser.frontends.jit.memory import Memory
+from fuser.frontends.jit.models.containers import items_of
+from fuser.frontends.jit.models.objects import type_of
 from fuser.frontends.jit.numbers import from_size
 from fuser.frontends.jit.rules import scalars
 from fuser.frontends.jit.rules.ufuncs import as_tensor
 from fuser.frontends.jit.trace import current
-from fuser.frontends.jit.values import Cursor, Method, Outer, Unknown, Virtual, is_data, is_real
+from fuser.frontends.jit.values import (
+    Cursor,
+    Instance,
+    Method,
+    Outer,
+    Unknown,
+    Virtual,
+    is_data,
+    is_real,
+)
 from fuser.ir import control, views
 from fuser.ir.nodes import TensorView, Value
 from fuser.ir.scalars import ONE, ZERO, Scalar, variables_of
@@ -59,7 +70,10 @@ class Mixed(Form):
     what: str = field(compare=False)
 
     def build(self, parts: Iterator[Value], made: list[Memory]) -> Any:
-        return Unknown(f"a variable is {self.what}, depending on data or on the turn of a loop")
+        return Unknown(
+            f"a variable is {self.what}, depending on data or on the turn of a loop. "
+            "Give it one type, and keep numbers and arrays in variables or tuples"
+        )
 
 
 @dataclass(frozen=True)
@@ -108,28 +122,47 @@ class Shaped(Form):
 @dataclass(frozen=True)
 class Tupled(Form):
     items: tuple[Form, ...]
+    kind: type = tuple
 
-    def _pairs(self, value: Any) -> Iterator[tuple[Form, Any]]:
-        values = [ANY] * len(self.items) if value is ANY else map(resolved, value)
+    def pairs(self, value: Any) -> Iterator[tuple[Form, Any]]:
+        values = [ANY] * len(self.items) if value is ANY else map(resolved, _items(value))
         return zip(self.items, values, strict=True)
 
     def parts(self, value: Any) -> list[Value]:
-        return [part for form, item in self._pairs(value) for part in form.parts(item)]
+        return [part for form, item in self.pairs(value) for part in form.parts(item)]
 
     def build(self, parts: Iterator[Value], made: list[Memory]) -> Any:
-        return tuple(form.build(parts, made) for form in self.items)
+        items = tuple(form.build(parts, made) for form in self.items)
+        return items if self.kind is tuple else Instance(self.kind, items)
 
     def memories(self, value: Any) -> list[Memory | None]:
-        return [memory for form, item in self._pairs(value) for memory in form.memories(item)]
+        return [memory for form, item in self.pairs(value) for memory in form.memories(item)]
 
     def leaves(self) -> list[Form]:
         return [leaf for form in self.items for leaf in form.leaves()]
+
+
+def _items(value: Any) -> Any:
+    """Those of a tuple or a named tuple. None for anything else."""
+    if type(value) not in (tuple, Instance, Outer) or type(getattr(value, "value", ())) in (
+        str,
+        bytes,
+    ):
+        return None
+    kind = type_of(value)
+    return items_of(value) if issubclass(kind, tuple) and not kind.__dictoffset__ else None
 
 
 def resolved(value: Any) -> Any:
     """Like `known`, but it assumes no more of an object than a form needs."""
     is_candidate = type(value) is Outer and not isinstance(value.value, str | bytes)
     return current().outside.known(value) if is_candidate else value
+
+
+def resolved_array(value: Any) -> Array | None:
+    """The array that it is, if that has been used."""
+    held = current().outside.used(value) if type(value) is Outer else value
+    return held if type(held) is Array and not held.is_scalar else None
 
 
 def form_of(value: Any, start: int | None = None) -> Form:
@@ -144,8 +177,8 @@ def form_of(value: Any, start: int | None = None) -> Form:
     if type(value) is Array:
         shape = tuple(None if start and variables_of(n) else n for n in value.extents)
         return Shaped(value.read().dtype, shape, value.order, value.is_dense, value.is_writable)
-    if type(value) is tuple:
-        return Tupled(tuple(form_of(resolved(item), start) for item in value))
+    if (items := _items(value)) is not None:
+        return Tupled(tuple(form_of(resolved(item), start) for item in items), type_of(value))
     return (
         Fixed(value)
         if start is None or is_older(value, start)
@@ -190,9 +223,10 @@ def join(ours: Form, theirs: Form) -> Form:
     if (
         isinstance(ours, Tupled)
         and isinstance(theirs, Tupled)
-        and len(ours.items) == len(theirs.items)
+        and _words(ours) == _words(theirs)
+        and ours.kind is theirs.kind
     ):
-        return Tupled(tuple(map(join, ours.items, theirs.items)))
+        return Tupled(tuple(map(join, ours.items, theirs.items)), ours.kind)
     if isinstance(ours, Shaped) and isinstance(theirs, Shaped) and _words(ours) == _words(theirs):
         return replace(
             ours,
@@ -219,9 +253,16 @@ def _words(form: Form) -> str:
     if isinstance(form, Numeric):
         return f"a number of type {max(form.types, key=arrays.type_code).__name__}"
     if isinstance(form, Shaped):
-        return f"an array of {form.dtype.value} and rank {len(form.shape)}"
-    if not isinstance(form, Fixed):
-        return "a tuple"
+        # Whether a reshape is a view depends on the order.
+        order = [dim for dim in form.order if form.shape[dim] is not ONE]
+        is_plain = order == sorted(order) or current().is_whole
+        layout = "" if is_plain else f", with its axes in the order {order}"
+        return f"an array of {form.dtype.value} and rank {len(form.shape)}{layout}"
+    if isinstance(form, Tupled):
+        return f"a {form.kind.__qualname__} of {len(form.items)} items"
+    assert isinstance(form, Fixed)
+    if type(form.value) is Instance:
+        return f"one {form.value.kind.__name__}"
     held = form.value.value if type(form.value) is Outer else form.value
     return "unbound" if held is NULL else "None" if held is None else f"one {type(held).__name__}"
 

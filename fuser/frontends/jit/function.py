@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fuser.frontends.jit.running import Tracer
 
 _PICKLE_FORMAT = 2
+_OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__")
 
 # Dynamo guards on a function's token.
 by_token: weakref.WeakValueDictionary[str, Jitted] = weakref.WeakValueDictionary()
@@ -39,7 +40,14 @@ class Jitted(Dispatcher):
         self._tracer: Tracer | None = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        is_bound = instance is not None and not isinstance(self.__wrapped__, staticmethod)
+        return types.MethodType(self, instance) if is_bound else self
+
+    def __getattr__(self, name: str) -> Any:
+        """`inspect` then takes it for the function, which may have attributes of its own too."""
+        if name in _OF_FUNCTIONS or not name.startswith("_"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(f"a jitted function has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"fuser.jit({self.__wrapped__!r})"

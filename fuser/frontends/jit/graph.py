@@ -28,6 +28,9 @@ class Code:
         self._cells = sum(1 << n for n, name in enumerate(self.names) if name in cells)
         # `super()` reads the first argument unseen.
         self._cells |= "super" in code.co_names
+        # A formula in a string may name any variable.
+        self.has_formulas = not instructions.TAKE_FORMULAS.isdisjoint(code.co_names)
+        self._cells |= (1 << len(self.names)) - 1 if self.has_formulas else 0
         self._graphs: dict[tuple[int, bool], Graph] = {}
         self.start = self.landing(0)
 

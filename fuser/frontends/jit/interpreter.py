@@ -33,7 +33,7 @@ from fuser.runtime import interruptions
 _MOST_FUSED_TURNS = 8
 # A variable may need these to reach the form that it then keeps.
 _MOST_PEELED = 2
-_MOST_TURNS, _MOST_INSTRUCTIONS, _DEEPEST, _MOST_RECURSION = 4096, 400_000, 24, 8
+_MOST_TURNS, _MOST_INSTRUCTIONS, _DEEPEST, _MOST_RECURSION = 4096, 60_000, 24, 8
 # What a rule or a model raises where Python would, or where it was given what it cannot take.
 FAILURES = (
     TypeError,
@@ -77,10 +77,16 @@ class Interpreter:
 
     def _run_callee(self, code: types.CodeType, space: dict[str, Any], variables: list[Any]) -> Any:
         if obstacle := instructions.obstacle(code):
-            refuse(f"`{code.co_name}` runs in Python, since {obstacle}")
+            sees_callers = not instructions.LOOK_AT_FRAMES.isdisjoint(code.co_names)
+            refuse(
+                f"`{code.co_name}` runs in Python, since {obstacle}", 0 if sees_callers else None
+            )
         frame = Frame(code, space, variables)
         if not instructions.is_generator(code):
             return self._finish(frame)
+
+        if instructions.has_handlers(code):
+            refuse(f"only Python knows when the generator `{code.co_name}` is closed")
 
         def run(consume: Callable[[Any], None]) -> None:
             frame.consume = consume
@@ -208,8 +214,8 @@ class Interpreter:
                 is_short = type(count) is not Array and (
                     count is None or example(count) <= MOST_UNROLLED
                 )
-                if not (is_short or (is_entered and turn < _MOST_PEELED)) or refusal.error:
-                    refusal.step = min(step, refusal.step or step)
+                if not (is_short or (is_entered and turn < _MOST_PEELED)) or refusal.is_error:
+                    refusal.step = step if refusal.step is None else min(step, refusal.step)
                     raise
         self._turns += 1
         if self._turns > _MOST_TURNS or turn > MOST_UNROLLED:
@@ -221,7 +227,7 @@ class Interpreter:
                 self._step(frame, head)
                 self._advance(frame, head)
             except Refusal as refusal:
-                refusal.step = min(step, refusal.step or step)
+                refusal.step = step if refusal.step is None else min(step, refusal.step)
                 raise
 
     def _turn(self, frame: Frame, head: int, item: Any) -> None:
@@ -247,9 +253,9 @@ class Interpreter:
 
     def _step(self, frame: Frame, place: int) -> None:
         self._count_step()
-        self._instructions += 1
-        if self._instructions > _MOST_INSTRUCTIONS:
-            refuse("the function is too long to compile", 1)
+        self._instructions += bool(self._trace.regions)
+        if self._instructions > _MOST_INSTRUCTIONS and self._trace.regions:
+            refuse("its variables change their types too often. Start them with their last")
         self._locate(frame, place)
         instruction, state = frame.code.instructions[place], frame.state
         try:
@@ -266,9 +272,7 @@ class Interpreter:
         except FAILURES as error:
             if interruptions.is_users(error):
                 raise
-            refusal = Refusal(f"this raises {type(error).__name__}: {error}")
-            refusal.error = error
-            raise refusal from error
+            raise Refusal(f"this raises {type(error).__name__}: {error}", is_error=True) from None
 
     def _branch(self, frame: Frame, place: int, instruction: Instruction) -> None:
         function, args, _ = instruction.call(frame.state.stack)
@@ -308,7 +312,8 @@ class Interpreter:
         stack, (end, body) = frame.state.stack, frame.code.successors(place)
         cursor = stack[-ITERATOR_WIDTH]
         if type(cursor) is not Cursor:
-            refuse("only Python can give the items of this loop. Loop over a range or an array")
+            cause = "only Python can give its items. Loop over a range or an array"
+            raise Refusal(cause, is_secondary=True)
         if containers.condition_now(cursor.items.count() > cursor.position):
             stack[-ITERATOR_WIDTH] = Cursor(cursor.items, cursor.position + 1)
             stack.append(cursor.items.item(cursor.position))

@@ -115,7 +115,7 @@ def all_or_nothing(
         copies, loaded = [*map(devices.copy, parts)], len(executable.variants)
         try:
             return launch(inputs)
-        except InputError:
+        except (InputError, MemoryError):
             for part, copy in zip(parts, copies, strict=True):
                 if getattr(getattr(part, "flags", None), "writeable", True):
                     part[...] = copy

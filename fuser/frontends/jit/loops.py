@@ -17,12 +17,12 @@ from fuser.frontends.jit.branches import negated
 from fuser.frontends.jit.cpython.instructions import ITERATOR_WIDTH, NULL, Kind
 from fuser.frontends.jit.forms import ANY, Form, Mixed, Numeric, Shaped, Tupled
 from fuser.frontends.jit.frames import Frame, State, Target
-from fuser.frontends.jit.memory import Memory
-from fuser.frontends.jit.numbers import as_size
+from fuser.frontends.jit.memory import Memory, unlink
+from fuser.frontends.jit.numbers import Number, as_size
 from fuser.frontends.jit.rules import scalars
 from fuser.frontends.jit.rules.ufuncs import as_tensor, op
 from fuser.frontends.jit.trace import Cell, Region, current, refuse
-from fuser.frontends.jit.values import Cursor, Unknown
+from fuser.frontends.jit.values import Cursor, Outer, Unknown
 from fuser.ir import control, sizes
 from fuser.ir.nodes import Value
 from fuser.ir.order import shorten
@@ -50,19 +50,32 @@ def compile_loop(frame: Frame, head: int, turn: Callable[[Any], None], is_entere
     trace = current()
     trace.settle()
     loop = _Loop(frame, head, turn, is_entered)
+    # A loop inside another is met again in each attempt at that, and starts from what was learnt.
+    key = (frame.code, head, is_entered, *map(_kind, frame.state.variables))
+    loop.recall(*trace.loops.get(key, ({}, ())))
     for _ in range(_MOST_ATTEMPTS):
-        marks = len(trace.b.tensors), len(trace.spoiled), trace.work, trace.ops
+        marks = len(trace.b.tensors), len(trace.spoiled), len(trace.links), trace.work, trace.ops
         try:
             loop.attempt()
-            trace.has_loop = True
+            trace.has_loop, trace.loops[key] = True, loop.lessons()
             return
         except Exception as error:
-            frame.state, trace.work, trace.ops = loop.entry, *marks[2:]
+            frame.state, trace.work, trace.ops = loop.entry, *marks[3:]
             trace.b.discard(marks[0])
             shorten([trace.spoiled], marks[1:2])  # type: ignore[list-item]
+            unlink(marks[2])
             if type(error) is not _Again:
                 raise
     refuse("the loop's variables keep changing their types")
+
+
+def _kind(value: Any) -> Any:
+    if type(value) is Array:
+        return value.types, value.dtype, value.ndim
+    return type(value), type(getattr(value, "value", None)) if type(value) in (
+        Outer,
+        Number,
+    ) else None
 
 
 class _Loop:
@@ -94,6 +107,28 @@ class _Loop:
         self._blind: dict[Place, Any] = {n: NULL for n in numbers if not at_head >> n & 1}
         self._memories: list[Memory] = []
         self._shared: set[tuple[int, int | Memory]] = set()
+
+    def lessons(self) -> tuple[dict[int, Form | None], list[int]]:
+        """The variables that are carried, with each number's form, and those written through."""
+        carried: dict[int, Form | None] = {
+            n: f if isinstance(f, Numeric) else None
+            for n, f in self._forms.items()
+            if isinstance(n, int)
+        }
+        held = map(forms.resolved_array, self.entry.variables)
+        return carried, [
+            n for n, x in enumerate(held) if x is not None and x.memory in self._memories
+        ]
+
+    def recall(self, carried: dict[int, Form | None], written: Sequence[int]) -> None:
+        for number, form in carried.items():
+            if number in self._kept:
+                self._forms[number] = forms.form_of(self._kept.pop(number))
+            elif form and number in self._forms:
+                joined = forms.join(self._forms[number] or form, form)
+                self._forms[number] = joined if isinstance(joined, Numeric) else self._forms[number]
+        held = (forms.resolved_array(self.entry.variables[number]) for number in written)
+        self._memories = [*dict.fromkeys(x.memory for x in held if x is not None)]
 
     def _initial(self, place: Place) -> Any:
         return forms.resolved(
@@ -151,10 +186,9 @@ class _Loop:
         self._leave(iter(finals))
 
     def _name_of(self, memory: Memory) -> str:
-        holds = (
-            n for n, v in enumerate(self.entry.variables) if getattr(v, "memory", None) is memory
-        )
-        return next(map(self._frame.name, holds), "array")
+        held = enumerate(map(forms.resolved_array, self.entry.variables))
+        holders = (n for n, x in held if x is not None and x.memory is memory)
+        return next(map(self._frame.name, holders), "array")
 
     def _counter_name(self) -> str:
         code = self._frame.code
@@ -210,7 +244,9 @@ class _Loop:
             if type(cell) is Memory and cell not in self._memories:
                 self._memories.append(cell)
             elif type(cell) is not Memory and cell not in self._forms:
-                self._forms[cell] = _widened(forms.form_of(forms.resolved(region.before[cell])))
+                first = forms.resolved(region.before[cell])
+                if first is not forms.resolved(cell.value):
+                    self._forms[cell] = _widened(forms.form_of(first))
         is_settled = known == len(self._forms) + len(self._memories)
         self._nexts: dict[Place, Any] = {}
         for place, form in self._forms.items():
@@ -311,7 +347,7 @@ def _counting(cursor: Cursor) -> tuple[tuple[Scalar, Scalar, Scalar], Callable[[
 
 def _widened(form: Form) -> Form:
     if isinstance(form, Tupled):
-        return Tupled(tuple(map(_widened, form.items)))
+        return Tupled(tuple(map(_widened, form.items)), form.kind)
     return replace(form, bound=_CARRIED) if isinstance(form, Numeric) else form
 
 
@@ -319,7 +355,7 @@ def _check_growth(form: Form, value: Any) -> None:
     if value is ANY:
         return
     if isinstance(form, Tupled):
-        for pair in zip(form.items, map(forms.resolved, value), strict=True):
+        for pair in form.pairs(value):
             _check_growth(*pair)
     is_integer = isinstance(form, Numeric) and int in arrays.types_of(value)
     if isinstance(form, Numeric) and is_integer and scalars.bound_of(value) > _CARRIED + _SLOWLY:

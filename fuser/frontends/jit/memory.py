@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 from fuser.frontends.jit import windows
@@ -54,7 +55,7 @@ class Memory(Cell):
         self.first_write: int | None = None
         self.last_use = self.write_step = 0
         # Memories that may or may not be this one, each with the step that made it so.
-        self.twins: dict[Memory, int] = {}
+        self.twins: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
 
     def read(self, window: Window) -> TensorView:
         self._use()
@@ -129,8 +130,9 @@ class Memory(Cell):
         return [self, *self.twins]
 
     def link(self, other: Memory) -> None:
-        if other is not self:
-            self.twins[other] = other.twins[self] = self.twins.get(other, self._trace.step)
+        if other is not self and other not in self.twins:
+            self.twins[other] = other.twins[self] = self._trace.step
+            self._trace.links.append((weakref.ref(self), weakref.ref(other)))
 
     def twin(self, tensor: TensorView) -> Memory:
         """The memory of what may be a view of this one, or a copy."""
@@ -138,6 +140,15 @@ class Memory(Cell):
         for each in self.aliases:
             other.link(each)
         return other
+
+
+def unlink(since: int) -> None:
+    """Forget the twins that a discarded body made."""
+    links = current().links
+    while len(links) > since:
+        ours, theirs = (each() for each in links.pop())
+        if ours and theirs:
+            del ours.twins[theirs], theirs.twins[ours]
 
 
 def scattered_into(tensor: TensorView) -> TensorView | None:

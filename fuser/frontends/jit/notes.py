@@ -13,6 +13,10 @@ from fuser.frontends.jit import graph
 from fuser.frontends.jit.cpython import instructions
 
 
+class StrictError(DefinitionError):
+    """It is for the caller, so the function's own handlers do not see it."""
+
+
 @dataclass(frozen=True)
 class Note:
     """Something that ran in Python, and why."""
@@ -52,7 +56,7 @@ class Notes:
         cause = cause if origin == where else f"at {origin}, {cause}"
         message = f"this loop stays in Python: {cause}."
         if self.is_strict:
-            raise DefinitionError(f"{where}: {message}")
+            raise StrictError(f"{where}: {message}")
         if (where, True) not in self.found:
             self.add(where, cause, is_loop=True)
             if not self.observe:

@@ -19,9 +19,9 @@ from fuser.frontends.jit.numbers import PYTHON_DTYPES, Number
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS, special_rule
 from fuser.frontends.jit.script import ABSENT, Action, Slot, Test
 from fuser.frontends.jit.trace import Trace, lookup_dtype, refuse
-from fuser.frontends.jit.values import Box, Outer, Path, Unknown
+from fuser.frontends.jit.values import Box, Outer, Path, Span, Unknown
 
-_BY_VALUE = (bool, np.bool_, str, bytes, range)
+_BY_VALUE = (bool, np.bool_, str, bytes)
 _BY_IDENTITY = (
     *(type(None), type(...), type, types.ModuleType, np.ufunc, type(np.sum), type(np.r_)),
     *(type(np.c_), types.WrapperDescriptorType, types.MethodDescriptorType, np.finfo),
@@ -83,6 +83,9 @@ class Outside:
             self._known[value.slot] = self._resolve(value)
         return self._known[value.slot]
 
+    def used(self, outer: Outer) -> Any:
+        return self._known.get(outer.slot)
+
     def _resolve(self, outer: Outer) -> Any:
         slot, value, kind = outer.slot, outer.value, type(outer.value)
         require = functools.partial(self.script.require, slot)
@@ -107,8 +110,9 @@ class Outside:
             require(Test.IS, value)
         else:
             require(Test.HAS_TYPE, kind)
-            if kind is slice:
-                return slice(*(self.attribute(outer, name) for name in ("start", "stop", "step")))
+            if kind in (slice, range):
+                parts = [self.attribute(outer, name) for name in ("start", "stop", "step")]
+                return slice(*parts) if kind is slice else Span(*map(self.known, parts))
             return (
                 tuple(self.items(outer)) if kind is tuple and len(value) <= MOST_UNROLLED else outer
             )
@@ -126,6 +130,8 @@ class Outside:
             return fixed
         if is_here:
             script.require(slot, Test.IS_LIKE, _model(value))
+            if value.ndim > 1 and not value.flags.forc:
+                script.require(script.call(order_of, slot), Test.EQUALS, order_of(value))
         else:
             script.require(
                 script.call(devices.describe, slot), Test.EQUALS, devices.describe(value)
@@ -213,6 +219,8 @@ class Outside:
         box = self.assigned(owner, key)
         if box is None:
             box = Box(read() if self._trace.regions else NULL, born=0)
+            if self._trace.regions and box.value is NULL:
+                refuse(f"{key!r} is first assigned in a loop or a branch. Assign it before")
             self.stores.setdefault(key, []).append(
                 Store(write, owner, key, box, box.value, self._trace.tick())
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 import traceback
 from typing import Any
 
@@ -11,6 +12,7 @@ from fuser.errors import InputError, SourceLine
 
 # Tests set this, so that a fault of the compiler is not made good by Python.
 IS_DEBUGGING = False
+_SIZES = re.compile("out of bounds|shape|size|dimension|broadcast|empty|read-only")
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
@@ -26,15 +28,18 @@ def _made(kind: Any, args: tuple[Any, ...]) -> Exception:
     return _also_ours(kind)(*args)
 
 
-def as_ours(error: BaseException) -> BaseException:
-    """NumPy's error about a size or an index, as a `FuserError` too, which names the line."""
-    if type(error) not in (ValueError, IndexError) or len(error.args) != 1:
-        return error
-    frames = [*traceback.walk_tb(error.__traceback__)]
-    last, _ = frames[-1]
+def is_about_sizes(error: BaseException) -> bool:
+    """Whether it is one of NumPy's about a size or an index, and not the user's own."""
+    if type(error) not in (ValueError, IndexError) or not _SIZES.search(str(error)):
+        return False
+    *_, (last, _) = traceback.walk_tb(error.__traceback__)
     is_users = not last.f_globals.get("__name__", "").startswith(("numpy", "fuser"))
-    if is_users and last.f_code.co_code[last.f_lasti] == _RAISE:
-        return error
+    return not is_users or last.f_code.co_code[last.f_lasti] != _RAISE
+
+
+def as_ours(error: BaseException) -> BaseException:
+    """The same, as a `FuserError` too, which names the line."""
+    frames = [*traceback.walk_tb(error.__traceback__)]
     lines = (
         SourceLine(frame.f_code.co_filename, line)
         for frame, line in reversed(frames)

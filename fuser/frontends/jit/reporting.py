@@ -10,7 +10,7 @@ from fuser.executable import Executable
 from fuser.frontends import inspecting
 from fuser.frontends.jit.notes import Note, Notes
 from fuser.frontends.jit.running import Program
-from fuser.frontends.jit.tracing import Piece, Plain, trace_piece
+from fuser.frontends.jit.tracing import Piece, trace_piece
 from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Fusion
 from fuser.runtime import locks
@@ -23,13 +23,10 @@ def _events(
     function: Jitted, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> list[Piece | Note]:
     plain, history = function.plain, function.tracer.program.history
-    try:
-        with locks.no_fork:
-            piece = trace_piece(plain, None, (*args, *keywords.values()), tuple(keywords), history)
-        if not piece.ways:
-            return [piece]
-    except Plain:
-        pass
+    with locks.no_fork:
+        piece = trace_piece(plain, None, (*args, *keywords.values()), tuple(keywords), history)
+    if isinstance(piece, Piece) and not piece.ways:
+        return [piece]
     # What follows the first piece depends on what Python gives, so the function has to run.
     events: list[Piece | Note] = []
     program = Program(Notes(False, events.append), history)

@@ -9,6 +9,8 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from fuser.frontends.jit import launching, windows
 from fuser.frontends.jit.arrays import Array, Order, type_code
 from fuser.frontends.jit.cpython.instructions import NULL
@@ -76,7 +78,7 @@ def _arrays(values: Sequence[Any]) -> Iterator[Array]:
 class Results:
     """Make this before the launch has its line, and ask for slots after."""
 
-    def __init__(self, trace: Trace, values: Sequence[Any]) -> None:
+    def __init__(self, trace: Trace, values: Sequence[Any], is_last: bool) -> None:
         self._trace, self._script = trace, trace.script
         self.launched: Slot = -1
         self._slots: dict[int, tuple[Slot, Any]] = {}
@@ -93,7 +95,9 @@ class Results:
             for twin, step in () if trace.is_whole else memory.twins.items():
                 if twin.origin or twin in sharing or not first.is_writable:
                     refuse(_AMBIGUOUS, step)
-            if not others and (first.is_writable or trace.is_whole):
+            # A caller can be given a dense view without the rest of its array.
+            is_plain = first.is_writable and (not first.window or (first.is_dense and is_last))
+            if not others and (is_plain or trace.is_whole):
                 self._outputs[id(first)] = self._output(first.read(), first.order), ()
                 continue
             # Views of one array must still share its memory when they are returned.
@@ -202,17 +206,22 @@ class Results:
             slot = step.replay(script, self.size, slot)
         if len(array.types) > 1:
             assert array.tag is not None
-            return script.emit(Action.CALL, _as_tagged, slot, self.size(array.tag))
+            return script.emit(
+                Action.CALL,
+                functools.partial(_as_tagged, array.dtype.type),
+                slot,
+                self.size(array.tag),
+            )
         if array.python_types:
-            return script.emit(Action.CALL, array.weak_type, slot)
+            return script.emit(Action.CALL, next(iter(array.types)), slot)
         is_element = array.is_scalar and not self._trace.b.is_on_device
         return script.emit(Action.ITEM, (), slot) if is_element else slot
 
 
-def _as_tagged(array: Any, tag: int) -> Any:
-    kind = next((kind for kind in PYTHON_DTYPES if type_code(kind) == tag), None)
-    return (
-        array[()] if kind is None else kind(array.item() if kind is complex else array.item().real)
+def _as_tagged(numpys: type, array: Any, tag: int) -> Any:
+    kind = next((kind for kind in PYTHON_DTYPES if type_code(kind) == tag), numpys)
+    return kind(
+        array.item() if issubclass(kind, complex | np.complexfloating) else array.item().real
     )
 
 

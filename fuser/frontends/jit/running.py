@@ -7,31 +7,34 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from fuser.errors import DefinitionError, InputError, InternalError, SourceLine
 from fuser.executable import Executable
 from fuser.frontends.jit import raising
 from fuser.frontends.jit.notes import Notes
 from fuser.frontends.jit.outside import History
-from fuser.frontends.jit.script import Action, Test, Writer
-from fuser.frontends.jit.trace import Refusal
-from fuser.frontends.jit.tracing import Plain, Start, trace_piece
-from fuser.frontends.jit.ways import TRANSIT, Rest, State, Way, resumer_at
+from fuser.frontends.jit.script import Action, Slot, Test, Writer
+from fuser.frontends.jit.tracing import Cause, Piece, Plain, Start, trace_piece
+from fuser.frontends.jit.ways import TRANSIT, Rest, Return, State, Way, resumer_at
 from fuser.runtime import collector, locks, torch_tensors
 from fuser.runtime._native import Dispatcher, Script
 
 _REMEMBERED_TRACES = 64
-# A point is traced this often, and once more for each `_CALLS_A_TRACE` calls.
+# A point is traced this often for one set of types, and once more for each `_CALLS_A_TRACE` calls.
 _FIRST_TRACES, _CALLS_A_TRACE = 24, 10_000
 # How many microseconds a call may lose against plain NumPy before Python runs the rest.
 _PATIENCE = 1000.0
-# A call that lost time stands for those whose arrays and integers are up to this much larger.
-_MARGIN = 4
+# A call that lost time stands for those whose arrays and integers have up to this many more bits.
+# One in `_RETRIAL` tries the pieces again, since it may have found larger arrays elsewhere.
+_MARGIN, _RETRIAL = 1, 64
 
 
 @dataclass(eq=False)
@@ -53,6 +56,17 @@ class Program:
         return self._points.get(key) or self._points.setdefault(key, Point(self, code, start))
 
 
+class Point(Dispatcher):
+    """A place in some code, or with no `start` a call of it. It takes the function first."""
+
+    def __init__(self, program: Program, code: types.CodeType, start: Start | None) -> None:
+        self.tracer = Tracer(program, self, None, start)
+        self._code = code
+
+    def _miss(self, /, *args: Any, **keywords: Any) -> Any:
+        return self.tracer.miss(args, keywords)
+
+
 class Tracer:
     """Fills a dispatcher with scripts, as calls miss."""
 
@@ -65,127 +79,116 @@ class Tracer:
     ) -> None:
         self.program, self._function, self._start = program, function, start
         self._add, self._served = dispatcher._add, dispatcher._served
-        self._traces = self._plain_calls = 0
-        self._resumers: dict[int, Callable[..., Any]] = {}
+        self._traces, self._plain_calls = collections.Counter[Hashable](), 0
+        self._shortcuts: dict[Hashable, Script] = {}
+        self._resumer: Callable[..., Any] | None = None
         # What the last call saved against plain NumPy, in microseconds.
         self.gain = 0.0
-        self.cause: Refusal | None = None
+        # Why the piece that leads here stopped.
+        self.earlier: Cause | None = None
 
     def miss(self, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        calls = self._served() + self._plain_calls
-        if self._traces >= _FIRST_TRACES + calls // _CALLS_A_TRACE:
+        values, names = (*args, *keywords.values()), tuple(keywords)
+        kinds = tuple(
+            [(v.dtype, v.ndim) if type(v) is np.ndarray else type(v).__name__ for v in values]
+        )
+        allowed = _FIRST_TRACES + (self._served() + self._plain_calls) // _CALLS_A_TRACE
+        if self._traces[kinds] >= allowed and not self.program.notes.is_strict:
             self._plain_calls, self.program.may_write = self._plain_calls + 1, True
-            return self._plainly(*args, **keywords)
-        self._traces += 1
-        values = (*args, *keywords.values())
-        script = torch_tensors.unseen_by_dynamo(self._trace)(values, tuple(keywords))
+            return self._plainly(names, *values)
+        self._traces[kinds] += 1
+        script = torch_tensors.unseen_by_dynamo(self._trace)(values, names)
         self._add(script)
         for result in script.run(*values):
             return result
-        return self._plainly(*args, **keywords)  # another thread has changed what the trace read
+        return self._plainly(names, *values)  # another thread has changed what the trace read
 
     def _trace(self, values: Sequence[Any], names: tuple[str, ...]) -> Script:
         program, code = self.program, (self._function or values[0]).__code__
-        try:
-            with locks.no_fork, collector.paused():
-                piece = trace_piece(self._function, self._start, values, names, program.history)
-        except Plain as plain:
+        with locks.no_fork, collector.paused():
+            piece = trace_piece(self._function, self._start, values, names, program.history)
+        if isinstance(piece, Plain):
             program.may_write = True
-            program.notes.add_rest(
-                code, self._start and self._start.place, plain.refusal.where, plain.refusal.cause
-            )
-            return self._calling(plain.script, len(values), names)
+            place = self._start and self._start.place
+            program.notes.add_rest(code, place, piece.cause.where, piece.cause.text)
+            return self._calling(piece.script, len(values), names)
         if piece.executable:
             program.executables.append(piece.executable)
         program.may_write |= bool(piece.ways or (piece.executable and piece.executable.written))
         if program.notes.observe:
             program.notes.observe(piece)
-        self.gain, script = piece.gain, piece.script
-        rescue = functools.partial(self._rescue, piece.has_loop)
-        if not piece.ways and not self._start:
-            return script.finish(piece.result, rescue)
-        ways = [Way(self, program, code, start, piece) for start, _ in piece.ways]
-        states = [state for _, state in piece.ways]
-        if not ways:
-            ways, states = (
-                [Way(self, program, code, None, piece)],
-                [script.emit(Action.TUPLE, None, piece.result)],
-            )
-        pairs = [
-            script.emit(Action.TUPLE, None, script.constant(w), s)
-            for w, s in zip(ways, states, strict=True)
-        ]
-        result = pairs[0]
-        if len(pairs) > 1:
-            result = script.emit(Action.CALL, _pick, piece.choice, *pairs)
-        if not self._start:
+        self.gain, script, result = piece.gain, piece.script, piece.result
+        if piece.ways or self._start:
+            result = self._way_on(piece, code)
+        if piece.ways and not self._start:
             given = script.emit(Action.TUPLE, None, *range(len(values)))
             result = script.emit(Action.CALL, functools.partial(self._drive, names), result, given)
-        return script.finish(result, rescue)
+        return script.finish(result, functools.partial(self._rescue, piece.has_loop))
+
+    def _way_on(self, piece: Piece, code: types.CodeType) -> Slot:
+        """The slot of a way and its state."""
+        script, pairs = piece.script, []
+        for start, state in piece.ways or [(None, script.emit(Action.TUPLE, None, piece.result))]:
+            way = (
+                Way(self.program, code, start, piece, self.earlier) if start else Return(piece.gain)
+            )
+            pairs.append(script.emit(Action.TUPLE, None, script.constant(way), state))
+        return script.emit(Action.CALL, _pick, piece.choice, *pairs) if pairs[1:] else pairs[0]
 
     def _calling(self, script: Writer, count: int, names: tuple[str, ...]) -> Script:
         """End the script with a call of plain Python."""
         script.reserve_launch()
-        function = (
-            self._function
-            if self._function and not names
-            else functools.partial(self._by_position, names)
-        )
+        function = (not names and self._function) or functools.partial(self._plainly, names)
         return script.finish(script.emit(Action.CALL, function, *range(count)))
 
-    def _by_position(self, names: tuple[str, ...], /, *values: Any) -> Any:
-        count = len(values) - len(names)
-        return self._plainly(*values[:count], **dict(zip(names, values[count:], strict=True)))
-
-    def _plainly(self, /, *args: Any, **keywords: Any) -> Any:
+    def _plainly(self, names: tuple[str, ...], /, *values: Any) -> Any:
         """Python runs the rest. In mid-function, that is the next way."""
         if self._start:
-            return Rest(self.resumer(args[0].__code__)), args
-        return (
-            self._function(*args, **keywords) if self._function else args[0](*args[1:], **keywords)
-        )
+            return Rest(self.prepare), values
+        function, *values_ = (self._function, *values) if self._function else values
+        count = len(values_) - len(names)
+        return function(*values_[:count], **dict(zip(names, values_[count:], strict=True)))
 
-    def resumer(self, code: types.CodeType) -> Callable[..., Any]:
+    def prepare(self, function: types.FunctionType, *state: Any) -> Callable[[], Any]:
+        """Gives what has CPython run the function from here on."""
         assert self._start is not None
-        if id(code) not in self._resumers:
-            self._resumers[id(code)] = resumer_at(code, self._start.place, self._start.layout)
-        return self._resumers[id(code)]
+        self._resumer = self._resumer or resumer_at(function.__code__, self._start)
+        rest: Callable[[], Any] = self._resumer(function, *state)
+        return rest
 
     def _rescue(self, has_loop: bool, error: Exception, /, *args: Any, **keywords: Any) -> Any:
-        """The launch has failed and changed nothing."""
-        if not isinstance(error, InputError | DefinitionError | InternalError):
+        """The launch has failed, and changed nothing."""
+        notes, code = self.program.notes, (self._function or args[0]).__code__
+        values, names = (*args, *keywords.values()), tuple(keywords)
+        where, is_bug = (
+            SourceLine(code.co_filename, code.co_firstlineno),
+            type(error) is InternalError,
+        )
+        if not isinstance(error, InputError | DefinitionError | InternalError | MemoryError):
             raise error
-        code = (self._function or args[0]).__code__
-        if isinstance(error, InternalError):
-            if self.program.notes.is_strict or raising.IS_DEBUGGING:
-                raise error
-            where = code.co_filename, code.co_firstlineno
-            warnings.warn_explicit(
-                f"{error}\nPython runs this code instead.", RuntimeWarning, *where
-            )
-            self._add(
-                self._calling(
-                    Writer(len(args) + len(keywords), tuple(keywords)),
-                    len(args) + len(keywords),
-                    tuple(keywords),
-                )
-            )
+        if is_bug and (notes.is_strict or raising.IS_DEBUGGING):
+            raise error
+        if is_bug:
+            warnings.warn_explicit(f"{error}\nPython runs this instead.", RuntimeWarning, *where)
+            self._add(self._calling(Writer(len(values), names), len(values), names))
+        self.program.may_write, cause = True, f"a kernel gave up, at {error}".rstrip(".")
+        error.__traceback__ = None
 
-        def run(*state: Any) -> Any:
+        def run(rest: Callable[[], Any]) -> Any:
             try:
-                result = (
-                    self.resumer(code)(*state) if self._start else self._plainly(*state, **keywords)
-                )
+                result = rest()
             except (ValueError, IndexError) as theirs:
-                raise raising.as_ours(theirs) from theirs.__cause__
-            where = SourceLine(code.co_filename, code.co_firstlineno)
-            cause = f"a kernel gave up, at {error}".rstrip(".")
-            self.program.notes.add(where, cause)
-            if has_loop and not isinstance(error, InternalError):
-                self.program.notes.add_rest(code, self._start and self._start.place, where, cause)
+                if raising.is_about_sizes(theirs):
+                    raise raising.as_ours(theirs) from theirs.__cause__
+                raise
+            notes.add(where, cause)
+            if has_loop and not is_bug:
+                notes.add_rest(code, self._start and self._start.place, where, cause)
             return result
 
-        return (Rest(run), args) if self._start else run(*args)
+        if self._start:
+            return Rest(lambda *state: functools.partial(run, self.prepare(*state))), values
+        return run(functools.partial(self._plainly, names, *values))
 
     def _drive(self, names: tuple[str, ...], pair: tuple[Way, State], given: State) -> Any:
         way, state = pair
@@ -196,37 +199,42 @@ class Tracer:
             if point is None:
                 break
             if balance < -_PATIENCE:
-                self._leave_to_python(given, names)
-                return point.tracer.resumer(point.code)(*state)
+                state = point.tracer.prepare(*state)  # type: ignore[assignment]
+                break
             way, state = point(*state)
-        self.gain = balance
-        if balance < 0:
-            self._leave_to_python(given, names)
-        return state[-1]
+        self.gain = max(balance, 0.0)
+        try:
+            # The old state is gone, so that an object dies when the function lets go of it.
+            return state()
+        finally:
+            if balance < 0 and not self.program.notes.is_strict and not self.program.notes.observe:
+                self._add(self._shortcut(given, names))
 
-    def _leave_to_python(self, given: State, names: tuple[str, ...]) -> None:
-        """Calls that are no larger than this one would lose time too."""
-        if self.program.notes.is_strict or self.program.notes.observe:
-            return
-        script, self.gain = Writer(len(given), names), 0.0
-        for slot, value in enumerate(given):
-            script.require(slot, Test.HAS_TYPE, type(value))
-            if hasattr(type(value), "__array_interface__") and type(value.size) is int:
-                slot, value = script.fetch(Action.ATTRIBUTE, "size", slot), value.size
-            if type(value) is int and abs(value) < 2**40:
-                script.require(slot, Test.IS_BELOW, _MARGIN * abs(value) + 1)
-        self._add(self._calling(script, len(given), names))
+    def _shortcut(self, given: State, names: tuple[str, ...]) -> Script:
+        """A script that leaves calls which are no larger than this one to Python."""
+        key: Any = (names, *((type(v), _magnitude(v), type(v) is bool and v) for v in given))
+        if key not in self._shortcuts:
+            script = Writer(len(given), names)
+            for slot, value in enumerate(given):
+                script.require(slot, Test.HAS_TYPE, type(value))
+                if type(value) is bool:
+                    script.require(slot, Test.IS, value)
+                if bits := _magnitude(value):
+                    size = (
+                        slot if type(value) is int else script.fetch(Action.ATTRIBUTE, "size", slot)
+                    )
+                    script.require(size, Test.IS_BELOW, 2 ** min(bits + _MARGIN, 62))
+            turns = itertools.cycle([True] * (_RETRIAL - 1) + [False])
+            script.require(script.emit(Action.CALL, turns.__next__), Test.IS, True)
+            self._shortcuts[key] = self._calling(script, len(given), names)
+        return self._shortcuts[key]
+
+
+def _magnitude(value: Any) -> int:
+    """The bits of an integer or of an array's size. It is 0 only for anything else."""
+    size = value.size if type(value) is np.ndarray else value
+    return max(size.bit_length(), 1) if type(size) is int else 0
 
 
 def _pick(choice: int, *pairs: tuple[Way, State]) -> tuple[Way, State]:
     return pairs[choice]
-
-
-class Point(Dispatcher):
-    """A place in some code, or with no `start` a call of it. It takes the function first."""
-
-    def __init__(self, program: Program, code: types.CodeType, start: Start | None) -> None:
-        self.code, self.tracer = code, Tracer(program, self, None, start)
-
-    def _miss(self, /, *args: Any, **keywords: Any) -> Any:
-        return self.tracer.miss(args, keywords)

@@ -48,7 +48,7 @@ def fusion_of(function: types.FunctionType, examples: Sequence[Any]) -> Fusion:
             raise DefinitionError(f"{refusal.where}: {refusal.cause}.") from None
         except FAILURES as error:
             raise DefinitionError(f"{trace.b.where()}: {error}") from None
-    return trace.b.finish()
+        return trace.b.finish()
 
 
 def _argument(trace: Trace, slot: int, example: Any) -> Any:

@@ -17,7 +17,6 @@ from fuser.errors import DefinitionError, InputError
 from fuser.frontends import torch_op
 from fuser.frontends.jit.arrays import Array
 from fuser.frontends.jit.function import Jitted, by_token
-from fuser.frontends.jit.trace import Refusal
 from fuser.frontends.jit.tracing import Piece, trace_piece
 from fuser.frontends.torch_op import Output
 from fuser.ir.builder import user_line
@@ -107,14 +106,14 @@ class Program:
 
     def _trace(self, values: list[Any]) -> Piece:
         plain, history = self._function.plain, self._function.tracer.program.history
-        try:
-            with locks.no_fork:
-                return trace_piece(plain, None, values, self._names, history, is_whole=True)
-        except Refusal as refusal:
+        with locks.no_fork:
+            piece = trace_piece(plain, None, values, self._names, history, is_whole=True)
+        if not isinstance(piece, Piece):
             raise DefinitionError(
                 f"To be traced by PyTorch, {self.where} must compile whole. "
-                f"At {refusal.where}, {refusal.cause}."
-            ) from None
+                f"At {piece.cause.where}, {piece.cause.text}."
+            )
+        return piece
 
     def outputs(self, inputs: list[Any]) -> list[Output]:
         examples = [*map(_example, inputs)]

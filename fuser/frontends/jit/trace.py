@@ -46,13 +46,17 @@ _HOST_ARITHMETIC: dict[str, Callable[..., int]] = {
 class Refusal(Exception):
     """Python must do this. `step` is where, if that is earlier than the instruction at hand."""
 
-    def __init__(self, cause: str, step: int | None = None) -> None:
+    def __init__(
+        self,
+        cause: str,
+        step: int | None = None,
+        is_error: bool = False,
+        is_secondary: bool = False,
+    ) -> None:
         super().__init__(cause)
         self.cause, self.step, self.where = cause, step, current().b.where()
-        # What a rule raised, if that is the cause.
-        self.error: Exception | None = None
-        # Whether it only follows from an earlier one.
-        self.is_secondary = False
+        # Whether a rule raised, as NumPy then may, and whether it only follows from an earlier one.
+        self.is_error, self.is_secondary = is_error, is_secondary
 
 
 def refuse(cause: str, step: int | None = None) -> NoReturn:
@@ -124,6 +128,9 @@ class Trace:
         # Calls a value as the traced code would.
         self.call: Callable[..., Any]
         self.outside: Outside
+        # Which memories were made twins, in order, and what is known of each loop so far.
+        self.links: list[tuple[weakref.ref[Memory], weakref.ref[Memory]]] = []
+        self.loops: dict[Hashable, Any] = {}
         self._inputs: dict[tuple[Slot, DataType], Scalar] = {}
         self._host: dict[Scalar, Slot] = {}
         self._built: dict[Any, Any] = {}
@@ -230,3 +237,6 @@ def tracing(trace: Trace, line: SourceLine) -> Iterator[None]:
             yield
     finally:
         _thread.trace = outer  # type: ignore[assignment]
+        # The user's objects must not wait for the collector, which alone could free these cycles.
+        vars(trace.outside).clear()
+        vars(trace).clear()

@@ -46,6 +46,15 @@ class Start(NamedTuple):
     is_turn: bool = False
 
 
+class Cause(NamedTuple):
+    """What is kept of a `Refusal`, whose traceback would keep the call's arguments alive."""
+
+    where: SourceLine
+    text: str
+    is_error: bool
+    is_secondary: bool
+
+
 @dataclass(eq=False)
 class Piece:
     script: Writer
@@ -62,17 +71,17 @@ class Piece:
     choice: Slot = -1
     # Whether Python is to run the instruction there, and why the piece stops, if not by choice.
     is_refused: bool = False
-    refusal: Refusal | None = None
+    cause: Cause | None = None
     gain: float = 0.0
     has_loop: bool = False
     has_effects: bool = False
 
 
-class Plain(Exception):
+class Plain(NamedTuple):
     """Python is to run all the rest. The script's guards hold for calls that are like this one."""
 
-    def __init__(self, script: Writer, refusal: Refusal) -> None:
-        self.script, self.refusal = script, refusal
+    script: Writer
+    cause: Cause
 
 
 @functools.lru_cache(maxsize=8)
@@ -87,16 +96,16 @@ def trace_piece(
     names: tuple[str, ...],
     history: History,
     is_whole: bool = False,
-) -> Piece:
+) -> Piece | Plain:
     """With no `start`, this is a call. With no `function`, that is the first of the values.
 
-    One that `is_whole` raises the `Refusal` that would have stopped it.
+    One that `is_whole` is `Plain` if anything would stop it.
     """
     script, real = Writer(len(values), names), function or values[0]
     is_quiet = is_whole or _is_quiet(_ERROR_STATE.get())
     script.require(script.emit(Action.CONTEXT, (_ERROR_STATE, _is_quiet)), Test.IS, is_quiet)
     stop, merges = None, False
-    cause: Refusal | None = None
+    cause: Cause | None = None
     while True:
         trace = Trace(script, is_whole)
         trace.outside = Outside(trace, history, merges)
@@ -114,24 +123,18 @@ def trace_piece(
                 else:
                     owner = trace.outside.constant(function) if function else Outer(0, real)
                     return _finish(trace, frame, owner, stop == trace.step + 1, cause)
-            except launching.SharedMemory as refusal:
-                if merges and is_whole:
-                    raise
-                stop, cause, merges = (
-                    (refusal.step if merges else stop),
-                    refusal if merges else cause,
-                    True,
-                )
             except Refusal as refusal:
-                if is_whole:
-                    raise
                 step = trace.step if refusal.step is None else refusal.step
-                cause = cause if cause and stop and refusal.is_secondary else refusal
-                if step == 0 or (stop is not None and step >= stop):
-                    script.start_again()
-                    raise Plain(script, cause) from None
-                stop = step
+                new = Cause(refusal.where, refusal.cause, refusal.is_error, refusal.is_secondary)
+                if type(refusal) is launching.SharedMemory and not merges:
+                    merges = True
+                else:
+                    cause = cause if cause and stop and refusal.is_secondary else new
+                    stop = 0 if is_whole or (stop is not None and step >= stop) else step
+                refusal.__traceback__ = refusal.__cause__ = refusal.__context__ = None
         script.start_again()
+        if stop == 0 and cause:
+            return Plain(script, cause)
 
 
 def _frame(
@@ -176,7 +179,7 @@ def _state(frame: Frame, place: int) -> list[Any]:
 
 
 def _finish(
-    trace: Trace, frame: Frame, function: Outer, is_stopped: bool, cause: Refusal | None
+    trace: Trace, frame: Frame, function: Outer, is_stopped: bool, cause: Cause | None
 ) -> Piece:
     script, targets = trace.script, frame.state.targets
     states = {
@@ -193,7 +196,9 @@ def _finish(
     stores.sort(key=lambda store: store.moment)
     for memory in launching.written(trace):
         launching.write_back(trace, memory)
-    results = Results(trace, [*states.values(), [store.box.value for store in stores]])
+    results = Results(
+        trace, [*states.values(), [store.box.value for store in stores]], [*targets] == [RETURNED]
+    )
     launching.guard_overlaps(trace)
     at_risk = launching.parts_at_risk(trace)
     inputs = script.emit(Action.TUPLE, None, *trace.slots)
@@ -214,7 +219,7 @@ def _finish(
         (piece.returned,) = states[RETURNED]
         piece.result = results.slot(piece.returned)
     else:
-        piece.is_refused, piece.refusal = is_stopped and len(targets) == 1, cause
+        piece.is_refused, piece.cause = is_stopped and len(targets) == 1, cause
         choice = integer(0)
         for number, (place, state) in enumerate(states.items()):
             layout = tuple(map(_layout_of, state))

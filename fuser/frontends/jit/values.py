@@ -41,9 +41,8 @@ class Virtual:
     born: int = field(default_factory=lambda: current().tick(), kw_only=True)
 
     def refuse(self) -> NoReturn:
-        refusal = Refusal(f"only Python can use this {type(self).__name__.lower()}", self.step)
-        refusal.is_secondary = True
-        raise refusal
+        cause = f"only Python can use this {type(self).__name__.lower()}"
+        raise Refusal(cause, self.step, is_secondary=True)
 
 
 class Box(Cell):
@@ -131,6 +130,7 @@ class Iterator(Virtual):
     # Whether `item` takes a position that a kernel computes.
     is_computable: bool = True
     span: Span | None = None
+    runs_code: bool = False
     is_taken: bool = False
 
 

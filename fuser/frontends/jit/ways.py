@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,26 +11,20 @@ from fuser.errors import SourceLine
 from fuser.frontends.jit import graph, raising
 from fuser.frontends.jit.cpython import instructions, resuming
 from fuser.frontends.jit.cpython.instructions import ITERATOR_WIDTH, NULL, Kind
-from fuser.frontends.jit.models import objects
-from fuser.frontends.jit.tracing import Piece, Start
+from fuser.frontends.jit.models.objects import is_library
+from fuser.frontends.jit.notes import StrictError
+from fuser.frontends.jit.tracing import Cause, Piece, Start
 
 if TYPE_CHECKING:
-    from fuser.frontends.jit.running import Point, Program, Tracer
+    from fuser.frontends.jit.running import Point, Program
 
 # The function, its variables and its stack.
 State = tuple[Any, ...]
+# The next point and its state, or else None and what gives the function's result.
+Next = tuple["Point | None", Any]
 
 # What going from one piece to the next costs, in microseconds.
 TRANSIT = 2.0
-
-
-def resumer_at(
-    code: types.CodeType, place: int, layout: Sequence[Any], raises: bool = False
-) -> Callable[..., Any]:
-    instruction = graph.read(code).instructions[place]
-    assert instruction.offset is not None
-    is_null = [kind is NULL for kind in layout]
-    return resuming.resumer(code, instruction.offset, instruction.line, is_null, raises)
 
 
 class Rest:
@@ -37,171 +32,156 @@ class Rest:
 
     gain = TRANSIT
 
-    def __init__(self, run: Callable[..., Any]) -> None:
-        self._run = run
+    def __init__(self, prepare: Callable[..., Callable[[], Any]]) -> None:
+        self._prepare = prepare
 
-    def follow(self, state: State) -> tuple[None, State]:
-        return None, (self._run(*state),)
+    def follow(self, state: State) -> Next:
+        return None, self._prepare(*state)
+
+
+def resumer_at(code: types.CodeType, start: Start, raises: bool = False) -> Callable[..., Any]:
+    instruction = graph.read(code).instructions[start.place]
+    assert instruction.offset is not None
+    is_null = [kind is NULL for kind in start.layout]
+    return resuming.resumer(code, instruction.offset, instruction.line, is_null, raises)
+
+
+class Return:
+    def __init__(self, gain: float) -> None:
+        self.gain = gain
+
+    def follow(self, state: State) -> Next:
+        return None, lambda: state[-1]
 
 
 class Way:
+    """`earlier` is why the piece before this one stopped."""
+
     def __init__(
         self,
-        tracer: Tracer,
         program: Program,
         code: types.CodeType,
-        start: Start | None,
+        start: Start,
         piece: Piece,
+        earlier: Cause | None,
     ) -> None:
-        self._program, self._code, self._start, self._gain = program, code, start, piece.gain
-        self.gain, self._refusal = piece.gain, piece.refusal
+        self._program, self._code, self._read, self._start = program, code, graph.read(code), start
+        self.gain = self._own_gain = piece.gain
+        self._cause = piece.cause
+        self._instruction = self._read.instructions[start.place]
+        self._successors = self._read.successors(start.place)
+        self._caller = resuming.caller_at(code, self._instruction.line)
         self._points: dict[int, Point] = {}
-        self._resumers: dict[bool, Callable[..., Any]] = {}
-        self.follow: Callable[[State], tuple[Point | None, State]] = _return
-        if start is None:
+        self._resumer = functools.cache(functools.partial(resumer_at, code, start))
+        self.follow = self._choose(piece.is_refused)
+        self._take_note(piece.is_refused, earlier)
+
+    def _choose(self, is_refused: bool) -> Callable[[State], Next]:
+        start, kind = self._start, self._instruction.kind
+        if kind is Kind.NEXT and (is_refused or start.is_turn):
+            return self._take_item
+        if is_refused and start.place in self._read.graph().loops and not start.is_turn:
+            self._start = start._replace(is_turn=True)
+            return self._go_on
+        if not is_refused:
+            return self._go_on
+        return {Kind.CALL: self._perform, Kind.BRANCH: self._branch}.get(kind, self._give_up)
+
+    def _take_note(self, is_refused: bool, earlier: Cause | None) -> None:
+        cause, notes, place = self._cause, self._program.notes, self._start.place
+        if cause is None:
             return
-        read = graph.read(code)
-        self._instruction = instruction = read.instructions[start.place]
-        self._successors, self._where = (
-            read.successors(start.place),
-            SourceLine(code.co_filename, instruction.line),
-        )
-        loops = read.graph().loops
-        head = next((p for p in (start.place, *self._successors[:1]) if p in loops), None)
-        begins_for = (
-            instruction.kind is Kind.CALL and instruction.pushes is instructions.as_iterator
-        )
-        is_new_loop = (
-            piece.is_refused
-            and not start.is_turn
-            and (start.place in loops or (begins_for and head))
-        )
-        refusal = piece.refusal
-        if is_new_loop and head and refusal:
-            refusal = tracer.cause if refusal.is_secondary and tracer.cause else refusal
-            line = SourceLine(code.co_filename, read.instructions[head].line)
-            program.notes.add_loop(line, refusal.cause, refusal.where)
-        elif refusal and not (instruction.kind is Kind.NEXT and piece.is_refused):
-            program.notes.add(refusal.where, refusal.cause)
-        self._caller = resuming.caller_at(code, instruction.line)
-        is_head = start.place in loops and instruction.kind is not Kind.NEXT
-        if instruction.kind is Kind.NEXT and (piece.is_refused or start.is_turn):
-            self.follow = self._take_item
-        elif not piece.is_refused or (is_head and not start.is_turn):
-            self._start = start._replace(is_turn=start.is_turn or (is_head and piece.is_refused))
-            self.follow = self._go_on
-        elif instruction.kind is Kind.CALL:
-            self.follow = self._perform
-        elif instruction.kind is Kind.BRANCH:
-            self.follow = self._branch
+        begins_for = self._instruction.pushes is instructions.as_iterator
+        head = self._successors[0] if begins_for else place
+        if is_refused and head in self._read.graph().loops:
+            cause = earlier if cause.is_secondary and earlier else cause
+            line = self._read.instructions[head].line
+            notes.add_loop(SourceLine(self._code.co_filename, line), cause.text, cause.where)
+        elif self.follow == self._give_up:
+            notes.add_rest(self._code, place, cause.where, cause.text)
         else:
-            self.follow = self._give_up
-            if refusal:
-                program.notes.add_rest(code, start.place, refusal.where, refusal.cause)
+            notes.add(cause.where, cause.text)
 
     def _point(self, place: int, kept: int, state: State) -> Point:
-        """`kept` items of the state are as they were."""
+        """The first `kept` items of the state are as they were."""
         if place not in self._points:
-            assert self._start is not None
-            layout = (
-                *self._start.layout[: kept - 1],
-                *(v if v is NULL else False for v in state[kept:]),
+            start, loops = self._start, self._read.graph().loops
+            body = loops.get(place, frozenset())
+            is_turn = start.place in body and (place != start.place or start.is_turn)
+            # What a loop assigns is no constant.
+            varying = self._read.bound_in(loops.get(start.place, body if is_turn else ()))
+            old = (
+                k if k is NULL else k and not varying >> n & 1 for n, k in enumerate(start.layout)
             )
-            read = graph.read(self._code)
-            body = read.graph().loops.get(place, ())
-            is_turn = self._start.place in body and (
-                place != self._start.place or self._start.is_turn
-            )
-            if is_turn or self._instruction.kind is Kind.NEXT:
-                # What the loop assigns is no constant.
-                varying = read.bound_in(read.graph().loops.get(self._start.place, body))
-                layout = tuple(
-                    k if k is NULL or not varying >> n & 1 else False for n, k in enumerate(layout)
-                )
+            layout = (*[*old][: kept - 1], *(v if v is NULL else False for v in state[kept:]))
             self._points[place] = self._program.point(self._code, Start(place, layout, is_turn))
-            self._points[place].tracer.cause = self._refusal
+            self._points[place].tracer.earlier = self._cause
         return self._points[place]
 
-    def _go_on(self, state: State) -> tuple[Point, State]:
-        assert self._start is not None
+    def _go_on(self, state: State) -> Next:
         return self._point(self._start.place, len(state), state), state
 
-    def _give_up(self, state: State, *error: BaseException) -> tuple[None, State]:
-        assert self._start is not None
-        if (raises := bool(error)) not in self._resumers:
-            self._resumers[raises] = resumer_at(
-                self._code, self._start.place, self._start.layout, raises
-            )
-        return None, (self._resumers[raises](*state, *error),)
+    def _give_up(self, state: State) -> Next:
+        return None, self._resumer(False)(*state)
 
-    def _call(self, state: State) -> tuple[Any, BaseException | None]:
-        """Gives the result, or an exception that the function may catch."""
+    def _attempt(self, state: State, then: Callable[[State, Any], Next]) -> Next:
         function, args, keywords = self._instruction.call(state)
-        function, args, point = self._jitted(function, args)
+        if self._read.has_formulas and instructions.reads_callers_frame(function):
+            return self._give_up(state)
+        point = None
+        if self._cause and type(function) in (types.FunctionType, types.MethodType):
+            function, args, point = self._jitted(function, args)
+        caller = types.FunctionType(self._caller, state[0].__globals__)
         try:
-            result = types.FunctionType(self._caller, state[0].__globals__)(
-                function, args, keywords
-            )
+            result = caller(function, args, keywords)
         except BaseException as error:
-            ours = raising.as_ours(error) if not self._refusal or self._refusal.error else error
-            if self._instruction.handler is not None:
-                return None, ours
-            if ours is error:
+            if self._instruction.handler is not None and not isinstance(error, StrictError):
+                return None, self._resumer(True)(*state, error)
+            if (self._cause and not self._cause.is_error) or not raising.is_about_sizes(error):
                 raise
-            raise ours from error.__cause__
-        self.gain = self._gain + (point.tracer.gain if point else 0.0)
-        return result, None
+            raise raising.as_ours(error) from error.__cause__
+        if point:
+            self.gain = self._own_gain + point.tracer.gain
+        return then(state, result)
 
     def _jitted(
         self, function: Any, args: Sequence[Any]
     ) -> tuple[Any, Sequence[Any], Point | None]:
         """A user's function may have parts that compile, though the whole of it does not."""
-        plain, bound = (
-            (function.__func__, (function.__self__,))
-            if type(function) is types.MethodType
-            else (function, ())
-        )
-        if (
-            type(plain) is not types.FunctionType
-            or not self._refusal
-            or not _is_worth_tracing(plain, self._code)
-        ):
+        is_bound = type(function) is types.MethodType
+        plain = function.__func__ if is_bound else function
+        if type(plain) is not types.FunctionType or is_library(plain.__globals__.get("__name__")):
             return function, args, None
-        point = self._program.point(plain.__code__, None)
-        return point, (plain, *bound, *args), point
+        code = plain.__code__
+        if code.co_name.endswith("comp>") and self._cause:
+            where = SourceLine(code.co_filename, code.co_firstlineno)
+            self._program.notes.add_loop(where, self._cause.text, self._cause.where)
+        may_recur = code is self._code or code.co_name in (*code.co_names, *code.co_freevars)
+        if may_recur or code.co_name.endswith(("comp>", "expr>")):
+            return function, args, None
+        point = self._program.point(code, None)
+        return point, (plain, function.__self__, *args) if is_bound else (plain, *args), point
 
-    def _perform(self, state: State) -> tuple[Point | None, State]:
-        result, error = self._call(state)
-        if error:
-            return self._give_up(state, error)
+    def _perform(self, state: State) -> Next:
+        return self._attempt(state, self._push)
+
+    def _push(self, state: State, result: Any) -> Next:
         kept = len(state) - self._instruction.pops
         state = (*state[:kept], *self._instruction.pushes(result))
         return self._point(self._successors[0], kept, state), state
 
-    def _branch(self, state: State) -> tuple[Point | None, State]:
-        holds, error = self._call(state)
-        if error:
-            return self._give_up(state, error)
+    def _branch(self, state: State) -> Next:
+        return self._attempt(state, self._jump)
+
+    def _jump(self, state: State, holds: bool) -> Next:
         jumps = holds == self._instruction.argument
         state = state[: len(state) - 1 + (jumps and self._instruction.keeps)]
         return self._point(self._successors[not jumps], len(state), state), state
 
-    def _take_item(self, state: State) -> tuple[Point | None, State]:
-        item, error = self._call(state)
-        if error:
-            return self._give_up(state, error)
+    def _take_item(self, state: State) -> Next:
+        return self._attempt(state, self._begin_turn)
+
+    def _begin_turn(self, state: State, item: Any) -> Next:
         kept = len(state) - ITERATOR_WIDTH * (item is NULL)
         state = state[:kept] if item is NULL else (*state, item)
         return self._point(self._successors[item is not NULL], kept, state), state
-
-
-def _return(state: State) -> tuple[None, State]:
-    return None, state
-
-
-def _is_worth_tracing(function: types.FunctionType, caller: types.CodeType) -> bool:
-    """Not a library's, nor a comprehension's, nor one that may call itself."""
-    code = function.__code__
-    is_recursive = code is caller or code.co_name in (*code.co_names, *code.co_freevars)
-    is_ours = not objects.is_library(function.__globals__.get("__name__"))
-    return is_ours and not is_recursive and not code.co_name.endswith(("comp>", "expr>"))

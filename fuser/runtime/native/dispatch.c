@@ -304,6 +304,11 @@ static void dispatcher_dealloc(Dispatcher *self) {
 static PyObject *dispatcher_add(Dispatcher *self, PyObject *script) {
     if (!Py_IS_TYPE(script, &ScriptType))
         return PyErr_Format(InternalError, "A dispatcher takes only scripts.");
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->scripts); i++) {
+        if (PyList_GET_ITEM(self->scripts, i) != script) continue;
+        move_to_front(self->scripts, i);
+        Py_RETURN_NONE;
+    }
     if (PyList_Insert(self->scripts, 0, script) < 0 ||
         PyList_SetSlice(self->scripts, MOST_SCRIPTS, PY_SSIZE_T_MAX, NULL) < 0)
         return NULL;

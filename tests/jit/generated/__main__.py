@@ -14,9 +14,9 @@ parser.add_argument("--seed", type=int, default=0, help="that of the first funct
 parser.add_argument(
     "--compile-every",
     type=int,
-    default=10,
+    default=25,
     metavar="N",
-    help="one in N gets kernels, and the others the NumPy evaluator (default: 10; 0 for none)",
+    help="one in N gets kernels, and the others the NumPy evaluator (default: 25; 0 for none)",
 )
 options = parser.parse_args()
 raising.IS_DEBUGGING = True

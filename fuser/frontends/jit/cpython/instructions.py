@@ -352,11 +352,19 @@ def is_generator(code: types.CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR)
 
 
-# A function that names one of these may look at its own variables, so they must all be there.
-_LOOK_AT_FRAMES = frozenset(
-    {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace", "_getframe"}
-    | {"currentframe", "f_locals", "evaluate", "query"}
-)
+def has_handlers(code: types.CodeType) -> bool:
+    return any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(code))
+
+
+_LOOK_AT_VARIABLES = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint"})
+LOOK_AT_FRAMES = frozenset({"_getframe", "currentframe", "set_trace", "f_locals"})
+# numexpr and pandas have functions of these names, which look up a formula's names in their caller.
+TAKE_FORMULAS = frozenset({"evaluate", "query", "eval"})
+
+
+def reads_callers_frame(function: Any) -> bool:
+    is_python = type(function) in (types.FunctionType, types.MethodType)
+    return is_python and getattr(function, "__name__", None) in TAKE_FORMULAS
 
 
 def obstacle(code: types.CodeType) -> str | None:
@@ -365,5 +373,8 @@ def obstacle(code: types.CodeType) -> str | None:
         return f"this version of fuser cannot read the bytecode of Python {sys.version.split()[0]}"
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return "it is asynchronous"
-    found = _LOOK_AT_FRAMES.intersection(code.co_names)
+    found = {*LOOK_AT_FRAMES.intersection(code.co_names)}
+    if not _LOOK_AT_VARIABLES.isdisjoint(code.co_names):
+        loads = (each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+        found |= _LOOK_AT_VARIABLES.intersection(each.argval for each in loads)
     return f"`{min(found)}` may look at its variables" if found else None

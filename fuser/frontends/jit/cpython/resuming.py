@@ -7,6 +7,7 @@ jump. So the rest runs at Python's speed, with its own handlers, lines and frame
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import threading
 import types
@@ -97,8 +98,9 @@ def _resumed(
 def resumer(
     code: types.CodeType, offset: int, line: int, is_null: Sequence[bool], raises: bool = False
 ) -> Callable[..., Any]:
-    """Gives what takes a function of this code, its variables and its stack, and runs the rest.
+    """Gives what takes a function of this code, its variables and its stack.
 
+    That gives what runs the rest, which must be called next on this thread.
     If it `raises`, an exception follows those, and is raised as if by the instruction.
     """
     resumed = _resumed(code, offset, line, is_null, raises)
@@ -106,7 +108,7 @@ def resumer(
     def resume(function: types.FunctionType, *state: Any) -> Any:
         rest = types.FunctionType(resumed, function.__globals__, closure=function.__closure__)
         _feed.values += [value for value in reversed(state) if value is not NULL]
-        return rest(*[None] * resumed.co_argcount)
+        return functools.partial(rest, *[None] * resumed.co_argcount)
 
     return resume
 

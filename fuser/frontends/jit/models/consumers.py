@@ -25,7 +25,7 @@ from fuser.frontends.jit.models.containers import (
 )
 from fuser.frontends.jit.models.iterators import iterate, over_dict, take
 from fuser.frontends.jit.models.objects import known, type_of
-from fuser.frontends.jit.numbers import NEEDS_VALUE
+from fuser.frontends.jit.numbers import NEEDS_VALUE, is_number, on_host
 from fuser.frontends.jit.registry import models
 from fuser.frontends.jit.rules import judging, scalars
 from fuser.frontends.jit.trace import current, refuse
@@ -123,7 +123,19 @@ def _fold(iterable: Any, first: Any, combine: Callable[[Any, Any], Any]) -> Any:
 def _sum(iterable: Any, start: Any = 0) -> Any:
     if type_of(start) in (str, bytes):
         raise TypeError("sum() can't sum strings")
+    items = items_of(known(iterable))
+    if (
+        items
+        and all(is_number(known(item)) for item in (start, *items))
+        and float in map(type_of, items)
+    ):
+        # From 3.12 on, Python's own is more exact than adding one by one.
+        return on_host(_total, known(start), *map(known, items))
     return _fold(iterable, start, functools.partial(call, operator.add))
+
+
+def _total(start: Any, *items: Any) -> Any:
+    return sum(items, start)
 
 
 models(math.prod)(

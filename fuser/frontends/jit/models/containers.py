@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,11 @@ from fuser.frontends.jit.values import (
     is_real,
 )
 from fuser.ir.scalars import Constant, Scalar
+
+_OF_TUPLES = (
+    *("__getitem__", "__iter__", "__len__", "__contains__", "__reversed__", "__eq__", "__add__"),
+    *("__radd__", "__mul__", "__rmul__", "__array__", "__array_ufunc__", "__array_function__"),
+)
 
 
 def call(function: Any, *args: Any) -> Any:
@@ -66,8 +72,9 @@ def items_of(value: Any) -> Sequence[Any] | None:
         return None
     kind = type_of(value)
     is_plain = issubclass(kind, tuple) and all(
-        getattr(kind, name) is getattr(tuple, name)
-        for name in ("__getitem__", "__iter__", "__len__")
+        getattr(kind, name, None) is getattr(tuple, name, None)
+        and hasattr(kind, name) == hasattr(tuple, name)
+        for name in _OF_TUPLES
     )
     if not is_plain and kind is not list:
         return None
@@ -94,6 +101,12 @@ def entries(value: Any) -> dict[Any, Any]:
     if outside.stores or len(keys) > MOST_UNROLLED or not all(type(k) in (str, int) for k in keys):
         refuse("only Python can list the keys of this dict")
     outside.script.require(outside.script.call(tuple, value.slot), Test.EQUALS, keys)
+    if any(type(key) is int for key in keys):
+        outside.script.require(
+            outside.script.call(repr, outside.script.call(tuple, value.slot)),
+            Test.EQUALS,
+            repr(keys),
+        )
     return {key: outside.item(value, key) for key in keys}
 
 
@@ -109,6 +122,8 @@ def entry_of(mapping: Any, key: Any) -> Any:
 def call_special(owner: Any, name: str, *args: Any) -> Any:
     """Call a method of a user's class, as an operator would. NULL if it has none."""
     found = current().outside.inherited(type_of(owner), name)
+    if found is not NULL and type_of(found) is not types.FunctionType:
+        refuse(f"only Python can call this `{name}`")
     return found if found is NULL else call(found, owner, *args)
 
 
@@ -116,12 +131,23 @@ def call_special(owner: Any, name: str, *args: Any) -> Any:
 def get_item(container: Any, key: Any) -> Any:
     container = known(container)
     if isinstance(container, Traced):
-        return judging.apply(operator.getitem, None, [container, operand(key)], {})
+        index = operand(key)
+        # NumPy settles the layout of what an array of indices picks.
+        picks = (
+            e for e in (index if type(index) is tuple else [index]) if type(e) in (Array, list)
+        )
+        has_layout = getattr(container, "ndim", 0) > 1 and any(
+            not arrays.is_scalar(e) for e in picks
+        )
+        judge = operator.getitem if has_layout else None
+        return judging.apply(operator.getitem, judge, [container, index], {})
     if container is np.r_ or container is np.c_:
         return judging.apply(IMPLEMENTATIONS[container], container.__getitem__, [operand(key)], {})
     if type(container) is dict or is_outer(container, dict):
         found = entry_of(container, key)
         return refuse("a key is missing") if found is NULL else found
+    if type(known(key)) is Array and (table := items_of(container)):
+        return judging.apply(scalars.pick, None, [[*map(operand, table)], known(key)], {})
     if is_outer(container, list, tuple) and is_number(index := known(key)):
         slot = current().script.call(operator.getitem, container.slot, numbers.slot_of(index))
         name = None if type(index) is Number else index
@@ -130,6 +156,8 @@ def get_item(container: Any, key: Any) -> Any:
         place = as_key(key)
         is_tuple = type(place) is slice and type_of(container) is not list
         return tuple(items[place]) if is_tuple else items[place]
+    if type(container) is Span:
+        refuse("only Python can subscript a range")
     if is_data(container):
         return container[as_key(key)]
     found = (
@@ -169,7 +197,7 @@ def length(value: Any) -> Any:
     value = known(value)
     if type(value) is Array:
         return value.length()
-    if is_outer(value, list, tuple):
+    if is_outer(value, list, tuple) or (is_outer(value, dict) and not current().outside.stores):
         return Number(len(value.value), current().script.call(len, value.slot))
     if type(value) is Span:
         return count_of(value)

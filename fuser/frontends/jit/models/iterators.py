@@ -99,11 +99,8 @@ def iterate(value: Any) -> Iterator:
         return over_dict(value, lambda key, _: key)
     items = tuple(value) if type(value) in (str, bytes, frozenset) else items_of(value)
     if items is None:
-        refusal = Refusal(
-            f"its items come from a `{type_of(value).__name__}`. Loop over a range or an array"
-        )
-        refusal.is_secondary = True
-        raise refusal
+        cause = f"its items come from a `{type_of(value).__name__}`. Loop over a range or an array"
+        raise Refusal(cause, is_secondary=True)
     return Iterator(lambda: len(items), items.__getitem__, is_computable=False)
 
 
@@ -132,12 +129,19 @@ def _begin_loop(value: Any) -> Any:
 @models(enumerate)
 def _enumerate(iterable: Any, start: Any = 0) -> Iterator:
     inner, first = iterate(iterable), _integer(start)
-    return Iterator(inner.count, lambda n: (first + n, inner.item(n)), inner.is_computable)
+    return Iterator(
+        inner.count,
+        lambda n: (first + n, inner.item(n)),
+        inner.is_computable,
+        runs_code=inner.runs_code,
+    )
 
 
 @models(zip)
 def _zip(first: Any, *others: Any, strict: Any = False) -> Iterator:
     parts = [*map(iterate, (first, *others))]
+    if others and any(part.runs_code for part in parts):
+        refuse("only Python knows how many items `zip` takes from a `map`")
     if condition_now(strict) and not all(
         condition_now(p.count() == parts[0].count()) for p in parts
     ):
@@ -146,6 +150,7 @@ def _zip(first: Any, *others: Any, strict: Any = False) -> Iterator:
         lambda: call(min, [part.count() for part in parts]),
         lambda n: tuple(part.item(n) for part in parts),
         all(part.is_computable for part in parts),
+        runs_code=parts[0].runs_code,
     )
 
 
@@ -163,7 +168,9 @@ def _reversed(sequence: Any) -> Iterator:
 @models(map)
 def _map(function: Any, *iterables: Any) -> Iterator:
     inner = _zip(*iterables)
-    return Iterator(inner.count, lambda n: call(function, *inner.item(n)), inner.is_computable)
+    return Iterator(
+        inner.count, lambda n: call(function, *inner.item(n)), inner.is_computable, runs_code=True
+    )
 
 
 @models(itertools.product)
@@ -173,6 +180,8 @@ def _product(*iterables: Any, repeat: Any = 1) -> Iterator:
         iterate(each if type(known(each)) in (Span, range) else call(tuple, each))
         for each in iterables
     ]
+    if as_key(repeat) < 0:
+        raise ValueError("repeat argument cannot be negative")
     parts *= as_key(repeat)
     counts = [part.count() for part in parts]
 

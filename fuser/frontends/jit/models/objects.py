@@ -11,6 +11,7 @@ import inspect
 import operator
 import sys
 import types
+from numbers import Number as Numeric
 from typing import Any
 
 import numpy as np
@@ -110,6 +111,10 @@ def _isinstance(value: Any, classes: Any) -> bool:
         "__class__" in vars(b) for k in kinds for b in k.__mro__[:-1]
     ):
         refuse("`isinstance` would run a class's own code")
+    outside = current().outside
+    if type(value) in (Outer, Instance) and not is_library(type_of(value).__module__):
+        order = outside.attribute(outside.constant(type_of(value)), "__mro__")
+        outside.script.require(order.slot, Test.IS, order.value)
     answer = _agreed({issubclass(kind, classes) for kind in kinds})
     if type(classes) is abc.ABCMeta and not answer:
         # It may be registered later.
@@ -121,7 +126,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
 
 @models(np.isscalar)
 def _isscalar(element: Any) -> bool:
-    return _isinstance(element, np.ScalarType) or _isinstance(element, np.generic)
+    return _isinstance(element, np.ScalarType) or _isinstance(element, (np.generic, Numeric))
 
 
 @models(dataclasses.is_dataclass)
@@ -235,6 +240,8 @@ def _of_stand_in(owner: Any, name: str) -> Any:
     kinds = owner.types if is_array else types_of(owner)
     if not _agreed({hasattr(kind, name) for kind in kinds}):
         return NULL
+    if name == "resize":
+        refuse("`resize` needs the only reference to an array that owns its memory", 0)
     if name == "__array_namespace__" or callable(getattr(next(iter(kinds)), name)):
         return Method(owner, name)
     if is_array and owner.python_types and name in ("real", "imag"):

@@ -62,6 +62,10 @@ def _operator(function: Callable[..., Any], plain: Callable[..., Any]) -> Callab
     name, plain_name = (f"__{each.__name__.strip('_')}__" for each in (function, plain))
 
     def operate(*given: Any) -> Any:
+        # Text that is joined or formatted is apt to differ in each call.
+        is_text = any(type(value) is Outer and type(value.value) is str for value in given)
+        if is_text and plain in (operator.add, operator.mod):
+            refuse("only Python can make this text")
         values = [known(value) for value in given]
         first = values[0]
         if all(map(is_number, values)):
@@ -124,7 +128,9 @@ def _of_sequences(function: Any, plain: Any, first: Any, second: Any) -> Any:
 def _are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """As shapes are compared."""
     pairs = [*zip(map(known, ours), map(known, theirs), strict=False)]
-    if not all(is_data(v) or types_of(v) <= {int, bool} for pair in pairs for v in pair):
+    if not all(
+        (is_data(v) and v == v) or types_of(v) <= {int, bool} for pair in pairs for v in pair
+    ):
         refuse(_PYTHONS)
     return len(ours) == len(theirs) and all(condition_now(call(operator.eq, *p)) for p in pairs)
 

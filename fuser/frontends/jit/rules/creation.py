@@ -14,13 +14,15 @@ from fuser.frontends.jit.arrays import Array, Order, as_array
 from fuser.frontends.jit.numbers import as_size, is_number, on_host
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.rules.shapes import as_shape
-from fuser.frontends.jit.rules.ufuncs import as_tensor, convert, operand, result_type
+from fuser.frontends.jit.rules.ufuncs import as_tensor, convert, filler, operand, result_type
 from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.ir import views
 
 
 def _order(order: str | None, x: Array) -> Order:
     forward = tuple(range(x.ndim))
+    if order not in ("C", "F", "A", "K", None):
+        refuse(f"the order {order!r} has no rule")
     if order == "F" or (order == "A" and x.is_dense and x.order == forward[::-1]):
         return forward[::-1]
     return x.order if order in ("K", None) else forward
@@ -42,7 +44,7 @@ def _full(
         array = Array(views.full(b, extents, value, value.dtype))
     else:
         array = Array(views.expand(b, value, extents, "full"))
-    array.order = _order(order, array)
+    array.order = array.memory.order = _order(order, array)
     return array
 
 
@@ -59,7 +61,7 @@ def _full_like(
     x = as_array(a)
     dtype = x.dtype if dtype is None else dtype
     array = _full(x.shape if shape is None else shape, fill_value, dtype)
-    array.order = _order(order, x if x.ndim == array.ndim else array)
+    array.order = array.memory.order = _order(order, x if x.ndim == array.ndim else array)
     return array
 
 
@@ -88,7 +90,9 @@ def _array(
     if not arrays.holds_traced(object):
         return arrays.constant(np.array(object, dtype, order=order, ndmin=ndmin))
     if type(object) in (list, tuple) and dtype is not None:
-        object = np.stack([as_array(_array(item, dtype)) for item in object])
+        object = np.stack(
+            [filler(v, dtype) if arrays.is_scalar(v) else _array(v, dtype) for v in object]
+        )
     x = as_array(object)
     dtype = x.dtype if dtype is None else np.dtype(dtype)
     wanted = _order(order, x)
@@ -124,6 +128,8 @@ def iota(length: Any) -> Array:
 
 
 def _arange_length(start: Any, stop: Any, step: Any) -> int:
+    if not math.isfinite(step):
+        raise ValueError("the step is not finite")
     return max(math.ceil(float((stop - start) / step)), 0)
 
 
@@ -139,6 +145,8 @@ def _arange(start: Any = None, stop: Any = None, step: Any = None, dtype: Any = 
     if all(each <= {int, np.int64, np.int32} for each in kinds) and type(step) is int and step == 1:
         length = stop if type(start) is int and start == 0 else stop - start
         is_natural = current().b.is_non_negative(as_size(length))
+        if np.dtype(dtype).kind in "iu":
+            filler(start, dtype)
         steps = iota(length if is_natural else on_host(max, on_host(int, length), 0))
         return (steps + start).astype(dtype)
     # NumPy takes the distance between the first two elements as the step.

@@ -6,6 +6,7 @@ dtype or rank than the rule does, the rule is not used.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -21,9 +22,11 @@ from fuser.frontends.jit.numbers import PYTHON_DTYPES, example, is_number
 from fuser.frontends.jit.rules.selections import Selection
 from fuser.frontends.jit.trace import current, refuse
 from fuser.ir import nodes
-from fuser.ir.scalars import Scalar, variables_of
+from fuser.ir.scalars import ONE, Scalar, variables_of
 
 _BAD_SIGNATURE = re.compile(r"\(\) (got|takes|missing) ")
+# An error that the tiny sizes, or the ones that fill the arrays, may have caused.
+_MADE_UP = re.compile(r"\d|shape|size|length|equal|large|empty|divi[sd]|range|bins|samples")
 _LARGEST_INTEGER = 64
 # NumPy's time for an op, and what fusing saves of its time for each element, in microseconds.
 _OP, _ELEMENT = 0.4, 0.0002
@@ -48,15 +51,19 @@ def apply(
     mixed = {id(v): v.types for v in leaves if type(v) is Array and len(v.types) > 1}
     for types in itertools.product(*mixed.values()):
         chosen = dict(zip(mixed, types, strict=True))
+        models: dict[int, Any] = {}
+        tiny = functools.partial(_tiny, chosen, models)
         try:
             with warnings.catch_warnings(action="ignore"):
-                theirs = original(*_tiny(args, chosen), **_tiny(options, chosen))
-        except (ValueError, IndexError, ArithmeticError):
-            if mixed:
-                refuse(_MIXED)
-            continue  # the sizes are made up
+                theirs = original(*tiny(args), **tiny(options))
+        except (ValueError, IndexError, ArithmeticError) as error:
+            if mixed or not _MADE_UP.search(str(error)):
+                refuse(_MIXED if mixed else f"NumPy may raise {type(error).__name__}: {error}")
+            continue
         if not _agrees(result, theirs):
             refuse(_MIXED if mixed else f"`{_name(original)}` has no rule for these types")
+        for pair in zip(_leaves(result), _leaves(theirs), strict=False):
+            _match_memory(*pair, [(v, models[id(v)]) for v in leaves if id(v) in models])
     return result
 
 
@@ -64,6 +71,23 @@ _MIXED = (
     "a variable is a Python number in some turns and a NumPy scalar in others, and the two give "
     "results of different dtypes. Start it as a NumPy scalar"
 )
+
+
+def _match_memory(ours: Any, theirs: Any, operands: list[tuple[Array, Any]]) -> None:
+    """A new array takes NumPy's layout, and must not be one that NumPy gives as a view."""
+    if type(ours) is not Array or ours.is_scalar:
+        return
+    for operand, model in operands:
+        if ours.memory in operand.memory.aliases:
+            return
+        if np.may_share_memory(theirs, model):
+            refuse("NumPy gives a view here, and the rule a copy")
+    # An axis that has one element in this call could be anywhere in another.
+    is_clear = all(n > 1 or size is ONE for n, size in zip(theirs.shape, ours.extents, strict=True))
+    is_dense = theirs.transpose(order := arrays.order_of(theirs)).flags.c_contiguous
+    if is_clear and is_dense and not ours.window:
+        ours.order = ours.memory.order = order
+        ours.is_dense = True
 
 
 def _name(original: Any) -> str:
@@ -87,25 +111,29 @@ def _adopted(value: Any) -> Any:
     return arrays.constant(value) if type(value) is np.ndarray else value
 
 
-def _tiny(value: Any, chosen: dict[int, type]) -> Any:
+def _tiny(chosen: dict[int, type], models: dict[int, Any], value: Any) -> Any:
+    """Notes in `models` what stands for each array."""
+    tiny = functools.partial(_tiny, chosen, models)
     if type(value) in (list, tuple):
-        return type(value)(_tiny(item, chosen) for item in value)
+        return type(value)(map(tiny, value))
     if type(value) is dict:
-        return {name: _tiny(item, chosen) for name, item in value.items()}
+        return {name: tiny(item) for name, item in value.items()}
     if type(value) is slice:
-        return slice(None) if value.step is None else slice(None, None, _tiny(value.step, chosen))
+        return slice(None, None, tiny(value.step))
+    if type(value) is Selection:
+        return np.ones([3] * value.ndim, value.dtype)
     if type(value) is Array and value.is_scalar:
         return chosen.get(id(value), next(iter(value.types)))(1)
-    if type(value) in (Array, Selection):
-        extents = value.extents if type(value) is Array else [None] * value.ndim
-        return np.ones([*map(_tiny_size, extents)], value.dtype)
+    if type(value) is Array:
+        dense = np.ones([_tiny_size(value.extents[dim]) for dim in value.order], value.dtype)
+        return models.setdefault(id(value), dense.transpose(np.argsort(value.order)))
     held = example(value)
     is_large = isinstance(held, int | np.integer) and abs(int(held)) > _LARGEST_INTEGER
     return type(held)(3) if is_large else held
 
 
-def _tiny_size(size: Scalar | None) -> int:
-    return 3 if size is None or variables_of(size) else min(int(current().evaluate(size).real), 3)
+def _tiny_size(size: Scalar) -> int:
+    return 3 if variables_of(size) else min(int(current().evaluate(size).real), 3)
 
 
 def _agrees(ours: Any, theirs: Any) -> bool:

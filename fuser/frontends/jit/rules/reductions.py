@@ -15,7 +15,7 @@ from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.rules import ufuncs
-from fuser.frontends.jit.rules.ufuncs import convert
+from fuser.frontends.jit.rules.ufuncs import convert, filler
 from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.ir import composites, library, sizes
 from fuser.ir.nodes import TensorView
@@ -62,6 +62,10 @@ def store(value: Any, out: Any) -> Array:
     return ufuncs.store(value, out)
 
 
+def _mask(where: Any, x: Array) -> Any:
+    return np.broadcast_to(as_array(where), x.shape)
+
+
 _OPERATORS = {"sum": operator.add, "prod": operator.mul}
 
 
@@ -86,10 +90,10 @@ def _total(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
         x = as_array(a)
         dtype = _sum_dtype(x, dtype)
         if where is not True:
-            x = as_array(np.where(where, x, x.dtype.type(ufunc.identity)))
+            x = as_array(np.where(_mask(where, x), x, x.dtype.type(ufunc.identity)))
         value = _reduce(name, x, dtype, axis, keepdims)
         if initial is not None:
-            value = ufunc(value, as_array(initial).astype(dtype))
+            value = ufunc(value, filler(initial, dtype))
         return store(value, out)
 
     return total
@@ -112,8 +116,8 @@ def _extreme(name: str, ufunc: np.ufunc) -> Callable[..., Array]:
             message = f"{name}: a zero-size axis has no {name}imum. Pass `initial`."
             current().b.check(sizes.all_of(*filled), message)
             return store(_reduce(name, x, x.dtype, axis, keepdims), out)
-        initial = as_array(initial).astype(x.dtype)
-        x = x if where is True else as_array(np.where(where, x, initial))
+        initial = filler(initial, x.dtype)
+        x = x if where is True else as_array(np.where(_mask(where, x), x, initial))
         return store(ufunc(_reduce(name, x, x.dtype, axis, keepdims), initial), out)
 
     return extreme
@@ -182,6 +186,8 @@ def inexact(x: Array, dtype: Any = None) -> Array:
         dtype = np.float64 if x.dtype.kind in "biu" else x.dtype
     elif np.dtype(dtype).kind in "biu":
         refuse("a mean has no rule for an integer dtype")
+    elif x.dtype.kind == "c" and np.dtype(dtype).kind != "c":
+        refuse("a mean has no rule for a real dtype and complex numbers")
     return as_array(x.astype(dtype, copy=False))
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import UFUNCS, Array, is_scalar, scalar, type_code, types_of
-from fuser.frontends.jit.numbers import LARGEST, PYTHON_DTYPES, example, is_number, on_host
+from fuser.frontends.jit.numbers import LARGEST, PYTHON_DTYPES, as_size, example, is_number, on_host
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.rules.ufuncs import as_tensor, formula_of, op
 from fuser.frontends.jit.trace import current, data_type, refuse
@@ -34,15 +34,14 @@ _COMPARISONS = [getattr(operator, name) for name in numbers.COMPARISONS]
 
 def holder(types: Iterable[type]) -> DataType | None:
     """The dtype for a number that may have any of these types."""
-    *narrower, widest = sorted(types, key=type_code)
-    if widest in PYTHON_DTYPES:
-        return PYTHON_DTYPES[widest]
-    dtype = data_type(widest)
-    fits = (
-        kind in PYTHON_DTYPES and PYTHON_DTYPES[kind].category <= dtype.category
-        for kind in narrower
-    )
-    return dtype if all(fits) else None
+    kinds = sorted(types, key=type_code)
+    dtypes = [PYTHON_DTYPES.get(kind) or data_type(kind) for kind in kinds]
+    if len(kinds) == 1:
+        return dtypes[0]
+    widest = max(dtype.category for dtype in dtypes)
+    wide = next(dtype for dtype in PYTHON_DTYPES.values() if dtype.category is widest)
+    is_long = kinds[-1] not in PYTHON_DTYPES and dtypes[-1].is_integer and dtypes[-1].itemsize == 8
+    return None if kinds[-2] not in PYTHON_DTYPES or (is_long and dtypes[-1] is not wide) else wide
 
 
 def tag_of(value: Any) -> Scalar:
@@ -59,26 +58,20 @@ def bound_of(value: Any) -> int:
     if type(example(value)) is int:
         return numbers.bound_of(value)
     dtype = np.dtype(value.dtype if type(value) is Array else type(example(value)))
-    return int(np.iinfo(dtype).max) + 2 if dtype.kind in "iu" else 2 * LARGEST
+    own = int(np.iinfo(dtype).max) + 2 if dtype.kind in "iu" else 0
+    return max(own, value.bound) if int in types_of(value) else own or 2 * LARGEST
 
 
 def held_as(value: Any, dtype: DataType) -> Value:
     """A number in a dtype that must lose nothing of it."""
-    if is_number(value) and type(value) is not numbers.Number:
-        is_exact = value != value or np.array(value).astype(dtype.numpy).item() == value
-    elif int in types_of(value) and dtype is not DataType.Int:
-        exact = 2 ** (np.finfo(dtype.numpy).nmant + 4) if dtype.real.is_float else 0
-        is_exact = not dtype.is_unsigned and bound_of(value) <= (
-            exact or 2 ** (8 * dtype.itemsize - 1)
-        )
-    else:
-        is_exact = types_of(value).isdisjoint((float, complex)) or dtype.real is DataType.Double
-    if not is_exact and not (type(value) is Array and data_type(value.dtype) is dtype):
-        refuse(
-            f"a variable is a Python number or a {dtype.value}, which cannot hold all of those. "
-            f"Start it as np.{dtype.value}(...)"
-        )
+    # A counter is taken to stay far below its bound, as it would take years to get there.
+    if int in types_of(value) and not dtype.is_integer and bound_of(value) > _exact_below(value):
+        refuse("a variable is a large integer or a float. Give it one type")
     return _as(value, dtype)
+
+
+def _exact_below(value: Any) -> int:
+    return 2**57 if type(value) is Array else 2**53
 
 
 def _as(value: Any, dtype: DataType) -> Value:
@@ -101,18 +94,18 @@ def operate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     }
     types, tag = frozenset(cases.values()), _tag(operands, cases)
     given = {kind for kinds in cases for kind in kinds}
-    is_comparison = function in _COMPARISONS
-    dtype = holder(given) if is_comparison else holder(types)
-    if dtype is None or holder(types) is None or (dtype.is_integer and dtype is not DataType.Int):
-        if not is_comparison or not given <= {*PYTHON_DTYPES, *_SIGNED}:
-            refuse(
-                "a variable is a Python number in some turns and a NumPy scalar in others, and the "
-                "two compute differently. Start it as a NumPy scalar"
-            )
-        dtype = DataType.Double if float in given else DataType.Int
-    if function is operator.abs:
-        dtype = holder(given - {bool} or {int}) or refuse("a variable has several types")
+    # Python's cases are worked out in 64 bits, and so are those of NumPy's that have as many.
+    inputs = given if function in (*_COMPARISONS, operator.abs) else given | types
+    kept, dtype = holder(types), holder(_as_pythons(inputs, function is operator.abs))
+    if kept is None or dtype is None:
+        refuse("a variable has several of NumPy's types. Convert it to one")
     values = [_as(x, dtype) for x in operands]
+    if function in _COMPARISONS and dtype is not DataType.Int:
+        for x, held in zip(operands, values, strict=True):
+            if int in types_of(x) and bound_of(x) > _exact_below(x):
+                _require(
+                    op("lt", op("abs", held), 2.0**53), "a large integer is compared to a float."
+                )
     value = formula_of(UFUNCS[function])(*values)
     # NumPy's scalars neither raise nor grow.
     is_numpy = None if types <= PYTHON_DTYPES.keys() else apply("eq", tag, len(PYTHON_DTYPES))
@@ -125,22 +118,37 @@ def operate(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     may_overflow = function is operator.pow or (function is operator.abs and complex in given)
     if may_overflow and not dtype.is_integer:
         _require(_is_defined(value, values), "a power of Python numbers has no value.", is_numpy)
-    return scalar(value, types, tag, bound)
+    b = current().b
+    for kinds in cases:
+        narrow = [np.dtype(kind) for kind in kinds if kind not in PYTHON_DTYPES]
+        if any(each != dtype.numpy for each in narrow):
+            own = UFUNCS[function](*map(_as_kind, operands, kinds)).loose()
+            value = op("where", _is_case(operands, kinds), b.cast(own, kept), b.cast(value, kept))
+    return scalar(b.cast(value, kept), types, tag, bound)
 
 
-_SIGNED = (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32)
+def _as_pythons(types: Iterable[type], counts: bool) -> set[type]:
+    kinds = {type(np.dtype(kind).type().item()) for kind in types}
+    return kinds | {int} if counts else kinds
+
+
+def _as_kind(value: Any, kind: type) -> Any:
+    if len(types_of(value)) == 1:
+        return value
+    return scalar(_as(value, PYTHON_DTYPES.get(kind) or data_type(kind)), [kind], bound=value.bound)
+
+
+def _is_case(operands: Sequence[Any], kinds: Sequence[type]) -> Scalar:
+    pairs = zip(operands, kinds, strict=True)
+    return sizes.all_of(*(sizes.equal(tag_of(x), integer(type_code(kind))) for x, kind in pairs))
 
 
 def _tag(operands: Sequence[Any], cases: dict[tuple[type, ...], type]) -> Scalar:
     *others, (_, last) = cases.items()
     tag = integer(type_code(last))
     for kinds, kind in others:
-        tests = (
-            sizes.equal(tag_of(x), integer(type_code(k)))
-            for x, k in zip(operands, kinds, strict=True)
-        )
         if kind is not last:
-            tag = apply("where", sizes.all_of(*tests), type_code(kind), tag)
+            tag = apply("where", _is_case(operands, kinds), type_code(kind), tag)
     return tag
 
 
@@ -173,7 +181,7 @@ def _check_growth(
     if function is operator.lshift:
         rest = [op("pow", current().b.constant(2, DataType.Double), *rest)]
     estimate = op(_GROWING[function], x, *rest)
-    _require(op("lt", op("abs", estimate), float(LARGEST // 2)), _TOO_LARGE, is_numpy)
+    _require(op("lt", op("abs", estimate), 0.999 * LARGEST), _TOO_LARGE, is_numpy)
     return LARGEST
 
 
@@ -221,14 +229,16 @@ def _of_scalars(original: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
 
 def _real(x: Any) -> Any:
-    if np.dtype(x.dtype if type(x) is Array else type(example(x))).kind == "c":
+    if any(issubclass(kind, complex | np.complexfloating) for kind in types_of(x)) or (
+        type(x) is Array and x.dtype.kind == "c"
+    ):
         raise TypeError("a complex number is not real")
     return _as(x, DataType.Double)
 
 
 def _whole(rounding: str) -> Callable[[Array], Array]:
     def whole(x: Array) -> Array:
-        if x.dtype.kind in "biu":
+        if x.read().dtype.category <= DataType.Int.category:
             if x.dtype == np.uint64:
                 _require(op("lt", x.loose(), LARGEST), _TOO_LARGE)
             return scalar(_as(x, DataType.Int), [int], bound=min(bound_of(x), 2 * LARGEST))
@@ -270,19 +280,12 @@ def _complex(real: Any, imag: Any = None) -> Array:
 
 def part(x: Any, name: str) -> Any:
     """`real`, `imag` or `conjugate()`, of what may be one of Python's numbers."""
-    types = {kind: type(getattr(kind(1), name)) for kind in x.types} if name != "conjugate" else {}
-    if len(x.types) > 1 and x.dtype.kind == "c" and types and x.types != {complex, np.complex128}:
-        refuse("a variable has several types")
-    if x.dtype.kind != "c":
-        return +x if name != "imag" else refuse("a real number is asked for its imaginary part")
-    value = op("conj" if name == "conjugate" else name, x.read())
-    if not types:
-        return scalar(value, x.types, x.tag)
-    return scalar(
-        value,
-        types.values(),
-        _tag([x], {(kind,): types[kind] for kind in sorted(types, key=type_code)}),
-    )
+    if not x.types <= {complex, np.complex128}:
+        refuse(f"`{name}` has no rule for a number that may not be complex")
+    if name == "conjugate":
+        return scalar(op("conj", x.read()), x.types, x.tag)
+    cases: Any = {(kind,): type(kind().real) for kind in sorted(x.types, key=type_code)}
+    return scalar(op(name, x.read()), cases.values(), _tag([x], cases))
 
 
 def _mathematical(name: str, kind: type, can_fail: bool) -> Callable[..., Array]:
@@ -347,6 +350,14 @@ for _name in dict.fromkeys(_TOTAL + _PARTIAL):
     _of_scalars(getattr(math, _name))(_mathematical(_name, float, _name not in _TOTAL))
 for _name in _COMPLEX:
     _of_scalars(getattr(cmath, _name))(_mathematical(_name, complex, True))
+_of_scalars(math.gcd)(
+    lambda x, y: scalar(
+        op("gcd", as_size(x), as_size(y)), [int], bound=max(bound_of(x), bound_of(y))
+    )
+)
+_of_scalars(cmath.phase)(
+    lambda z: _mathematical("atan2", float, False)(part(z, "imag"), part(z, "real"))
+)
 _of_scalars(math.fabs)(_mathematical("abs", float, False))
 _of_scalars(math.radians)(lambda x: scalar(op("mul", _real(x), math.pi / 180), [float]))
 _of_scalars(math.degrees)(lambda x: scalar(op("mul", _real(x), 180 / math.pi), [float]))
@@ -376,3 +387,12 @@ def extreme(best: Any, other: Any, builtin: Any) -> Any:
 
 def _choice(condition: Array, then: Scalar, otherwise: Scalar) -> Scalar:
     return apply("where", as_condition(condition), then, otherwise)
+
+
+def pick(items: list[Any], index: Array) -> Array:
+    """An item of a short list of numbers, at a position that a kernel computes."""
+    types = frozenset().union(*map(types_of, items))
+    if len(types) > 1 or not all(map(is_scalar, (*items, index))):
+        refuse(numbers.NEEDS_VALUE)
+    bound = max(map(bound_of, items)) if int in types else 0
+    return scalar(arrays.as_array(items)[index].read(), types, bound=bound)

@@ -143,7 +143,13 @@ def _reduce(function: Callable[..., Any], x: Selection, axis: Any = None, **opti
         x.refuse()
     if 0 not in dims:
         return x.like(function(x.values, inner, **options))
-    # NumPy raises an error for the extreme of nothing, which no kernel could.
-    if options.get("keepdims") or (function in _EXTREMES and "initial" not in options):
+    if options.get("keepdims") or (function in _EXTREMES and x.dtype.kind not in "iuf"):
         x.refuse()
+    if function in _EXTREMES and "initial" not in options:
+        current().b.require(as_array(np.any(Array(x.mask))).read(), "the mask is empty.")
+        is_float, is_max = x.dtype.kind == "f", function in (np.max, np.amax)
+        low, high = (
+            (-np.inf, np.inf) if is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        )
+        options["initial"] = low if is_max else high
     return function(x.values, (*range(x.mask.ndim), *inner), where=Array(x.chosen()), **options)

@@ -15,7 +15,7 @@ from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.numbers import as_size, fixed, is_number
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.rules.subscripts import with_new_axes
-from fuser.frontends.jit.rules.ufuncs import convert, store
+from fuser.frontends.jit.rules.ufuncs import convert, filler, store
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.windows import Permute, Reshape, Stretch
 from fuser.ir import composites, views
@@ -277,14 +277,18 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
     for dim, (before, after) in enumerate(_pairs(pad_width, x.ndim)):
         widths = [b.extent("pad", as_size(width)) for width in (before, after)]
         first, last = fillers[dim]
-        if mode == "constant" and first is last and is_number(first):
+        if mode == "constant" and first is last and is_number(first) and _is_held(first, x):
             x = Array(
                 views.pad(b, x.read(), {dim: (widths[0], widths[1])}, convert(first, x.dtype))
             )
             continue
         size = x.shape[dim]
         if mode in ("constant", "edge"):
-            ends = fillers[dim] if mode == "constant" else _ends(x, dim, 1, 1)
+            ends = (
+                [filler(v, x.dtype) for v in fillers[dim]]
+                if mode == "constant"
+                else _ends(x, dim, 1, 1)
+            )
             left, right = (
                 _broadcast_to(end, (*x.shape[:dim], width, *x.shape[dim + 1 :])).astype(x.dtype)
                 for end, width in zip(ends, (before, after), strict=True)
@@ -297,6 +301,10 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
             refuse("`pad` has no rule for a border that is wider than the array")
         x = _concatenate([left, x, right], dim)
     return Array(x.read(), order)
+
+
+def _is_held(number: Any, x: Array) -> bool:
+    return x.dtype.kind in "fc" or type(numbers.example(number)) in (int, bool)
 
 
 def _ends(x: Array, dim: int, first: Any, last: Any) -> tuple[Any, Any]:
@@ -402,6 +410,4 @@ def _diag(v: Any, k: Any = 0) -> Any:
 def _fill_diagonal(a: Any, val: Any) -> None:
     if a.ndim != 2 or as_array(val).ndim:
         refuse("`fill_diagonal` has a rule only for a matrix and one number")
-    filler = Array(a.read())
-    filler[...] = val
-    store(filler, a, where=_on_diagonal(*a.shape))
+    store(filler(val, a.dtype), a, where=_on_diagonal(*a.shape))

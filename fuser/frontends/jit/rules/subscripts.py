@@ -20,7 +20,6 @@ from fuser.frontends.jit.rules.ufuncs import (
     operand,
     require_within,
     result_type,
-    store,
 )
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.windows import WHOLE, NewAxes, Position, Subscript
@@ -279,11 +278,11 @@ def _add_at(a: Any, indices: Any, values: Any) -> None:
 
 
 @implements(np.take)
-def _take(a: Any, indices: Any, axis: Any = None, out: Any = None) -> Array:
+def _take(a: Any, indices: Any, axis: Any = None) -> Array:
     x, axis = (as_array(np.ravel(as_array(a))), 0) if axis is None else (as_array(a), axis)
     dim = normalize_axis_index(operator.index(axis), x.ndim)
     index = Array(as_array(indices).astype(np.int64, casting="same_kind").read())
-    return store(_getitem(x, (*[slice(None)] * dim, index)), out, "safe")
+    return as_array(_getitem(x, (*[slice(None)] * dim, index)))
 
 
 @implements(np.take_along_axis)

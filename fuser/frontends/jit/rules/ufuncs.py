@@ -104,7 +104,8 @@ _FORMULAS: dict[object, Callable[..., Any]] = {
     **{getattr(np, name): _row(name) for name in _SAME_NAME.split()},
     **{getattr(np, name): _row(row) for name, row in _OTHER_NAME.items()},
     **{ufunc: _row(row) for ufunc, row in _COMPARISONS.items()},
-    **dict.fromkeys((np.power, np.float_power), _power),
+    np.power: _power,
+    np.float_power: _row("pow"),
     **dict.fromkeys((np.deg2rad, np.radians), lambda x: op("mul", x, math.pi / 180)),
     **dict.fromkeys((np.rad2deg, np.degrees), lambda x: op("mul", x, 180 / math.pi)),
     np.square: lambda x: op("mul", x, x),
@@ -174,13 +175,27 @@ def _cast(array: Array, value: Any, dtype: np.dtype[Any]) -> Any:
 
 def require_within(x: Array, dtype: np.dtype[Any]) -> None:
     """NumPy raises an error for a single number that an integer dtype cannot hold."""
-    limits, is_integer = np.iinfo(dtype), x.dtype.kind in "biu"
-    if np.can_cast(x.dtype, dtype) or (x.types <= {bool, int} and x.bound <= -limits.min):
+    held = x.read().dtype.numpy
+    limits, is_integer = np.iinfo(dtype), held.kind in "biu"
+    if np.can_cast(held, dtype) or (
+        x.types <= {bool, int, dtype.type} and x.python_types and x.bound <= -limits.min
+    ):
         return
-    value = current().b.cast(x.loose(), DataType.Int if x.dtype.kind == "i" else DataType.Double)
+    value = current().b.cast(x.loose(), DataType.Int if held.kind == "i" else DataType.Double)
     high = min(limits.max, 2**63 - 1 if is_integer else 2**62)
     inside = op("logical_and", op("ge", value, limits.min), op("le", value, high))
     current().b.require(inside, f"{dtype} cannot hold a number.")
+
+
+def filler(value: Any, dtype: Any) -> Array:
+    """One number, as NumPy stores it in an array of this dtype."""
+    if as_array(value).ndim:
+        raise ValueError("setting an array element with a sequence")
+    if np.dtype(dtype).kind in "iu" and is_number(value):
+        value = numbers.on_host(int, value)
+    elif np.dtype(dtype).kind in "iu":
+        require_within(as_array(value), np.dtype(dtype))
+    return Array(as_tensor(convert(value, dtype)))
 
 
 def as_tensor(value: Value) -> TensorView:
@@ -322,6 +337,8 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @implements(np.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Any:
+    if (a_min is not None or a_max is not None) and ("min" in named or "max" in named):
+        raise ValueError("the bounds are given twice")
     low, high = named.pop("min", a_min), named.pop("max", a_max)
     a = as_array(a)
     if a.dtype.kind in "iu":
