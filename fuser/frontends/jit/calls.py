@@ -23,7 +23,7 @@ from fuser.frontends.jit.models.objects import is_library, known
 from fuser.frontends.jit.numbers import Number, Traced, is_number
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS, special_rule
 from fuser.frontends.jit.rules import judging, scalars, ufuncs
-from fuser.frontends.jit.script import Test
+from fuser.frontends.jit.script import Action, Test
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.values import (
     Closure,
@@ -250,7 +250,7 @@ def identify(function: Outer | Closure) -> tuple[types.CodeType, dict[str, Any]]
     if isinstance(function, Closure):
         return function.code, function.globals
     outside, real = current().outside, function.value
-    outside.script.require(outside.attribute(function, "__code__").slot, Test.IS, real.__code__)
+    outside.script.require(outside.script.fetch(Action.CODE, None, function.slot), Test.IS, real.__code__)
     if not outside.script.is_constant(function.slot):
         slot = outside.attribute(function, "__globals__").slot
         outside.script.require(slot, Test.IS, real.__globals__)

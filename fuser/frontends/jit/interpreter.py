@@ -270,7 +270,7 @@ class Interpreter:
                 self._perform(frame, instruction)
                 state.go(*frame.code.successors(place))
         except FAILURES as error:
-            if interruptions.is_users(error):
+            if interruptions.is_interruption(error):
                 raise
             raise Refusal(f"this raises {type(error).__name__}: {error}", is_error=True) from None
 

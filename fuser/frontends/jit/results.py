@@ -198,7 +198,7 @@ class Results:
             slot, window = origin.given_slot, array.window
         else:
             number, window = self._outputs[id(array)]
-            slot = script.fetch(Action.ITEM, number, self.launched)
+            slot = script.fetch(Action.RESULT, number, self.launched)
         if not window and not array.is_scalar and (origin or slot in self._given):
             slot = script.emit(Action.ITEM, ..., slot)
         self._given.add(slot)

@@ -30,6 +30,8 @@ class Action(enum.IntEnum):
     APART = 8  # whether the first array's span of memory meets that of no other
     INHERITED = 9  # what a class or its bases hold under a name
     CONTEXT = 10  # of a (variable, function) pair: True if it is unset, or else function(value)
+    CODE = 11  # of a function
+    RESULT = 12  # of the launch, by number
 
 
 class Test(enum.IntEnum):

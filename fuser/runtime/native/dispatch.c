@@ -3,7 +3,7 @@
 #include "runtime.h"
 
 typedef enum {
-    CONSTANT, GLOBAL, CELL, COPY, ATTRIBUTE, ITEM, CALL, TUPLE, APART, INHERITED, CONTEXT
+    CONSTANT, GLOBAL, CELL, COPY, ATTRIBUTE, ITEM, CALL, TUPLE, APART, INHERITED, CONTEXT, CODE, RESULT
 } Action;
 typedef enum { ANYTHING, IS, EQUALS, HAS_TYPE, HAS_LENGTH, IS_LIKE, IS_NOT, IS_BELOW } Test;
 
@@ -94,11 +94,12 @@ static PyObject *perform(const Line *line, PyObject **slots) {
     case GLOBAL:
         return or_absent(PyDict_GetItem(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1)));
     case CELL: return or_absent(PyCell_GET(object));
-    case COPY: return Py_NewRef(first);
     case ATTRIBUTE: return PyObject_GetAttr(first, object);
     case ITEM: return PyObject_GetItem(first, object);
     case CALL: return call(object, slots, line->operands);
     case TUPLE: return gather(slots, line->operands);
+    case CODE: return or_absent(PyFunction_Check(first) ? PyFunction_GET_CODE(first) : NULL);
+    case RESULT: return Py_XNewRef(PyList_GetItem(first, PyLong_AsSsize_t(object)));
     case INHERITED: return or_absent(_PyType_Lookup((PyTypeObject *)first, object));
     case CONTEXT: return judge_context(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1));
     default: return PyBool_FromLong(lies_apart(slots, line->operands));
@@ -122,7 +123,6 @@ static bool is_like(PyObject *value, PyArrayObject *model) {
 static int passes(const Line *line, PyObject *value) {
     PyObject *expected = line->expected;
     switch (line->test) {
-    case ANYTHING: return 1;
     case IS: return value == expected;
     case IS_NOT: return value != expected;
     case IS_BELOW: {
@@ -177,8 +177,10 @@ static PyObject *run(Script *script, PyObject *const *args, Py_ssize_t count, Py
     for (Py_ssize_t i = 0; i < count; i++) slots[i] = args[i];
     for (; done < script->count; done++) {
         const Line *line = &script->lines[done];
-        PyObject *value = slots[count + done] = perform(line, slots);
-        if (value && passes(line, value) > 0) continue;
+        // Most lines only test an argument.
+        PyObject *value = slots[count + done] =
+            line->action == COPY ? Py_NewRef(slots[line->operands.items[0]]) : perform(line, slots);
+        if (value && (line->test == ANYTHING || passes(line, value) > 0)) continue;
         Py_XDECREF(value);
         // A new trace raises the error again, from the user's own line.
         if (done < script->guarding && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
