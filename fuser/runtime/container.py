@@ -54,6 +54,7 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 
 def _text(path: Path) -> str:
+    # Most are missing, and telling an error from a signal handler's takes a millisecond.
     with ignoring(OSError):
-        return os.fsdecode(path.read_bytes())
+        return os.fsdecode(path.read_bytes()) if os.access(path, os.R_OK) else ""
     return ""
