@@ -159,6 +159,10 @@ def _frame(
         instructions.is_generator(code) and "it is a generator"
     ):
         refuse(f"the function runs in Python, since {obstacle}", 0)
+    # A fusion's inputs are then in the order of the arguments, as reports and diff-bench expect.
+    for each in given:
+        if type(each.value) is np.ndarray:
+            trace.outside.known(each)
     count = len(given) - len(names)
     try:
         return Frame(
