@@ -114,6 +114,12 @@ def folds(x, y):
     return dot, max(abs(a - b) for a, b in zip(x, y, strict=True)), min(x[0], 0), any(x > 1)
 
 
+def shortest_paths(path):
+    for k in range(len(path)):
+        path[:] = np.minimum(path, path[:, k : k + 1] + path[k : k + 1])
+        path[k : 1 + k, :1] += 1
+
+
 def helper_writes(x, steps):
     def halved(values):
         values /= 2
@@ -136,6 +142,7 @@ CASES = {
     checksum: [(np.arange(40, dtype=np.uint8),), (np.full(3, 255, np.uint8),)],
     sort_in_place: [(random(20),), (random(7),)],
     folds: [(random(20), random(20, seed=1)), (-random(7), random(7, seed=1))],
+    shortest_paths: [(abs(random(5, 5)),), (abs(random(30, 30)),)],
     helper_writes: [(random(5), 3), (random(8), 4)],
 }
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuser.analysis.ranges import Ranges
 from fuser.frontends.jit.script import Action, Slot, Writer
 from fuser.frontends.jit.trace import Trace
 from fuser.ir import composites, indexing, views
@@ -21,7 +22,7 @@ from fuser.ir.builder import Builder
 from fuser.ir.domains import Resize
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
-from fuser.ir.scalars import ONE, ZERO, Scalar
+from fuser.ir.scalars import ONE, ZERO, Scalar, variables_of
 from fuser.ir.sizes import compute, known
 from fuser.ir.views import Range
 
@@ -52,7 +53,11 @@ class Subscript:
         return {d: e for d, e in enumerate(self.entries) if isinstance(e, Position)}
 
     def read(self, b: Builder, x: TensorView) -> TensorView:
-        x = views.slice_axes(b, x, self.ranges)
+        # An extent that varies never stretches, so `k : k + 1` must be seen to be one element.
+        single = {dim: bounds.start for dim, bounds in self.ranges.items() if _is_single(bounds)}
+        x = views.slice_axes(b, x, {d: r for d, r in self.ranges.items() if d not in single})
+        for dim, start in single.items():
+            x = views.unsqueeze(b, indexing.select(b, x, b.extent("slice", start or 0), dim), [dim])
         for dim, position in reversed(self.positions.items()):
             x = indexing.select(b, x, position.at, dim)
         return x
@@ -96,6 +101,14 @@ class Subscript:
                 if a is not None and z is not None and a != z and (a < 0) == (z < 0):
                     return True
         return False
+
+
+def _is_single(bounds: Range) -> bool:
+    start, stop, step = bounds
+    if not isinstance(start, Scalar) or not isinstance(stop, Scalar) or step is not ONE:
+        return False
+    index = Ranges(()).polynomial
+    return bool(variables_of(start)) and (index(stop) - index(start)).constant == 1
 
 
 def _embed(
