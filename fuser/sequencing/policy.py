@@ -14,7 +14,7 @@ from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.library import is_product, product_space
 from fuser.ir.nodes import Call, Fusion, Guard, Reduce, Scatter, TensorView
 from fuser.ir.printer import op_name
-from fuser.ir.scalars import FALSE, TRUE, Scalar, apply, integer
+from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, apply, integer
 from fuser.ir.sizes import all_of, compute, known, product, times
 from fuser.segmentation.recomputation import is_long_cat
 from fuser.sequencing.liveness import Liveness, is_work
@@ -48,7 +48,9 @@ class Policy:
         shape, subject = product_space(tensor), f"the product at {tensor.where}"
         if tensor.dtype is DataType.Bool:
             return False
-        return len(shape) == 1 or self._holds(self._at_most(shape, _SMALL_PRODUCT), subject)
+        # With a vector, memory sets the pace, and code can fuse what a library cannot.
+        has_vector = sum(size is not ONE for size in shape) <= 2
+        return has_vector or self._holds(self._at_most(shape, _SMALL_PRODUCT), subject)
 
     def _at_most(self, shape: Sequence[Scalar], limit: int) -> Scalar:
         """The condition that no turn has more elements."""
