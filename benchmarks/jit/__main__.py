@@ -18,25 +18,28 @@ from benchmarks.tables import duration, table
 from fuser.runtime import backlog
 
 ROUNDS = 5
-# A peer that takes longer than this is timed once.
+# Where NumPy takes longer than this, it is timed once.
 SLOW = 0.1
 
 
 def race(calls):
     """The median over rounds of each call's best time. Spinning threads get time to stop."""
-    first = {name: timeit.timeit(call, number=1) for name, call in calls.items()}
-    rounds = {name: [] for name in calls if first[name] < SLOW}
+    first = {}
+    for name, call in calls.items():
+        time.sleep(SLOW)
+        first[name] = timeit.timeit(call, number=1)
+    rounds = {name: [] for name in calls if name != "NumPy" or first[name] < SLOW}
     for _ in range(ROUNDS):
         for name, times in rounds.items():
-            time.sleep(0.02)
+            time.sleep(0.05)
             count = max(1, int(0.005 / first[name]))
             times.append(min(timeit.repeat(calls[name], number=count, repeat=3)) / count)
     return first | {name: statistics.median(times) for name, times in rounds.items()}
 
 
 def measure(name, cache):
-    function, make, _ = PROGRAMS[name]
-    inputs, jitted = make(np.random.default_rng(0)), fuser.jit(function)
+    function, make, kind = PROGRAMS[name]
+    inputs, jitted = make(np.random.default_rng(0)), fuser.jit(function, strict=kind != "calls")
     expected = function(*copy.deepcopy(inputs))
     fuser.configure(cache_dir=cache)
     first = timeit.timeit(lambda: jitted(*inputs), number=1)

@@ -250,7 +250,9 @@ def identify(function: Outer | Closure) -> tuple[types.CodeType, dict[str, Any]]
     if isinstance(function, Closure):
         return function.code, function.globals
     outside, real = current().outside, function.value
-    outside.script.require(outside.script.fetch(Action.CODE, None, function.slot), Test.IS, real.__code__)
+    outside.script.require(
+        outside.script.fetch(Action.CODE, None, function.slot), Test.IS, real.__code__
+    )
     if not outside.script.is_constant(function.slot):
         slot = outside.attribute(function, "__globals__").slot
         outside.script.require(slot, Test.IS, real.__globals__)
