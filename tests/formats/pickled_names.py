@@ -1,4 +1,4 @@
-"""What the pickles in data/ refer to by name. Neither this module nor its names may change."""
+"""What the pickles in data/ refer to by name. The module and its names must stay as they are."""
 
 import numpy as np
 
@@ -23,3 +23,9 @@ def decorated(x):
 
 def plain(x):
     return x - x.mean()
+
+
+def noisy(x):
+    for _ in range(len(x)):
+        x = x + np.random.random()
+    return x

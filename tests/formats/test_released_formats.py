@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pickled_names
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fuser
@@ -56,6 +57,13 @@ def test_jitted_functions():
     decorated, wrapped = unpickled("jitted")
     assert decorated is pickled_names.decorated
     assert_array_equal(wrapped(np.array([1.0, 3.0])), [-1, 1])
+
+
+def test_jitted_function_that_is_strict():
+    decorated, strict = unpickled("jitted", 2)
+    assert decorated is pickled_names.decorated
+    with pytest.raises(fuser.FuserError, match="loop"):
+        strict(np.ones(50))
 
 
 def fields(value, path=""):
