@@ -166,3 +166,30 @@ def test_the_wrapper_passes_for_the_function():
     waits.unit = "metres"
     assert inspect.iscoroutinefunction(fuser.jit(waits))
     assert fuser.jit(waits).unit == "metres"
+
+
+def chosen_by_a_branch(a, row, whole):
+    if a[0] < 100:
+        a = row[::-1]
+    whole[1, 1] = 50
+    return a + 0
+
+
+def carried_by_a_loop(a, row, whole):
+    total = a * 0
+    for turn in range(len(a)):
+        total = total + a
+        whole[1, 1] = turn + 20
+        a = row
+    return total
+
+
+@pytest.mark.parametrize("function", [chosen_by_a_branch, carried_by_a_loop])
+def test_array_that_may_be_an_argument_sees_a_write_to_another_that_overlaps_it(function):
+    jitted = fuser.jit(function)
+    for overlaps in False, True:
+        results = []
+        for each in jitted, function:
+            whole = random(3, 4)
+            results.append(each(np.ones(4), whole[1] if overlaps else np.ones(4), whole))
+        assert_same(*results)

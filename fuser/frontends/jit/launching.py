@@ -38,7 +38,10 @@ def guard_overlaps(trace: Trace) -> None:
         assert memory.origin and memory.first_write
         slot, value, apart = memory.origin.slot, memory.origin.value, []
         for other in trace.outer:
-            if other is memory or other.origin is None or other.last_use < memory.first_write:
+            if other is memory or other.origin is None:
+                continue
+            # What a branch or a loop handed on may be this array.
+            if all(each.last_use < memory.first_write for each in other.aliases):
                 continue
             theirs = other.origin.value
             if type(value) is type(theirs) is np.ndarray and not np.may_share_memory(value, theirs):
