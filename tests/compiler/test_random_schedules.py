@@ -35,7 +35,8 @@ def transform_at_random(domain, rng):
     for _ in range(rng.randint(1, 4) if domain.leaves else 0):
         step = rng.choice(["split", "merge", "reorder"]) if len(domain.leaves) > 1 else "split"
         if step == "split":
-            domain.split(rng.choice(domain.leaves), rng.choice([1, 2, 3, 5, 16]))
+            # No factor is a vector's width: that split is the one that `vectorize` makes.
+            domain.split(rng.choice(domain.leaves), rng.choice([1, 2, 3, 5, 32]))
         elif step == "merge":
             domain.merge(*rng.sample(domain.leaves, 2))
         else:
