@@ -31,7 +31,8 @@ def test_every_dtype(size):
         x = torch.arange(size).to(getattr(torch, name))[1::2]
         (out,) = launcher(copy_plan(DataType(name)))([x])
         assert (out.dtype, out._base) == (x.dtype, None)
-        assert torch.equal(out, x)
+        # Some versions of torch cast what overflows a float8 to NaN.
+        torch.testing.assert_close(out, x, rtol=0, atol=0, equal_nan=True)
 
 
 def test_kinds_of_tensor():

@@ -34,6 +34,8 @@ _REASONS = {
 # Says why no fusion can run on a device, if none can.
 Obstacle = Callable[[torch.device], str | None]
 
+_DEPENDS_ON_DATA = "a size or number depends on data"
+
 
 @dataclass
 class Support:
@@ -84,12 +86,15 @@ def _is_random(node: Node) -> bool:
 def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
     support = Support()
     trials: dict[Hashable, str | None] = {}
+    missized = _missized(graph)
     for node in graph.nodes:
         if node.op != "call_function":
             continue
         if fakes.is_getitem(node):
             if fakes.source(node) in support.kinds:
                 support.kinds[node] = support.kinds[fakes.source(node)]
+        elif node in missized:
+            support.reasons[node] = _missing_rule(node) or _DEPENDS_ON_DATA
         elif is_control(node):
             reason = (
                 _unreadable(node, obstacle) or _unfit_body(node, obstacle) or _trial(node, trials)
@@ -106,6 +111,18 @@ def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
     _leave_copies_of_storage(graph, support)
     _leave_gapped_results(graph, support)
     return support
+
+
+def _missized(graph: Graph) -> set[Node]:
+    """What follows from a `_unique` that has a fixed length, as torch 2.10 records it."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_unique = node.target is torch.ops.aten._unique.default
+        if not found.isdisjoint(node.all_input_nodes) or (
+            is_unique and hint(fake(node)[0].numel()) is not None
+        ):
+            found.add(node)
+    return found
 
 
 def _unfit_body(node: Node, obstacle: Obstacle | None) -> str | None:
@@ -174,7 +191,7 @@ def _unreadable(node: Node, obstacle: Obstacle | None) -> str | None:
     numbers = [value for value in values if type(value) in SYMBOL_DTYPES]
     numbers += [number for tensor in tensors for number in (*tensor.shape, *tensor.stride())]
     if any(hint(number) is None for number in numbers):
-        return "a size or number depends on data"
+        return _DEPENDS_ON_DATA
     if is_control(node):
         return None
     if any(DTYPES[tensor.dtype].is_float8 for tensor in tensors) and not _only_moves(node):
