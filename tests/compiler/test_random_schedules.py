@@ -1,6 +1,7 @@
 """The loop domain is the only source of loops: transform it at random, and results hold."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -57,6 +58,25 @@ def random_scheduler(rng):
         return [schedule]
 
     return schedule_at_random
+
+
+def test_lanes_that_stride_over_a_kept_row_are_masked(monkeypatch):
+    def strided(segment, storage, cpu):
+        schedule = plan_nests("strided", segment, segment.group)
+        schedule.lanes = cpu.vector_bytes // 4
+        for domain in (nest.domain for nest in schedule.nests if nest.domain.leaves):
+            domain.split(domain.leaves[0], 32)
+            domain.reorder(*reversed(domain.leaves))
+            domain.vectorize(domain.leaves[-1], schedule.lanes)
+        schedule.outer.parallelize(schedule.outer.leaves[0], Parallel.TASK)
+        return [schedule]
+
+    monkeypatch.setattr(pipeline, "schedule_for_cpu", strided)
+    x = randn(3, 37)
+    fd = define(softmax, x)
+    assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8")))
+    stores = re.findall(r"(store_\w+)\(&T\d+_row", fd._executable.variants[0].plan.sources[0].text)
+    assert any("strided_first" in name for name in stores)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
