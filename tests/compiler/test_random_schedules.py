@@ -60,7 +60,7 @@ def random_scheduler(rng):
     return schedule_at_random
 
 
-def test_lanes_that_stride_over_a_kept_row_are_masked(monkeypatch):
+def test_lanes_that_stride_over_a_kept_row_are_masked(monkeypatch, tmp_path):
     def strided(segment, storage, cpu):
         schedule = plan_nests("strided", segment, segment.group)
         schedule.lanes = cpu.vector_bytes // 4
@@ -71,6 +71,7 @@ def test_lanes_that_stride_over_a_kept_row_are_masked(monkeypatch):
         schedule.outer.parallelize(schedule.outer.leaves[0], Parallel.TASK)
         return [schedule]
 
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(pipeline, "schedule_for_cpu", strided)
     x = randn(3, 37)
     fd = define(softmax, x)
