@@ -33,10 +33,13 @@ def main():
     parser.add_argument("--coverage", action="store_true", help="count the ops and schedules")
     parser.add_argument("--plant", help="plant this bug, and stop once it is caught")
     parser.add_argument("--sanitize", action="store_true", help="run the C under ASan and UBSan")
+    parser.add_argument("--batched", action="store_true", help="build only what runs, 32 at once")
     parser.add_argument("--replay", help="run this script, in place of random programs")
     options = parser.parse_args()
     if options.sanitize and options.target != "c":
         parser.error("--sanitize is for C. The CUDA emulator always makes checks of its own.")
+    if options.batched and options.target != "c":
+        parser.error("--batched is for C.")
     with tempfile.TemporaryDirectory(prefix="fuser-fuzz-") as folder:
         if options.sanitize:
             preload.install_runtime(Path(folder))

@@ -15,11 +15,12 @@ from tests.cuda.emulation import emulated
 from tests.cuda.on_hardware import on_hardware
 from tests.fuzz import compare, flows, sanitizers
 from tests.fuzz.arrays import array
+from tests.fuzz.batches import Builder
 from tests.fuzz.generate import varied
 from tests.fuzz.shrink import shrink
 from tests.fuzz.trials import outcomes
 
-# Programs that share a child process and, under the sanitizers, one run of the compiler.
+# Programs that share a child process and, if they are batched, one run of the compiler.
 BATCH = 32
 
 
@@ -47,10 +48,14 @@ def run(options, folder):
         if not options.replay:
             return _fuzz(options)
         settings.configure(cache_dir=f"{folder}/replay")
-        builder = sanitizers.Builder(folder)
-        with builder.building() if options.sanitize else contextlib.nullcontext():
+        builder = _builder(options)
+        with builder(folder).building() if builder else contextlib.nullcontext():
             runpy.run_path(options.replay)
         return 0
+
+
+def _builder(options):
+    return sanitizers.SanitizingBuilder if options.sanitize else options.batched and Builder
 
 
 def _warm_up():
@@ -71,13 +76,13 @@ def _program(seed, options):
 
 def _batch(seeds, options):
     programs = [_program(seed, options) for seed in seeds]
-    return zip(seeds, outcomes(programs, options.sanitize), strict=True)
+    return zip(seeds, outcomes(programs, _builder(options)), strict=True)
 
 
 def _results(options, pool, wanted):
     """Each seed and its outcome, in order, for as long as `wanted()` is not zero."""
     seeds, running = itertools.count(options.seed), deque()
-    size = BATCH if options.sanitize and not options.plant else BATCH // 4
+    size = BATCH if _builder(options) and not options.plant else BATCH // 4
     while True:
         # More batches than jobs, so that none idles while an earlier batch is slow.
         while len(running) < 2 * options.jobs - 1:
@@ -140,7 +145,7 @@ def _report_failure(seed, failure, options):
     latest = [failure]
 
     def fails(candidate):
-        (found,) = outcomes([candidate], options.sanitize) if time.monotonic() < deadline else [0]
+        (found,) = outcomes([candidate], _builder(options)) if time.monotonic() < deadline else [0]
         if alike := isinstance(found, str) and found.split(":")[0] == failure.split(":")[0]:
             latest.append(found)
         return alike

@@ -3,6 +3,7 @@
 from fuser import DataType
 from tests.fuzz.planted import BUGS
 from tests.fuzz.programs import Array, Line, Program
+from tests.fuzz.sanitizers import SanitizingBuilder
 from tests.fuzz.trials import outcomes
 
 SOFTMAX = "fd.ops.exp(x) / fd.ops.sum(fd.ops.exp(x), [1], True)"
@@ -21,4 +22,4 @@ for name, (bug, source, array) in CASES.items():
     tensor = f"fd.define_tensor([-1, -1], True, {DataType(array.dtype)!r})"
     program = Program((Line("x", tensor, (array,)), Line(None, f"fd.add_output({source})")), (0,))
     with BUGS[bug]:
-        print(f"{name}: {outcomes([program], sanitize=True)[0]}", flush=True)
+        print(f"{name}: {outcomes([program], SanitizingBuilder)[0]}", flush=True)

@@ -16,7 +16,6 @@ from fuser import pipeline, settings
 from fuser.executable import describe
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.scalars import variables_of
-from tests.fuzz.sanitizers import Builder
 
 CPU_SECONDS = 60
 # For a deadlock, which uses no CPU. A machine may stall too, so it has to happen twice.
@@ -115,11 +114,11 @@ def _outcome(trial, builder, folder):
         return f"{type(cause).__name__} in {Path(frame.filename).stem}.{frame.name}: {summary}"
 
 
-def _child(programs, sanitize, folder, pipe):
+def _child(programs, batches, folder, pipe):
     os.dup2(os.open(f"{folder}/log", os.O_WRONLY), 2)
     settings.configure(cache_dir=folder)
     gc.disable()
-    trials, builder = list(map(Trial, programs)), Builder(folder) if sanitize else None
+    trials, builder = list(map(Trial, programs)), batches and batches(folder)
     if builder:
         for trial in trials:
             _reset_clock()
@@ -135,13 +134,13 @@ def _child(programs, sanitize, folder, pipe):
         pipe.send(_outcome(trial, builder, folder))
 
 
-def _messages(programs, sanitize):
+def _messages(programs, batches):
     """What a child sent, and why it sent no more: None if it just fell silent."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="fuser-fuzz-") as folder:
         (log := Path(folder, "log")).touch()
-        child = context.Process(target=_child, args=(programs, sanitize, folder, theirs))
+        child = context.Process(target=_child, args=(programs, batches, folder, theirs))
         child.start()
         theirs.close()
         sent = []
@@ -167,18 +166,21 @@ def _cause_of_death(code, log):
     return f"Crash: exit code {code} {log.strip()[-200:]!r}"
 
 
-def outcomes(programs, sanitize, retry=True):
-    """For each program, counts if it passes, or else a line that says why not."""
+def outcomes(programs, batches, retry=True):
+    """For each program, counts if it passes, or else a line that says why not.
+
+    With a class of builder for `batches`, only the routines that run are built, all at once.
+    """
     if not programs:
         return []
-    sent, death = _messages(programs, sanitize)
+    sent, death = _messages(programs, batches)
     if not sent and len(programs) > 1:
-        return [outcomes([program], sanitize)[0] for program in programs]
+        return [outcomes([program], batches)[0] for program in programs]
     found = sent[1:]
     if len(found) == len(programs):
         return found
     victim, *rest = programs[len(found) :]
     if death is None and retry:
         print(f"No answer for {WALL_SECONDS} seconds. Trying once more.", flush=True)
-        (death,) = outcomes([victim], sanitize, retry=False)
-    return [*found, death or f"Hang: no answer for {WALL_SECONDS} s", *outcomes(rest, sanitize)]
+        (death,) = outcomes([victim], batches, retry=False)
+    return [*found, death or f"Hang: no answer for {WALL_SECONDS} s", *outcomes(rest, batches)]
