@@ -35,8 +35,8 @@ MUTATIONS = {
     "gap_between_routines": (_SCHEDULE + "choices.py", 'apply("lt", *condition.operands[::-1]) if', 'apply("lt", apply("add", condition.operands[1], 1), condition.operands[0]) if'),
     "rows_counted_twice": (_SCHEDULE + "cpu/rows.py", "fills = is_multiple(rows, tuning.ROWS_AT_ONCE)", "fills = is_multiple(rows, 2)"),
     "long_rows_unserved": (_SCHEDULE + "cpu/rows.py", " + only_if(shared, in_chunks(mapper))", ""),
-    "partial_tile_lost": (_SCHEDULE + "loop_domain.py", "ceil_div(reach or axis.extent, factor)", '(ceil_div(reach or axis.extent, factor) if label != "tile" else ceil_div(ceil_div(axis.extent, integer(2)), factor))'),
-    "scatter_without_base": (_SCHEDULE + "cpu/elements.py", "else [base, updates]", "else [updates, base]"),
-    "scatter_in_lanes": (_SCHEDULE + "cpu/elements.py", "if len(inner.leaves) > 1:\n        inner.vectorize(inner.leaves[-1]", "if len(inner.leaves) > 1:\n        inner.reorder(*inner.leaves[::-1])\n        inner.vectorize(inner.leaves[-1]"),
+    "partial_tile_lost": (_SCHEDULE + "language/loops.py", "ceil_div(reach, factor)", '(ceil_div(reach, factor) if label != "tile" else ceil_div(ceil_div(axis.extent, integer(2)), factor))'),
+    "scatter_without_base": (_SCHEDULE + "cpu/elements.py", "return [base, updates]", "return [updates, base]"),
+    "scatter_in_lanes": (_SCHEDULE + "cpu/elements.py", "updates.vectorize(leaves[-1])", "updates._check_order = id; updates.reorder(*leaves[::-1]); updates.vectorize(leaves[0])"),
 }
 # fmt: on

@@ -31,6 +31,14 @@ class DefinitionError(FuserError):
     """The program is not valid, whatever its inputs."""
 
 
+class ScheduleError(FuserError):
+    """A schedule is not legal. `axis` is the number of the one at fault."""
+
+    def __init__(self, message: str, axis: int | None = None, reason: str = "") -> None:
+        super().__init__(message)
+        self.axis, self.reason = axis, reason
+
+
 class InputError(FuserError):
     """The arguments of a call do not fit the program."""
 

@@ -11,6 +11,7 @@ from typing import Protocol
 from fuser.analysis.layout import Layout, general_layout, input_layout
 from fuser.arguments import Argument, TensorInfo
 from fuser.codegen import c, cuda
+from fuser.errors import ScheduleError
 from fuser.ir.evaluate_scalars import Evaluate, evaluator, run_checks
 from fuser.ir.nodes import Fusion, Guard, TensorView
 from fuser.ir.scalars import Number, Scalar, variables_of
@@ -25,7 +26,10 @@ from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
 from fuser.scheduling.cpu import schedule_for_cpu
 from fuser.scheduling.gpu import schedule_for_gpu
+from fuser.scheduling.language.calls import Script
 from fuser.scheduling.loops import schedule_loop
+from fuser.scheduling.replay import guards_of, replay
+from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.anchors import find_anchors
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.in_place import protect_readers
@@ -80,12 +84,13 @@ def compile_fusion(
     general: bool = False,
     share: bool = True,
     compiler: Compiler | None = None,
+    scripts: Mapping[int, Script] | None = None,
 ) -> Compilation:
     """Arguments that are `made_up` need not pass the fusion's checks.
 
     A `general` plan serves any strides and sizes, and arguments that overlap. Without `share`, a
     segment that repeats another is compiled all the same, so that its source has its own names and
-    lines.
+    lines. `scripts` take the place of the automatic schedules of the kernels with those numbers.
     """
     fusion = optimize(fusion, arguments, options, observe, general)
     if not made_up:
@@ -112,13 +117,36 @@ def compile_fusion(
     )
 
     kernels = _Kernels(storage, target, evaluate, share and len(work) > 1, compiler, general)
+    numbers = {s: n for n, s in enumerate(s for s in work if not _is_call(s))}
+    own = _replayed(scripts or {}, list(numbers), storage, target)
     steps = [
-        s if isinstance(s, Segment) and s.group.kind is Kind.CALL else kernels.of(s) for s in work
+        s if isinstance(s, Segment) and _is_call(s) else kernels.of(s, own.get(numbers[s]))
+        for s in work
     ]
     fusion = replace(fusion, guards=(*guards, *view_guards, *order.guards, *kernels.guards))
     compiled = [step for step in steps if isinstance(step, CompiledKernel)]
     plan = make_plan(fusion, storage, order.steps, compiled)
     return Compilation(fusion, storage, order.cuts, tuple(steps), plan, order.steps)
+
+
+def _is_call(step: Segment | KernelLoop) -> bool:
+    return isinstance(step, Segment) and step.group.kind is Kind.CALL
+
+
+def _replayed(
+    scripts: Mapping[int, Script],
+    work: list[Segment | KernelLoop],
+    storage: Storage,
+    target: Target,
+) -> dict[int, list[Schedule]]:
+    schedules = {}
+    for number, script in scripts.items():
+        segment = work[number] if 0 <= number < len(work) else None
+        if not isinstance(segment, Segment):
+            why = "is a loop" if segment else f"is not among the {len(work)} that these inputs need"
+            raise ScheduleError(f"{script[0].place if script else ''}kernel {number} {why}.")
+        schedules[number] = replay(script, segment, storage, target)
+    return schedules
 
 
 def _straight_line(
@@ -149,10 +177,14 @@ class _Kernels:
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
 
-    def of(self, segment: Segment | KernelLoop) -> CompiledKernel:
+    def of(self, segment: Segment | KernelLoop, own: list[Schedule] | None) -> CompiledKernel:
+        """With the schedules that it is given, or else the automatic ones."""
         if isinstance(segment, KernelLoop):
             return self._compile_loop(segment)
-        kernel, guards = self._shared(segment) if self._share else self._compile(segment)
+        if own:
+            self.guards += guards_of(own, self._evaluate)
+        is_shared = self._share and not own
+        kernel, guards = self._shared(segment) if is_shared else self._compile(segment, own)
         self.guards += guards
         return kernel
 
@@ -183,15 +215,21 @@ class _Kernels:
         self._firsts[(key, outline.lines) if can_fail else key] = outline, kernel, guards
         return kernel, guards
 
-    def _compile(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
-        if isinstance(self._target, Cpu):
-            return self._compile_for_cpu(segment, self._target), []
+    def _compile(
+        self, segment: Segment, own: list[Schedule] | None = None
+    ) -> tuple[CompiledKernel, list[Guard]]:
+        storage, target = self._storage, self._target
+        if isinstance(target, Cpu):
+            schedules = own or schedule_for_cpu(segment, storage, target)
+            return self._compile_for_cpu(segment, schedules, target), []
         evaluate = None if self._general else self._evaluate
-        kernel, guard = _compile_for_gpu(segment, self._storage, self._target, evaluate)
+        schedules = own or schedule_for_gpu(segment, storage, target)
+        kernel, guard = _compile_for_gpu(segment, schedules, storage, evaluate)
         return kernel, [guard]
 
-    def _compile_for_cpu(self, segment: Segment, target: Cpu) -> CompiledKernel:
-        schedules = schedule_for_cpu(segment, self._storage, target)
+    def _compile_for_cpu(
+        self, segment: Segment, schedules: list[Schedule], target: Cpu
+    ) -> CompiledKernel:
         lower_one = functools.cache(lambda number: lower(schedules[number], segment, self._storage))
 
         @functools.cache
@@ -215,9 +253,11 @@ class _Kernels:
 
 
 def _compile_for_gpu(
-    segment: Segment, storage: Storage, target: Gpu, evaluate: Callable[[Scalar], Number] | None
+    segment: Segment,
+    planned: list[Schedule],
+    storage: Storage,
+    evaluate: Callable[[Scalar], Number] | None,
 ) -> tuple[CompiledKernel, Guard]:
-    planned = schedule_for_gpu(segment, storage, target)
     forms = [form for schedule in planned for form in lower_for_gpu(schedule, segment, storage)]
     schedules, lowered = zip(*forms, strict=True)
     bits, guard = choose_index_bits([each.frame for each in lowered], evaluate)

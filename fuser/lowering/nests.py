@@ -266,8 +266,8 @@ class NestLowering:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:
                 addresses = self._rows[tensor].addresses(self._padded(point), tensor, position)
-                # The row's padding has room only for lanes that are side by side.
-                if addresses[0].stride is not const(1, INDEX):
+                # The row's padding has room only for lanes that are side by side, in order.
+                if addresses[0].stride is not const(1, INDEX) or not self._nest.is_row_major:
                     addresses = self._rows[tensor].addresses(point, tensor, position)
             elif staged := self._staged(tensor, position, point):
                 addresses = [staged]

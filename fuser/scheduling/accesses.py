@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fuser.analysis.algebra import ZERO, Algebra, Index, Var
@@ -59,20 +60,20 @@ class Accesses:
         nested = (atom for index in self._indices for atom in index.nested_atoms())
         self._indices += [part for atom in nested for part in atom.parts]
 
-    def merge_contiguous(self, alike: bool = False) -> None:
-        """Merge each pair of neighbouring axes that every index treats as one.
+    def contiguous(self, alike: bool = False) -> Iterator[list[IterDomain]]:
+        """The runs of neighbouring root axes that every index treats as one.
 
         Nests that are `alike` have roots of the same extents, and merge only what all of them can.
         """
         nests = [domain for domain in self._domains[1:] if domain.root]
         for domain in self._domains:
             together = nests if alike and domain in nests else [domain]
-            merged = None
+            runs: list[list[IterDomain]] = []
             for n, inner in enumerate(domain.root):
-                if merged and all(self._act_as_one(*d.root[n - 1 : n + 1]) for d in together):
-                    merged = domain.merge(merged, inner)
-                else:
-                    merged = inner
+                if not n or not all(self._act_as_one(*d.root[n - 1 : n + 1]) for d in together):
+                    runs.append([])
+                runs[-1].append(inner)
+            yield from (run for run in runs if len(run) > 1)
 
     def axes_of(self, read: Access) -> tuple[IterDomain | None, ...] | None:
         """The root axis that indexes each axis of a tensor, if the read is that simple."""

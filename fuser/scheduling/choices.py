@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import TypeVar
 
 from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import FALSE, TRUE, Scalar, ScalarOp, apply, integer
 from fuser.ir.sizes import all_of, ceil_div, compute, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.loop_domain import LoopDomain, Parallel
-from fuser.scheduling.schedule import Nest, Role, Schedule, is_float_sum
+from fuser.scheduling.language.sketch import Sketch
+from fuser.scheduling.loop_domain import Parallel
+from fuser.scheduling.nests import reducing_nests
+from fuser.scheduling.schedule import JOINING, Nest, Role, Sink, is_float_sum, reducer_of
 from fuser.segmentation.segments import Segment
 
+S = TypeVar("S", bound=Sketch)
 
-def first_that_holds(*choices: tuple[Scalar, Callable[[], Schedule]]) -> list[Schedule]:
+
+def first_that_holds(*choices: tuple[Scalar, Callable[[], S]]) -> list[S]:
     """The schedules that a call may pick, each with its test. The last choice comes first."""
-    schedules: list[Schedule] = []
+    schedules: list[S] = []
     left = TRUE
     for condition, schedule in choices:
         if condition is not FALSE:
@@ -30,26 +35,23 @@ def first_that_holds(*choices: tuple[Scalar, Callable[[], Schedule]]) -> list[Sc
 def fused_or_staged(
     segment: Segment,
     condition: Scalar,
-    fused: Callable[[], Schedule],
-    staged: Callable[[Segment], list[Schedule]],
-) -> list[Schedule]:
+    fused: Callable[[], S],
+    staged: Callable[[int | None], list[S]],
+) -> list[S]:
     """One launch for the whole segment if the condition holds, else those of its stages."""
     if condition is TRUE:
         return [fused()]
-    schedules = [] if segment.stages else staged(segment)
-    for number, stage in enumerate(segment.stages, 1):
-        for schedule in staged(stage):
-            schedule.name, schedule.stage = f"pass{number}_{schedule.name}", stage
-            schedules.append(schedule)
+    numbers: Sequence[int | None] = range(1, len(segment.stages) + 1) or [None]
+    sketches = [sketch for number in numbers for sketch in staged(number)]
     if condition is FALSE:
-        return schedules
-    return only_if(opposite(condition), schedules) + only_if(condition, [fused()])
+        return sketches
+    return only_if(opposite(condition), sketches) + only_if(condition, [fused()])
 
 
-def only_if(condition: Scalar, schedules: list[Schedule]) -> list[Schedule]:
-    for schedule in schedules:
-        schedule.when = all_of(condition, schedule.when)
-    return schedules
+def only_if(condition: Scalar, sketches: list[S]) -> list[S]:
+    for sketch in sketches:
+        sketch.when = all_of(condition, sketch.when)
+    return sketches
 
 
 def opposite(condition: Scalar) -> Scalar:
@@ -80,26 +82,59 @@ def share(extent: Scalar, parts: Scalar, fewest: Scalar) -> Scalar:
     return apply("maximum", ceil_div(extent, parts), fewest)
 
 
-def make_tasks(domain: LoopDomain, *axes: IterDomain) -> None:
+def merged(sketch: Sketch, *axes: IterDomain) -> IterDomain:
+    return sketch.merge(*axes) if axes[1:] else axes[0]
+
+
+def merge_contiguous(sketch: Sketch, accesses: Accesses, alike: bool = False) -> None:
+    for run in list(accesses.contiguous(alike)):
+        sketch.merge(*run)
+
+
+def put_first(sketch: Sketch, *axes: IterDomain) -> None:
+    if axes and sketch.domain_of(axes[0]).leaves[: len(axes)] != axes:
+        sketch.reorder(*axes)
+
+
+def make_tasks(sketch: Sketch, *axes: IterDomain) -> None:
     if axes:
-        domain.reorder(*axes)
-        domain.parallelize(domain.merge(*axes), Parallel.TASK)
+        put_first(sketch, *axes)
+        sketch.parallelize(merged(sketch, *axes), Parallel.TASK)
 
 
-def reduce_in_blocks(nest: Nest, axis: IterDomain, size: int) -> IterDomain:
+def take_turns(sketch: Sketch, axis: IterDomain, turns: int) -> None:
+    if turns > 1:
+        sketch.unroll(axis, turns)
+
+
+def keep_only(sketch: Sketch, nests: Container[Nest | None]) -> None:
+    for nest in [nest for nest in sketch.nests if nest not in nests]:
+        sketch.drop(nest)
+
+
+def first_stage(sketch: Sketch, in_memory: bool = False) -> Nest:
+    """Cut a plan of column reductions down to the nest that makes their partial results."""
+    (nest,) = reducing_nests(sketch.nests)
+    keep_only(sketch, [nest])
+    sketch.defer(nest, in_memory)
+    return nest
+
+
+def reduce_in_blocks(sketch: Sketch, axis: IterDomain, size: int) -> IterDomain:
     """Start the accumulators afresh every `size` turns of `axis`. Gives the turns of one block."""
     if not at_most(axis.extent, size):
-        _, axis = nest.domain.split(axis, size)
-    nest.block_loops = nest.domain.leaves.index(axis)
+        _, axis = sketch.split(axis, size)
+    sketch.in_blocks(axis)
     return axis
 
 
+def searches(nest: Nest) -> list[Sink]:
+    sinks = (sink for sink in nest.sinks if sink.role in (Role.REDUCE, Role.PARTIAL))
+    return [sink for sink in sinks if reducer_of(sink.tensor).positional]
+
+
 def adds_floats(nest: Nest) -> bool:
-    return any(
-        sink.role in (Role.REDUCE, Role.PARTIAL, Role.COMBINE, Role.SCAN)
-        and is_float_sum(sink.tensor)
-        for sink in nest.sinks
-    )
+    return any(sink.role in JOINING and is_float_sum(sink.tensor) for sink in nest.sinks)
 
 
 def transposed_axis(

@@ -23,12 +23,12 @@ from fuser.ir.scalars import (
 )
 from fuser.ir.sizes import ceil_div, compute, product, times
 from fuser.ops.table import OPS
-from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, at_most, reduce_in_blocks
+from fuser.scheduling.choices import adds_floats, at_most, merge_contiguous, reduce_in_blocks
 from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.folds import folds_of
-from fuser.scheduling.nests import plan_nests, plan_scatter, scatters_in_place
-from fuser.scheduling.schedule import Schedule
+from fuser.scheduling.nests import scatters_in_place
+from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.recomputation import cost_of
 from fuser.segmentation.segments import Segment
@@ -217,30 +217,29 @@ def _waits_on_floats(loop: Repeat) -> bool:
 
 def _rows(segment: Segment, storage: Storage, lanes: int, lane_bytes: int) -> list[Schedule]:
     """One thread walks all of it, with lanes along the axis that is innermost in memory."""
-    schedules = []
+
+    def plan(name: str, step: Role | None = None) -> CpuSketch:
+        sketch = CpuSketch(segment, storage, {}, lanes * lane_bytes, lane_bytes)
+        sketch.plan(name, step=step)
+        return sketch
+
+    sketches = []
     if segment.group.kind is not Kind.SCATTER or not scatters_in_place(segment, storage):
-        schedule = plan_nests("row", segment, segment.group, keep_rows=False)
-        Accesses(schedule, segment, storage).merge_contiguous()
+        sketches.append(sketch := plan("row"))
+        merge_contiguous(sketch, sketch.accesses)
         (anchor,) = segment.anchors
-        nest = next((nest for nest in schedule.nests if nest.domain.leaves), None)
+        nest = next((nest for nest in sketch.nests if nest.domain.leaves), None)
         along_nest = nest and anchor.order[-1] not in segment.group.outer[anchor]
-        domain = nest.domain if nest and along_nest else schedule.outer
+        domain = nest.domain if nest and along_nest else sketch.outer
         own = lanes if domain.leaves and not at_most(domain.leaves[-1].extent, _SHORTEST_ROW) else 1
-        if nest:
-            nest.in_order = len(nest.domain.leaves) == 1
-            if adds_floats(nest):
-                block = tuning.BLOCK_STEPS * (own if along_nest else 1)
-                reduce_in_blocks(nest, nest.domain.leaves[-1], block)
-            else:
-                nest.in_order = False
+        if nest and adds_floats(nest):
+            block = tuning.BLOCK_STEPS * (own if along_nest else 1)
+            reduce_in_blocks(sketch, nest.domain.leaves[-1], block)
         if own > 1:
-            domain.vectorize(domain.leaves[-1], own)
-        schedules.append(schedule)
+            sketch.vectorize(domain.leaves[-1])
     if segment.group.kind is Kind.SCATTER:
-        schedules.append(plan_scatter("updates", segment.outputs[0]))
-    for schedule in schedules:
-        schedule.lanes, schedule.lane_bytes = lanes, lane_bytes
-    return schedules
+        sketches.append(plan("updates", Role.SCATTER))
+    return [sketch.finish() for sketch in sketches]
 
 
 def _picoseconds(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.printer import axis_name, scalar_formatter
 from fuser.ir.scalars import FALSE, ONE, TRUE, Number, Scalar, variables_of
 from fuser.ops.reducers import REDUCERS, Reducer
+from fuser.scheduling.language.calls import Script
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Location
@@ -43,6 +44,10 @@ class Role(enum.Enum):
     SETTLE = "add the tallies to"
 
 
+# The roles that keep a running state.
+JOINING = (Role.SCAN, Role.REDUCE, Role.PARTIAL, Role.COMBINE)
+
+
 @dataclass(frozen=True)
 class Sink:
     role: Role
@@ -65,20 +70,34 @@ class Held(NamedTuple):
     # The vectors of each row, and the elements of all.
     vectors: Scalar
     length: Scalar
-    # For each element, the bytes that inputs may take, and all its bytes.
+    # For each element, the bytes that inputs may take.
     input_bytes: int
-    element_bytes: int
+
+
+class Need(NamedTuple):
+    """What a schedule assumes of sizes, and what to say if they differ."""
+
+    condition: Scalar
+    axis: int | None
+    reason: str
+    explain: Callable[[], str]
 
 
 @dataclass(eq=False)
 class Nest:
     domain: LoopDomain
-    sinks: list[Sink] = field(default_factory=list)
+    sinks: tuple[Sink, ...] = ()
+    # Its place in the plan, by which calls know it.
+    number: int = 0
+    # The loop that `in_blocks` was given.
+    block: IterDomain | None = None
     # Float sums and searches start afresh inside this many loops, and keep a total across them.
     block_loops: int = 0
     # Whether it walks one axis from its start. A search or a scan of floats then has short blocks,
     # or a short axis.
     in_order: bool = False
+    # Whether its loops go through its roots in their order.
+    is_row_major: bool = False
 
     def has(self, *roles: Role) -> bool:
         return any(sink.role in roles for sink in self.sinks)
@@ -91,6 +110,11 @@ class Schedule:
     name: str
     outer: LoopDomain
     nests: list[Nest]
+    # For the axes that are yet to be made.
+    names: Iterator[int]
+    # The calls that made it. `when` implies the needs of an automatic schedule.
+    calls: Script = ()
+    needs: list[Need] = field(default_factory=list)
     lanes: int = 1
     # The width of a lane in bytes.
     lane_bytes: int = 4

@@ -8,8 +8,10 @@ import pytest
 from compiling import assert_close, compiled, define, numpy_softmax, randn, softmax
 
 from fuser import pipeline
+from fuser.errors import ScheduleError
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import plan_nests
+from fuser.scheduling.nests import worth_keeping
+from fuser.scheduling.replay import new_sketch
 
 
 def shifted(ops, x, y):
@@ -32,44 +34,50 @@ PROGRAMS = {
 }
 
 
-def transform_at_random(domain, rng):
+def transform_at_random(sketch, domain, rng):
     for _ in range(rng.randint(1, 4) if domain.leaves else 0):
         step = rng.choice(["split", "merge", "reorder"]) if len(domain.leaves) > 1 else "split"
         if step == "split":
-            # No factor is a vector's width: that split is the one that `vectorize` makes.
-            domain.split(rng.choice(domain.leaves), rng.choice([1, 2, 3, 5, 32]))
+            sketch.split(rng.choice(domain.leaves), rng.choice([1, 2, 3, 5, 32]))
         elif step == "merge":
-            domain.merge(*rng.sample(domain.leaves, 2))
+            sketch.merge(*rng.sample(domain.leaves, 2))
         else:
-            domain.reorder(*rng.sample(domain.leaves, len(domain.leaves)))
+            sketch.reorder(*rng.sample(domain.leaves, len(domain.leaves)))
+
+
+def planned(segment, storage, cpu):
+    sketch = new_sketch(segment, storage, cpu, {})
+    sketch.plan("random", keep=worth_keeping(segment, {}))
+    return sketch
 
 
 def random_scheduler(rng):
-    def schedule_at_random(segment, storage, cpu):
-        schedule = plan_nests("random", segment, segment.group)
-        domains = [nest.domain for nest in schedule.nests if nest.domain.leaves]
-        for domain in [schedule.outer, *domains]:
-            transform_at_random(domain, rng)
-        schedule.lanes = cpu.vector_bytes // 4
-        for domain in domains or [schedule.outer]:
-            if rng.random() < 0.5:
-                domain.vectorize(domain.leaves[-1], schedule.lanes)
-        schedule.outer.parallelize(schedule.outer.leaves[0], Parallel.TASK)
-        return [schedule]
+    def schedule_at_random(*arguments):
+        sketch = planned(*arguments)
+        domains = [nest.domain for nest in sketch.nests if nest.domain.leaves]
+        for domain in [sketch.outer, *domains]:
+            transform_at_random(sketch, domain, rng)
+        sketch.parallelize(sketch.outer.leaves[0], Parallel.TASK)
+        try:
+            for domain in domains or [sketch.outer]:
+                if rng.random() < 0.5:
+                    sketch.vectorize(domain.leaves[-1])
+            return [sketch.finish()]
+        except ScheduleError:
+            return schedule_at_random(*arguments)
 
     return schedule_at_random
 
 
 def test_lanes_that_stride_over_a_kept_row_are_masked(monkeypatch, tmp_path):
-    def strided(segment, storage, cpu):
-        schedule = plan_nests("strided", segment, segment.group)
-        schedule.lanes = cpu.vector_bytes // 4
-        for domain in (nest.domain for nest in schedule.nests if nest.domain.leaves):
-            domain.split(domain.leaves[0], 32)
-            domain.reorder(*reversed(domain.leaves))
-            domain.vectorize(domain.leaves[-1], schedule.lanes)
-        schedule.outer.parallelize(schedule.outer.leaves[0], Parallel.TASK)
-        return [schedule]
+    def strided(*arguments):
+        sketch = planned(*arguments)
+        for domain in (nest.domain for nest in sketch.nests if nest.domain.leaves):
+            sketch.split(domain.leaves[0], 32)
+            sketch.reorder(*reversed(domain.leaves))
+            sketch.vectorize(domain.leaves[-1])
+        sketch.parallelize(sketch.outer.leaves[0], Parallel.TASK)
+        return [sketch.finish()]
 
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(pipeline, "schedule_for_cpu", strided)

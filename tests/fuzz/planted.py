@@ -12,7 +12,7 @@ from fuser.kernel.primitives import const, prim
 from fuser.lowering.accumulators import Reduction
 from fuser.passes import common_subexpressions, simplification
 from fuser.planning import planner, reuse
-from fuser.scheduling import loop_domain
+from fuser.scheduling.language import loops
 from fuser.segmentation import in_place
 from fuser.sequencing.memory import Memory
 
@@ -48,7 +48,7 @@ BUGS = {
     # Lanes past the end of a row take part in its reduction.
     "tail_mask": mock.patch.object(Reduction, "masked", lambda self, point, state: state),
     # A split rounds its outer extent down, and so loses its last, partial block.
-    "split": mock.patch.object(loop_domain, "ceil_div", lambda n, k: apply("floor_divide", n, k)),
+    "split": mock.patch.object(loops, "ceil_div", lambda n, k: apply("floor_divide", n, k)),
     # An output goes straight into an input that the kernel still reads elsewhere.
     "in_place": mock.patch.object(in_place, "_reads_in_step", lambda *_: True),
     # A cast to 16 bits and back is dropped.

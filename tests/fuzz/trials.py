@@ -16,6 +16,7 @@ from fuser import pipeline, settings
 from fuser.executable import describe
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.scalars import variables_of
+from fuser.scheduling.replay import guards_of
 
 CPU_SECONDS = 60
 # For a deadlock, which uses no CPU. A machine may stall too, so it has to happen twice.
@@ -43,6 +44,7 @@ class Trial:
                     for value in evaluators:
                         if value(each.when):
                             picked[each] = None
+                            guards_of([each], value)
                             self.reached.update(_features(each, value))
                 return list(picked) if prune else schedules
 

@@ -22,10 +22,8 @@ from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
 from fuser.scheduling.gpu.tuning import WARP
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
+from fuser.scheduling.schedule import JOINING, Nest, Role, Schedule, Sink
 from fuser.segmentation.storage import Storage
-
-_JOINED = (Role.SCAN, Role.REDUCE, Role.PARTIAL, Role.COMBINE)
 
 
 def _threads_of(nest: Nest) -> Parallel | None:
@@ -38,7 +36,7 @@ def join_bytes(schedule: Schedule) -> int:
     for nest in schedule.nests:
         if threads := _threads_of(nest):
             places = WARP if threads is Parallel.THREAD_X else schedule.max_threads * schedule.lanes
-            joined = (sink.tensor for sink in nest.sinks if sink.role in _JOINED)
+            joined = (sink.tensor for sink in nest.sinks if sink.role in JOINING)
             needed += (8 * places * len(Reduction(tensor).identity) for tensor in joined)
     return max(needed)
 

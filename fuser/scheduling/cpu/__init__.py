@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser.scheduling.cpu import columns, elements, rows
 from fuser.scheduling.cpu.mapper import Mapper
-from fuser.scheduling.cpu.streaming import restrict_streaming
+from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
@@ -14,13 +14,10 @@ from fuser.targets import Cpu
 
 def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Schedule]:
     """The launches of a segment, in order. Each runs if its `when` holds."""
-    schedules = _by_kind(Mapper(segment, storage, cpu))
-    for schedule in schedules:
-        restrict_streaming(schedule)
-    return schedules
+    return [sketch.finish() for sketch in _by_kind(Mapper(segment, storage, cpu))]
 
 
-def _by_kind(mapper: Mapper) -> list[Schedule]:
+def _by_kind(mapper: Mapper) -> list[CpuSketch]:
     group = mapper.group
     lead = next(iter(group.outer))
     match group.kind:
@@ -31,5 +28,5 @@ def _by_kind(mapper: Mapper) -> list[Schedule]:
         case Kind.COLUMNS:
             return columns.columns(mapper) if group.rank else rows.in_chunks(mapper)
         case Kind.SCAN if lead.order[-1] in group.outer[lead]:
-            return [columns.down_columns(mapper, *mapper.plan("columns"))]
+            return [columns.down_columns(mapper.plan("columns"))]
     return rows.with_columns(mapper) if group.finishers else rows.rows(mapper)

@@ -2,118 +2,153 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from fuser.ir.domains import IterDomain
+from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import FALSE, TRUE, ZERO, Scalar, fold, integer
 from fuser.ir.sizes import compute, times
-from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, at_most, make_tasks, reduce_in_blocks
-from fuser.scheduling.cpu import tuning
-from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import (
-    allocate_partials,
+from fuser.scheduling.choices import (
+    adds_floats,
+    at_most,
     first_stage,
-    plan_nests,
-    points,
-    row_width,
-    second_stage,
+    make_tasks,
+    merge_contiguous,
+    put_first,
+    reduce_in_blocks,
+    searches,
+    take_turns,
 )
-from fuser.scheduling.schedule import Role, Schedule
-from fuser.segmentation.groups import Group
+from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu.sketch import CpuSketch
+from fuser.scheduling.language.base import Partials
+from fuser.scheduling.loop_domain import Parallel
+from fuser.scheduling.nests import points, reducing_nests, row_width, worth_keeping
+from fuser.scheduling.schedule import Nest, Role
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Cpu
 
 
 class Mapper:
-    def __init__(self, segment: Segment, storage: Storage, cpu: Cpu) -> None:
-        self.segment, self.group, self.storage, self.cpu = segment, segment.group, storage, cpu
+    """Plans the launches of a segment, or of one of its stages."""
+
+    def __init__(self, whole: Segment, storage: Storage, cpu: Cpu, stage: int | None = None):
+        self.segment = segment = whole.stages[stage - 1] if stage else whole
+        self.group, self.storage, self.cpu = segment.group, storage, cpu
+        self._whole, self._stage = whole, stage
+        self._partials: dict[TensorView, Partials] = {}
+        self._keep = worth_keeping(segment, {})
         self._lane_bytes = tuning.lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self._lane_bytes
 
-    def plan(self, name: str, first_role: Role | None = None) -> tuple[Schedule, Accesses]:
-        """An untransformed schedule or, with a role for its reductions, its first stage."""
-        schedule = plan_nests(name, self.segment, self.group)
-        if first_role:
-            first_stage(schedule, first_role)
-        return schedule, self._prepare(schedule)
+    def start(self, name: str, **options: Any) -> CpuSketch:
+        widths = self.cpu.vector_bytes, self._lane_bytes
+        sketch = CpuSketch(self._whole, self.storage, self._partials, *widths)
+        sketch.plan(
+            f"pass{self._stage}_{name}" if self._stage else name, stage=self._stage, **options
+        )
+        return sketch
+
+    def plan(self, name: str, streams: bool = True) -> CpuSketch:
+        """With one loop for each run of axes that are one in memory."""
+        return _prepared(self.start(name, keep=self._keep), streams)
+
+    def plan_first_stage(self, name: str, in_memory: bool = False) -> CpuSketch:
+        first_stage(sketch := self.start(name), in_memory)
+        return _prepared(sketch, streams=True)
 
     def is_narrow(self, axis: IterDomain) -> Scalar:
         return compute("le", axis.extent, min(tuning.NARROW_ROW, self.lanes - 1))
 
-    def vectorize_outer(self, schedule: Schedule, tile: Scalar) -> None:
-        """Lanes run along the innermost outer axis; tasks are tiles of about equal size."""
-        outer = schedule.outer
-        if not outer.leaves:
-            return
-        *others, columns = outer.leaves
-        if others:
-            rows = tuning.rows_in(tuning.TASK_ELEMENTS, times(columns.extent, row_width(schedule)))
-            others[-1], _ = outer.split(others[-1], rows, "band")
-        if not others or compute("le", columns.extent, tile) is not TRUE:
-            tiles, columns = outer.split(columns, tile, "tile")
-            others.append(tiles)
-        make_tasks(outer, *others)
-        outer.vectorize(columns, self.lanes)
+    def second_stages(self) -> list[CpuSketch]:
+        count = len(self.group.finishers)
+        if count < 2:
+            return [self._combine("combine", 0 if count else None)]
+        return [self._combine(f"combine_{number}", number) for number in range(count)]
 
-    def vectorize_long_axis(self, schedule: Schedule, tile: Scalar) -> None:
-        """The same, but lanes that are strided anyway pass over axes known to be short."""
-        leaves, short = schedule.outer.leaves, []
-        while len(leaves) > 1 and at_most(leaves[-1].extent, self.lanes // 2):
-            short.append(leaves.pop())
-        self.vectorize_outer(schedule, tile)
-        schedule.outer.leaves[-2:-2] = reversed(short)
-
-    def chunks_of_blocks(
-        self, schedule: Schedule, rows: IterDomain, size: Scalar, block: int
-    ) -> tuple[IterDomain, IterDomain]:
-        """Split the rows of a column sum. Gives the chunks, and the rows of one block."""
-        chunk, in_chunk = schedule.outer.split(rows, size, "chunk")
-        allocate_partials(schedule, chunk, self.storage)
-        return chunk, schedule.outer.split(in_chunk, block)[1]
-
-    def with_second_stages(self, firsts: list[Schedule], groups: list[Group]) -> list[Schedule]:
-        """`firsts` are forms of one first stage, with the same chunks."""
-        for other in firsts[1:]:
-            other.partials = firsts[0].partials
-        names = ["combine"] if len(groups) == 1 else [f"combine_{n}" for n in range(len(groups))]
-        return firsts + [
-            self._combine(*each, firsts[0]) for each in zip(names, groups, strict=True)
-        ]
-
-    def _combine(self, name: str, group: Group, first: Schedule) -> Schedule:
-        schedule = second_stage(name, self.segment, group, first)
-        accesses = self._prepare(schedule)
-        self.vectorize_outer(schedule, integer(tuning.TASK_COLUMNS))
-        run_vectors_abreast(schedule, accesses)
-        schedule.streaming = FALSE
-        for nest in filter(adds_floats, schedule.nests):
-            reduce_in_blocks(nest, nest.domain.leaves[-1], tuning.FEWEST_CHUNKS)
-        return schedule
-
-    def _prepare(self, schedule: Schedule) -> Accesses:
-        accesses = Accesses(schedule, self.segment, self.storage)
-        schedule.lanes, schedule.lane_bytes = self.lanes, self._lane_bytes
-        turns = [(points(n.domain), a) for n, a in zip(schedule.nests, accesses.nests, strict=True)]
-        work = [times(count, integer(tuning.picoseconds(each))) for count, each in turns]
-        stored = [times(count, integer(each.stored_bytes)) for count, each in turns if each.stores]
-        rows = points(schedule.outer)
-        schedule.work = times(rows, fold("add", work, ZERO))
-        stored_bytes = times(rows, fold("add", stored, ZERO))
-        schedule.streaming = compute("lt", tuning.STREAMING_BYTES, stored_bytes)
-        accesses.merge_contiguous()
-        return accesses
+    def _combine(self, name: str, finisher: int | None) -> CpuSketch:
+        sketch = self.start(name, finisher=finisher)
+        sketch.combine(*reducing_nests(sketch.nests))
+        vectorize_outer(
+            _prepared(sketch, streams=False), integer(tuning.TASK_COLUMNS), abreast=True
+        )
+        for nest in filter(adds_floats, sketch.nests):
+            reduce_in_blocks(sketch, nest.domain.leaves[-1], tuning.FEWEST_CHUNKS)
+        return sketch
 
 
-def run_vectors_abreast(schedule: Schedule, accesses: Accesses) -> None:
+def _prepared(sketch: CpuSketch, streams: bool) -> CpuSketch:
+    turns = zip(sketch.nests, sketch.accesses.nests, strict=True)
+    stored = [times(points(n.domain), integer(a.stored_bytes)) for n, a in turns if a.stores]
+    stored_bytes = times(points(sketch.outer), fold("add", stored, ZERO))
+    if streams and (is_large := compute("lt", tuning.STREAMING_BYTES, stored_bytes)) is not FALSE:
+        sketch.launch(stream=is_large)
+    merge_contiguous(sketch, sketch.accesses)
+    return sketch
+
+
+def vectorize_outer(
+    sketch: CpuSketch,
+    tile: Scalar,
+    abreast: bool = False,
+    masked: bool = False,
+    inside: Sequence[IterDomain] = (),
+) -> IterDomain | None:
+    """Lanes run along the last outer axis but for those `inside`; tasks are tiles of equal size.
+
+    Gives the loop over the vectors.
+    """
+    leaves = [leaf for leaf in sketch.outer.leaves if leaf not in inside]
+    if not leaves:
+        return None
+    *others, columns = leaves
+    if others:
+        rows = tuning.rows_in(tuning.TASK_ELEMENTS, times(columns.extent, row_width(sketch.nests)))
+        others[-1], _ = sketch.split(others[-1], rows, "band")
+    if not others or compute("le", columns.extent, tile) is not TRUE:
+        tiles, columns = sketch.split(columns, tile, "tile")
+        others.append(tiles)
+    make_tasks(sketch, *others)
+    put_first(sketch, *(leaf for leaf in sketch.outer.leaves if leaf is not columns))
+    return (
+        vectors_abreast(sketch, columns) if abreast else sketch.vectorize(columns, masked=masked)[0]
+    )
+
+
+def short_axes(sketch: CpuSketch, leaves: Sequence[IterDomain]) -> list[IterDomain]:
+    """The last of the leaves, while they are known to be short. Strided lanes pass over those."""
+    count = len(leaves)
+    while count > 1 and at_most(leaves[count - 1].extent, sketch.schedule.lanes // 2):
+        count -= 1
+    return list(leaves[count:])
+
+
+def vectors_abreast(sketch: CpuSketch, axis: IterDomain) -> IterDomain:
     """With the nests inside the vector loop, several vectors share each nest's loops."""
-    schedule.outer.copies = min(map(tuning.copies, accesses.nests))
-    schedule.outer.masked = True
+    vectors, _ = sketch.vectorize(axis, masked=True)
+    take_turns(sketch, vectors, min(map(tuning.copies, sketch.accesses.nests)))
+    return vectors
 
 
-def lay_side_by_side(schedule: Schedule, accesses: Accesses) -> None:
+def chunks_of_blocks(
+    sketch: CpuSketch, rows: IterDomain, size: Scalar, block: int
+) -> tuple[IterDomain, IterDomain]:
+    """Split the rows of a column sum. Gives the chunks, and the rows of one block."""
+    chunk, in_chunk = sketch.split(rows, size, "chunk")
+    sketch.rfactor(chunk)
+    return chunk, sketch.split(in_chunk, block)[1]
+
+
+def lay_side_by_side(sketch: CpuSketch) -> None:
     """With lanes across short rows, tiles turn the rows into columns."""
-    for nest in schedule.nests:
-        if nest.domain.leaves:
-            nest.domain.parallelize(nest.domain.leaves[-1], Parallel.TILE)
-            nest.in_order = len(nest.domain.leaves) == 1
-    run_vectors_abreast(schedule, accesses)
+    for nest in sketch.nests:
+        if leaves := nest.domain.leaves:
+            sketch.parallelize(leaves[-1], Parallel.TILE)
+            if len(leaves) == 1 and gains_from_order(nest):
+                sketch.in_blocks(leaves[0])
+
+
+def gains_from_order(nest: Nest) -> bool:
+    return nest.has(Role.SCAN) or bool(searches(nest))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
 from fuser.scheduling.accesses import Accesses, NestAccesses
-from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
+from fuser.scheduling.cpu.sketch import CpuSketch
+from fuser.scheduling.schedule import Nest, Role, Sink
 
 
 def _row_inputs(
@@ -20,17 +21,18 @@ def _row_inputs(
     ]
 
 
-def prefetch_next_row(schedule: Schedule, accesses: Accesses) -> None:
+def prefetch_next_row(sketch: CpuSketch) -> None:
     """Later passes over a row find it in the cache, so they leave the memory bus idle."""
+    accesses = sketch.accesses
     passes = [
-        pair for pair in zip(schedule.nests, accesses.nests, strict=True) if pair[0].domain.root
+        pair for pair in zip(sketch.nests, accesses.nests, strict=True) if pair[0].domain.root
     ]
-    if len(passes) < 2 or not schedule.outer.root:
+    if len(passes) < 2 or not sketch.outer.root:
         return
     (first, accessed), later = passes[0], passes[1:]
     host = max(later, key=lambda pair: pair[1].cost)[0]
     if [axis.extent for axis in host.domain.root] == [axis.extent for axis in first.domain.root]:
         same = dict(zip(first.domain.root, host.domain.root, strict=True))
-        for sink in _row_inputs(first, accessed, accesses, schedule.outer.root[-1]):
+        for sink in _row_inputs(first, accessed, accesses, sketch.outer.root[-1]):
             axes = tuple(axis and same.get(axis, axis) for axis in sink.axes)
-            host.sinks.insert(0, Sink(Role.PREFETCH, sink.tensor, axes))
+            sketch.prefetch(sink.tensor, host, axes)

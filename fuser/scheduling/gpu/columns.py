@@ -6,91 +6,92 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import Scalar, apply, integer
 from fuser.ir.sizes import ceil_div, product, times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, make_tasks, reduce_in_blocks, share
+from fuser.scheduling.choices import (
+    adds_floats,
+    first_stage,
+    make_tasks,
+    merged,
+    reduce_in_blocks,
+    share,
+    take_turns,
+)
 from fuser.scheduling.gpu import tuning
-from fuser.scheduling.gpu.mapper import Mapper, alone, passes
+from fuser.scheduling.gpu.mapper import Mapper, alone, distribute
 from fuser.scheduling.gpu.shapes import power_of_two, settled, variants
+from fuser.scheduling.gpu.sketch import GpuSketch
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import allocate_partials, first_stage, points, second_stage
-from fuser.scheduling.schedule import Nest, Role, Schedule
-from fuser.segmentation.groups import Group
+from fuser.scheduling.nests import points, reducing_nests
+from fuser.scheduling.schedule import Nest
 
 
-def schedule_columns(mapper: Mapper) -> list[Schedule]:
+def schedule_columns(mapper: Mapper) -> list[GpuSketch]:
     direct = thread_per_column(mapper)
-    schedule = mapper.plan("chunks")
-    nest = first_stage(schedule, Role.PARTIAL)
+    nest = first_stage(sketch := mapper.plan("chunks"))
     rows = points(nest.domain)
-    read_ahead(mapper, schedule, mapper.survey(schedule))
-    outer, domain = schedule.outer, nest.domain
-    tiles = _tile_columns(mapper, schedule, integer(tuning.WARP))
+    read_ahead(mapper, sketch, mapper.survey(sketch))
+    tiles, height = _tile_columns(mapper, sketch, integer(tuning.WARP))
     wanted = mapper.chunks_for(product([axis.extent for axis in tiles]))
-    size = settled(share(rows, wanted, times(schedule.block[1], integer(tuning.CHUNK_STEPS))))
-    chunk, in_chunk = domain.split(domain.merge(*domain.leaves), size, "chunk")
-    domain.hand_over(chunk, outer)
-    make_tasks(outer, *tiles[:-1], chunk, tiles[-1])
-    _down_columns(schedule, nest, in_chunk)
-    schedule.if_aligned = True
-    allocate_partials(schedule, chunk, mapper.storage)
-    staged = [schedule, combine_columns(mapper, "combine", mapper.group, schedule)]
+    size = settled(share(rows, wanted, times(height, integer(tuning.CHUNK_STEPS))))
+    chunk, in_chunk = sketch.split(merged(sketch, *nest.domain.leaves), size, "chunk")
+    sketch.rfactor(chunk)
+    make_tasks(sketch, *tiles[:-1], chunk, tiles[-1])
+    _down_columns(sketch, nest, in_chunk, height)
+    sketch.launch(aligned=True, most_threads=tuning.BLOCK)
+    staged = [sketch, combine_columns(mapper, "combine")]
 
     plenty = apply("le", mapper.resident_threads * mapper.lanes // 2, points(direct.outer))
     few = apply("le", rows, tuning.FEW_ROWS)
     return variants(apply("logical_or", few, plenty), [direct], staged)
 
 
-def thread_per_column(mapper: Mapper) -> Schedule:
+def thread_per_column(mapper: Mapper) -> GpuSketch:
     """Each thread takes one vector of the outer axes, and runs its nests alone."""
-    schedule = mapper.plan("columns")
-    accesses = mapper.survey(schedule)
+    sketch = mapper.plan("columns")
+    accesses = mapper.survey(sketch)
     # With several passes this is only for a few rows.
-    if len(passes(schedule)) == 1:
-        read_ahead(mapper, schedule, accesses)
-    mapper.over_grid(schedule, mapper.vectorize(schedule, schedule.outer, None))
-    for nest in passes(schedule):
-        alone(nest, nest.domain.leaves[-1])
-    return schedule
+    if len(sketch.passes) == 1:
+        read_ahead(mapper, sketch, accesses)
+    mapper.over_grid(sketch, mapper.vectorize(sketch, sketch.outer, None))
+    for nest in sketch.passes:
+        alone(sketch, nest, nest.domain.leaves[-1])
+    return sketch
 
 
-def read_ahead(mapper: Mapper, schedule: Schedule, accesses: Accesses) -> None:
+def read_ahead(mapper: Mapper, sketch: GpuSketch, accesses: Accesses) -> None:
     """Let the last pass take a few rows at once."""
-    nest, last = passes(schedule)[-1], schedule.outer.leaves[-1]
-    nest.domain.copies = mapper.turns_ahead(schedule, accesses, nest, last, tuning.LOOP_BYTES_AHEAD)
+    nest, last = sketch.passes[-1], sketch.outer.leaves[-1]
+    turns = mapper.turns_ahead(sketch, accesses, nest, last, tuning.LOOP_BYTES_AHEAD)
+    take_turns(sketch, nest.domain.leaves[-1], turns)
 
 
-def combine_columns(mapper: Mapper, name: str, group: Group, first: Schedule) -> Schedule:
-    schedule = second_stage(name, mapper.segment, group, first)
-    mapper.survey(schedule)
-    assert first.chunk
+def combine_columns(mapper: Mapper, name: str, finisher: int | None = None) -> GpuSketch:
+    sketch = mapper.plan(name, finisher=finisher)
+    chunk = sketch.combine(*reducing_nests(sketch.nests))
+    mapper.survey(sketch)
     # Many chunks make narrow tiles, since only the tiles give blocks here.
-    needed = ceil_div(first.chunk.extent, integer(tuning.MOST_AHEAD))
+    needed = ceil_div(chunk.extent, integer(tuning.MOST_AHEAD))
     tallest = power_of_two(needed, tuning.BLOCK // tuning.FEWEST_ON_ROW)
-    make_tasks(
-        schedule.outer, *_tile_columns(mapper, schedule, ceil_div(integer(tuning.BLOCK), tallest))
-    )
-    for nest in passes(schedule):
-        _down_columns(schedule, nest, nest.domain.leaves[0])
-    return schedule
+    tiles, height = _tile_columns(mapper, sketch, ceil_div(integer(tuning.BLOCK), tallest))
+    make_tasks(sketch, *tiles)
+    _down_columns(sketch, sketch.passes[0], chunk, height)
+    sketch.launch(most_threads=tuning.BLOCK)
+    return sketch
 
 
-def _tile_columns(mapper: Mapper, schedule: Schedule, widest: Scalar) -> list[IterDomain]:
-    """Threads along x take neighbouring vectors of columns. Gives the axes of the tiles."""
-    outer, width = schedule.outer, integer(mapper.lanes)
-    *batch, last = outer.leaves
+def _tile_columns(
+    mapper: Mapper, sketch: GpuSketch, widest: Scalar
+) -> tuple[list[IterDomain], Scalar]:
+    """Threads along x take neighbouring vectors. Gives the axes of the tiles, and those along y."""
+    (*batch, last), width = sketch.outer.leaves, integer(mapper.lanes)
     threads = settled(
         apply("minimum", power_of_two(ceil_div(last.extent, width), tuning.BLOCK), widest)
     )
-    tiles, columns = outer.split(last, times(threads, width), "tile")
-    vectors, lanes = outer.split(columns, width, "vector")
-    outer.parallelize(vectors, Parallel.THREAD_X)
-    outer.parallelize(lanes, Parallel.VECTOR)
-    outer.lockstep = True
-    schedule.block = (threads, ceil_div(integer(tuning.BLOCK), threads))
-    schedule.max_threads = tuning.BLOCK
-    return [*batch, tiles]
+    tiles, columns = sketch.split(last, times(threads, width), "tile")
+    sketch.parallelize(sketch.vectorize(columns)[0], Parallel.THREAD_X)
+    return [*batch, tiles], ceil_div(integer(tuning.BLOCK), threads)
 
 
-def _down_columns(schedule: Schedule, nest: Nest, rows: IterDomain) -> None:
+def _down_columns(sketch: GpuSketch, nest: Nest, rows: IterDomain, threads: Scalar) -> None:
     if adds_floats(nest):
-        rows = reduce_in_blocks(nest, rows, tuning.BLOCK_STEPS * tuning.BLOCK // tuning.WARP)
-    nest.domain.distribute(rows, schedule.block[1], Parallel.THREAD_Y)
+        rows = reduce_in_blocks(sketch, rows, tuning.BLOCK_STEPS * tuning.BLOCK // tuning.WARP)
+    distribute(sketch, rows, threads, Parallel.THREAD_Y)

@@ -5,29 +5,35 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from fuser.analysis import algebra
 from fuser.analysis.algebra import Datum
-from fuser.analysis.shifts import shifted_sum
-from fuser.ir.domains import IterDomain, Split
+from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import TensorView
-from fuser.ir.scalars import ONE, ZERO, Scalar, ScalarOp, apply, integer
-from fuser.ir.sizes import ceil_div, compute, times
+from fuser.ir.scalars import ZERO, Scalar, apply, integer
+from fuser.ir.sizes import times
 from fuser.scheduling.accesses import Accesses
-from fuser.scheduling.choices import adds_floats, at_least_one, is_multiple, reduce_in_blocks
+from fuser.scheduling.choices import (
+    adds_floats,
+    at_least_one,
+    is_multiple,
+    merge_contiguous,
+    merged,
+    reduce_in_blocks,
+    take_turns,
+)
 from fuser.scheduling.gpu import tuning
 from fuser.scheduling.gpu.shapes import lanes_for, settled
+from fuser.scheduling.gpu.sketch import GpuSketch
+from fuser.scheduling.language.base import Partials
+from fuser.scheduling.language.sketch import online_sums
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
-from fuser.scheduling.nests import plan_nests, points
-from fuser.scheduling.schedule import Nest, Role, Schedule, Shift, Sink
-from fuser.segmentation.groups import Kind
+from fuser.scheduling.nests import points
+from fuser.scheduling.schedule import Nest, Role, Sink
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Gpu
-
-
-def passes(schedule: Schedule) -> list[Nest]:
-    return [nest for nest in schedule.nests if nest.domain.leaves]
 
 
 def carried(lead: Sink | None, old: Sequence[IterDomain], new: Sequence[IterDomain]) -> Sink | None:
@@ -37,38 +43,41 @@ def carried(lead: Sink | None, old: Sequence[IterDomain], new: Sequence[IterDoma
 
 
 class Mapper:
-    def __init__(self, segment: Segment, storage: Storage, gpu: Gpu) -> None:
-        self.segment, self.group, self.storage, self.gpu = segment, segment.group, storage, gpu
+    """Plans the launches of a segment, or of one of its stages."""
+
+    def __init__(self, whole: Segment, storage: Storage, gpu: Gpu, stage: int | None = None):
+        self.segment = segment = whole.stages[stage - 1] if stage else whole
+        self.group, self.storage, self.gpu = segment.group, storage, gpu
+        self._whole, self._stage = whole, stage
+        self._partials: dict[TensorView, Partials] = {}
         self.lanes = lanes_for(segment)
         self.row_threads = min(tuning.ROW_THREADS, gpu.max_block)
         self.resident_threads = gpu.multiprocessors * tuning.RESIDENT_THREADS
         self.max_blocks = min(tuning.MAX_BLOCKS, gpu.max_grid)
-        along_rows = [a.tensor for a in self.group.outer if self.group.kind is Kind.ROWS]
-        forms = {tensor: shifted_sum(tensor, set(segment.inputs)) for tensor in along_rows}
-        self._shifted = {t: form for t, form in forms.items() if form and form.maximum in forms}
+        self.early = {tensor: form.maximum for tensor, form in online_sums(segment).items()}
 
-    def plan(self, name: str, keep_rows: bool = False) -> Schedule:
-        early = {tensor: form.maximum for tensor, form in self._shifted.items()}
-        schedule = plan_nests(name, self.segment, self.group, keep_rows=keep_rows, early=early)
-        schedule.shifted = self._shifted
-        return schedule
+    def plan(self, name: str, **options: Any) -> GpuSketch:
+        sketch = GpuSketch(self._whole, self.storage, self._partials, self.gpu)
+        online = bool(self.early) and "finisher" not in options
+        name = f"pass{self._stage}_{name}" if self._stage else name
+        sketch.plan(name, online=online, stage=self._stage, **options)
+        return sketch
 
-    def survey(self, schedule: Schedule, alike: bool = False) -> Accesses:
-        """Give a schedule its lanes, and merge the axes that are one in memory."""
-        accesses = Accesses(schedule, self.segment, self.storage)
-        schedule.lanes = self.lanes
-        accesses.merge_contiguous(alike)
+    def survey(self, sketch: GpuSketch, alike: bool = False) -> Accesses:
+        """Also merge the axes that are one in memory."""
+        accesses = Accesses(sketch.schedule, self.segment, self.storage)
+        merge_contiguous(sketch, accesses, alike)
         return accesses
 
     def streams(
-        self, schedule: Schedule, accesses: Accesses, nest: Nest, last: IterDomain
+        self, sketch: GpuSketch, accesses: Accesses, nest: Nest, last: IterDomain
     ) -> Counter[TensorView]:
         """The nest's loads that lie along `last`, but for those that every row shares."""
-        domains = (schedule.outer, nest.domain)
+        domains = (sketch.outer, nest.domain)
         others = [leaf for domain in domains for leaf in domain.leaves if leaf is not last]
         return Counter(
             tensor
-            for tensor, address in accesses.nests[schedule.nests.index(nest)].loads
+            for tensor, address in accesses.nests[sketch.nests.index(nest)].loads
             if accesses.stride(address, last) == algebra.ONE
             and (
                 not others
@@ -78,32 +87,34 @@ class Mapper:
         )
 
     def turns_ahead(
-        self, schedule: Schedule, accesses: Accesses, nest: Nest, last: IterDomain, wanted: int
+        self, sketch: GpuSketch, accesses: Accesses, nest: Nest, last: IterDomain, wanted: int
     ) -> int:
         """How many turns a thread must take at once to ask for the bytes that are `wanted`."""
-        streams = self.streams(schedule, accesses, nest, last)
-        schedule.streams.update(streams)
+        streams = self.streams(sketch, accesses, nest, last)
+        for tensor in streams:
+            if tensor not in sketch.schedule.streams:
+                sketch.prefetch(tensor)
         each = self.lanes * sum(tensor.dtype.itemsize for tensor in streams.elements())
-        cost = accesses.nests[schedule.nests.index(nest)].cost
+        cost = accesses.nests[sketch.nests.index(nest)].cost
         most = min(tuning.MOST_AHEAD, max(1, tuning.MOST_UNROLLED_COST // max(1, cost)))
         return min(most, -(-wanted // each)) if each else 1
 
-    def lead(self, schedule: Schedule, accesses: Accesses, nest: Nest) -> Sink | None:
+    def lead(self, sketch: GpuSketch, accesses: Accesses, nest: Nest) -> Sink | None:
         """The array to align vectors in. A misaligned store costs more than a misaligned load."""
-        last = (nest.domain.leaves or schedule.outer.leaves)[-1]
-        accessed = accesses.nests[schedule.nests.index(nest)]
+        last = (nest.domain.leaves or sketch.outer.leaves)[-1]
+        accessed = accesses.nests[sketch.nests.index(nest)]
         stores = [sink for sink in nest.sinks if sink.role is Role.STORE]
         for sink, (_, address) in zip(stores, accessed.stores, strict=True):
             if accesses.stride(address, last) == algebra.ONE:
                 return sink
-        streams = self.streams(schedule, accesses, nest, last)
+        streams = self.streams(sketch, accesses, nest, last)
         for read in accessed.reads:
             if read.tensor in streams and (axes := accesses.axes_of(read)):
                 return Sink(Role.PREFETCH, read.tensor, axes)
         return None
 
     def vectorize(
-        self, schedule: Schedule, domain: LoopDomain, lead: Sink | None, peel: bool = False
+        self, sketch: GpuSketch, domain: LoopDomain, lead: Sink | None, peel: bool = False
     ) -> IterDomain:
         """Cut the last leaf into vectors, and give one axis that counts all the domain's.
 
@@ -113,60 +124,47 @@ class Mapper:
         *others, last = domain.leaves
         peel = peel and not others
         most = ZERO
-        has_lines = others or (domain is not schedule.outer and schedule.outer.leaves)
+        has_lines = others or (domain is not sketch.outer and sketch.outer.leaves)
         if lead is not None and has_lines:
             plain = is_multiple(last.extent, self.lanes)
             if not peel:
                 short = apply("lt", last.extent, tuning.FEWEST_TO_SHIFT * self.lanes)
                 plain = apply("logical_or", plain, short)
             most = settled(apply("where", plain, 0, self.lanes - 1))
-        reach = last.extent if peel or most is ZERO else compute("add", last.extent, most)
-        vectors, lanes = domain.split(last, self.lanes, "vector", reach=reach)
-        domain.parallelize(lanes, Parallel.PEELED if peel else Parallel.SHIFTED)
-        if lead is not None and most is not ZERO:
-            schedule.shifts[vectors] = Shift(lead, most)
-            schedule.passed[most] = "max_shift"
-        if others:
-            vectors = domain.merge(*others, vectors)
-            domain.labels[vectors] = "item"
-        return vectors
+        array, along = (lead.tensor, lead.axes) if lead and most is not ZERO else (None, ())
+        vectors, _ = sketch.vectorize(last, peel=peel, shift=most, lead=array, along=along)
+        return merged(sketch, *others, vectors)
 
     def streaming_vectors(
-        self, schedule: Schedule, accesses: Accesses, nest: Nest, lead: Sink | None, peel: bool
+        self, sketch: GpuSketch, accesses: Accesses, nest: Nest, lead: Sink | None, peel: bool
     ) -> IterDomain:
         """Vectorize a nest that reads its row from memory, a few vectors ahead."""
         last = nest.domain.leaves[-1]
-        nest.domain.copies = self.turns_ahead(
-            schedule, accesses, nest, last, tuning.LOOP_BYTES_AHEAD
-        )
-        return self.vectorize(schedule, nest.domain, lead, peel)
+        turns = self.turns_ahead(sketch, accesses, nest, last, tuning.LOOP_BYTES_AHEAD)
+        take_turns(sketch, vectors := self.vectorize(sketch, nest.domain, lead, peel), turns)
+        return vectors
 
-    def over_grid(self, schedule: Schedule, axis: IterDomain | None) -> None:
-        """Give each turn of the axis a thread, or each `copies` of them once the device is full."""
-        outer = schedule.outer
-        schedule.max_threads = tuning.BLOCK if axis else 1
-        schedule.block = (integer(schedule.max_threads), ONE)
+    def over_grid(self, sketch: GpuSketch, axis: IterDomain | None, turns: int = 1) -> None:
+        """Give each turn of the axis a thread, or a few of them once the device is full."""
         if axis:
-            outer.distribute(axis, schedule.block[0], Parallel.THREAD_X, Parallel.TASK)
-        if outer.copies > 1:
-            self._take_turns(schedule, integer(outer.copies))
+            take_turns(sketch, axis, turns)
+            distribute(sketch, axis, integer(tuning.BLOCK), Parallel.THREAD_X, over_tasks=True)
+        if turns > 1:
+            sketch.launch(turns=turns)
 
-    def rows_over_grid(self, schedule: Schedule, block: tuple[Scalar, Scalar], most: int) -> None:
-        outer = schedule.outer
-        schedule.block, schedule.max_threads = block if outer.leaves else (block[0], ONE), most
-        if outer.leaves:
-            outer.distribute(outer.merge(*outer.leaves), block[1], Parallel.THREAD_Y, Parallel.TASK)
+    def rows_over_grid(self, sketch: GpuSketch, block: tuple[Scalar, Scalar], most: int) -> None:
+        turns = None
+        if leaves := sketch.outer.leaves:
+            distribute(
+                sketch, merged(sketch, *leaves), block[1], Parallel.THREAD_Y, over_tasks=True
+            )
             is_short = apply("le", block[0], tuning.FEWEST_ON_ROW)
-            self._take_turns(schedule, settled(apply("where", is_short, tuning.SHORT_ROWS, 1)))
+            turns = settled(apply("where", is_short, tuning.SHORT_ROWS, 1))
+        sketch.launch(most_threads=most, turns=turns)
 
-    def _take_turns(self, schedule: Schedule, turns: Scalar) -> None:
-        blocks = tuning.WAVES * self.resident_threads // tuning.BLOCK
-        filling = apply("minimum", schedule.tasks, blocks)
-        schedule.grid = settled(apply("maximum", filling, ceil_div(schedule.tasks, turns)))
-
-    def steps(self, schedule: Schedule, vectors: Scalar, most: Scalar | int) -> Scalar:
+    def steps(self, sketch: GpuSketch, vectors: Scalar, most: Scalar | int) -> Scalar:
         """A thread's vectors of a row: fewer than the `most` where there are threads to spare."""
-        each = apply("div", times(points(schedule.outer), vectors), self.resident_threads // 2)
+        each = apply("div", times(points(sketch.outer), vectors), self.resident_threads // 2)
         return settled(apply("minimum", at_least_one(each), most))
 
     def chunks_for(self, tasks: Scalar) -> Scalar:
@@ -174,29 +172,27 @@ class Mapper:
         blocks = tuning.WAVES * self.resident_threads // tuning.BLOCK
         return at_least_one(apply("div", blocks, at_least_one(tasks)))
 
-    def finish(self, schedule: Schedule) -> Schedule:
-        """Bound the grid, and have the launcher do the divisions that every thread would."""
-        cluster = schedule.cluster or ONE
-        most = compute("div", self.max_blocks, cluster)
-        schedule.grid = times(compute("minimum", schedule.tasks, most), cluster)
-        for domain in (schedule.outer, *(nest.domain for nest in schedule.nests)):
-            for split in (t for t in domain.transforms if isinstance(t, Split)):
-                label = domain.labels[split.outer]
-                for axis, name in ((split.outer, f"{label}s"), (split.inner, f"{label}_size")):
-                    if isinstance(axis.extent, ScalarOp):
-                        schedule.passed.setdefault(axis.extent, name)
-        return schedule
+
+def distribute(
+    sketch: GpuSketch, axis: IterDomain, threads: Scalar, along: Parallel, over_tasks: bool = False
+) -> None:
+    """Give neighbouring turns of `axis` to neighbouring threads."""
+    steps, thread = sketch.split(axis, threads, "step")
+    if over_tasks:
+        sketch.parallelize(steps, Parallel.TASK)
+    sketch.parallelize(thread, along)
 
 
-def among_threads(nest: Nest, vectors: IterDomain, threads: Scalar, most: int) -> None:
+def among_threads(
+    sketch: GpuSketch, nest: Nest, vectors: IterDomain, threads: Scalar, most: int
+) -> None:
     """Deal out a row's vectors to a block's threads, of which a long row has the `most`."""
     if adds_floats(nest) and not nest.has(Role.SCAN):
-        vectors = reduce_in_blocks(nest, vectors, tuning.BLOCK_STEPS * most)
-    nest.domain.distribute(vectors, threads, Parallel.THREAD_X)
-    nest.domain.lockstep = nest.has(Role.SCAN)
+        vectors = reduce_in_blocks(sketch, vectors, tuning.BLOCK_STEPS * most)
+    distribute(sketch, vectors, threads, Parallel.THREAD_X)
 
 
-def alone(nest: Nest, rows: IterDomain) -> None:
+def alone(sketch: GpuSketch, nest: Nest, rows: IterDomain) -> None:
     """Let one thread walk down the rows."""
     if adds_floats(nest) and not nest.has(Role.SCAN):
-        reduce_in_blocks(nest, rows, tuning.BLOCK_STEPS)
+        reduce_in_blocks(sketch, rows, tuning.BLOCK_STEPS)

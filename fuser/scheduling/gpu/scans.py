@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from fuser.ir.nodes import Scan, TensorView
-from fuser.ir.scalars import Scalar, apply, integer
+from fuser.ir.scalars import apply, integer
 from fuser.ir.sizes import ceil_div
-from fuser.scheduling.choices import at_least_one, share
+from fuser.scheduling.choices import at_least_one, keep_only, share
 from fuser.scheduling.gpu import tuning
 from fuser.scheduling.gpu.columns import read_ahead, thread_per_column
-from fuser.scheduling.gpu.mapper import Mapper, alone, among_threads, carried, passes
+from fuser.scheduling.gpu.mapper import Mapper, alone, among_threads, carried
 from fuser.scheduling.gpu.shapes import holds, row_block, settled, variants
-from fuser.scheduling.gpu.stages import Partials, are_few_and_long, block_per_chunk, cut_chunks
-from fuser.scheduling.nests import combine_chunks, points
-from fuser.scheduling.schedule import Nest, Role, Schedule
+from fuser.scheduling.gpu.sketch import GpuSketch
+from fuser.scheduling.gpu.stages import are_few_and_long, block_per_chunk, cut_chunks
+from fuser.scheduling.nests import points
+from fuser.scheduling.schedule import Nest, Role
 
 
-def along_rows(mapper: Mapper) -> list[Schedule]:
-    schedule = mapper.plan("rows")
-    accesses = mapper.survey(schedule)
-    (nest,) = passes(schedule)
-    rows = points(schedule.outer)
-    lead, roots = mapper.lead(schedule, accesses, nest), schedule.outer.root + nest.domain.root
-    vectors = mapper.streaming_vectors(schedule, accesses, nest, lead, peel=False)
-    steps = mapper.steps(schedule, vectors.extent, tuning.SCAN_STEPS)
+def along_rows(mapper: Mapper) -> list[GpuSketch]:
+    sketch = mapper.plan("rows")
+    accesses = mapper.survey(sketch)
+    (nest,) = sketch.passes
+    rows = points(sketch.outer)
+    lead, roots = mapper.lead(sketch, accesses, nest), sketch.outer.root + nest.domain.root
+    vectors = mapper.streaming_vectors(sketch, accesses, nest, lead, peel=False)
+    steps = mapper.steps(sketch, vectors.extent, tuning.SCAN_STEPS)
     block = row_block(vectors.extent, steps, tuning.BLOCK)
-    among_threads(nest, vectors, block[0], tuning.BLOCK)
-    mapper.rows_over_grid(schedule, block, tuning.BLOCK)
-    schedule.if_aligned = True
+    among_threads(sketch, nest, vectors, block[0], tuning.BLOCK)
+    mapper.rows_over_grid(sketch, block, tuning.BLOCK)
+    sketch.launch(aligned=True)
     staged = []
     for stage, own in _stages(mapper):
         # Every stage must end a chunk at the same element.
@@ -38,12 +38,12 @@ def along_rows(mapper: Mapper) -> list[Schedule]:
         block_per_chunk(mapper, stage, own, axis)
         staged.append(stage)
     few = are_few_and_long(mapper, rows, vectors.extent, tuning.BLOCK)
-    return variants(few, staged, [schedule])
+    return variants(few, staged, [sketch])
 
 
-def down_columns(mapper: Mapper) -> list[Schedule]:
+def down_columns(mapper: Mapper) -> list[GpuSketch]:
     direct = thread_per_column(mapper)
-    rows = points(passes(direct)[0].domain)
+    rows = points(direct.passes[0].domain)
     vectors = at_least_one(ceil_div(points(direct.outer), integer(mapper.lanes)))
     wanted = at_least_one(apply("div", mapper.resident_threads, vectors))
     chunks = apply("minimum", wanted, tuning.MOST_COLUMN_CHUNKS)
@@ -51,45 +51,31 @@ def down_columns(mapper: Mapper) -> list[Schedule]:
     staged = []
     for stage, own in _stages(mapper):
         read_ahead(mapper, stage, mapper.survey(stage))
-        alone(own, cut_chunks(mapper, stage, own, own.domain.leaves[0], size)[1])
-        for nest in passes(stage)[:-1]:
-            alone(nest, nest.domain.leaves[0])
+        alone(stage, own, cut_chunks(stage, own.domain.leaves[0], size)[1])
+        for nest in stage.passes[:-1]:
+            alone(stage, nest, nest.domain.leaves[0])
         mapper.over_grid(stage, mapper.vectorize(stage, stage.outer, None))
         staged.append(stage)
     few = holds(("le", tuning.CHUNK_STEPS, wanted), ("le", tuning.LONG_COLUMN, rows))
     return variants(few, staged, [direct])
 
 
-def _stages(mapper: Mapper) -> Iterator[tuple[Schedule, Nest]]:
-    """Each schedule, and the nest that its caller is to cut into chunks.
+def _stages(mapper: Mapper) -> Iterator[tuple[GpuSketch, Nest]]:
+    """Each launch, and the nest that its caller is to cut into chunks.
 
     A scan of a scan's results takes one more stage, since its chunks' totals need those.
     """
-    depths = _depths(mapper)
-    last = max(depths.values()) + 1
-    partials: Partials = {}
+    last = max(_depths(mapper).values()) + 1
     for number in range(1, last + 1):
         name = "scan_chunks" if number == last else "chunks" + f"_{number}" * (number > 1)
-        schedule = mapper.plan(name)
-        (nest,) = passes(schedule)
+        sketch = mapper.plan(name)
+        (nest,) = sketch.passes
         if number < last:
-            nest.sinks = [
-                sink if depths[sink.tensor] < number else replace(sink, role=Role.PARTIAL)
-                for sink in nest.sinks
-                if sink.role is Role.SCAN and depths[sink.tensor] <= number
-            ]
-            nest.sinks.sort(key=lambda sink: sink.role is Role.PARTIAL)
-            schedule.nests = [nest]
-        if scanned := [sink for sink in nest.sinks if sink.role is Role.SCAN]:
-            before = Nest(nest.domain.beside(), scanned)
-            combine_chunks(before, _chunks(partials), Role.SCAN)
-            schedule.nests.insert(0, before)
-        schedule.partials = partials
-        yield schedule, nest
-
-
-def _chunks(partials: Partials) -> Scalar:
-    return next(iter(partials.values()))[0].shape[0]
+            keep_only(sketch, [nest])
+            sketch.defer(nest)
+        if nest.has(Role.SCAN):
+            sketch.combine(nest)
+        yield sketch, nest
 
 
 def _depths(mapper: Mapper) -> dict[TensorView, int]:

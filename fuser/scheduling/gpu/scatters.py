@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-
-from fuser.dtypes import DataType
-from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import ONE, apply
 from fuser.ir.sizes import product
-from fuser.scheduling.choices import at_least_one
+from fuser.scheduling.choices import at_least_one, merged
 from fuser.scheduling.gpu import tuning
 from fuser.scheduling.gpu.mapper import Mapper
 from fuser.scheduling.gpu.shapes import holds, power_of_two, variants
-from fuser.scheduling.loop_domain import LoopDomain
-from fuser.scheduling.nests import plan_scatter, points
-from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
-from fuser.segmentation.storage import allocate
+from fuser.scheduling.gpu.sketch import GpuSketch
+from fuser.scheduling.nests import scatter_steps
+from fuser.scheduling.schedule import Role
 
 
-def schedule_updates(mapper: Mapper) -> list[Schedule]:
+def schedule_updates(mapper: Mapper) -> list[GpuSketch]:
     (tensor,) = mapper.segment.outputs
     assert isinstance(tensor.op, Scatter)
     count = tensor.producers[1].shape[tensor.op.dim]
@@ -28,51 +23,21 @@ def schedule_updates(mapper: Mapper) -> list[Schedule]:
         ("lt", count, 2**31),
         ("le", apply("div", product(tensor.shape), tuning.ELEMENTS_PER_UPDATE), count),
     )
-    return variants(many, _at_once(mapper, tensor), [_in_order(mapper, tensor)])
+    # First, since the step `scatter` goes by the tallies once a launch has cleared some.
+    in_order = _in_order(mapper, tensor, tensor.op.dim)
+    steps = scatter_steps(tensor)
+    at_once = [mapper.plan(f"updates_{step.name.lower()}", step=step) for step in steps]
+    for sketch in (in_order, *at_once):
+        leaves = sketch.outer.leaves
+        mapper.over_grid(sketch, merged(sketch, *leaves) if leaves else None)
+    return variants(many, at_once, [in_order])
 
 
-def _in_order(mapper: Mapper, tensor: TensorView) -> Schedule:
+def _in_order(mapper: Mapper, tensor: TensorView, dim: int) -> GpuSketch:
     """A thread walks a line of updates. Where lines are few, it takes only some of the targets."""
-    schedule = plan_scatter("updates", tensor)
-    outer, inner = schedule.outer, schedule.nests[0].domain
-    outer.root += inner.root[1:]
-    outer.leaves += inner.leaves[1:]
-    del inner.root[1:], inner.leaves[1:]
-    idle = apply("div", mapper.resident_threads // 4, at_least_one(points(outer)))
-    useful = apply("minimum", idle, apply("div", points(inner), tuning.WARP))
-    if (owners := power_of_two(useful, tuning.BLOCK)) is not ONE:
-        schedule.chunk = outer.prepend(owners, "owner")
-        schedule.passed[owners] = "owners"
-    mapper.over_grid(schedule, outer.merge(*outer.leaves) if outer.leaves else None)
-    return schedule
-
-
-def _at_once(mapper: Mapper, tensor: TensorView) -> list[Schedule]:
-    """Each launch has a thread for every update, or for every element of the result."""
-    assert isinstance(tensor.op, Scatter)
-    dtype = tensor.dtype
-    if not tensor.op.accumulate:
-        roles, names = [Role.WEIGH, Role.SCATTER], ["last"]
-    elif not dtype.real.is_float:
-        roles, names = [Role.TALLY, Role.SETTLE], ["total"]
-    else:
-        roles = [Role.WEIGH, Role.TALLY, Role.SETTLE]
-        names = ["peak", "total", *["rest"] * (dtype.real is DataType.Double)]
-        names += [f"imag_{name}" for name in names if dtype.is_complex]
-    order = mapper.storage.locations[tensor].layout.order
-    tallies = tuple(
-        allocate(f"{tensor}_{name}", "temporary", DataType.UInt64, tensor.shape, order)
-        for name in names
-    )
-    schedules = []
-    for role in (Role.CLEAR, *roles):
-        on_result, numbers = role in (Role.CLEAR, Role.SETTLE), itertools.count()
-        shape = tensor.shape if on_result else tensor.producers[1].shape
-        axes = tuple(IterDomain(next(numbers), extent) for extent in shape)
-        outer = LoopDomain([axes[n] for n in order] if on_result else axes, numbers)
-        nest = Nest(LoopDomain([], numbers), [Sink(role, tensor, axes)])
-        schedule = Schedule(f"updates_{role.name.lower()}", outer, [nest])
-        schedule.partials[tensor] = tallies
-        mapper.over_grid(schedule, outer.merge(*outer.leaves))
-        schedules.append(schedule)
-    return schedules
+    others = list(tensor.producers[1].shape)
+    line = others.pop(dim)
+    idle = apply("div", mapper.resident_threads // 4, at_least_one(product(others)))
+    useful = apply("minimum", idle, apply("div", line, tuning.WARP))
+    owners = power_of_two(useful, tuning.BLOCK)
+    return mapper.plan("updates", step=Role.SCATTER, owners=None if owners is ONE else owners)

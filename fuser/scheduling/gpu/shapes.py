@@ -5,9 +5,8 @@ from __future__ import annotations
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.scalars import FALSE, ONE, TRUE, Constant, Scalar, ScalarOp, apply, integer, walk
 from fuser.ir.sizes import all_of, ceil_div
-from fuser.scheduling.choices import only_if, opposite
+from fuser.scheduling.choices import S, only_if, opposite
 from fuser.scheduling.gpu import tuning
-from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.segments import Segment
 
 
@@ -18,7 +17,7 @@ def settled(scalar: Scalar) -> Scalar:
     return scalar
 
 
-def variants(condition: Scalar, then: list[Schedule], otherwise: list[Schedule]) -> list[Schedule]:
+def variants(condition: Scalar, then: list[S], otherwise: list[S]) -> list[S]:
     """Both lists of launches, of which the condition picks one."""
     condition = settled(condition)
     if condition is TRUE or condition is FALSE:

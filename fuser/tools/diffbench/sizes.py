@@ -20,7 +20,7 @@ from fuser.ir.nodes import Call, Fusion, Input
 from fuser.ir.scalars import Constant, Number, Scalar, ScalarInput, variables_of, walk
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.runtime.library import BUILT_IN
-from fuser.scheduling.loop_domain import Parallel
+from fuser.scheduling.loop_domain import VECTORS
 from fuser.scheduling.schedule import Schedule
 from fuser.targets import Target
 from fuser.tools.diffbench.resampling import KINDS, PLAIN
@@ -31,7 +31,6 @@ _SCALES = (*(2**n for n in (2, 4, 5, 6, 7, 9, 11, 12, 13, 15, 17, 19, 21)), 5 <<
 _LARGE, _MOST_ELEMENTS = 1 << 18, 12 << 20
 # So many elements cost as much as a call does.
 _CALL_ELEMENTS = 20_000
-_VECTORS = (Parallel.VECTOR, Parallel.SHIFTED, Parallel.PEELED)
 
 # An argument's position, and its axis unless it is a number.
 Place = tuple[int, int | None]
@@ -214,7 +213,7 @@ def _paths(schedule: Schedule, evaluate: Evaluate) -> Iterator[Hashable]:
             last[split.inner] = size % step or step
             if whole > step:
                 yield _Major(split.inner)
-            if domain.parallel.get(split.inner) in _VECTORS:
+            if domain.parallel.get(split.inner) in VECTORS:
                 yield from ((split.inner, path) for path in _turns(size, step))
             else:
                 yield split.inner, min(size // step, 2), size % step > 0

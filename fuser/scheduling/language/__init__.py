@@ -1,0 +1,1 @@
+"""The checked primitives, which are the only way to change a schedule."""
