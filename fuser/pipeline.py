@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from fuser.analysis.assumptions import Assumptions
 from fuser.analysis.layout import Layout, general_layout, input_layout
 from fuser.arguments import Argument, TensorInfo
 from fuser.codegen import c, cuda
@@ -92,7 +93,8 @@ def compile_fusion(
     segment that repeats another is compiled all the same, so that its source has its own names and
     lines. `scripts` take the place of the automatic schedules of the kernels with those numbers.
     """
-    fusion = optimize(fusion, arguments, options, observe, general)
+    is_gpu = isinstance(target, Gpu)
+    fusion = optimize(fusion, arguments, options, observe, general, is_gpu)
     if not made_up:
         run_checks(fusion, arguments)
     evaluate = evaluator(arguments)
@@ -108,9 +110,9 @@ def compile_fusion(
     overlaps = None if general else evaluate
     fusion, view_guards = protect_views(fusion, overlaps)
     if fusion.flow:
-        order = sequence(fusion, layouts, overlaps, isinstance(target, Gpu))
+        order = sequence(fusion, layouts, overlaps, is_gpu)
     else:
-        fusion, order = _straight_line(fusion, layouts, overlaps)
+        fusion, order = _straight_line(fusion, layouts, overlaps, is_gpu)
     storage, work = (
         order.storage,
         [s for s in walk(order.steps) if isinstance(s, Segment | KernelLoop)],
@@ -150,12 +152,13 @@ def _replayed(
 
 
 def _straight_line(
-    fusion: Fusion, layouts: Mapping[TensorView, Layout], overlaps: Evaluate
+    fusion: Fusion, layouts: Mapping[TensorView, Layout], overlaps: Evaluate, is_gpu: bool
 ) -> tuple[Fusion, Sequenced]:
     fusion, storage, update_guards = place_updates(fusion, layouts, overlaps)
-    segments, cuts = segment(find_anchors(storage), storage)
+    assume = None if is_gpu else Assumptions(overlaps)
+    segments, cuts = segment(find_anchors(storage, assume), storage, assume)
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
-    guards = (*update_guards, *overlap_guards)
+    guards = (*update_guards, *overlap_guards, *(assume.guards if assume else ()))
     return fusion, Sequenced(tuple(segments), storage, guards, tuple(cuts))
 
 
@@ -219,10 +222,11 @@ class _Kernels:
         self, segment: Segment, own: list[Schedule] | None = None
     ) -> tuple[CompiledKernel, list[Guard]]:
         storage, target = self._storage, self._target
-        if isinstance(target, Cpu):
-            schedules = own or schedule_for_cpu(segment, storage, target)
-            return self._compile_for_cpu(segment, schedules, target), []
         evaluate = None if self._general else self._evaluate
+        if isinstance(target, Cpu):
+            assume = Assumptions(evaluate)
+            schedules = own or schedule_for_cpu(segment, storage, target, assume)
+            return self._compile_for_cpu(segment, schedules, target), assume.guards
         schedules = own or schedule_for_gpu(segment, storage, target)
         kernel, guard = _compile_for_gpu(segment, schedules, storage, evaluate)
         return kernel, [guard]
@@ -267,4 +271,5 @@ def _compile_for_gpu(
 
 def _describe(segment: Segment) -> tuple[str, ...]:
     inputs, outputs = (", ".join(map(str, side)) for side in (segment.inputs, segment.outputs))
-    return (f"A {segment.group.kind.value} kernel: ({inputs}) -> ({outputs})",)
+    kind = "contraction" if segment.group.products else segment.group.kind.value
+    return (f"A {kind} kernel: ({inputs}) -> ({outputs})",)

@@ -15,6 +15,10 @@ class Cpu:
     def vector_bytes(self) -> int:
         return {"avx512": 64, "avx2": 32, "sse2": 16, "neon": 16}[self.isa]
 
+    @property
+    def registers(self) -> int:
+        return 32 if self.isa in ("avx512", "neon") else 16
+
 
 @dataclass(frozen=True)
 class Gpu:

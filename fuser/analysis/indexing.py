@@ -88,6 +88,11 @@ def operand_accesses(algebra: Algebra, tensor: TensorView, position: Position) -
     return [Access(operand, aligned(operand, root)) for operand in tensor.producers]
 
 
+def slid(op: Gather, position: Position) -> Index | None:
+    """The index of a sliding window, which needs no load and no check."""
+    return position[op.dim] + position[op.dim + 1] if op.slides else None
+
+
 def _undecided(conditions: Iterable[Index]) -> Conditions:
     return tuple(condition for condition in conditions if not condition.is_nonnegative())
 
@@ -141,7 +146,8 @@ def step_back(algebra: Algebra, access: Access, found: Trace) -> list[Access]:
     if isinstance(tensor.op, Gather):
         source, index = operands
         # Not the access's variables: the datum merges with no axis that its own load does not.
-        there = replaced(source.position, tensor.op.dim, algebra.datum(index, ()))
+        at = slid(tensor.op, position)
+        there = replaced(source.position, tensor.op.dim, at or algebra.datum(index, ()))
         operands = [source._replace(position=there), index]
     for operand in operands:
         found.indices += operand.conditions

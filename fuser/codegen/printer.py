@@ -187,7 +187,9 @@ class Printer:
                 self.line(self.dialect.scratch(memory, name, self.show(offset)))
             match statement:
                 case PerTurn(local, turn, turns):
-                    self.line(f"{self._local(local)}[{self.show(turns)}];")
+                    length = isinstance(local, Variable) and local.length
+                    sizes = f"[{self.show(turns)}]" + (f"[{length}]" if length else "")
+                    self.line(f"{self._local(local)}{sizes};")
                     self._turns[local] = turn
                     declared.append(local)
                 case Let(local, value) | Declare(local, Expr() as value) if local in self._turns:
@@ -283,7 +285,7 @@ class Printer:
     def _assign(self, statement: Assign) -> None:
         for target, value in zip(statement.targets, statement.values, strict=True):
             if isinstance(target, Element):
-                name = f"{self.names[target.array]}[{self.show(target.index)}]"
+                name = f"{self._name(target.array)}[{self.show(target.index)}]"
             else:
                 name = self._name(target)
             variable = target.array if isinstance(target, Element) else target

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fuser.dtypes import DataType
 from fuser.ir import flow, nodes, sizes, views
 from fuser.ir.builder import Builder
@@ -53,6 +55,13 @@ def take(
     flags = [True] * dim + [False] * index.ndim + [True] * (x.ndim - dim - 1)
     source = views.unsqueeze(b, x, range(dim + 1, dim + index.ndim))
     return take_along_axis(b, source, b.broadcast(index, flags), dim, op, strict)
+
+
+def windows(b: Builder, x: TensorView, positions: TensorView, dim: int) -> TensorView:
+    """`take`, where positions[i, j] is i + j and lies in range. Its loads stay contiguous."""
+    taken = take(b, x, positions, dim, "a sliding window")
+    assert isinstance(taken.op, nodes.Gather)
+    return b.tensor(replace(taken.op, slides=True), x.dtype, taken.operands, b.like(taken.root))
 
 
 def select(b: Builder, x: TensorView, index: SizeLike, dim: int) -> TensorView:

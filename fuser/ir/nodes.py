@@ -85,6 +85,8 @@ class Gather:
     strict: bool = False
     # Makes it a requirement, which runs though nothing reads it, and fails with this message.
     fault: str = ""
+    # The index is the sum of the positions along `dim` and the next axis, and is in range.
+    slides: bool = False
 
 
 @dataclass(frozen=True)

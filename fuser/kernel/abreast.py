@@ -43,7 +43,10 @@ def _distribute(turns: Loop, body: Sequence[Statement], own: set[Used]) -> list[
             for local in filter(None, map(_defined, pending)):
                 if local in needed or (later and isinstance(local, Variable)):
                     result.append(PerTurn(local, turns.index, turns.stop))
-            result.append(replace(turns, body=tuple(pending)))
+            # `PerTurn` declares an array that starts with no value.
+            rest = [s for s in pending if not (later and isinstance(s, Declare) and not s.value)]
+            if rest:
+                result.append(replace(turns, body=tuple(rest)))
             pending.clear()
 
     for position, statement in enumerate(body):

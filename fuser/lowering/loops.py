@@ -153,13 +153,13 @@ class Loops:
         if runs:
             vector = Vector(span, loop.lanes, runs)
             return VectorLoop(index, point, vector, loop, rest).statements(length)
-        body, turns = tuple(rest(point)), known(span.length)
         if loop.parallel is Parallel.ABREAST:
             turn = Symbol(INDEX, 1, "u")
             row, last = add(span.start, turn), sub(span.stop, 1)
             point.frame.name(last, "last")
             head = Let(index, row if length else prim("min", row, last))
-            return unrolled(turn, value_of(span.length), body, [head])
+            return unrolled(turn, value_of(span.length), rest(replace(point, turn=turn)), [head])
+        body, turns = tuple(rest(point)), known(span.length)
         if loop.copies == 1 or not point.vector or turns is None or length is not None:
             return [Loop(index, *span.range, point.expression(span.step), body, copies=loop.copies)]
         if point.vector.count:

@@ -11,17 +11,18 @@ from fuser.dtypes import DataType
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import FALSE, Scalar, apply, integer
-from fuser.ir.sizes import times
-from fuser.kernel.expressions import Address, Expr, Load
-from fuser.kernel.primitives import const, eq, lane, select, splat
+from fuser.ir.sizes import product, times
+from fuser.kernel.expressions import Address, Expr, Load, Memory
+from fuser.kernel.primitives import eq, lane, select, splat
 from fuser.kernel.statements import If, Prefetch, Statement, Store
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner, Search
-from fuser.lowering.frame import INDEX, Frame, recast
+from fuser.lowering.frame import Frame, recast
 from fuser.lowering.loops import Loops
 from fuser.lowering.pairs import interleaved
 from fuser.lowering.points import Point
+from fuser.lowering.tiles import Kept
+from fuser.lowering.unrolling import ONE
 from fuser.lowering.values import (
-    KeptRow,
     Sources,
     Values,
     load,
@@ -45,6 +46,11 @@ def position_of(sink: Sink, point: Point) -> Position:
     return tuple(point.known[axis] if axis else ZERO for axis in sink.axes)
 
 
+def _scratch(tensor: TensorView, kind: str, length: Scalar, frame: Frame) -> tuple[Memory, ...]:
+    names = ["real", "imag"] if tensor.dtype.is_complex else [kind]
+    return tuple(frame.reserve(f"{tensor}_{n}", tensor.dtype.real.compute, length) for n in names)
+
+
 class NestLowering:
     def __init__(
         self,
@@ -61,8 +67,9 @@ class NestLowering:
         self._own_lanes = max((axis.lanes for axis in self._axes), default=1)
         # With lanes across rows, each element of a row in scratch is a whole vector.
         self._row_lanes = max((axis.lanes for axis in schedule.outer.loops()), default=1)
-        self._rows: dict[TensorView, KeptRow] = {}
+        self._rows: dict[TensorView, Kept] = {}
         self._reserve(frame)
+        self.children: list[NestLowering] = []
 
     @property
     def _padded_length(self) -> Scalar:
@@ -71,8 +78,10 @@ class NestLowering:
         return apply("add", length, self._schedule.lanes - 1)
 
     def _reserve(self, frame: Frame) -> None:
-        for sink in self._sinks(Role.KEEP):
-            self._rows[sink.tensor] = self._reserve_row(sink, frame)
+        for sink in self._sinks(Role.KEEP, Role.CONTRACT):
+            self._rows[sink.tensor] = (self._reserve_tile if sink.tile else self._reserve_row)(
+                sink, frame
+            )
         length = self._padded_length
         self._columns = {
             sink.tensor: [
@@ -82,7 +91,12 @@ class NestLowering:
             for sink in self._sinks(Role.ACCUMULATE)
         }
 
+    def _take_tiles(self) -> None:
+        if self._nest.tiles is not None:
+            self._sources.kept = dict(map(self._sources.tiles.__getitem__, self._nest.tiles))
+
     def statements(self, point: Point) -> list[Statement]:
+        self._take_tiles()
         across = self._own_lanes > 1
         lanes = max(point.lanes, self._own_lanes)
         blocks = self._nest.block_loops
@@ -92,7 +106,7 @@ class NestLowering:
 
         def turn(point: Point) -> list[Statement]:
             values = Values(point, self._sources)
-            body: list[Statement] = []
+            body = self._run_children(point)
             for sink in self._nest.sinks:
                 if sink in scanners:
                     value = values.operand(sink.tensor, position_of(sink, point))
@@ -123,6 +137,13 @@ class NestLowering:
             statements += self._conclude(sink, accumulator, point)
         self._sources.kept.update(self._rows)
         return statements
+
+    def _run_children(self, point: Point) -> list[Statement]:
+        """What they leave in registers lasts for this turn."""
+        body = [statement for child in self.children for statement in child.statements(point)]
+        for sink in (sink for child in self._nest.children for sink in child.sinks):
+            self._sources.reduced.pop(sink.tensor, None)
+        return body
 
     def _accumulator(self, sink: Sink, point: Point, lanes: int) -> Accumulator:
         unroll = max((axis.unroll for axis in self._axes), default=1)
@@ -193,18 +214,29 @@ class NestLowering:
     def _sinks(self, *roles: Role) -> list[Sink]:
         return [sink for sink in self._nest.sinks if sink.role in roles]
 
-    def _reserve_row(self, sink: Sink, frame: Frame) -> KeptRow:
-        dtype, length, abreast = sink.tensor.dtype, self._padded_length, None
+    def _reserve_row(self, sink: Sink, frame: Frame) -> Kept:
+        length, axes = self._padded_length, map(sink.axes.index, self._nest.domain.root)
+        layout: list[tuple[int | IterDomain, Scalar]] = [(n, sink.tensor.shape[n]) for n in axes]
         for loop in self._schedule.outer.loops():
             if loop.parallel is Parallel.ABREAST:
+                # Such rows have one axis.
                 room = round_up(length, self._schedule.lanes)
-                abreast, length = (loop.axis, room), times(room, loop.axis.extent)
+                layout = [(loop.axis, loop.axis.extent), (layout[0][0], room)]
+                length = times(room, loop.axis.extent)
         vectors = self._schedule.outer.copies if self._row_lanes > 1 else 0
         length = times(length, integer(vectors or 1))
-        names = ["real", "imag"] if dtype.is_complex else ["row"]
-        memories = (frame.reserve(f"{sink.tensor}_{n}", dtype.real.compute, length) for n in names)
-        axes = tuple(map(sink.axes.index, self._nest.domain.root))
-        return KeptRow(tuple(memories), axes, vectors, abreast)
+        return Kept(_scratch(sink.tensor, "row", length, frame), layout, vectors)
+
+    def _reserve_tile(self, sink: Sink, frame: Frame) -> Kept:
+        tensor, tile, tiles = sink.tensor, sink.tile, self._sources.tiles
+        assert tile
+        rooms, over = sink.rooms, tile.over and tiles[tile.over][1].memories
+        memories = over or _scratch(tensor, "tile", product(rooms), frame)
+        axes = enumerate(sink.result.axes)
+        parts = [(n, axis) for n, axis in axes if axis and n not in tile.layout]
+        kept = Kept(memories, [*zip(tile.layout, rooms, strict=True)], parts=parts)
+        tiles[tile] = tensor, kept
+        return kept
 
     def _element(self, sink: Sink, point: Point, values: Values) -> State:
         """What one turn adds to a reduction."""
@@ -230,9 +262,7 @@ class NestLowering:
     def _in_chunk(self, arrays: tuple[Location, ...], sink: Sink, point: Point) -> list[Address]:
         chunk = self._chunk(sink)
         assert chunk is not None
-        axes = dict(zip(sink.tensor.root, sink.axes, strict=True))
-        kept = replace(sink, axes=tuple(axes[axis] for axis in sink.tensor.logical))
-        position = (point.known[chunk], *position_of(kept, point))
+        position = (point.known[chunk], *position_of(sink.result, point))
         return [point.address(*point.element(array, position)) for array in arrays]
 
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
@@ -265,10 +295,10 @@ class NestLowering:
         else:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:
-                addresses = self._rows[tensor].addresses(self._padded(point), tensor, position)
-                # The row's padding has room only for lanes that are side by side, in order.
-                if addresses[0].stride is not const(1, INDEX) or not self._nest.is_row_major:
-                    addresses = self._rows[tensor].addresses(point, tensor, position)
+                addresses = self._rows[tensor].addresses(point, position)
+                # A row's padding has room only for lanes that are side by side, in order.
+                if not sink.tile and self._nest.is_row_major and addresses[0].stride is ONE:
+                    addresses = [Address(a.memory, a.offset, ONE, None, a.guard) for a in addresses]
             elif staged := self._staged(tensor, position, point):
                 addresses = [staged]
             else:
@@ -332,7 +362,7 @@ class SideBySideLowering(NestLowering):
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
         root = self._nest.domain.root
         column = row_major(point.algebra, root, (point.known[axis] for axis in root))
-        offset, step = point.expression(column * self._row_lanes), const(1, INDEX)
+        offset, step = point.expression(column * self._row_lanes), ONE
         return [Address(memory, offset, step, None, None) for memory in self._columns[sink.tensor]]
 
     def _read_columns(self, sink: Sink, point: Point) -> State:

@@ -105,6 +105,8 @@ class Point:
     # The innermost loop, and the innermost of those that are marked as a tile's.
     span: Span | None = None
     tile: Span | None = None
+    # Which of the rows that run abreast this is.
+    turn: Expr | None = None
     _atoms: dict[Atom, Expr] = field(init=False, default_factory=dict)
     _settled: dict[Atom, Index] = field(init=False, default_factory=dict)
     _conditions: dict[Index, Expr] = field(init=False, default_factory=dict)

@@ -19,7 +19,7 @@ from fuser.segmentation.segments import Segment
 
 
 def may_take_long(schedule: Schedule, segment: Segment) -> bool:
-    if any(nest.has(Role.COMBINE) for nest in schedule.nests):
+    if segment.group.products or any(nest.has(Role.COMBINE) for nest in schedule.nests):
         return False
     by_rows = segment.group.kind is Kind.ROWS and schedule.chunk is None
     for anchor in (each for each in segment.anchors if len(each.reduced) > by_rows):

@@ -14,13 +14,14 @@ from fuser.ir.scalars import TRUE, Scalar, ScalarInput, Size, Stride
 from fuser.kernel.expressions import Expr, Memory, Symbol
 from fuser.kernel.statements import Origin, Routine, Statement
 from fuser.kernel.uses import used_by
+from fuser.lowering.contractions import ContractionLowering
 from fuser.lowering.frame import INDEX, Frame, ImaginaryPart, Source, Watch
 from fuser.lowering.loops import Loops
 from fuser.lowering.nests import NestLowering, SideBySideLowering
 from fuser.lowering.points import Point
 from fuser.lowering.polls import may_take_long, with_polls
 from fuser.lowering.values import Sources
-from fuser.scheduling.schedule import Role, Schedule
+from fuser.scheduling.schedule import Nest, Role, Schedule
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Storage
 
@@ -56,13 +57,19 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
 def walk_of_one_thread(
     schedule: Schedule, segment: Segment, storage: Storage, top: Point, tasks: tuple[Symbol, Symbol]
 ) -> Walk:
-    loops = Loops([schedule.outer, *(nest.domain for nest in schedule.nests)], *tasks)
+    loops = Loops([schedule.outer, *(nest.domain for nest in schedule.every_nest)], *tasks)
     loops.name_extents(top.frame)
     sources = Sources({t: storage.locations[t] for t in segment.inputs}, loops.staging)
     outer = schedule.outer.loops()
     kind = SideBySideLowering if outer and outer[-1].lanes > 1 else NestLowering
-    nests = [kind(nest, schedule, storage, top.frame, loops, sources) for nest in schedule.nests]
-    return Walk(loops, sources, nests, top)
+
+    def lowering(nest: Nest) -> NestLowering:
+        own = ContractionLowering if nest.has(Role.CONTRACT) else kind
+        made = own(nest, schedule, storage, top.frame, loops, sources)
+        made.children = [*map(lowering, nest.children)]
+        return made
+
+    return Walk(loops, sources, [*map(lowering, schedule.nests)], top)
 
 
 def lower_walk(
@@ -135,7 +142,7 @@ def finish(
 def frame_for(schedule: Schedule, segment: Segment, storage: Storage) -> Frame:
     written: set[Allocation] = set()
     volatile: set[Allocation] = set()
-    for sink in (sink for nest in schedule.nests for sink in nest.sinks):
+    for sink in (sink for nest in schedule.every_nest for sink in nest.sinks):
         allocations = set()
         if sink.role in (Role.STORE, Role.SCATTER, Role.SETTLE):
             allocations = {storage.locations[sink.tensor].allocation}

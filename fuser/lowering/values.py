@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping
-from typing import NamedTuple
 
 from fuser.analysis.algebra import ZERO, Datum, Index
 from fuser.analysis.indexing import (
@@ -13,12 +12,11 @@ from fuser.analysis.indexing import (
     joined,
     operand_accesses,
     replaced,
-    row_major,
+    slid,
 )
 from fuser.analysis.signs import takes_nonpositive
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
-from fuser.ir.domains import IterDomain
 from fuser.ir.indexing import range_fault
 from fuser.ir.nodes import (
     Cat,
@@ -33,44 +31,18 @@ from fuser.ir.nodes import (
     View,
 )
 from fuser.ir.scalars import Constant, Scalar, ScalarOp, Size, walk
-from fuser.kernel.expressions import Address, Const, Expr, Load, Memory, Prim, Symbol
-from fuser.kernel.primitives import FALSE, TRUE, add, both, const, lt, mul, prim, select, splat
+from fuser.kernel.expressions import Address, Const, Expr, Load, Prim, Symbol
+from fuser.kernel.primitives import FALSE, TRUE, both, const, lt, prim, select, splat
 from fuser.kernel.statements import Failure, Origin, Store
-from fuser.lowering.frame import INDEX, recast
+from fuser.lowering.frame import recast
 from fuser.lowering.points import Point
 from fuser.lowering.staging import Staging
+from fuser.lowering.tiles import Kept
 from fuser.ops.coarse import lower_coarse
 from fuser.ops.lower import lower_op
 from fuser.ops.values import Value, constant, from_parts, parts
-from fuser.scheduling.schedule import reducer_of
+from fuser.scheduling.schedule import Tile, reducer_of
 from fuser.segmentation.storage import Location
-
-
-class KeptRow(NamedTuple):
-    """A row in scratch memory, row-major in these axes of its tensor."""
-
-    memories: tuple[Memory, ...]
-    axes: tuple[int, ...]
-    # Where lanes run across rows, each element is this many whole vectors.
-    vectors: int
-    # Where several rows run abreast: the axis that numbers them, and the room that each has.
-    abreast: tuple[IterDomain, Scalar] | None = None
-
-    def addresses(
-        self, point: Point, tensor: TensorView, position: Position, guard: Expr = TRUE
-    ) -> list[Address]:
-        axes = [tensor.logical[axis] for axis in self.axes]
-        offset = row_major(point.algebra, axes, (position[axis] for axis in self.axes))
-        if self.abreast:
-            rows, room = self.abreast
-            offset += point.known[rows] * point.algebra.extent(room)
-        if not self.vectors:
-            return [point.address(memory, offset, guard) for memory in self.memories]
-        first, step = point.expression(offset * point.lanes * self.vectors), const(1, INDEX)
-        if point.vector and point.vector.slot:
-            first = add(first, mul(point.vector.slot, point.lanes))
-        condition = None if guard is TRUE else guard
-        return [Address(memory, first, step, None, condition) for memory in self.memories]
 
 
 class Sources:
@@ -80,7 +52,8 @@ class Sources:
         self.stored, self.staging = stored, staging
         # The results of this turn of the outer loops.
         self.reduced: dict[TensorView, Value] = {}
-        self.kept: dict[TensorView, KeptRow] = {}
+        self.kept: dict[TensorView, Kept] = {}
+        self.tiles: dict[Tile, tuple[TensorView, Kept]] = {}
         # Finds an element among the rows that a GPU's thread holds in registers.
         self.held: Callable[[Point, Access], Value | None] = lambda point, access: None
         # The ops that may take a GPU's coarse instructions.
@@ -193,6 +166,8 @@ class Values:
         accesses = [a._replace(conditions=joined(conditions, a.conditions)) for a in direct]
         if isinstance(op, Gather):
             source, indices = accesses
+            if (index := slid(op, position)) is not None:
+                return (yield source._replace(position=replaced(source.position, op.dim, index)))
             size = source.tensor.shape[op.dim]
             index = self.checked_index(tensor, (yield indices), indices, size)
             value = yield source._replace(position=replaced(source.position, op.dim, index))
@@ -263,9 +238,9 @@ class Values:
         guard = point.holds(conditions)
         if guard is TRUE and (held := sources.held(point, access)) is not None:
             return held
-        if row := sources.kept.get(tensor):
+        if (row := sources.kept.get(tensor)) and row.holds(point, position):
             within = point.loops_of(ZERO, position + conditions)
-            addresses = row.addresses(point, tensor, position, guard)
+            addresses = row.addresses(point, position, guard)
             return from_parts([load(point, address, within) for address in addresses])
         if location := sources.stored.get(tensor):
             memory, offset = point.element(location, position)

@@ -13,6 +13,7 @@ from fuser.ir.verify import verify
 from fuser.passes.common_subexpressions import merge_common_subexpressions
 from fuser.passes.concretization import concretize
 from fuser.passes.hoisting import hoist_checks
+from fuser.passes.products import products_as_code
 from fuser.passes.reshapes import move_reshapes
 from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
@@ -29,18 +30,22 @@ def optimize(
     options: Options,
     observe: Callable[[str, Fusion], None] | None = None,
     general: bool = False,
+    is_gpu: bool = False,
 ) -> Fusion:
     """Make the variant of `fusion` that serves `arguments`, and show `observe` each step.
 
     A `general` one assumes no more of their sizes than which axes stretch.
     """
+    evaluate = None if general else evaluator(arguments)
     passes: dict[str, Callable[[Fusion], Fusion]] = {
         # First: an axis that stretches must not join the exact map.
         "concretize": partial(concretize, arguments=arguments, general=general),
+        # Before replace_sizes, so that the axes of a product join the exact map.
+        "products": partial(products_as_code, evaluate=evaluate, is_gpu=is_gpu),
         # Before simplify, which then sees one extent where there were several.
         "replace_sizes": partial(replace_sizes, representative=options.representative),
         # Before simplify, which then sees indices without their clamps.
-        "hoist_checks": partial(hoist_checks, evaluate=None if general else evaluator(arguments)),
+        "hoist_checks": partial(hoist_checks, evaluate=evaluate),
         "simplify": simplify,
         # After those two, which make equal shapes look equal.
         "common_subexpressions": merge_common_subexpressions,

@@ -14,10 +14,12 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Guard, TensorView
 from fuser.ir.scalars import Number, Scalar
 from fuser.scheduling.cpu.sketch import CpuSketch
+from fuser.scheduling.cpu.trees import TreeSketch
 from fuser.scheduling.gpu.sketch import GpuSketch
 from fuser.scheduling.language.base import PRIMITIVES, Partials, as_data
 from fuser.scheduling.language.calls import Axis, Call, Script, launches
 from fuser.scheduling.language.sketch import Sketch
+from fuser.scheduling.language.tree import operands_of
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.nests import scatter_steps, scatters_in_place
 from fuser.scheduling.schedule import Nest, Role, Schedule
@@ -38,6 +40,8 @@ def new_sketch(
     segment: Segment, storage: Storage, target: Target, partials: dict[TensorView, Partials]
 ) -> Sketch:
     """It is yet to be planned. The launches of a kernel share `partials`, which starts empty."""
+    if isinstance(target, Cpu) and segment.group.products:
+        return TreeSketch(segment, storage, target)
     if isinstance(target, Cpu):
         return CpuSketch(segment, storage, partials, target.vector_bytes)
     return GpuSketch(segment, storage, partials, target)
@@ -128,6 +132,9 @@ def _make(call: Call, sketch: Sketch, made: dict[Axis, IterDomain]) -> None:
             return pick(value, sketch.nests, "a nest of this launch")
         if TensorView in options:
             tensors = [*sketch.segment.inputs, *(a.tensor for a in sketch.segment.anchors)]
+            tensors += (
+                f.tensor for a in sketch.segment.anchors for f in operands_of(a) if sketch.offered
+            )
             return pick(value, tensors, "a tensor that this kernel reads, stores or reduces")
         for kind in {Parallel, Role}.intersection(options):
             return pick(value, kind, f"a {name}")
@@ -135,6 +142,8 @@ def _make(call: Call, sketch: Sketch, made: dict[Axis, IterDomain]) -> None:
 
     if call.primitive not in PRIMITIVES or (call.primitive == "plan") == bool(sketch.calls):
         fail(f"a launch is plan, and then calls of {', '.join(sorted({*PRIMITIVES} - {'plan'}))}")
+    if not hasattr(sketch, call.primitive):
+        fail("only a CPU's kernel with a contraction has a tree of nests")
     hints = _hints(call.primitive) | {"axes": Sequence[IterDomain]}
     for name in call.arguments.keys() - inspect.signature(PRIMITIVES[call.primitive]).parameters:
         fail(f"it has no argument {name}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fuser.analysis.shifts import ShiftedSum
+from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.printer import axis_name, scalar_formatter
@@ -25,6 +26,8 @@ class Role(enum.Enum):
     SCAN = "scan"
     # Over the nest's loops. The nests that follow can use the result.
     REDUCE = "reduce"
+    # Over the nest's first loop, for each turn of the others, into a tile.
+    CONTRACT = "contract"
     # Over the nest's loops, into this chunk's partial result.
     PARTIAL = "reduce a chunk of"
     # Over the outer loops, element by element, into this chunk's partial result.
@@ -48,6 +51,16 @@ class Role(enum.Enum):
 JOINING = (Role.SCAN, Role.REDUCE, Role.PARTIAL, Role.COMBINE)
 
 
+@dataclass(eq=False)
+class Tile:
+    """A part of a tensor in scratch memory."""
+
+    # What indexes it, outermost first: a whole axis of the tensor, or the piece of a split loop.
+    layout: tuple[int | IterDomain, ...]
+    # An earlier tile of the same shape, whose memory it takes.
+    over: Tile | None = None
+
+
 @dataclass(frozen=True)
 class Sink:
     role: Role
@@ -55,6 +68,24 @@ class Sink:
     # The root loop axis for each axis of the tensor's space or, to store or keep it, of the
     # tensor itself; None where the index is 0.
     axes: tuple[IterDomain | None, ...]
+    # Where to keep it, if not as one row of the outer loops.
+    tile: Tile | None = None
+
+    @property
+    def result(self) -> Sink:
+        """The same sink, by the axes of its tensor."""
+        if self.role in (Role.STORE, Role.KEEP):
+            return self
+        axes = dict(zip(self.tensor.root, self.axes, strict=True))
+        return Sink(Role.KEEP, self.tensor, tuple(axes[a] for a in self.tensor.logical), self.tile)
+
+    @property
+    def rooms(self) -> list[Scalar]:
+        """The shape of its tile."""
+        layout = self.tile.layout if self.tile else ()
+        return [
+            self.tensor.shape[each] if isinstance(each, int) else each.extent for each in layout
+        ]
 
 
 class Shift(NamedTuple):
@@ -98,6 +129,10 @@ class Nest:
     in_order: bool = False
     # Whether its loops go through its roots in their order.
     is_row_major: bool = False
+    # These run in order in each turn of its loops, before its own sinks.
+    children: list[Nest] = field(default_factory=list)
+    # In a tree, the tiles that it reads.
+    tiles: tuple[Tile, ...] | None = None
 
     def has(self, *roles: Role) -> bool:
         return any(sink.role in roles for sink in self.sinks)
@@ -152,6 +187,10 @@ class Schedule:
     passed: dict[Scalar, str] = field(default_factory=dict)
 
     @property
+    def every_nest(self) -> list[Nest]:
+        return postorder(self.nests, lambda nest: nest.children)
+
+    @property
     def tasks(self) -> Scalar:
         """How many tasks to run or, on a GPU, how many blocks."""
         axes = (axis for axis, kind in self.outer.parallel.items() if kind is Parallel.TASK)
@@ -176,9 +215,12 @@ def format_schedule(schedule: Schedule, evaluate: Callable[[Scalar], Number]) ->
 
     lines = [schedule.name]
     lines += _format_domain(schedule.outer, "  ", show)
-    for nest in schedule.nests:
-        lines.append("  " + ", ".join(f"{sink.role.value} {sink.tensor}" for sink in nest.sinks))
-        lines += _format_domain(nest.domain, "    ", show)
+    pending = [(nest, "  ") for nest in reversed(schedule.nests)]
+    while pending:
+        nest, indent = pending.pop()
+        sinks = ", ".join(f"{sink.role.value} {sink.tensor}" for sink in nest.sinks)
+        lines += [indent + (sinks or "loops"), *_format_domain(nest.domain, f"{indent}  ", show)]
+        pending += [(child, f"{indent}  ") for child in reversed(nest.children)]
     return "\n".join([*lines, *(f"  with {line}" for line in definitions)])
 
 

@@ -7,12 +7,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fuser.analysis.algebra import ZERO, Algebra, Index, Var
+from fuser.analysis.assumptions import Assumptions
+from fuser.analysis.contractions import Terms, find_contractions
 from fuser.analysis.indexing import Access, Position, Trace, aligned, is_unit, step_back, trace
 from fuser.analysis.layout import reshape_chain, view_chain
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Call, Input, Reduce, Scan, Scatter, TensorView
-from fuser.segmentation.recomputation import choose_stored, is_barrier, is_long_cat
+from fuser.segmentation.recomputation import (
+    around_contractions,
+    choose_stored,
+    is_barrier,
+    is_long_cat,
+)
 from fuser.segmentation.storage import Storage
 
 
@@ -49,6 +56,12 @@ class Anchor:
     reads: list[Read] = field(default_factory=list)
     # What it computes that no other anchor does.
     ops: list[TensorView] = field(default_factory=list)
+    # Set for a contraction. Its `order` then lacks the axis that it sums over.
+    terms: Terms | None = None
+
+    @property
+    def is_product(self) -> bool:
+        return self.terms is not None
 
     @property
     def space(self) -> tuple[IterDomain, ...]:
@@ -63,14 +76,21 @@ class Anchor:
         return self.space.index(self.tensor.logical[logical])
 
 
-def find_anchors(storage: Storage) -> dict[TensorView, Anchor]:
-    """The anchors, each after those that it reads. Gives each a location, in case it needs one."""
+def find_anchors(storage: Storage, assume: Assumptions | None = None) -> dict[TensorView, Anchor]:
+    """The anchors, each after those that it reads. Gives each a location, in case it needs one.
+
+    Without `assume`, none is a contraction.
+    """
     tensors = postorder(storage.outputs, lambda tensor: tensor.producers)
-    chosen = choose_stored(tensors, _required(tensors, storage))
+    products = find_contractions(tensors, assume) if assume else {}
+    required = _required(tensors, storage) | around_contractions(tensors, products)
+    chosen = choose_stored(tensors, required)
     anchors = {}
     for tensor in tensors:
         if tensor in chosen:
-            anchors[tensor] = describe_anchor(tensor, chosen, storage)
+            terms = products.get(tensor)
+            terms = terms if terms and chosen.isdisjoint(terms.joining) else None
+            anchors[tensor] = describe_anchor(tensor, chosen, storage, terms)
     return anchors
 
 
@@ -105,7 +125,9 @@ def _store_for_call(operand: TensorView, storage: Storage) -> TensorView:
     return operand
 
 
-def describe_anchor(tensor: TensorView, chosen: Container[TensorView], storage: Storage) -> Anchor:
+def describe_anchor(
+    tensor: TensorView, chosen: Container[TensorView], storage: Storage, terms: Terms | None = None
+) -> Anchor:
     def stop(other: TensorView) -> bool:
         return other in chosen or isinstance(other.op, Input)
 
@@ -143,7 +165,13 @@ def describe_anchor(tensor: TensorView, chosen: Container[TensorView], storage: 
         anchor.reads.append(Read(source, axes, plain))
     anchor.reads = list(dict.fromkeys(anchor.reads))
 
-    if tensor in storage.locations and not isinstance(tensor.op, Reduce):
+    if terms:
+        anchor.terms = terms
+        if tensor not in storage.locations:
+            storage.temporary(tensor)
+        axes_in_memory = map(anchor.axis_of, storage.locations[tensor].layout.order)
+        anchor.order = tuple(axis for axis in axes_in_memory if axis in indices)
+    elif tensor in storage.locations and not isinstance(tensor.op, Reduce):
         anchor.order = tuple(a for a in storage.locations[tensor].layout.order if a in indices)
     else:
         anchor.order = _reading_order(algebra, variables, found.reads, storage)

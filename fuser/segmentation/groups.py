@@ -60,6 +60,10 @@ class Group:
         return [*self.outer, *(anchor for group in self.finishers for anchor in group.outer)]
 
     @property
+    def products(self) -> list[Anchor]:
+        return [anchor for anchor in self.anchors if anchor.is_product]
+
+    @property
     def rank(self) -> int:
         return len(next(iter(self.outer.values())))
 
@@ -210,7 +214,8 @@ def _check_read(
     if tuple(pairs.get(axis) for axis in group.outer[producer]) != outer:
         raise Refusal(f"{reader.tensor} needs {read.tensor} from other turns of the outer loop")
     inner = group.inner(producer)
-    if inner and not producer.reduced and not read.plain:
+    # Beside a contraction, a row that is read out of step is kept whole.
+    if inner and not producer.reduced and not read.plain and not group.products:
         raise Refusal(f"{read.tensor} would be computed again for each place that it is read from")
     if group.kind is Kind.SCAN and inner and not group.inner(reader):
         raise Refusal(f"{read.tensor} exists only while the scan passes")

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from fuser.analysis.contractions import Terms
 from fuser.analysis.indexing import is_unit
-from fuser.analysis.layout import is_view
+from fuser.analysis.layout import is_view, view_chain
 from fuser.ir.evaluate_scalars import compute
 from fuser.ir.nodes import (
     BARRIER,
     RESHAPE,
+    Call,
     Cat,
     Gather,
     Input,
     Pad,
     Pointwise,
     Reduce,
+    Scan,
+    Scatter,
     TensorView,
     View,
 )
@@ -31,6 +35,8 @@ RECOMPUTE_COST = 8
 # From here, a value is not computed again for each row that it is broadcast over, nor for
 # each index that gathers it.
 BROADCAST_COST = 14
+# Up to here, a contraction computes an operand as it packs it.
+_FACTOR_COST = 4
 TYPICAL_SIZE = 1024
 MAX_INLINED_OPS = 64
 # Pads and cats nest tests in an index, and reshapes of permutes nest divisions.
@@ -64,6 +70,31 @@ def is_barrier(tensor: TensorView) -> bool:
 
 def is_long_cat(tensor: TensorView) -> bool:
     return isinstance(tensor.op, Cat) and len(tensor.operands) > MAX_INLINED_PIECES
+
+
+def around_contractions(
+    tensors: list[TensorView], products: Mapping[TensorView, Terms]
+) -> set[TensorView]:
+    """What contractions need as anchors. `tensors` has operands first.
+
+    Tiles read a factor many times, so it is stored unless it is a few ops on inputs. What is
+    gathered from a contraction's rows is taken while those are at hand.
+    """
+    costs: dict[TensorView, float] = {}
+    following: set[TensorView] = set(products)
+    required = set()
+    for tensor in tensors if products else ():
+        is_inlined = not isinstance(tensor.op, Reduce | Scan | Scatter | Call)
+        behind = sum(costs[each] for each in tensor.producers) if is_inlined else math.inf
+        costs[tensor] = cost_of(tensor) + behind if tensor.producers else 0
+        if isinstance(tensor.op, Gather) and tensor.producers[0] in following:
+            required.add(tensor)
+        elif not following.isdisjoint(tensor.producers):
+            following.add(tensor)
+    bases = (
+        view_chain(factor.tensor)[0] for terms in products.values() for factor in terms.factors
+    )
+    return required | {base for base in bases if costs[base] > _FACTOR_COST}
 
 
 def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[TensorView]:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from fuser.analysis.assumptions import Assumptions
 from fuser.analysis.indexing import is_unit
 from fuser.ir.nodes import Call, Cat, TensorView
 from fuser.ir.scalars import ZERO, Opaque, ScalarOp, apply, rewriter
 from fuser.ir.sizes import times
 from fuser.segmentation.anchors import Anchor, Read, describe_anchor
 from fuser.segmentation.groups import Group, Kind, LaterPass, Refusal, alone, join, paired_by
+from fuser.segmentation.products import check_products
 from fuser.segmentation.storage import Location, Storage
 
 # These two keep segmentation linear in the size of the program.
@@ -59,7 +61,7 @@ class _Node:
 
 
 def segment(
-    anchors: Mapping[TensorView, Anchor], storage: Storage
+    anchors: Mapping[TensorView, Anchor], storage: Storage, assume: Assumptions | None = None
 ) -> tuple[list[Segment], list[Cut]]:
     nodes = _nodes(anchors)
     columns = {anchor for anchor, node in nodes.items() if node.group.kind is Kind.COLUMNS}
@@ -73,6 +75,8 @@ def segment(
                 group = join(
                     first.group, second.group, link.first, link.second, link.pairs, one_pass
                 )
+                if assume:
+                    check_products(group, assume)
                 nodes.update(dict.fromkeys(group.anchors, _merge(first, second, group)))
             except Refusal as refusal:
                 refusals.setdefault((link.first, link.second), refusal)
@@ -170,7 +174,7 @@ def _links(anchors: Mapping[TensorView, Anchor]) -> Iterator[_Link]:
         for read in reversed(anchor.reads):
             if producer := anchors.get(read.tensor):
                 yield _Link(producer, anchor, paired_by(read, producer), True)
-        for read in anchor.reads:
+        for read in () if anchor.is_product else anchor.reads:
             wide = sum(not is_unit(axis) for axis in read.tensor.logical)
             if read.plain and wide == len(anchor.order):
                 siblings = readers.setdefault(read.tensor, [])

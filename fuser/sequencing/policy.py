@@ -6,15 +6,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from fuser.analysis.assumptions import Assumptions
 from fuser.analysis.independence import Independence, Versions
 from fuser.analysis.ranges import Ranges
 from fuser.dtypes import DataType
 from fuser.ir import flow
 from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.library import is_product, product_space
-from fuser.ir.nodes import Call, Fusion, Guard, Reduce, Scatter, TensorView
+from fuser.ir.nodes import Call, Fusion, Reduce, Scatter, TensorView
 from fuser.ir.printer import op_name
-from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, apply, integer
+from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar, integer
 from fuser.ir.sizes import all_of, compute, known, product, times
 from fuser.segmentation.recomputation import is_long_cat
 from fuser.sequencing.liveness import Liveness, is_work
@@ -37,7 +38,7 @@ class Policy:
         self._independence = Independence(fusion, self.ranges, self.versions)
         self._small = _SMALL_ON_GPU if is_gpu else _SMALL
         self._obstacles: dict[flow.Loop, str | None] = {}
-        self.guards: dict[Scalar, Guard] = {}
+        self.assume = Assumptions(evaluate)
         # Loops that seemed to suit a kernel, and why they did not.
         self.refused: dict[flow.Loop, str] = {}
         loops = (s for s in flow.statements(fusion.flow) if isinstance(s, flow.Loop))
@@ -62,14 +63,7 @@ class Policy:
         return all_of(*(compute("le", size, limit) for size in dict.fromkeys((*sizes, *parts))))
 
     def _holds(self, is_small: Scalar, subject: str) -> bool:
-        if is_small in (TRUE, FALSE) or not self._evaluate:
-            return is_small is TRUE
-        if holds := bool(self._evaluate(is_small)):
-            guard = Guard(is_small, f"{subject} is small")
-        else:
-            guard = Guard(apply("logical_not", is_small), f"{subject} is not small")
-        self.guards.setdefault(guard.condition, guard)
-        return holds
+        return self.assume.holds(is_small, subject, "small")
 
     def _long_axes(self, shape: Sequence[Scalar]) -> int:
         """How many axes may be long. Those of fixed size count as one, if long together."""

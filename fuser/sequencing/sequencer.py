@@ -73,7 +73,7 @@ def sequence(
             assert sequencer.kernel is not None
             policy.refused[sequencer.kernel] = str(reason)
             continue
-        guards += policy.guards.values()
+        guards += policy.assume.guards
         return Sequenced(tuple(memory.scopes[0].steps), storage, tuple(guards), tuple(memory.cuts))
 
 

@@ -13,7 +13,7 @@ from fuser import FusionDefinition, settings
 from fuser.runtime.toolchain import host_cpu
 from tests.cuda.emulation import emulated
 from tests.cuda.on_hardware import on_hardware
-from tests.fuzz import compare, flows, sanitizers
+from tests.fuzz import compare, flows, products, sanitizers
 from tests.fuzz.arrays import array
 from tests.fuzz.batches import Builder
 from tests.fuzz.generate import varied
@@ -70,8 +70,9 @@ def _warm_up():
 def _program(seed, options):
     if options.flows:
         return flows.generate(seed)
+    program = products.generate(seed) if options.products else varied(seed)
     # The small call or the large one.
-    return varied(seed).with_fixed_sizes(2 * (seed % 5 > 1)) if options.fixed else varied(seed)
+    return program.with_fixed_sizes(2 * (seed % 5 > 1)) if options.fixed else program
 
 
 def _batch(seeds, options):

@@ -7,7 +7,7 @@ from fuser.lowering import flows, index_width
 from fuser.scheduling import loops
 from fuser.scheduling.cpu import tuning
 from fuser.scheduling.gpu import tuning as gpu
-from fuser.segmentation import groups
+from fuser.segmentation import groups, products
 from fuser.sequencing import policy
 
 _LOW = {
@@ -22,6 +22,12 @@ _LOW = {
         "SEARCH_BLOCK": 32,
         "TILE_ROWS": 8,
         "TILE_COLUMNS": 32,
+        "PRODUCT_STEPS": 24,
+        "PRODUCT_CHUNK": 36,
+        "ROW_CHUNK": 48,
+        "PRODUCT_BLOCK": 18,
+        "TRANSPOSED_ROWS": 16,
+        "PICOSECONDS_PER_TERM": 12_000,
         # Work that seems this slow is shared among threads.
         "PICOSECONDS_PER_OP": 25_000,
     },
@@ -42,6 +48,7 @@ _LOW = {
         "MANY_UPDATES": 3,
     },
     groups: {"MAX_LONE_ROW": 8, "LONG_ROW": 64},
+    products: {"_FEWEST_ROWS": 4, "_FEWEST_IN_BAND": 4},
     loops: {"_PICOSECONDS_PER_OP": 250_000},
     policy: {"_SMALL": 6, "_SMALL_ON_GPU": 6, "_MODEST": 12, "_SMALL_PRODUCT": 40},
     flows: {"_TURNS_OF_RUN": 19},

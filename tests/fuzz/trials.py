@@ -86,10 +86,12 @@ def _features(schedule, value):
     if value(schedule.tasks) == 0:
         return
     yield f"schedule {re.sub(r'_[0-9]+$', '', schedule.name)}"
-    yield from (f"sink {sink.role.name.lower()}" for nest in schedule.nests for sink in nest.sinks)
+    yield from (
+        f"sink {sink.role.name.lower()}" for nest in schedule.every_nest for sink in nest.sinks
+    )
     if not variables_of(schedule.streaming) and value(schedule.streaming):
         yield "sink streaming"
-    for domain in (schedule.outer, *(nest.domain for nest in schedule.nests)):
+    for domain in (schedule.outer, *(nest.domain for nest in schedule.every_nest)):
         yield from (f"loop {type(transform).__name__.lower()}" for transform in domain.transforms)
         yield from (f"loop {parallel.name.lower()}" for parallel in domain.parallel.values())
 

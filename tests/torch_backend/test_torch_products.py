@@ -1,4 +1,4 @@
-"""Whichever form of a matrix product is the fastest, it gives eager's result."""
+"""Whichever form of a product that stays with PyTorch is the fastest, it gives eager's result."""
 
 import itertools
 import time
@@ -10,12 +10,16 @@ import torch.nn.functional as F
 import fuser
 from fuser.frontends.torch_backend import products
 from fuser.frontends.torch_backend.products import forms, timing
-from tests.torch_backend.harness import assert_matches, check, compiled, stayed
+from tests.torch_backend.harness import check, compiled, stayed
 
 evaluated = pytest.mark.usefixtures("evaluated")
 
-NAMES = ["eager, swapped", "oneDNN", "oneDNN, swapped", "split depth", "split columns"]
-DECODE_STEP = forms.Product(torch.float32, 1, 512, 1024, True, False, True, True)
+DECODE_STEP = forms.Product(torch.float32, 1, 512, 1024, False, True, True)
+
+
+@pytest.fixture(autouse=True)
+def _left_to_pytorch(monkeypatch):
+    monkeypatch.setenv("FUSER_OPTIONS", "disable=products")
 
 
 @pytest.fixture(autouse=True)
@@ -51,10 +55,9 @@ def matrix(rows, columns, transposed):
     return torch.randn(columns, rows).t() if transposed else torch.randn(rows, columns)
 
 
-@pytest.mark.parametrize("name", NAMES)
 @evaluated
-def test_every_layout(name, prefer):
-    wins = prefer(name)
+def test_every_layout(prefer):
+    wins = prefer("oneDNN")
     xs = [matrix(1, 6, False), matrix(3, 6, False), matrix(3, 6, True), torch.randn(20, 9)[:, 2:8]]
     ws = [matrix(6, 10, False), matrix(6, 10, True), matrix(6, 7, True), matrix(6, 1, True)]
 
@@ -69,9 +72,8 @@ def test_every_layout(name, prefer):
     assert {each.op: each.calls for each in report.stayed} == {"aten.mm": 16, "aten.addmm": 16}
 
 
-@pytest.mark.parametrize("name", NAMES)
 @evaluated
-def test_training_sees_changed_weights(name, prefer):
+def test_training_sees_changed_weights(prefer):
     def gradients(function):
         y = function(x, w)
         return y, torch.autograd.grad(y.relu_().sum(), [x, w])
@@ -79,44 +81,13 @@ def test_training_sees_changed_weights(name, prefer):
     def function(x, w):
         return F.linear(F.linear(x, w).tanh() @ w, w)
 
-    wins = prefer(name)
+    wins = prefer("oneDNN")
     x, w = torch.randn(1, 6, requires_grad=True), torch.randn(8, 6, requires_grad=True)
     ours, _ = compiled(function)
     for _ in range(2):
         torch.testing.assert_close(gradients(ours), gradients(function))
         w.data.mul_(-0.5)  # this leaves no trace in the tensor's version
     assert wins
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_an_activation_between_products_is_not_transposed(dynamic, prefer):
-    def function(x, gate, up, down):
-        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down).softmax(-1)
-
-    prefer("eager, swapped")
-    ours, reports = compiled(function, dynamic=dynamic)
-    weights = torch.randn(8, 6), torch.randn(8, 6), torch.randn(4, 8) / 8
-    for x in [torch.randn(2, 5, 6), torch.randn(3, 7, 6)][: 1 + dynamic]:
-        assert_matches(ours(x, *weights), function(x, *weights))
-    # The activation, one transpose, and the softmax.
-    assert [(report.fusions, report.fused) for report in reports] == [(3, 3)]
-
-
-@pytest.mark.parametrize(
-    "rest",
-    [
-        lambda y, w: (y @ w, y),
-        lambda y, w: y.view(-1, 2) @ w[:2],
-        lambda y, w: y @ y,
-        lambda y, w: torch.addmm(y, y, w),
-        lambda y, w: (y + w[:2, None]).view(-1, 4) @ w,
-        lambda y, w: y.as_strided((2, 2), (1, 2)),
-    ],
-)
-@evaluated
-def test_a_layout_that_can_be_seen_is_eagers(rest, prefer):
-    prefer("eager, swapped")
-    check(lambda x, w: rest((x @ w).sin(), w), torch.randn(4, 4), torch.randn(4, 4))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -134,7 +105,7 @@ def test_other_products_are_left_alone(prefer):
         scaled = torch.addmm(x[0], x, x, beta=2, alpha=3)
         return scaled, torch.addmm(x, x, x), x[:, :2] @ x[::2], x[:0] @ x, n @ n, z @ z
 
-    wins = prefer("eager, swapped")
+    wins = prefer("oneDNN")
     x = torch.randn(4, 4)
     check(function, x, (9 * x).long(), x * 1j)
     torch.use_deterministic_algorithms(True)
@@ -171,18 +142,18 @@ def race(monkeypatch, tmp_path):
 
 
 def test_the_winner_is_remembered(race):
-    assert race({"split columns": 0.8, "eager, swapped": 0.9}) == "split columns"
-    assert race({"eager": 0.1}) == "split columns"
+    assert race({"oneDNN": 0.8}) == "oneDNN"
+    assert race({"eager": 0.1}) == "oneDNN"
 
 
 def test_a_near_tie_goes_to_eager(race):
-    assert race({"split columns": 0.95, "oneDNN": 0.98}) == "eager"
+    assert race({"oneDNN": 0.98}) == "eager"
 
 
 def test_a_busy_machine_runs_the_race_on_one_thread_and_keeps_nothing(race):
-    assert race({"split columns": 0.01, "eager, swapped": 0.02}, busy=True) == "eager, swapped"
+    assert race({"oneDNN": 0.01}, busy=True) == "oneDNN"
     assert torch.get_num_threads() == 2
-    assert race({"split columns": 0.5}) == "split columns"
+    assert race({"eager": 0.5}) == "eager"
 
 
 @evaluated
@@ -200,6 +171,6 @@ def test_the_report_says_that_the_machine_was_busy(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("sizes", [(128, 768, 50257), (10**6, 2, 8), (1, 1, 10**9), (9999,) * 3])
 def test_a_large_product_is_timed_on_a_part(sizes):
-    part = timing._shrunk(forms.Product(torch.float32, *sizes, True, False, False, False))
+    part = timing._shrunk(forms.Product(torch.float32, *sizes, False, False, False))
     assert 0 < part.rows * part.depth * part.columns <= 1 << 29
     assert part.weight_bytes <= 1 << 24

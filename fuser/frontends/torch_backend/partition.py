@@ -1,6 +1,6 @@
 """Divides a graph into fusions and the ops that PyTorch runs between them.
 
-A node's level counts the times that a path to it leaves PyTorch, or a stored op, for a fusion. A
+A node's level counts the times that a path to it leaves PyTorch for a fusion. A
 path through PyTorch therefore never leads back to the level where it began, and any ops of one
 level can share a fusion without making a cycle. Those that read each other, or one tensor, do.
 
@@ -69,11 +69,10 @@ class _Partition:
 
     def _find_levels(self) -> dict[Node, int]:
         levels: dict[Node, int] = {}
-        open_ended = self._leaders.keys() - self._support.stored
         for node in self._nodes:
             is_ours = node in self._leaders
             levels[node] = max(
-                (levels[e] + (is_ours and e not in open_ended) for e in self._after[node]),
+                (levels[e] + (is_ours and e not in self._leaders) for e in self._after[node]),
                 default=int(is_ours),
             )
         return levels
@@ -111,7 +110,7 @@ class _Partition:
         for leader, members in sorted(self._groups().items(), key=lambda g: -self._levels[g[0]]):
             readers = {self._leader(r) for member in members for r in self._readers[member]}
             readers.discard(leader)
-            if len(readers) == 1 and self._support.stored.isdisjoint(members):
+            if len(readers) == 1:
                 (reader,) = readers
                 if reader in self._leaders and mutations[reader] == mutations[leader]:
                     self._join(leader, reader)

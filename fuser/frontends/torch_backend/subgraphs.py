@@ -1,7 +1,7 @@
 """`torch.cond` and `torch.while_loop`, whose bodies are graphs of their own.
 
-A body goes into a fusion whole or not at all. So its products and its arithmetic on sizes, which
-stay with PyTorch elsewhere, have rules here.
+A body goes into a fusion whole or not at all. So its arithmetic on sizes, which stays with PyTorch
+elsewhere, has rules here.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.rules import UnsupportedError
-from fuser.ir import control, library, sizes
+from fuser.ir import control, sizes
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView, Value
 from fuser.ir.reshape import reshape
@@ -28,7 +28,6 @@ _ON_SIZES = {operator.floordiv: "floor_divide", operator.mod: "remainder"} | {
     getattr(operator, name): name
     for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
 }
-_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
 
 
 def is_control(node: Node) -> bool:
@@ -54,20 +53,13 @@ def has_inner_rule(node: Node) -> bool:
     if node.target in _ON_SIZES:
         numbers = (each.meta.get("val") if isinstance(each, Node) else each for each in node.args)
         return all(isinstance(number, int | torch.SymInt) for number in numbers)
-    is_plain_addmm = node.target is aten.addmm.default and not node.kwargs
-    return is_plain_addmm or node.target in (*_PRODUCTS, aten.sym_size.int)
+    return node.target is aten.sym_size.int
 
 
-def build_inner(b: Builder, node: Node, arguments: Sequence[Any]) -> Any:
+def build_inner(node: Node, arguments: Sequence[Any]) -> Any:
     if node.target in _ON_SIZES:
         return sizes.compute(_ON_SIZES[node.target], *arguments)
-    if node.target is aten.sym_size.int:
-        return arguments[0].shape[arguments[1]]
-    if node.target in _PRODUCTS:
-        return library.matmul(b, *arguments)
-    # The product is not rounded to 16 bits before the sum.
-    bias, x, y = (b.cast(each, each.dtype.widened) for each in arguments[:3])
-    return b.cast(b.pointwise("add", library.matmul(b, x, y), bias), arguments[0].dtype)
+    return arguments[0].shape[arguments[1]]
 
 
 def build_control(b: Builder, node: Node, arguments: Sequence[Any], inline: Inline) -> list[Value]:

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from fuser import settings
 from fuser.errors import DefinitionError
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, fake, hint, tensors_of
@@ -17,13 +18,17 @@ from fuser.frontends.torch_backend.refusals import eager_refusal
 from fuser.frontends.torch_backend.rules import RULES, Kind, UnsupportedError
 from fuser.frontends.torch_backend.subgraphs import bodies, graph_of, has_inner_rule, is_control
 from fuser.frontends.torch_backend.translation import Region, signature, translate
+from fuser.graphs import postorder
+from fuser.ir.scalars import TRUE, integer
+from fuser.ir.sizes import product
+from fuser.passes.products import Product
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_linear_pointwise")
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 _MOVES = ("_to_copy", "clone", "copy", "embedding", "index", "index_select", "gather", "flip")
+_CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 _INDICES = (torch.int32, torch.int64)
 _REASONS = {
-    **dict.fromkeys(_PRODUCTS, "a matrix product"),
     **dict.fromkeys(_CONVOLUTIONS, "a convolution"),
     **dict.fromkeys(
         ("empty", "empty_like", "empty_strided", "new_empty"),
@@ -44,8 +49,6 @@ class Support:
     reasons: dict[Node, str] = field(default_factory=dict)
     # Ops that we added, and the op of the user's that each helps to compute.
     parts: dict[Node, Node] = field(default_factory=dict)
-    # Ops of ours that end a fusion: their readers get them from memory.
-    stored: set[Node] = field(default_factory=set)
     # Whatever else the report should say.
     notes: list[str] = field(default_factory=list)
 
@@ -83,7 +86,7 @@ def _is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(wrapped_op(node), "tags", ())
 
 
-def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
+def find_support(graph: Graph, obstacle: Obstacle | None = None, is_body: bool = False) -> Support:
     support = Support()
     trials: dict[Hashable, str | None] = {}
     missized = _missized(graph)
@@ -103,6 +106,8 @@ def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
                 support.reasons[node] = reason
             else:
                 support.kinds[node] = Kind.LOOKUP
+        elif is_product(node) and not (is_body or _is_worth_fusing(node)):
+            support.reasons[node] = "a matrix product"
         elif reason := _missing_rule(node) or _unreadable(node, obstacle) or _trial(node, trials):
             if not _is_about_sizes(node):
                 support.reasons[node] = reason
@@ -111,6 +116,40 @@ def find_support(graph: Graph, obstacle: Obstacle | None = None) -> Support:
     _leave_copies_of_storage(graph, support)
     _leave_gapped_results(graph, support)
     return support
+
+
+def _is_worth_fusing(node: Node) -> bool:
+    """Whether the compiler would write this product as code, at the traced call's sizes."""
+    if "products" in settings.options().disabled_passes:
+        return False
+    *bias, x, y = operands = [each for each in node.args if isinstance(each, Node)]
+    sizes = [hint(size) for each in (x, y) for size in fake(each).shape]
+    if str(node.target) not in RULES or None in sizes or fake(node).dtype not in DTYPES:
+        return False
+    *batch, rows, depth = (integer(hint(size)) for size in (1, 1, *fake(x).shape))
+    columns = integer(hint(fake(y).shape[-1]) if fake(y).ndim > 1 else 1)
+    behind = postorder(operands[-2:], lambda each: each.all_input_nodes[:1] * _is_view(each))
+    ahead = postorder([node], lambda each: filter(_is_view, each.users))
+    readers = (user for each in ahead for user in each.users)
+    found = Product(
+        DTYPES[fake(node).dtype],
+        product(batch),
+        rows,
+        depth,
+        columns,
+        widens=any(each.target in _CASTS for each in behind),
+        has_neighbour=bool(bias) or any(map(_is_other_work, (*behind, *readers))),
+    )
+    return found.is_code(is_gpu=fake(node).device.type != "cpu") is TRUE
+
+
+def _is_other_work(node: Node) -> bool:
+    return str(node.target) in RULES and not _is_view(node) and not is_product(node)
+
+
+def _is_view(node: Node) -> bool:
+    rule = RULES.get(str(node.target))
+    return rule is not None and rule.kind is Kind.VIEW
 
 
 def _missized(graph: Graph) -> set[Node]:
@@ -127,7 +166,7 @@ def _missized(graph: Graph) -> set[Node]:
 
 def _unfit_body(node: Node, obstacle: Obstacle | None) -> str | None:
     for graph in bodies(node):
-        support = find_support(graph, obstacle)
+        support = find_support(graph, obstacle, is_body=True)
         for inner in graph.nodes:
             if inner.op == "get_attr" and not graph_of(inner):
                 return "its body holds a constant tensor"

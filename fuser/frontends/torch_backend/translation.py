@@ -140,7 +140,7 @@ def _build(b: Builder, node: Node, arguments: Sequence[Any]) -> Any:
     if is_control(node):
         return build_control(b, node, arguments, functools.partial(_inline, b))
     if has_inner_rule(node):
-        return build_inner(b, node, arguments)
+        return build_inner(node, arguments)
     result, wanted = RULES[str(node.target)].build(Site(b, node), *arguments), fake(node)
     if isinstance(wanted, torch.Tensor):
         return _converted(b, result, wanted)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fuser.scheduling.cpu import columns, elements, rows
+from fuser.analysis.assumptions import Assumptions
+from fuser.scheduling.cpu import columns, elements, products, rows
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.schedule import Schedule
@@ -12,8 +13,12 @@ from fuser.segmentation.storage import Storage
 from fuser.targets import Cpu
 
 
-def schedule_for_cpu(segment: Segment, storage: Storage, cpu: Cpu) -> list[Schedule]:
+def schedule_for_cpu(
+    segment: Segment, storage: Storage, cpu: Cpu, assume: Assumptions
+) -> list[Schedule]:
     """The launches of a segment, in order. Each runs if its `when` holds."""
+    if segment.group.products:
+        return [products.in_bands(segment, storage, cpu, assume).finish()]
     return [sketch.finish() for sketch in _by_kind(Mapper(segment, storage, cpu))]
 
 

@@ -1,4 +1,4 @@
-"""Fetch the next row's inputs early, in kernels that pass over a row more than once."""
+"""Fetch the next row's inputs early, where a kernel would leave the memory bus idle."""
 
 from __future__ import annotations
 
@@ -22,17 +22,21 @@ def _row_inputs(
 
 
 def prefetch_next_row(sketch: CpuSketch) -> None:
-    """Later passes over a row find it in the cache, so they leave the memory bus idle."""
+    """Later passes over a row find it in the cache, so they leave the memory bus idle.
+
+    So does one pass over bytes: the processor cannot look far enough ahead in the work on them.
+    """
     accesses = sketch.accesses
     passes = [
         pair for pair in zip(sketch.nests, accesses.nests, strict=True) if pair[0].domain.root
     ]
-    if len(passes) < 2 or not sketch.outer.root:
+    if not passes or not sketch.outer.root:
         return
     (first, accessed), later = passes[0], passes[1:]
-    host = max(later, key=lambda pair: pair[1].cost)[0]
+    host = max(later or passes, key=lambda pair: pair[1].cost)[0]
     if [axis.extent for axis in host.domain.root] == [axis.extent for axis in first.domain.root]:
         same = dict(zip(first.domain.root, host.domain.root, strict=True))
         for sink in _row_inputs(first, accessed, accesses, sketch.outer.root[-1]):
-            axes = tuple(axis and same.get(axis, axis) for axis in sink.axes)
-            sketch.prefetch(sink.tensor, host, axes)
+            if later or sink.tensor.dtype.itemsize == 1:
+                axes = tuple(axis and same.get(axis, axis) for axis in sink.axes)
+                sketch.prefetch(sink.tensor, host, axes)

@@ -62,9 +62,22 @@ ACCUMULATORS = 4
 # ops wait on one another. Past this cost the compiler's time outweighs that.
 COPIES = 4
 LONG_COST = 100
+# A contraction's tile of results takes three quarters of 32 registers, or half as many vectors
+# of 16. The rest hold its operands.
+REGISTER_ROWS = 6
+REGISTER_VECTORS = 4
+# It takes this many terms at a time, so that a packed band stays near, and then adds up the layers.
+PRODUCT_STEPS = 256
+# A packed band serves this many rows of a task, or of a band's whole rows.
+PRODUCT_CHUNK, ROW_CHUNK = 384, 1536
+# The rows of a band that are transposed at once, and of an operand that lies across its tiles.
+TRANSPOSED_ROWS, PRODUCT_BLOCK = 64, 96
+# To pack an element, in multiply-adds of one lane.
+COPY_COST, TRANSPOSE_COST = 8, 16
 # Rough speeds of one core, in picoseconds for each element.
 PICOSECONDS_PER_OP = 25
 PICOSECONDS_PER_BYTE = 20
+PICOSECONDS_PER_TERM = 12
 SCATTER_OPS = 40
 
 

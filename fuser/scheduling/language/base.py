@@ -65,6 +65,8 @@ def primitive(method: Method) -> Method:
         arguments = {name: value for name, value in data if value != parameters[name].default}
         self._current = Call(method.__name__, arguments, where=self.where)
         try:
+            if self.offered and method.__name__ not in self.offered:
+                self.refuse(None, f"a kernel with a contraction has only {', '.join(self.offered)}")
             result = method(self, *args, **kwargs)
         finally:
             self._current = None
@@ -78,6 +80,8 @@ def primitive(method: Method) -> Method:
 class Base:
     schedule: Schedule
     group: Group
+    # The primitives that it has, if not all.
+    offered: tuple[str, ...] = ()
 
     def __init__(self, segment: Segment, storage: Storage, partials: dict[TensorView, Partials]):
         self.segment, self.storage = segment, storage

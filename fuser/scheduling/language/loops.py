@@ -13,7 +13,18 @@ from fuser.scheduling.loop_domain import THREADS, VECTORS, LoopDomain, Parallel
 from fuser.scheduling.schedule import JOINING, Nest, Role, Shift, Sink
 
 # What the source may call a turn of the outer part of a split.
-LABELS = ("block", "band", "tile", "row_tile", "column_tile", "chunk", "part", "step", "vector")
+LABELS = (
+    "block",
+    "band",
+    "tile",
+    "row_tile",
+    "column_tile",
+    "chunk",
+    "part",
+    "step",
+    "vector",
+    "layer",
+)
 MOST_UNROLLED = 64
 MOST_AXES = 256
 _LARGEST_FACTOR = 2**40
@@ -139,6 +150,8 @@ class LoopPrimitives(Base):
         if parallel not in _GIVEN_KINDS:
             kinds = ", ".join(map(as_data, _GIVEN_KINDS))
             self.refuse(axis, f"can be given only one of the kinds {kinds}")
+        if parallel is Parallel.TASK and nest and not nest.sinks:
+            self.refuse(axis, "is a loop of a nest, and only outer loops can be tasks")
         if parallel is Parallel.TASK and nest:
             sink = nest.sinks[-1] if nest.sinks[0].role is Role.PREFETCH else nest.sinks[0]
             self.refuse(

@@ -66,15 +66,19 @@ class Sketch(StagePrimitives):
             if not any(a.tensor is tensor and can_be_kept(a, self.group) for a in self.group.outer):
                 self.refuse(None, f"{tensor} is not a row that this launch computes")
         if step is None:
-            shifted = online_sums(self.segment) if online and self.is_gpu else {}
-            early = {tensor: form.maximum for tensor, form in shifted.items()}
-            self.schedule = plan_nests(name, self.segment, self.group, keep, early)
-            self.schedule.shifted = shifted
+            self.schedule = self._plan_loops(name, keep, online)
         else:
             self.schedule = self._plan_updates(name, step, owners)
         self.schedule.stage = None if stage is None else self.segment
         self.roots = [axis for domain in self.domains for axis in domain.root]
         self._planned()
+
+    def _plan_loops(self, name: str, keep: Sequence[TensorView], online: bool) -> Schedule:
+        shifted = online_sums(self.segment) if online and self.is_gpu else {}
+        early = {tensor: form.maximum for tensor, form in shifted.items()}
+        schedule = plan_nests(name, self.segment, self.group, keep, early)
+        schedule.shifted = shifted
+        return schedule
 
     def _planned(self) -> None:
         raise NotImplementedError

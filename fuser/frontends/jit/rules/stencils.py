@@ -15,7 +15,7 @@ from fuser.frontends.jit.rules.creation import iota
 from fuser.frontends.jit.rules.reductions import inexact
 from fuser.frontends.jit.rules.shapes import along, as_shape, moveaxis, read_only_twin
 from fuser.frontends.jit.rules.ufuncs import operand
-from fuser.frontends.jit.trace import current, prefer_numpy
+from fuser.frontends.jit.trace import current
 from fuser.ir import indexing
 
 # A longer filter is a sum over windows, whose length is a run-time size.
@@ -96,7 +96,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
         if not 0 <= width <= windows.shape[dim]:
             raise ValueError("window shape cannot be negative, or larger than the array's")
         index = iota(windows.shape[dim] - width + 1)[:, None] + iota(width)
-        taken = indexing.take(current().b, windows.read(), index.read(), dim, "a sliding window")
+        taken = indexing.windows(current().b, windows.read(), index.read(), dim)
         windows = moveaxis(Array(taken), dim + 1, -1)
     return read_only_twin(source, windows.read())
 
@@ -111,8 +111,6 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     width = taps.shape[0]
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
-    if width > MAX_UNROLLED_TAPS:
-        prefer_numpy("a long filter")
     widths = {"full": width - 1, "same": (width // 2, (width - 1) // 2), "valid": 0}[mode]
     padded, dtype = np.pad(signal, widths), np.result_type(signal.dtype, taps.dtype)
     length = padded.shape[0] - width + 1

@@ -17,8 +17,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fuser.frontends.torch_backend.products.forms import (
     EAGER,
-    SPLIT_COLUMNS,
-    SPLIT_DEPTH,
     Form,
     Product,
     forms_for,
@@ -64,6 +62,8 @@ class Timer:
     def _find(self, product: Product) -> Form:
         cache, forms = Cache.current(), {form.name: form for form in forms_for(product)}
         entry = f"products/{make_key(repr(product), list(forms), _circumstances())}"
+        if len(forms) == 1:
+            return EAGER
         if name := cache.read(entry):
             return forms[name.decode()]
         with unset_fake_temporarily(), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -102,8 +102,7 @@ def _processor() -> list[str]:
 
 
 def _shrunk(product: Product) -> Product:
-    """Halve the longest sides. What the threads divided, they still divide."""
-    threads = torch.get_num_threads()
+    """Halve the longest sides."""
     sizes = {side: getattr(product, side) for side in ("rows", "depth", "columns")}
     while True:
         weights = sizes["depth"] * sizes["columns"]
@@ -111,8 +110,7 @@ def _shrunk(product: Product) -> Product:
             return product._replace(**sizes)
         sides = list(sizes)[weights > _MOST_WEIGHTS :]
         longest = max(sides, key=sizes.__getitem__)
-        half = sizes[longest] // 2
-        sizes[longest] = half - half % threads or half
+        sizes[longest] //= 2
 
 
 def _race_alone(product: Product, forms: Sequence[Form], memory: torch.Tensor) -> Form:
@@ -123,8 +121,7 @@ def _race_alone(product: Product, forms: Sequence[Form], memory: torch.Tensor) -
     for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
         if hasattr(libraries, name):
             getattr(libraries, name)(1)
-    whole = [form for form in forms if form not in (SPLIT_DEPTH, SPLIT_COLUMNS)]
-    return _race(product, whole, memory, time.thread_time)[0]
+    return _race(product, forms, memory, time.thread_time)[0]
 
 
 def _race(
