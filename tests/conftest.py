@@ -48,6 +48,12 @@ def _no_bug_is_made_good():
     raising.IS_DEBUGGING = True
 
 
+@pytest.fixture
+def library_products(monkeypatch):
+    """Every matrix product is a call, as the large and plain ones always are."""
+    monkeypatch.setenv("FUSER_OPTIONS", "disable=products")
+
+
 def pytest_configure(config):
     # xdist's workers inherit the controller's folder, so each kernel is compiled once a run.
     if not hasattr(config, "workerinput"):

@@ -13,7 +13,7 @@ from fuser.ir.verify import verify
 from fuser.passes.common_subexpressions import merge_common_subexpressions
 from fuser.passes.concretization import concretize
 from fuser.passes.hoisting import hoist_checks
-from fuser.passes.products import products_as_code
+from fuser.passes.products import is_matrix_product, products_as_code
 from fuser.passes.reshapes import move_reshapes
 from fuser.passes.simplification import simplify
 from fuser.passes.sizes import replace_sizes
@@ -62,8 +62,12 @@ def optimize(
                 f"Cannot disable the pass {name!r}. Choose from {', '.join(optional)}."
             )
     is_small = len(fusion.tensors()) <= _MOST_VERIFIED_THROUGHOUT
+    # A flow's products are left to `sequencing`.
+    idle = {"products"} if fusion.flow else {"hoist_checks"}
+    if not any(map(is_matrix_product, fusion.tensors())):
+        idle.add("products")
     for name, run in passes.items():
-        if name not in options.disabled_passes and (fusion.flow or name != "hoist_checks"):
+        if name not in options.disabled_passes and name not in idle:
             fusion = run(fusion)
             if is_small:
                 verify(fusion, name)

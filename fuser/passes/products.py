@@ -75,13 +75,11 @@ class Product(NamedTuple):
 
 
 def products_as_code(fusion: Fusion, evaluate: Evaluate, is_gpu: bool) -> Fusion:
-    if fusion.flow or not any(map(_is_product, fusion.tensors())):
-        return fusion  # a flow's are left to `sequencing`
     tensors = fusion.without_dead_code().tensors()
     work = {t for t in tensors if not is_view(t) and not isinstance(t.op, Call | Input)}
     followed = {view_chain(operand)[0] for tensor in work for operand in tensor.producers}
     assume, chosen, fixed = Assumptions(evaluate), set[int](), dict[Scalar, Scalar]()
-    for tensor in filter(_is_product, tensors):
+    for tensor in filter(is_matrix_product, tensors):
         x, y, *bias = tensor.producers
         rows, columns = _sides(tensor)
         bases = [view_chain(each)[0] for each in (x, y)]
@@ -114,7 +112,7 @@ def products_as_code(fusion: Fusion, evaluate: Evaluate, is_gpu: bool) -> Fusion
     return replace(fusion, guards=(*fusion.guards, *assume.guards))
 
 
-def _is_product(tensor: TensorView) -> bool:
+def is_matrix_product(tensor: TensorView) -> bool:
     return isinstance(tensor.op, Call) and tensor.op.name in ("matmul", "linear")
 
 

@@ -125,6 +125,7 @@ def test_the_parts_of_an_empty_reshape_need_not_match():
         ),
     ],
 )
+@pytest.mark.usefixtures("library_products")
 def test_a_merge_is_stored_through_and_not_read_through(program, reference):
     x = randn(19, 37)
     fd = define(program, x)

@@ -93,5 +93,5 @@ def test_only_the_primitives_change_a_schedule():
             is_write = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
             if is_write and getattr(target, "attr", None) in fields:
                 editors.add(path.stem if path.parent.name != "language" else "sketch")
-    # A plan is built in `nests`.
-    assert editors == {"sketch", "loop_domain", "nests"}
+    # A plan is built in `nests`, and `trees` finishes a sketch.
+    assert editors == {"sketch", "trees", "loop_domain", "nests"}

@@ -85,6 +85,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("library_products")
 def test_kernel_counts_reasons_and_results(name):
     program, reference, kernels, reason = CASES[name]
     fd = define(program, X, Y)
@@ -113,6 +114,7 @@ def test_a_view_of_an_input_costs_no_kernel():
     np.testing.assert_array_equal(view, X[1:9, 2:7].T)
 
 
+@pytest.mark.usefixtures("library_products")
 def test_a_matmul_reads_strided_views_and_writes_its_result_in_place():
     fd = define(lambda o, x, y: o.reshape(o.matmul(o.permute(x, [1, 0]), y), [-1]), X, Y)
     assert not compiled(fd, X, Y).kernels

@@ -117,6 +117,7 @@ def test_it_matches_autograd(centred):
 
 
 @NORMS
+@pytest.mark.usefixtures("library_products")
 def test_what_lies_between_two_products_is_one_kernel(centred):
     compilation = compiled(definition(centred), *arguments(2, 5, 8))
     segments = [kernel.segment for kernel in compilation.kernels]

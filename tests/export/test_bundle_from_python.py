@@ -290,7 +290,7 @@ def test_bundle_of_format_1_still_loads(tmp_path):
 
 
 def test_library_call_is_refused_by_name(tmp_path):
-    fd = define(lambda fd: [fd.ops.matmul(fd.define_tensor([-1, -1]), fd.define_tensor([-1]))])
+    fd = define(lambda fd: [fd.ops.matmul(*(fd.define_tensor([-1, -1]) for _ in "ab"))])
     with pytest.raises(FuserError, match=r"export 'head': it calls matmul at .*python.py:\d+"):
         fuser.export({"head": fd}, tmp_path / "new")
     assert not (tmp_path / "new").exists()

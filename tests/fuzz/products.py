@@ -1,10 +1,12 @@
 """Random programs around contractions: what feeds them, finishes them, and reduces their rows."""
 
+import contextlib
 import random
 from typing import NamedTuple
 
 from fuser import DataType
 from tests.fuzz.programs import CALLS, Array, Dim, Line, Program
+from tests.fuzz.trees import edited_trees
 
 _SIZES = (
     (2, 3, 5, 6, 7, 8, 12, 13, 16, 17, 20),
@@ -18,6 +20,18 @@ class _Value(NamedTuple):
     name: str
     # A letter for each axis.
     axes: str
+
+
+class _WithEditedTrees(Program):
+    @contextlib.contextmanager
+    def limits(self):
+        with super().limits(), edited_trees():
+            yield
+
+    def script(self):
+        head, tail = super().script().split("with FusionDefinition", 1)
+        start = "from tests.fuzz.trees import edited_trees\n\n(kept := edited_trees()).__enter__()"
+        return f"{head}{start}\nwith FusionDefinition{tail}"
 
 
 def generate(seed):
@@ -47,7 +61,8 @@ class _Writer:
                 value = rng.choice(moves)(value)
         self._output(value)
         is_low = self._seed % 4 > 0
-        return Program(tuple(self._lines), tuple(range(CALLS)), is_low, self._seed % 37 == 0)
+        kind = _WithEditedTrees if self._seed % 3 == 2 else Program
+        return kind(tuple(self._lines), tuple(range(CALLS)), is_low, self._seed % 37 == 0)
 
     def _line(self, source, axes, dtype=None, arguments=()):
         name, dims = f"t{len(self._lines)}", tuple(Dim(self._sizes[axis]) for axis in axes)

@@ -10,7 +10,7 @@ import pytest
 
 from fuser import DataType, FusionDefinition
 from fuser.ir.reference import evaluate
-from tests.fuzz import flows
+from tests.fuzz import flows, products
 from tests.fuzz.arrays import array
 from tests.fuzz.compare import Mismatch, check
 from tests.fuzz.generate import generate
@@ -40,6 +40,13 @@ def test_random_loops_and_branches(seed):
     with program.limits():
         counts = [program.check(fd, program.inputs(call)) for call in program.calls]
     assert any(counts), program.script()
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_random_contractions(seed):
+    program = products.generate(seed)
+    with program.limits():
+        assert not check(program.define(), program.inputs(2))["refused"], program.script()
 
 
 def test_the_generator_reaches_every_op():

@@ -162,6 +162,7 @@ def test_a_schedule_has_the_numbers_of_the_call():
     assert {"77", "1001"} <= set(extents) and all(map(str.isdigit, extents))
 
 
+@pytest.mark.usefixtures("library_products")
 def test_a_library_call_is_timed_too():
     fd = define(lambda ops, x, w: ops.exp(ops.matmul(x, w)), 2, 2)
     report = fd.inspect([((64, 64), "float32")] * 2, timed=True)

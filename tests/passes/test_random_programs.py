@@ -18,6 +18,8 @@ from tests.fuzz.generate import generate
 from tests.fuzz.programs import Array
 from tests.passes.support import optimized, serves, stages
 
+# It changes the order of a sum, so tests/fuzz holds it to a bound instead.
+INEXACT = frozenset({"products"})
 OPTIONAL = ["replace_sizes", "simplify", "common_subexpressions", "dead_code", "move_reshapes"]
 
 
@@ -44,7 +46,7 @@ def test_replace_sizes_changes_no_result_and_is_idempotent(seed):
     fd = program.define()
     for call in (0, 1):
         inputs = program.inputs(call)
-        seen = stages(fd, inputs, representative=representative)
+        seen = stages(fd, inputs, representative=representative, disabled_passes=INEXACT)
         once = seen["replace_sizes"]
         assert_same(effects(once, inputs), effects(fusion_of(fd), inputs))
         assert fingerprint(replace_sizes(once, representative)) == fingerprint(once)
@@ -56,7 +58,7 @@ def test_replace_sizes_changes_no_result_and_is_idempotent(seed):
 def test_a_variant_is_right_for_every_call_that_its_guards_admit(seed):
     program, rng = generate(seed), random.Random(seed)
     fd = program.define()
-    disabled = frozenset(rng.sample(OPTIONAL, rng.choice([0, 0, 1, 2])))
+    disabled = frozenset(rng.sample(OPTIONAL, rng.choice([0, 0, 1, 2]))) | INEXACT
     calls = [program.inputs(call) for call in (0, 1)]
     calls += [disturbed(program.arguments(call), rng) for call in (0, 0, 1, 1)]
     variants = []

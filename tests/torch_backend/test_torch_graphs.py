@@ -77,6 +77,7 @@ def test_random_graphs_of_fused_and_other_ops(seed):
     torch.testing.assert_close(ours(*inputs), function(*inputs))
 
 
+@pytest.mark.usefixtures("library_products")
 def test_layers_share_one_compilation():
     def function(x, w):
         for _ in range(5):
@@ -181,7 +182,7 @@ def test_an_optimizer_step_is_all_fused(foreach):
 def test_an_lstm_cell_is_one_fusion():
     state = torch.randn(3, 8), torch.randn(3, 8)
     report = check(torch.nn.LSTMCell(5, 8), torch.randn(3, 5), state)
-    assert (report.fusions, stayed([report])) == (1, {"aten.addmm": "a matrix product"})
+    assert (report.fusions, stayed([report])) == (1, {})
 
 
 @pytest.mark.parametrize("offset", [1, 2, 29])
@@ -210,6 +211,7 @@ def test_a_changed_weight_is_noticed_by_backward():
         y.backward()
 
 
+@pytest.mark.usefixtures("library_products")
 def test_new_sizes_compile_nothing():
     def function(x, w):
         batch, length, _ = x.shape

@@ -12,14 +12,10 @@ from fuser.frontends.torch_backend import products
 from fuser.frontends.torch_backend.products import forms, timing
 from tests.torch_backend.harness import check, compiled, stayed
 
+pytestmark = pytest.mark.usefixtures("library_products")
 evaluated = pytest.mark.usefixtures("evaluated")
 
 DECODE_STEP = forms.Product(torch.float32, 1, 512, 1024, False, True, True)
-
-
-@pytest.fixture(autouse=True)
-def _left_to_pytorch(monkeypatch):
-    monkeypatch.setenv("FUSER_OPTIONS", "disable=products")
 
 
 @pytest.fixture(autouse=True)

@@ -58,6 +58,7 @@ torch.save(state, "state.pt")
 """
 
 
+@pytest.mark.usefixtures("library_products")
 def test_inspect_shows_whole_graphs_and_leaves_the_script_undisturbed(script, monkeypatch):
     script.write_text(TRAINING)
     done = run(script.parent, "inspect", script.name, "--json", "--html", "page.html")

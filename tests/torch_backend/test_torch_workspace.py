@@ -20,6 +20,7 @@ from fuser.frontends.torch_backend import weights, workspace
 from fuser.ir.builder import Builder
 from tests.torch_backend.harness import Evaluated, assert_matches, compiled
 
+pytestmark = pytest.mark.usefixtures("library_products")
 evaluated = pytest.mark.usefixtures("evaluated")
 
 
