@@ -94,8 +94,17 @@ def segment(
         ordered = sorted(members, key=lambda node: node.position)
         return [make_segment(node.group, members[node], stored) for node in ordered], list(cuts)
 
-    # Column reductions come last, so that they find whole row loops to run beside.
-    for link in sorted(links, key=lambda link: link.first in columns or link.second in columns):
+    def turn(link: _Link) -> tuple[bool, bool]:
+        """Column reductions come last, so that they find whole row loops to run beside. What
+        follows from a contraction comes first, since its rows are the dearest to store."""
+        is_column = link.first in columns or link.second in columns
+        return is_column, not (link.reads and link.first.tensor in following)
+
+    following: set[TensorView] = set()
+    for tensor, anchor in anchors.items():
+        if anchor.is_product or any(read.tensor in following for read in anchor.reads):
+            following.add(tensor)
+    for link in sorted(links, key=turn):
         try_to_join(link, one_pass=True)
     stages, cuts = segments()
     later = [
