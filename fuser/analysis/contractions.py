@@ -105,11 +105,17 @@ def _operands(tensor: TensorView, along_root: tuple[int | None, ...]) -> Iterato
         yield Factor(operand, tuple(None if is_unit(own) else axis for own, axis in pairs))
 
 
+def is_slight(side: Scalar, depth: Scalar) -> Scalar:
+    """With so few terms along a side, moving a tile's operands and results is most of its work."""
+    return all_of(compute("le", side, _FEWEST_LANES), compute("le", depth, _FEWEST_LANES // 2))
+
+
 def suits_tiles(sides: tuple[Scalar, Scalar], depth: Scalar, shape: tuple[Scalar, ...]) -> Scalar:
     """The sizes at which tiles of registers pay. `shape` is the result's."""
     return all_of(
         *(compute("le", 2, size) for size in (*sides, depth)),
         compute("le", _FEWEST_LANES, compute("maximum", *sides)),
+        compute("logical_not", is_slight(compute("minimum", *sides), depth)),
         compute("le", depth, LONGEST),
         any_of(compute("le", depth, _LONG), compute("le", _MANY_RESULTS, product(shape))),
     )

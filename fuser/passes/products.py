@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuser.analysis.assumptions import Assumptions
-from fuser.analysis.contractions import DTYPES, suits_tiles
+from fuser.analysis.contractions import DTYPES, is_slight, suits_tiles
 from fuser.analysis.layout import is_view, view_chain
 from fuser.dtypes import DataType
 from fuser.ir.editor import Editor
@@ -26,8 +26,8 @@ from fuser.ir.sizes import all_of, any_of, compute, equal, product
 
 # From this many multiplications in one matrix, a library's blocking outweighs its call.
 _LARGE = 1 << 24
-# So many matrices with sides this short repay a kernel for their sizes alone.
-_MANY, _SMALL = 64, 8
+# So many matrices with sides this short, or so many rows of one, repay a kernel for their sizes.
+_MANY, _SMALL, _TALL = 64, 8, 1024
 
 
 class Product(NamedTuple):
@@ -50,10 +50,13 @@ class Product(NamedTuple):
         return any_of(equal(self.rows, ONE), equal(self.columns, ONE))
 
     def as_small(self, is_gpu: bool) -> Scalar:
-        """When it is code for its very sizes, with lanes across the batch."""
-        small = (compute("le", size, _SMALL) for size in (self.rows, self.depth, self.columns))
-        many = compute("le", _MANY, self.batch)
-        return all_of(many, *small) if self._is_ours(is_gpu) else FALSE
+        """When it is code for its very sizes, with lanes across the batch or the long side."""
+        short, long = (compute(op, self.rows, self.columns) for op in ("minimum", "maximum"))
+        in_batch = all_of(
+            compute("le", _MANY, self.batch), *(compute("le", n, _SMALL) for n in (long, self.depth))
+        )
+        is_tall = all_of(compute("le", _TALL, long), is_slight(short, self.depth))
+        return any_of(in_batch, is_tall) if self._is_ours(is_gpu) else FALSE
 
     def is_code(self, is_gpu: bool) -> Scalar:
         return any_of(self.as_small(is_gpu), self.in_tiles(is_gpu), self.as_vector(is_gpu))
@@ -95,8 +98,10 @@ def products_as_code(fusion: Fusion, evaluate: Evaluate, is_gpu: bool) -> Fusion
         if not assume.holds(all_of(agree, found.is_code(is_gpu)), subject, "of a size to fuse"):
             continue
         chosen.add(tensor.name)
-        if assume.holds(found.as_small(is_gpu), subject, "a batch of small matrices"):
-            fixed |= {size: assume.value(size, subject) for size in (*rows, found.depth, columns)}
+        if assume.holds(found.as_small(is_gpu), subject, "of small matrices"):
+            for side in (rows, (found.depth,), (columns,)):
+                if assume.holds(compute("le", product(side), _SMALL), subject, "short on a side"):
+                    fixed |= {size: assume.value(size, subject) for size in side}
         elif ONE not in (found.rows, columns):
             for side in (rows, (columns,)):
                 if assume.holds(equal(product(side), ONE), subject, "with a vector"):
