@@ -59,11 +59,10 @@ NUMBA = Contender("Numba", "numba", "with_numba")
 NUMBA_SERIAL = replace(NUMBA, name="Numba serial", threads=1)
 NUMEXPR = Contender("numexpr", "numexpr", "with_numexpr")
 
-_SILENT_PROFILER = {"KINETO_LOG_LEVEL": "6"}
-FUSER_MODEL = Contender("fuser", "fuser", "models", {"backend": "fuser"}, _SILENT_PROFILER)
+FUSER_MODEL = Contender("fuser", "fuser", "models", {"backend": "fuser"})
 EAGER_MODEL = Contender("eager", "eager", "models", {"backend": None})
 AOT_EAGER = Contender("aot_eager", "eager", "models", {"backend": "aot_eager"})
-INDUCTOR = Contender("Inductor", "compile", "models", {"backend": "inductor"}, _SILENT_PROFILER)
+INDUCTOR = Contender("Inductor", "compile", "models", {"backend": "inductor"})
 
 PEERS = (NUMPY, EAGER, STATIC, DYNAMIC, JAX, NUMBA)
 LIBRARIES = tuple(dict.fromkeys(peer.library for peer in (*PEERS, NUMEXPR)))

@@ -11,9 +11,6 @@ TOKENS = 128
 # A case's shape is the number of tokens in a call. The one of a decode step is the last of them.
 PROMPT, DECODE = (TOKENS,), (1,)
 
-_PRODUCTS = {f"aten::{op}" for op in ("mm", "addmm", "bmm", "baddbmm")}
-_PRODUCTS.add("mkldnn::_linear_pointwise")
-
 
 class Model(NamedTuple):
     title: str
@@ -61,20 +58,6 @@ class ModelWorker:
             times.append(self._timed())
         return statistics.median_low(times)
 
-    def outside(self) -> float:
-        """One call's seconds outside matrix products and attention, by PyTorch's profiler."""
-        import torch
-
-        with torch.autograd.profiler.profile() as profile:
-            seconds = self._timed()
-        events = filter(_is_product_or_attention, profile.kineto_results.events())
-        inside = reached = 0
-        # Some lie inside others.
-        for start, end in sorted((event.start_ns(), event.end_ns()) for event in events):
-            inside += max(end - max(start, reached), 0)
-            reached = max(reached, end)
-        return seconds - inside * 1e-9
-
     def _load(self, name: str) -> None:
         import torch
         import transformers
@@ -117,7 +100,3 @@ class ModelWorker:
         start = time.perf_counter()
         self._call()
         return time.perf_counter() - start
-
-
-def _is_product_or_attention(event) -> bool:
-    return event.name() in _PRODUCTS or event.name().startswith("aten::_scaled_dot_product")

@@ -1,6 +1,7 @@
 """Time programs with matrix products against their peers, and print the table of docs/products.md.
 
 python -m benchmarks.products [--eager] [WORD ...]    only the programs whose names have a word
+python -m benchmarks.products --models                where the gain of a whole model comes from
 """
 
 import functools
@@ -9,13 +10,17 @@ import time
 import timeit
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 import fuser
+from benchmarks.models import MODELS, TOKENS
 from benchmarks.tables import duration, table
+from fuser.frontends.torch_backend import products
+from fuser.frontends.torch_backend.backend import compile_module
 
 ROUNDS = 5
 
@@ -172,7 +177,33 @@ def measure(name, case, with_compilers):
     return name, duration(own), ", ".join(ratios)
 
 
-if __name__ == "__main__":
+def sources_of_gain(name):
+    """A prompt's time over eager's, as products are left alone, given a form, and then fused."""
+    import transformers
+
+    model = MODELS[name]
+    kind = transformers.AutoModelForCausalLM if model.generates else transformers.AutoModel
+    eager = kind.from_pretrained(model.repository, dtype=torch.float32).eval()
+    tokens = torch.randint(1000, 20000, (1, TOKENS))
+    calls = [functools.partial(eager, tokens)]
+    for options, has_forms in ("disable=products", False), ("disable=products", True), ("", True):
+        # Dynamo keeps one graph for each back end.
+        backend = functools.partial(compile_module)
+        calls.append(functools.partial(torch.compile(eager, backend=backend), tokens))
+        fuser.configure(options=options)
+        with mock.patch.object(products, "_SMALL", products._SMALL if has_forms else np.inf):
+            torch.testing.assert_close(calls[-1]()[0], calls[0]()[0], rtol=1e-3, atol=1e-3)
+    plain, *others = race(calls)
+    return model.title, duration(plain), *(f"{seconds / plain:.2f}" for seconds in others)
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["--models"]:
+    with torch.no_grad():
+        rows = [sources_of_gain(name) for name in ("distilgpt2", "bert")]
+    print(
+        table(["Prompt", "Eager", "Fusing the rest", "And library forms", "Fusing products"], rows)
+    )
+elif __name__ == "__main__":
     words = [word for word in sys.argv[1:] if word != "--eager"] or [""]
     chosen = {name: case for name, case in CASES.items() if any(word in name for word in words)}
     with torch.no_grad():

@@ -149,7 +149,7 @@ def extra_memory(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row
 
 
 def model_turns(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:
-    """Seconds a call in each round, and of them those outside products and attention."""
+    """Seconds a call in each round."""
     row: Row = {}
     with ExitStack() as stack:
         ready = []
@@ -171,9 +171,6 @@ def _model_rounds(processes: Sequence[Process], row: Row) -> None:
         for process in reversed(processes) if number % 2 else processes:
             figures = row[process.contender.name]
             figures.setdefault("rounds", []).append(process.ask("turn", _MODEL_TURN_SECONDS))
-            # Eager has so many ops that this would mostly time the profiler.
-            if process.contender is not EAGER_MODEL:
-                figures.setdefault("outside", []).append(process.ask("outside"))
 
 
 def model_first_calls(case: Case, contenders: Sequence[Contender], pool: Pool) -> Row:

@@ -188,28 +188,14 @@ def _scaling(results: Results) -> str:
 
 
 def _models(results: Results) -> str:
-    whole, outside = [], []
+    whole = []
     for case, row in results.rows("models").items():
         label = f"{case.problem.title}, {'prompt' if case.shape == PROMPT else 'decode step'}"
         times = (duration(typical(row, name)) for name in ("eager", "Inductor"))
         speeds = (_times(ratio(row, name)) for name in ("eager", "Inductor"))
         whole.append([label, _ours(row), *times, *speeds])
-
-        rest = {
-            name: {**figures, "rounds": figures.get("outside")} for name, figures in row.items()
-        }
-        if "ops" in (ours := row.get("fuser", {})):
-            fused = f"{ours['fused']} of {ours['ops']} ({ours['fused'] / ours['ops']:.0%})"
-            fusions = f"{ours['fusions']} ({ours['distinct_fusions']})"
-            times = _ours(rest), duration(typical(rest, "Inductor"))
-            outside.append([label, fused, fusions, *times, _times(ratio(rest, "Inductor"))])
     speeds = ["Speed over eager", "Speed over Inductor"]
-    counts = ["Ops fused", "Fusions (distinct)"]
-    tables = [
-        table(["Whole call", "fuser", "eager", "Inductor", *speeds], whole),
-        table(["Outside products and attention", *counts, "fuser", "Inductor", speeds[1]], outside),
-    ]
-    return "\n\n".join(dict.fromkeys(tables))
+    return table(["Whole call", "fuser", "eager", "Inductor", *speeds], whole)
 
 
 def _startup(results: Results) -> str:

@@ -1,4 +1,4 @@
-"""Generate text with GPT-2. Every operator but the matrix products is in a generated kernel.
+"""Generate text with GPT-2. Its operators, and most of its matrix products, are generated kernels.
 
     pip install ".[examples]"
     python examples/gpt2.py "The history of the computer began when"

@@ -15,7 +15,7 @@ from fuser.analysis.assumptions import Assumptions
 from fuser.analysis.indexing import is_unit
 from fuser.dtypes import DataType
 from fuser.ir.nodes import BARRIER, Expand, Pointwise, Reduce, TensorView, View
-from fuser.ir.scalars import ONE, Scalar
+from fuser.ir.scalars import FALSE, ONE, TRUE, Scalar
 from fuser.ir.sizes import all_of, any_of, compute, product
 from fuser.ops.reducers import REDUCERS
 from fuser.ops.table import OPS
@@ -112,10 +112,11 @@ def is_slight(side: Scalar, depth: Scalar) -> Scalar:
 
 def suits_tiles(sides: tuple[Scalar, Scalar], depth: Scalar, shape: tuple[Scalar, ...]) -> Scalar:
     """The sizes at which tiles of registers pay. `shape` is the result's."""
+    slight = is_slight(compute("minimum", *sides), depth)
     return all_of(
         *(compute("le", 2, size) for size in (*sides, depth)),
         compute("le", _FEWEST_LANES, compute("maximum", *sides)),
-        compute("logical_not", is_slight(compute("minimum", *sides), depth)),
+        {TRUE: FALSE, FALSE: TRUE}.get(slight) or compute("logical_not", slight),
         compute("le", depth, LONGEST),
         any_of(compute("le", depth, _LONG), compute("le", _MANY_RESULTS, product(shape))),
     )

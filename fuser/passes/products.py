@@ -53,7 +53,8 @@ class Product(NamedTuple):
         """When it is code for its very sizes, with lanes across the batch or the long side."""
         short, long = (compute(op, self.rows, self.columns) for op in ("minimum", "maximum"))
         in_batch = all_of(
-            compute("le", _MANY, self.batch), *(compute("le", n, _SMALL) for n in (long, self.depth))
+            compute("le", _MANY, self.batch),
+            *(compute("le", n, _SMALL) for n in (long, self.depth)),
         )
         is_tall = all_of(compute("le", _TALL, long), is_slight(short, self.depth))
         return any_of(in_batch, is_tall) if self._is_ours(is_gpu) else FALSE

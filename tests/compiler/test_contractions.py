@@ -112,6 +112,13 @@ def test_small_matrices_get_a_kernel_for_their_sizes():
         fd.execute([randn(101, 3, 2), randn(101, 3, 3)])
 
 
+def test_a_long_matrix_of_short_rows_needs_no_tiles():
+    x, rotation = randn(2001, 3), randn(3, 3)
+    fd = define(lambda ops, x, y: x @ y, x, rotation)
+    assert not compiled(fd, x, rotation).kernels[0].segment.group.products
+    assert_close(fd.execute([x, rotation])[0], wide(x)[0] @ rotation)
+
+
 def test_a_product_may_replace_its_own_operand():
     with fuser.FusionDefinition() as fd:
         x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])

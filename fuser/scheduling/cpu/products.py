@@ -44,12 +44,17 @@ class _Bands:
     def __init__(self, sketch: TreeSketch, assume: Assumptions, vectors: int) -> None:
         self._s, self._assume, self._vectors = sketch, assume, vectors
         self._segment, self._group = sketch.segment, sketch.group
+        self._rows = tuning.REGISTER_ROWS
         self._in_tiles: set[TensorView] = set()
 
     def of_results(self, anchor: Anchor) -> None:
         """One contraction, and the pointwise ops that finish it."""
         s, (side, other) = self._s, self._sides(anchor)
         along, across = s.axes[anchor][side], s.axes[anchor][other]
+        while self._vectors > 1 and self._holds(
+            compute("le", along.extent, self._vectors // 2 * s.schedule.lanes), anchor, "slim"
+        ):
+            self._vectors, self._rows = self._vectors // 2, tuning.SLIM_ROWS
         batch = [root for root in s.outer.leaves if root not in (along, across)]
         bands, self._band = s.split(along, self._vectors * s.schedule.lanes, "band")
         chunks, rows = s.split(across, tuning.PRODUCT_CHUNK, "chunk")
@@ -108,7 +113,7 @@ class _Bands:
         _, steps = s.split(axes[depth], tuning.PRODUCT_STEPS, "layer")
         is_narrow = any_of(
             compute("le", axes[side].extent, self._band.extent),
-            compute("le", axes[other].extent, 2 * tuning.REGISTER_ROWS),
+            compute("le", axes[other].extent, 2 * self._rows),
         )
         is_thin = compute("le", axes[other].extent, tuning.PRODUCT_BLOCK)
         across, along = list[Factor](), list[Factor]()
@@ -132,7 +137,7 @@ class _Bands:
                 factor.tensor, self._in_lanes(parent, steps, rows), [steps, rows], reader=tensor
             )
         tiles = self._nest(parent, rows)
-        _, rows = s.split(rows, tuning.REGISTER_ROWS, "tile")
+        _, rows = s.split(rows, self._rows, "tile")
         for factor in along:
             s.cache(factor.tensor, self._in_lanes(tiles, rows, steps), [rows, steps], reader=tensor)
         sums = self._nest(self._in_lanes(tiles, self._band, turns=self._vectors), steps, rows)

@@ -66,6 +66,8 @@ LONG_COST = 100
 # of 16. The rest hold its operands.
 REGISTER_ROWS = 6
 REGISTER_VECTORS = 4
+# A side of fewer vectors leaves room for more rows.
+SLIM_ROWS = 8
 # It takes this many terms at a time, so that a packed band stays near, and then adds up the layers.
 PRODUCT_STEPS = 256
 # A packed band serves this many rows of a task, or of a band's whole rows.
