@@ -200,9 +200,7 @@ def sources_of_gain(name):
 if __name__ == "__main__" and sys.argv[1:] == ["--models"]:
     with torch.no_grad():
         rows = [sources_of_gain(name) for name in ("distilgpt2", "bert")]
-    print(
-        table(["Prompt", "Eager", "Fusing the rest", "And library forms", "Fusing products"], rows)
-    )
+    print(table(["Prompt", "Eager", "Fusing the rest", "With forms", "All fused"], rows))
 elif __name__ == "__main__":
     words = [word for word in sys.argv[1:] if word != "--eager"] or [""]
     chosen = {name: case for name, case in CASES.items() if any(word in name for word in words)}
