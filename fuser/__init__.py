@@ -5,10 +5,21 @@ import typing as _typing
 
 from fuser._version import __version__
 from fuser.dtypes import DataType
-from fuser.errors import FuserError, SlowLoopWarning
+from fuser.errors import FuserError, ScheduleError, SlowLoopWarning
 from fuser.frontends.custom import custom_op
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.frontends.dsl.layouts import compute_tensor_descriptor
+from fuser.frontends.dsl.recording import BroadcastOp, ReshapeOp, SqueezeOp
+from fuser.frontends.dsl.scheduling import idm, schedule
+from fuser.frontends.dsl.scheduling.axes import IterDomain, Merge, Split
+from fuser.frontends.dsl.scheduling.kinds import (
+    CacheOp,
+    IdMappingMode,
+    LoadStoreOpType,
+    MemoryType,
+    ParallelType,
+    SchedulerType,
+)
 from fuser.frontends.dsl.values import Scalar, TensorView, Val, Vector
 from fuser.frontends.dsl.values import TensorView as Tensor
 from fuser.frontends.dsl.versions import version
@@ -32,11 +43,24 @@ else:
 
 
 __all__ = [
+    "BroadcastOp",
+    "CacheOp",
     "DataType",
     "FuserError",
     "FusionDefinition",
+    "IdMappingMode",
+    "IterDomain",
+    "LoadStoreOpType",
+    "MemoryType",
+    "Merge",
+    "ParallelType",
+    "ReshapeOp",
     "Scalar",
+    "ScheduleError",
+    "SchedulerType",
     "SlowLoopWarning",
+    "Split",
+    "SqueezeOp",
     "Tensor",
     "TensorView",
     "Val",
@@ -47,9 +71,11 @@ __all__ = [
     "custom_op",
     "empty_pool",
     "export",
+    "idm",
     "jit",
     "load",
     "manual_seed",
+    "schedule",
     "stats",
     "version",
 ]

@@ -26,6 +26,7 @@ from fuser.plan import Plan, Source
 from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
 from fuser.scheduling.cpu import schedule_for_cpu
+from fuser.scheduling.directed import Director
 from fuser.scheduling.gpu import schedule_for_gpu
 from fuser.scheduling.language.calls import Script
 from fuser.scheduling.loops import schedule_loop
@@ -112,7 +113,7 @@ def compile_fusion(
     if fusion.flow:
         order = sequence(fusion, layouts, overlaps, is_gpu)
     else:
-        fusion, order = _straight_line(fusion, layouts, overlaps, is_gpu)
+        fusion, order = _straight_line(fusion, layouts, overlaps, target)
     storage, work = (
         order.storage,
         [s for s in walk(order.steps) if isinstance(s, Segment | KernelLoop)],
@@ -120,7 +121,7 @@ def compile_fusion(
 
     kernels = _Kernels(storage, target, evaluate, share and len(work) > 1, compiler, general)
     numbers = {s: n for n, s in enumerate(s for s in work if not _is_call(s))}
-    own = _replayed(scripts or {}, list(numbers), storage, target)
+    own = _given_schedules(fusion, scripts or {}, list(numbers), storage, target)
     steps = [
         s if isinstance(s, Segment) and _is_call(s) else kernels.of(s, own.get(numbers[s]))
         for s in work
@@ -135,13 +136,20 @@ def _is_call(step: Segment | KernelLoop) -> bool:
     return isinstance(step, Segment) and step.group.kind is Kind.CALL
 
 
-def _replayed(
+def _given_schedules(
+    fusion: Fusion,
     scripts: Mapping[int, Script],
     work: list[Segment | KernelLoop],
     storage: Storage,
     target: Target,
 ) -> dict[int, list[Schedule]]:
     schedules = {}
+    if fusion.directions:
+        scripts = {**fusion.directions.scripts, **scripts}
+        director = Director(fusion.directions, storage, target)
+        for number, step in enumerate(work):
+            if isinstance(step, Segment) and (directed := director.schedules(step)):
+                schedules[number] = directed
     for number, script in scripts.items():
         segment = work[number] if 0 <= number < len(work) else None
         if not isinstance(segment, Segment):
@@ -152,11 +160,18 @@ def _replayed(
 
 
 def _straight_line(
-    fusion: Fusion, layouts: Mapping[TensorView, Layout], overlaps: Evaluate, is_gpu: bool
+    fusion: Fusion, layouts: Mapping[TensorView, Layout], overlaps: Evaluate, target: Target
 ) -> tuple[Fusion, Sequenced]:
     fusion, storage, update_guards = place_updates(fusion, layouts, overlaps)
-    assume = None if is_gpu else Assumptions(overlaps)
-    segments, cuts = segment(find_anchors(storage, assume), storage, assume)
+    assume = None
+    if (given := fusion.directions) and (given.tensors or given.is_plain):
+        director = Director(given, storage, target)
+        anchors = find_anchors(storage, wanted=director.anchors)
+        segments, cuts = segment(anchors, storage, check=director.check)
+        director.check_followed(segments, cuts)
+    else:
+        assume = None if isinstance(target, Gpu) else Assumptions(overlaps)
+        segments, cuts = segment(find_anchors(storage, assume), storage, assume)
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
     guards = (*update_guards, *overlap_guards, *(assume.guards if assume else ()))
     return fusion, Sequenced(tuple(segments), storage, guards, tuple(cuts))

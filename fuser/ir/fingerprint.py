@@ -9,6 +9,7 @@ from fuser.graphs import postorder
 from fuser.ir import flow, nodes
 from fuser.ir.domains import IterDomain, Resize, Split, Transform
 from fuser.ir.nodes import Fusion, TensorView, Value
+from fuser.ir.rewrite import consumed, produced
 from fuser.ir.scalars import Scalar, ScalarOp, operands_of
 
 
@@ -70,4 +71,16 @@ def fingerprint(fusion: Fusion) -> str:
         flow.map_values(fusion.flow, number),
         fusion.sections,
     )
-    return "\n".join([*lines, repr(interface)])
+    directed: list[object] = []
+    if given := fusion.directions:
+        directed += given.is_plain, given.scripts
+        for each in given.tensors:
+            made = [*each.root, *(axis for step in each.transforms for axis in produced(step))]
+            steps = [
+                ([*map(made.index, consumed(step))], axes(*produced(step)))
+                for step in each.transforms
+            ]
+            leaves = each.leaves and [(made.index(leaf.axis), leaf.kind) for leaf in each.leaves]
+            marks = [(axis in each.counted, axis is each.block) for axis in made]
+            directed += each.tensor, steps, leaves, marks, each.place, each.shares
+    return "\n".join([*lines, repr(interface), *map(repr, directed)])

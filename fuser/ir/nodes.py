@@ -15,6 +15,7 @@ from typing import NamedTuple
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.graphs import postorder
+from fuser.ir.directions import Directions
 from fuser.ir.domains import Domain, IterDomain
 from fuser.ir.flow import Compute, Flow, bodies, statements, values_of
 from fuser.ir.scalars import Number, Scalar
@@ -285,6 +286,8 @@ class Fusion:
     flow: Flow = ()
     # By name, the section of each tensor that the user wrote.
     sections: Sequence[int] = ()
+    # The user's schedule.
+    directions: Directions | None = None
 
     def without_dead_code(self) -> Fusion:
         """A fusion holds only what its outputs, its flow and `unused` reach."""

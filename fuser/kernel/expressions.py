@@ -117,6 +117,7 @@ class Prim(Expr, metaclass=Interned):
     across_cluster        the same, for a row that the blocks of a cluster may share
     before_in_row         the same, of the threads before this one
     down_column           the same, of a column's threads (y); only the first gets the result
+    along_x along_y across_block   the same, for each of those threads of a block in lockstep
     """
 
     op: str

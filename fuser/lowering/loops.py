@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from fuser.analysis.indexing import replay
 from fuser.ir.domains import IterDomain, Merge, Split, Transform
 from fuser.ir.sizes import known, value_of
 from fuser.kernel.expressions import Expr, Symbol
-from fuser.kernel.primitives import TRUE, add, div, eq, prim, sub
+from fuser.kernel.primitives import TRUE, add, const, div, eq, lt, prim, sub
 from fuser.kernel.statements import If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.pairs import interleaved
@@ -127,12 +127,17 @@ class Loops:
         def rest(inside: Point) -> list[Statement]:
             in_range = inside.holds(overruns)
             assert in_range.lanes == 1, "a vector loop needs the outer part of its split outside it"
+            return [*decoding, *self._only_if(in_range, lambda: staged(inside))]
+
+        def staged(inside: Point) -> list[Statement]:
             block = self.open(inner, inside, body)
             before, after = self.staging.take(None if loop.parallel is Parallel.TASK else variable)
-            block = [*before, *block, *after]
-            return [*decoding, *(block if in_range is TRUE else [If(in_range, tuple(block))])]
+            return [*before, *block, *after]
 
         return self._write(Opened(loop, index, span, piece.limit, piece.turns, runs, point, rest))
+
+    def _only_if(self, condition: Expr, block: Callable[[], list[Statement]]) -> list[Statement]:
+        return block() if condition is TRUE else [If(condition, tuple(block()))]
 
     def _write_out(self, axis: IterDomain, point: Point, body: Body) -> list[Statement]:
         turns = []
@@ -160,6 +165,13 @@ class Loops:
             head = Let(index, row if length else prim("min", row, last))
             return unrolled(turn, value_of(span.length), rest(replace(point, turn=turn)), [head])
         body, turns = tuple(rest(point)), known(span.length)
+        if loop.parallel is Parallel.UNROLLED:
+            turn, count = Symbol(INDEX, 1, "u"), const(value_of(span.length), INDEX)
+            body = body if length else (If(lt(index, span.stop), body),)
+            body = (Let(index, add(span.start, turn)), *body)
+            if span.start is const(0, INDEX) and length:
+                turn, body = index, body[1:]
+            return [Loop(turn, const(0, INDEX), count, ONE, body, unroll=True)]
         if loop.copies == 1 or not point.vector or turns is None or length is not None:
             return [Loop(index, *span.range, point.expression(span.step), body, copies=loop.copies)]
         if point.vector.count:

@@ -66,6 +66,9 @@ def optimize(
     idle = {"products"} if fusion.flow else {"hoist_checks"}
     if not any(map(is_matrix_product, fusion.tensors())):
         idle.add("products")
+    if (given := fusion.directions) and (given.tensors or given.is_plain):
+        # These would replace the tensors that have loops from the user.
+        idle |= {"products", "simplify", "common_subexpressions", "move_reshapes"}
     for name, run in passes.items():
         if name not in options.disabled_passes and name not in idle:
             fusion = run(fusion)

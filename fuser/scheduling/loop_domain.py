@@ -15,8 +15,9 @@ class Parallel(enum.Enum):
     # The first leaf of a schedule: its turns are dealt out to threads.
     TASK = "task"
     VECTOR = "vector"
-    # The three forms of an axis that is unrolled, of which its place picks one. In the first, each
-    # turn has accumulators of its own.
+    # An unrolled axis. Where its place allows, it takes one of the next three forms.
+    UNROLLED = "unrolled"
+    # Each turn has accumulators of its own.
     UNROLL = "unroll"
     # A few rows that share each loop inside. A turn past the end repeats the last row.
     ABREAST = "abreast"
@@ -85,10 +86,10 @@ class LoopDomain:
                 loop = loop._replace(threads=loop.parallel, lockstep=self.lockstep)
             if loops and (source := sources.get((loops[-1].axis, leaf))):
                 before = loops[-1]
-                if loop.threads:
+                if loop.threads and before.parallel in (Parallel.SERIAL, Parallel.TASK):
                     loop = loop._replace(axis=source, steps=loops.pop().parallel)
                 elif loop.parallel in (Parallel.VECTOR, Parallel.UNROLL) and (
-                    before.parallel is not Parallel.TASK
+                    before.parallel not in (Parallel.TASK, Parallel.UNROLLED)
                 ):
                     loop = loops.pop()._replace(
                         axis=source,

@@ -102,6 +102,14 @@ def can_be_kept(anchor: Anchor, group: Group) -> bool:
     return bool(group.inner(anchor)) and not anchor.reduced and group.kind is not Kind.SCAN
 
 
+def read_again(segment: Segment) -> set[TensorView]:
+    """The rows that a later phase reads."""
+    anchors = _members(segment, segment.group)
+    phases = _phases(anchors, {})
+    rows = {a.tensor: phases[a] for a in anchors if can_be_kept(a, segment.group)}
+    return {r.tensor for a in anchors for r in a.reads if rows.get(r.tensor, phases[a]) < phases[a]}
+
+
 def worth_keeping(segment: Segment, early: Mapping[TensorView, TensorView]) -> list[TensorView]:
     """The costly rows that a later phase reads again."""
     anchors = _members(segment, segment.group)

@@ -6,18 +6,25 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fuser.errors import ScheduleError
 from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import Guard, TensorView
-from fuser.ir.scalars import Number, Scalar
+from fuser.ir.scalars import Number, Scalar, variables_of
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.cpu.trees import TreeSketch
 from fuser.scheduling.gpu.sketch import GpuSketch
 from fuser.scheduling.language.base import PRIMITIVES, Partials, as_data
-from fuser.scheduling.language.calls import Axis, Call, Script, launches
+from fuser.scheduling.language.calls import (
+    Axis,
+    Call,
+    Script,
+    format_script,
+    launches,
+    with_numbers,
+)
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.language.tree import operands_of
 from fuser.scheduling.loop_domain import Parallel
@@ -34,6 +41,30 @@ Evaluate = Callable[[Scalar], Number]
 def script_of(schedules: Iterable[Schedule], evaluate: Evaluate) -> Script:
     """The calls of those that run at these sizes."""
     return tuple(call for each in schedules if evaluate(each.when) for call in each.calls)
+
+
+def code_of(schedules: Sequence[Schedule], evaluate: Evaluate, kernel: int) -> str:
+    """Python that asks for the launches that run at these sizes. Empty if a loop's turn decides."""
+    calls = [call for schedule in schedules for call in schedule.calls]
+    values = [*(s.when for s in schedules), *(v for c in calls for v in c.arguments.values())]
+    if any(isinstance(value, Scalar) and variables_of(value) for value in values):
+        return ""
+    return format_script(with_numbers(script_of(schedules, evaluate), evaluate), kernel)
+
+
+def bound(
+    primitive: str, args: Sequence[Any], kwargs: Mapping[str, Any], where: str
+) -> tuple[dict[str, Any], int]:
+    """A call's arguments by name, and how many axes it gives."""
+    if primitive not in PRIMITIVES:
+        names = ", ".join(sorted(PRIMITIVES))
+        raise ScheduleError(f"{where}: {primitive} is not a primitive. Choose from {names}.")
+    try:
+        given = inspect.signature(PRIMITIVES[primitive]).bind(None, *args, **kwargs).arguments
+    except TypeError as error:
+        raise ScheduleError(f"{where}: {primitive}: {error}.") from None
+    result = _hints(primitive)["return"]
+    return dict([*given.items()][1:]), len(typing.get_args(result)) or int(result is IterDomain)
 
 
 def new_sketch(

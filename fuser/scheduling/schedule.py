@@ -172,6 +172,8 @@ class Schedule:
     # On a GPU, the number of blocks if it is not that of the tasks, and those in a cluster.
     grid: Scalar | None = None
     cluster: Scalar | None = None
+    # Whether all a block's threads go through the outer loops, so that any of them can be joined.
+    lockstep: bool = False
     # What a block has in shared memory: rows, or this many tiles.
     held: Held | None = None
     tiles: int = 0

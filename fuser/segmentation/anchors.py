@@ -76,14 +76,17 @@ class Anchor:
         return self.space.index(self.tensor.logical[logical])
 
 
-def find_anchors(storage: Storage, assume: Assumptions | None = None) -> dict[TensorView, Anchor]:
+def find_anchors(
+    storage: Storage, assume: Assumptions | None = None, wanted: Container[int] = ()
+) -> dict[TensorView, Anchor]:
     """The anchors, each after those that it reads. Gives each a location, in case it needs one.
 
-    Without `assume`, none is a contraction.
+    Without `assume`, none is a contraction. The tensors with the `wanted` names are anchors.
     """
     tensors = postorder(storage.outputs, lambda tensor: tensor.producers)
     products = find_contractions(tensors, assume) if assume else {}
     required = _required(tensors, storage) | around_contractions(tensors, products)
+    required.update(tensor for tensor in tensors if tensor.name in wanted)
     chosen = choose_stored(tensors, required)
     anchors = {}
     for tensor in tensors:

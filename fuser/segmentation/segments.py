@@ -61,8 +61,12 @@ class _Node:
 
 
 def segment(
-    anchors: Mapping[TensorView, Anchor], storage: Storage, assume: Assumptions | None = None
+    anchors: Mapping[TensorView, Anchor],
+    storage: Storage,
+    assume: Assumptions | None = None,
+    check: Callable[[Group], None] | None = None,
 ) -> tuple[list[Segment], list[Cut]]:
+    """`check` may refuse a group."""
     nodes = _nodes(anchors)
     columns = {anchor for anchor, node in nodes.items() if node.group.kind is Kind.COLUMNS}
     links = list(_links(anchors))
@@ -77,6 +81,8 @@ def segment(
                 )
                 if assume:
                     check_products(group, assume)
+                if check:
+                    check(group)
                 nodes.update(dict.fromkeys(group.anchors, _merge(first, second, group)))
             except Refusal as refusal:
                 refusals.setdefault((link.first, link.second), refusal)

@@ -53,6 +53,12 @@ _JOIN_NOTES = {
     "before_in_row": "The {} over the threads before this one in its row.",
     "down_column": "The {} over a column's threads, for the first of them.",
 }
+# These suit a block of any shape, all of whose threads get there.
+_ANY_JOIN_NOTES = {
+    "along_x": "The {} over the threads along x, for each of them.",
+    "along_y": "The {} over the threads along y, for each of them.",
+    "across_block": "The {} over the block's threads, for each of them.",
+}
 
 
 def _verbatim(text: str, dtype: DataType) -> Expr:
@@ -231,7 +237,7 @@ class Cuda:
 
         def body() -> str:
             unit.use_scratch()
-            if op != "down_column":
+            if op != "down_column" and op in _JOIN_NOTES:
                 note = "The threads of this warp that share a row, and so take the same branches."
                 unit.define("row_mask", "unsigned", {}, fill("cuda/row_mask.j2"), note)
             parts = [
@@ -239,12 +245,13 @@ class Cuda:
                 for name, part in zip(names, identity, strict=True)
             ]
             step = self._join_step(join, names)
+            template = "cuda/join.j2" if op in _JOIN_NOTES else "cuda/join_any.j2"
             return fill(
-                "cuda/join.j2", op=op, name=step, lanes=lanes, parts=parts, result=names[join.part]
+                template, op=op, name=step, lanes=lanes, parts=parts, result=names[join.part]
             )
 
         name = f"{join.name}_{op}_{suffix(identity[0].dtype, lanes)}"
-        note = _JOIN_NOTES[op].format(join.name)
+        note = (_JOIN_NOTES | _ANY_JOIN_NOTES)[op].format(join.name)
         return unit.define(name, parameters[names[join.part]], parameters, body, note, join)
 
     def _join_step(self, join: Join, names: Sequence[str]) -> str:

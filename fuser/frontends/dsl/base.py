@@ -33,10 +33,15 @@ class OpsBase:
         self._scalar_names = itertools.count()
 
     def _new_tensor(self, node: nodes.TensorView) -> TensorView:
-        return TensorView(cast("Ops", self), node, f"tv{next(self._tensor_names)}")
+        tensor = TensorView(cast("Ops", self), node, f"tv{next(self._tensor_names)}")
+        self._recording.tensors.labels.setdefault(node.name, tensor._name)
+        return tensor
 
     def _new_scalar(self, node: scalars.Scalar) -> Scalar:
         return Scalar(cast("Ops", self), node, f"c{next(self._scalar_names)}")
+
+    def _unnamed_scalar(self, node: scalars.Scalar) -> Scalar:
+        return Scalar(cast("Ops", self), node, "")
 
     def _new(self, node: nodes.Value) -> Any:
         if isinstance(node, nodes.TensorView):

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack
 
 from fuser.arguments import Argument
-from fuser.errors import FuserError, InputError
+from fuser.errors import FuserError, InputError, ScheduleError
 from fuser.executable import Executable, describe
 from fuser.frontends.dsl.boundary import Boundary
-from fuser.frontends.dsl.errors import EmptyFusionError, NoSavedInputsError
+from fuser.frontends.dsl.errors import ArgumentTypeError, EmptyFusionError, NoSavedInputsError
 from fuser.frontends.dsl.graph import Graph
 from fuser.frontends.dsl.module import open_definitions
 from fuser.frontends.dsl.recording import attached, detached
 from fuser.frontends.dsl.repro import repro_script
-from fuser.frontends.dsl.sources import Sources, example_source
+from fuser.frontends.dsl.scheduling.automatic import HeuristicParams
+from fuser.frontends.dsl.scheduling.placing import directed
+from fuser.frontends.dsl.scheduling.sched import Sched
+from fuser.frontends.dsl.sources import KernelExecutor, Sources, example_source
 from fuser.frontends.random_state import take_random_state
 from fuser.ir.builder import user_line
+from fuser.ir.directions import Directions
 from fuser.ir.nodes import Fusion
 from fuser.runtime import locks, torch_tensors
 from fuser.runtime.cuda.frameworks import find_place
 from fuser.runtime.inputs import flatten, wrong_count
 
-# Format 2 adds the steps of loops, branches and indexed writes.
-_PICKLE_FORMAT = 2
+# Format 2 adds the steps of loops, branches and indexed writes. Format 3 adds schedules.
+_PICKLE_FORMAT = 3
 
 Launch = Callable[..., list[Any]]
 
@@ -35,10 +41,10 @@ class ExecuteOptions(TypedDict, total=False):
     device: object
     save_repro_inputs: bool
     print_repro: bool
+    override_user_schedule: bool
     # These tune or observe nvFuser's own compiler, and change nothing here.
     _enable_options: Sequence[str]
     _disable_options: Sequence[str]
-    override_user_schedule: bool
     capture_debug_output: bool
     profile: bool
 
@@ -51,6 +57,10 @@ class FusionDefinition(Boundary, Sources):
         super().__init__()
         self._executable: Executable | None = None
         self._launch: Launch | None = None
+        # Those with the automatic schedule, and with plain loops.
+        self._others: dict[bool, Executable] = {}
+        self._has_run_schedule = False
+        self._recording.owner = weakref.ref(self)
         self._saved_inputs: tuple[Argument, ...] | None = None
         self._take_token()
 
@@ -65,6 +75,7 @@ class FusionDefinition(Boundary, Sources):
         self._recording.is_open = True
         open_definitions.set((*open_definitions.get(), self.ops))
         self._executable = self._launch = None
+        self._others = {}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -73,6 +84,14 @@ class FusionDefinition(Boundary, Sources):
 
     def definition(self) -> None:
         """A subclass may record its graph here. It is called when the graph is first needed."""
+
+    def schedule(self) -> None:
+        """A subclass may schedule its graph here. It is called once, after `definition`."""
+
+    @property
+    def sched(self) -> Sched:
+        self._define()
+        return Sched(self.ops)
 
     def execute(self, inputs: Sequence[Any], **options: Unpack[ExecuteOptions]) -> list[Any]:
         """Run on arrays, tensors and numbers, in the order that the inputs were defined."""
@@ -86,6 +105,9 @@ class FusionDefinition(Boundary, Sources):
             if name not in ExecuteOptions.__optional_keys__:
                 raise TypeError(f"execute() got an unexpected keyword argument {name!r}")
         launch = self._launch or executable_of(self).launch
+        is_overridden = options.get("override_user_schedule") and self._recording.has_schedule
+        if is_overridden:
+            launch = self._without_schedule(is_plain=False).launch
         if options.get("save_repro_inputs"):
             self._saved_inputs = describe(inputs)
         if options.get("print_repro"):
@@ -97,9 +119,48 @@ class FusionDefinition(Boundary, Sources):
             if gives_tensors and torch_tensors.is_traced(flat):
                 return _as_op(self._token, inputs, options.get("device"))
             inputs = with_random_state(self, inputs, device=options.get("device"))
-        elif self._executable is not None:
+        elif self._executable is not None and not is_overridden:
             self._launch = launch
         return launch(inputs, options.get("device"))
+
+    def _without_schedule(self, is_plain: bool) -> Executable:
+        with locks.exclusive(self._recording):
+            if is_plain not in self._others or self._recording.is_open:
+                fusion, orders = self._finish(), executable_of(self).fusion.results
+                pairs = zip(fusion.results, orders, strict=True)
+                results = tuple(replace(a, stride_order=b.stride_order) for a, b in pairs)
+                directions = Directions(is_plain=True) if is_plain else None
+                fusion = replace(fusion, results=results, directions=directions)
+                self._others[is_plain] = Executable(fusion)
+            return self._others[is_plain]
+
+    def _manual(self, heuristic_params: HeuristicParams | None = None) -> Executable:
+        if heuristic_params is not None and not isinstance(heuristic_params, HeuristicParams):
+            raise ArgumentTypeError(f"{user_line()}: pass what fd.sched.compute_heuristics gave.")
+        executable = executable_of(self)
+        is_automatic = any(step.name == "sched.automatic" for step in self._recording.steps)
+        if heuristic_params or not (executable.fusion.directions or is_automatic):
+            return self._without_schedule(is_plain=heuristic_params is None)
+        return executable
+
+    def manual_execute(
+        self, inputs: Sequence[Any], heuristic_params: HeuristicParams | None = None
+    ) -> list[Any]:
+        """Run as scheduled. With no schedule at all, that is on one thread."""
+        return self._manual(heuristic_params).launch(with_random_state(self, inputs))
+
+    def manual_validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None
+    ) -> list[Any]:
+        from fuser.frontends.dsl.validation import validate
+
+        executable = self._manual()
+        flat = with_random_state(self, inputs)
+        return validate(executable.fusion, flat, reference_outputs, executable.launch)
+
+    @property
+    def ke(self) -> KernelExecutor:
+        return KernelExecutor(lambda: bool(self._manual().variants))
 
     def validate(
         self,
@@ -123,8 +184,14 @@ class FusionDefinition(Boundary, Sources):
 
     @property
     def fusion(self) -> Graph:
-        steps = self._recording.steps
-        return Graph(fusion_of(self), steps, lambda: example_source(executable_of(self)))
+        self._define()
+        is_as_written = self._executable and not self._recording.has_schedule
+        return Graph(
+            fusion_of(self) if is_as_written else self._finish(),
+            self._recording,
+            lambda: example_source(executable_of(self)),
+            lambda inputs: with_random_state(self, inputs, draw=False),
+        )
 
     def _executable_and(self, inputs: Sequence[Any] | None) -> tuple[Executable, list[Any]]:
         executable = executable_of(self)
@@ -148,23 +215,44 @@ class FusionDefinition(Boundary, Sources):
         return repro_script(repr(self), self._saved_inputs)
 
     def _define(self) -> None:
-        if type(self).definition is FusionDefinition.definition:
+        kind = type(self)
+        defines = kind.definition is not FusionDefinition.definition
+        schedules = kind.schedule is not FusionDefinition.schedule and not self._has_run_schedule
+        if not defines and not schedules:
             return
         with locks.exclusive(self._recording):
-            if self._recording.steps or self._recording.is_open:
+            if self._recording.is_open:
                 return
-            try:
-                with self:
-                    self.definition()
-            except BaseException:
-                # Half a graph must not run on the next call.
+            if defines and not self._recording.steps:
+                self._record_with(self.definition)
+            if schedules and self._recording.steps and not self._has_run_schedule:
+                self._record_with(self.schedule)
+                self._has_run_schedule = True
+
+    def _record_with(self, method: Callable[[], None]) -> None:
+        before = FusionDefinition.__getstate__(self) if self._recording.steps else None
+        try:
+            with self:
+                method()
+        except BaseException:
+            # Half a graph or half a schedule must not run on the next call.
+            if before:
+                FusionDefinition.__setstate__(self, before)
+            else:
                 Boundary.__init__(self)
-                raise
+                self._recording.owner = weakref.ref(self)
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = vars(FusionDefinition())
+        ours, recording = vars(FusionDefinition()), self._recording
         extra = {name: detached(value) for name, value in vars(self).items() if name not in ours}
-        return {"format": _PICKLE_FORMAT, "steps": self._recording.to_data(), "extra": extra}
+        return {
+            "format": _PICKLE_FORMAT,
+            "steps": recording.to_data(),
+            "extra": extra,
+            "scripts": recording.scripts,
+            "has_run_schedule": self._has_run_schedule,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("format") not in range(1, _PICKLE_FORMAT + 1):
@@ -175,6 +263,8 @@ class FusionDefinition(Boundary, Sources):
         FusionDefinition.__init__(self)
         with self:
             values = self._recording.replay(self, state["steps"])
+        self._recording.scripts = copy.deepcopy(state.get("scripts", {}))
+        self._has_run_schedule = state.get("has_run_schedule", False)
         vars(self).update(attached(state["extra"], values))
 
 
@@ -211,7 +301,16 @@ _execute_slowly._torchdynamo_inline = _trace_slowly  # type: ignore[attr-defined
 def fusion_of(fd: FusionDefinition) -> Fusion:
     """The IR of what has been recorded."""
     fd._define()
-    return fd._finish() if fd._executable is None else fd._executable.fusion
+    if fd._executable is not None:
+        return fd._executable.fusion
+    fusion, recording = fd._finish(), fd._recording
+    if recording.tensors.is_touched:
+        fusion = directed(fusion, recording.tensors)
+    scripts = {n: tuple(itertools.chain(*launches)) for n, launches in recording.scripts.items()}
+    if scripts and fusion.directions:
+        place = next(iter(scripts.values()))[0].place
+        raise ScheduleError(f"{place}a fusion is scheduled by tensors or by kernels, but not both.")
+    return replace(fusion, directions=Directions(scripts=scripts)) if scripts else fusion
 
 
 def executable_of(fd: FusionDefinition) -> Executable:

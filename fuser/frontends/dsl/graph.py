@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from fuser.frontends.dsl.recording import Step
-from fuser.frontends.dsl.values import Val
+from fuser.frontends.dsl.recording import Recording
+from fuser.frontends.dsl.values import TensorView, Val
 from fuser.ir.nodes import Fusion
 from fuser.ir.printer import format_fusion
 
 
 class Graph:
-    def __init__(self, fusion: Fusion, steps: Sequence[Step], source: Callable[[], str]) -> None:
-        self._fusion = fusion
-        self._steps = tuple(steps)
-        self._source = source
+    def __init__(
+        self,
+        fusion: Fusion,
+        recording: Recording,
+        source: Callable[[], str],
+        flatten: Callable[[Sequence[Any]], list[Any]],
+    ) -> None:
+        self._fusion, self._recording, self._steps = fusion, recording, tuple(recording.steps)
+        self._source, self._flatten = source, flatten
 
     def inputs(self) -> list[Val]:
         first = {value._node: value for value in reversed(self.vals())}
@@ -30,9 +36,11 @@ class Graph:
         return list(dict.fromkeys(value for step in self._steps for value in step.outputs()))
 
     def print_math(self, from_outputs_only: bool = True) -> str:
-        """The IR as text, one op a line."""
+        """The IR as text, one op a line, and then the loops of the tensors that have a schedule."""
         unused = () if from_outputs_only else self._fusion.unused
-        return format_fusion(dataclasses.replace(self._fusion, unused=unused))
+        tensors = (value for value in self.vals() if isinstance(value, TensorView))
+        loops = (f"{tensor._name} = {tensor}" for tensor in tensors if tensor._loops.call)
+        return "\n".join([format_fusion(dataclasses.replace(self._fusion, unused=unused)), *loops])
 
     def print_kernel(self, compile_params: object = None) -> str:
         """The CUDA source for the last call or, before any, for row-major inputs."""

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -15,8 +16,10 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.frontends.dsl.errors import ArgumentTypeError
-from fuser.frontends.dsl.values import Val, Vector
+from fuser.frontends.dsl.scheduling.tensors import Tensors
+from fuser.frontends.dsl.values import TensorView, Val, Vector
 from fuser.ir.builder import Builder, user_line
+from fuser.scheduling.language.calls import Call, format_script
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -41,6 +44,12 @@ class Step:
     def outputs(self) -> list[Val]:
         return list(_values_in(self.result))
 
+    def input(self, index: int) -> Val:
+        return self.inputs()[index]
+
+    def output(self, index: int) -> Val:
+        return self.outputs()[index]
+
     def __repr__(self) -> str:
         arguments = [source(arg) for arg in self.args]
         arguments += [f"{key}={source(arg)}" for key, arg in self.kwargs.items()]
@@ -57,6 +66,21 @@ class Step:
             call = f"({names[0]},) = {call}" if alone else f"{', '.join(names)} = {call}"
         blocks = (arg for arg in (*self.args, *self.kwargs.values()) if isinstance(arg, Block))
         return "\n".join([*(block.source() for block in blocks), call])
+
+
+class ReshapeOp(Step):
+    pass
+
+
+class SqueezeOp(Step):
+    pass
+
+
+class BroadcastOp(Step):
+    pass
+
+
+_STEPS = {"ops.reshape": ReshapeOp, "ops.squeeze": SqueezeOp, "ops.broadcast": BroadcastOp}
 
 
 class Block:
@@ -127,6 +151,21 @@ class Recording:
     # Those that are running, outermost first.
     blocks: list[Block] = field(default_factory=list)
     block_names: Iterator[int] = field(default_factory=itertools.count)
+    # For each kernel, the launches that the user wrote in primitives.
+    scripts: dict[int, list[list[Call]]] = field(default_factory=dict)
+    # The definition, which is not kept alive by what it holds.
+    owner: Callable[[], AbstractContextManager[object] | None] = lambda: None
+
+    @functools.cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self.builder)
+
+    @property
+    def has_schedule(self) -> bool:
+        return bool(self.scripts) or any(step.name.startswith("sched.") for step in self.steps)
+
+    def reopened(self) -> AbstractContextManager[object]:
+        return (None if self.is_open else self.owner()) or nullcontext()
 
     def record(
         self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -142,7 +181,7 @@ class Recording:
                 builder.fail(f"{name} must be called outside loops and branches.")
             plain = [self.plain(name, arg) for arg in args]
             named = {key: self.plain(name, arg) for key, arg in kwargs.items()}
-            step = Step(name, plain, named, call(*plain, **named), where)
+            step = _STEPS.get(name, Step)(name, plain, named, call(*plain, **named), where)
         except BaseException:
             builder.roll_back(mark)
             raise
@@ -162,6 +201,9 @@ class Recording:
         if isinstance(arg, Val):
             if arg._ops._recording is not self:
                 self.builder.fail(f"{name}: an argument belongs to another FusionDefinition.")
+            is_partial = isinstance(arg, TensorView) and arg._partial
+            if not arg._name or (is_partial and not name.startswith("sched.")):
+                self.builder.fail(f"{name}: an argument is a part of a schedule, and has no value.")
             if arg._block and arg._block not in self.blocks:
                 self.builder.fail(
                     f"{name}: an argument was made inside a loop or a branch, and is used outside "
@@ -174,7 +216,7 @@ class Recording:
             arg = arg.item()
         if arg is None or arg is Ellipsis or isinstance(arg, bool | DataType):
             return arg
-        if isinstance(arg, str) and name == "ops.custom":
+        if isinstance(arg, str) and name.startswith(("ops.custom", "sched.")):
             return str(arg)
         for kind in (int, float, complex):
             if isinstance(arg, kind):
@@ -192,7 +234,9 @@ class Recording:
 
     def source(self) -> str:
         """A Python function that makes the same calls."""
-        body = _indented("\n".join(map(repr, self.steps)) or "pass")
+        lines = [*map(repr, self.steps)]
+        lines += (format_script(itertools.chain(*own), n) for n, own in self.scripts.items())
+        body = _indented("\n".join(lines) or "pass")
         return f"def nvfuser_fusion(fd: FusionDefinition) -> None:\n{body}\n"
 
     def to_data(self) -> list[tuple[Any, ...]]:

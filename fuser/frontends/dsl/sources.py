@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fuser.arguments import Argument
 from fuser.errors import FuserError, InputError
@@ -81,6 +81,12 @@ class ExecutorCache:
         """Whether a variant that serves these inputs is loaded."""
         executable, flat = self._definition._executable_and(inputs)
         return executable.serving(flat) is not None
+
+
+class KernelExecutor(NamedTuple):
+    """`fd.ke`."""
+
+    is_compiled: Callable[[], bool]
 
 
 def example_source(executable: Executable) -> str:

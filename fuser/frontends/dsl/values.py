@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fuser.dtypes import Category, DataType
+from fuser.frontends.dsl.scheduling.methods import Schedulable
 from fuser.ir import nodes, printer, scalars
 from fuser.ir.scalars import Number
 
@@ -134,14 +135,15 @@ class Scalar(Val):
         return printer.format_scalar(self._node)
 
 
-class TensorView(Val):
+class TensorView(Val, Schedulable):
     _node: nodes.TensorView
 
     # Python would otherwise iterate by indexing, which never ends for a run-time size.
     __iter__ = None
 
     def __repr__(self) -> str:
-        return printer.format_tensor(self._node)
+        text = printer.format_tensor(self._node)
+        return f"{text} in loops {self._loop_text()}" if self._loops.call else text
 
     @property
     def ndim(self) -> int:

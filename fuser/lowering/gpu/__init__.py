@@ -14,12 +14,13 @@ from fuser.lowering.frame import INDEX
 from fuser.lowering.gpu.alignment import Alignment, ThreadPoint
 from fuser.lowering.gpu.holding import Holding
 from fuser.lowering.gpu.loops import ThreadLoops
-from fuser.lowering.gpu.nests import ThreadNestLowering, join_bytes
+from fuser.lowering.gpu.nests import ThreadNestLowering
 from fuser.lowering.gpu.scatters import ScatterLowering, is_scatter
 from fuser.lowering.routines import Lowered, Walk, frame_for, lower_walk
 from fuser.lowering.staging import SharedStaging
 from fuser.lowering.values import Sources
 from fuser.scheduling.choices import opposite
+from fuser.scheduling.gpu.sketch import join_bytes
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
@@ -68,7 +69,8 @@ def _lower(
     inputs = {tensor: storage.locations[tensor] for tensor in segment.inputs}
     sources = Sources(inputs, SharedStaging(schedule.tiles))
     sources.coarse = coarse_ops(inputs, segment.outputs)
-    holding = Holding(schedule, frame, sources)
+    top = ThreadPoint(frame, Algebra(), DataType.Int32, alignment=alignment)
+    holding = Holding(schedule, top, sources)
     loops = ThreadLoops(schedule, storage, sources.staging, holding, alignment)
     loops.name_extents(frame)
     shared = (schedule, storage, frame, loops, sources)
@@ -78,7 +80,6 @@ def _lower(
         else ThreadNestLowering(nest, *shared, holding)
         for nest in schedule.nests
     ]
-    top = ThreadPoint(frame, Algebra(), DataType.Int32, alignment=alignment)
     unused = Symbol(INDEX, 1, "task")
     lowered = lower_walk(schedule, Walk(loops, sources, nests, top), unused, unused)
     aligned = holding.memories | (alignment.memories if alignment else set())

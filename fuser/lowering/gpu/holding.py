@@ -10,19 +10,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fuser.analysis.algebra import ONE, Index, Var
-from fuser.analysis.indexing import Access
+from fuser.analysis.algebra import ONE, ZERO, Index, Var
+from fuser.analysis.indexing import Access, row_major
 from fuser.dtypes import DataType
-from fuser.kernel.expressions import Address, Element, Expr, Load, Memory, Symbol, Variable
-from fuser.kernel.primitives import convert
+from fuser.ir.nodes import TensorView
+from fuser.ir.sizes import product, times
+from fuser.kernel.expressions import Address, Element, Expr, Load, Memory, Prim, Symbol, Variable
+from fuser.kernel.primitives import add, convert, mul
 from fuser.kernel.statements import Assign, Effect, If, Let, Statement
 from fuser.kernel.uses import Used, used_by
 from fuser.lowering import unrolling
-from fuser.lowering.frame import Frame
+from fuser.lowering.frame import INDEX
 from fuser.lowering.points import Point
 from fuser.lowering.values import Sources, load
 from fuser.ops.values import Value, from_parts
-from fuser.scheduling.schedule import Schedule
+from fuser.scheduling.loop_domain import THREADS, LoopDomain
+from fuser.scheduling.nests import points
+from fuser.scheduling.schedule import Schedule, Sink
+
+
+def builtin(name: str) -> Expr:
+    return Prim(INDEX, 1, "builtin", (), name)
 
 
 class InShared(NamedTuple):
@@ -41,18 +49,46 @@ class Ahead(NamedTuple):
 
 
 class Holding:
-    def __init__(self, schedule: Schedule, frame: Frame, sources: Sources) -> None:
+    def __init__(self, schedule: Schedule, top: Point, sources: Sources) -> None:
         # Set by the loop whose body is being lowered.
         self.turn: InShared | Ahead | None = None
         self.kept: dict[Access, list[Memory]] = {}
         self.memories: set[Memory] = set()
-        self._held, self._frame, self._sources = schedule.held, frame, sources
+        self._held, self._frame, self._sources = schedule.held, top.frame, sources
         self._streams = schedule.streams
         self._spare_bytes = schedule.held.input_bytes if schedule.held else 0
         self._fetched: dict[tuple[Memory, Index], Memory] = {}
         self._requests: list[Statement] = []
         self._lets: dict[Address, Let] = {}
         sources.held = self._find
+        # With no `held`, a kept row lies in its own order, and each turn of the outer threads has
+        # one. Those that are `written` can be read.
+        self._rows: dict[TensorView, tuple[list[Memory], list[int]]] = {}
+        self.written: set[TensorView] = set()
+        kinds = schedule.outer.parallel.items()
+        self._threads = {kind: leaf.extent for leaf, kind in kinds if kind in THREADS}
+        self._slot = Var(top.algebra.extent(product(self._threads.values())))
+
+    def reserve_row(self, sink: Sink, domain: LoopDomain) -> None:
+        tensor, length = sink.tensor, times(points(domain), product(self._threads.values()))
+        names = ["real", "imag"] if tensor.dtype.is_complex else ["row"]
+        dtype = tensor.dtype.real.compute
+        memories = [self._frame.reserve(f"{tensor}_{name}", dtype, length) for name in names]
+        self._rows[tensor] = memories, [*map(sink.axes.index, domain.root)]
+
+    def in_row(self, point: Point, access: Access) -> list[Address]:
+        memories, dims = self._rows[access.tensor]
+        axes, slot = [access.tensor.logical[dim] for dim in dims], ZERO
+        if self._threads:
+            own, *others = (builtin(kind.value) for kind in THREADS if kind in self._threads)
+            own = add(mul(others[0], builtin("blockDim.x")), own) if others else own
+            point, slot = (
+                point.binding(self._slot, own, Symbol(INDEX, 1, "slot")),
+                Index.of(self._slot),
+            )
+        offset = row_major(point.algebra, axes, (access.position[dim] for dim in dims))
+        offset += slot * point.algebra.extent(product(axis.extent for axis in axes))
+        return [point.address(memory, offset) for memory in memories]
 
     def reserve(self, name: str, dtype: DataType, volatile: bool = False) -> Memory:
         assert self._held
@@ -72,6 +108,9 @@ class Holding:
 
     def _find(self, point: Point, access: Access) -> Value | None:
         tensor, turn = access.tensor, self.turn
+        if tensor in self._rows and tensor in self.written:
+            within = point.loops_of(ZERO, access.position)
+            return from_parts([load(point, each, within) for each in self.in_row(point, access)])
         if turn is None or point.vector is None:
             return None
         if memories := self.kept.get(Access(tensor, access.position)):

@@ -14,12 +14,19 @@ from fuser.analysis import algebra
 from fuser.analysis.algebra import Index, Var
 from fuser.ir.domains import IterDomain
 from fuser.kernel import statements
-from fuser.kernel.expressions import Expr, Prim, Symbol
-from fuser.kernel.primitives import add, const, eq, le, lt, mul, neg, prim, select, sub
+from fuser.kernel.expressions import Expr, Symbol
+from fuser.kernel.primitives import TRUE, add, both, const, eq, le, lt, mul, neg, prim, select, sub
 from fuser.kernel.statements import Break, Declare, Effect, If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX, since
 from fuser.lowering.gpu.alignment import Alignment
-from fuser.lowering.gpu.holding import Ahead, Holding, InShared, arrays_of, requests_and_rest
+from fuser.lowering.gpu.holding import (
+    Ahead,
+    Holding,
+    InShared,
+    arrays_of,
+    builtin,
+    requests_and_rest,
+)
 from fuser.lowering.loops import Loops, Opened
 from fuser.lowering.points import Point, Runs, Vector
 from fuser.lowering.staging import Staging
@@ -30,10 +37,6 @@ from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.storage import Storage
 
 _ZERO = const(0, INDEX)
-
-
-def builtin(name: str) -> Expr:
-    return Prim(INDEX, 1, "builtin", (), name)
 
 
 def _scaled(value: Expr, lanes: int) -> Expr:
@@ -72,6 +75,15 @@ class ThreadLoops(Loops):
         self._at_end: Expr | None = None
         # The variables of the loops around the nest that is being lowered.
         self.rows: frozenset[Var] = frozenset()
+        # In lockstep, whether this thread's turn of the outer loops exists. None inside a nest.
+        self.is_live: Expr | None = TRUE if schedule.lockstep else None
+
+    def _only_if(self, condition: Expr, block: Callable[[], list[Statement]]) -> list[Statement]:
+        if (before := self.is_live) is None:
+            return super()._only_if(condition, block)
+        self.is_live = both(before, condition)
+        body, self.is_live = block(), before
+        return body
 
     def _variable(self, point: Point, extent: Index) -> Var:
         if not self._schedule.held:
@@ -115,6 +127,13 @@ class ThreadLoops(Loops):
             task, tasks = self._tasks
             thread, threads = add(mul(task, threads), thread), mul(tasks, threads)
         own, step = _scaled(thread, loop.lanes), _scaled(threads, loop.lanes)
+        if self.is_live is not None and loop.steps:
+            return self._only_if(
+                lt(index, stop), lambda: self._stepping(opened, start, stop, step, own)
+            )
+        if self.is_live is not None:
+            body = self._only_if(lt(index, opened.limit), lambda: self._turn(opened))
+            return [Let(index, _from(start, own)), *body]
         if loop.steps is None:
             first, turn = Let(index, _from(start, own)), tuple(self._turn(opened))
             return [first, *turn] if loop.lockstep else [first, If(lt(index, opened.limit), turn)]
@@ -238,9 +257,9 @@ class ThreadLoops(Loops):
         return [head, *turn] if self._in_lockstep(opened) else [head, If(lt(0, count), turn)]
 
     def _in_lockstep(self, opened: Opened) -> bool:
-        nests = (nest.domain for nest in self._schedule.nests)
+        domains = (self._schedule.outer, *(nest.domain for nest in self._schedule.nests))
         return opened.axis.lockstep or any(
-            d.lockstep and opened.axis.axis in d.leaves for d in nests
+            d.lockstep and opened.axis.axis in d.leaves for d in domains
         )
 
     def _turn(self, opened: Opened) -> list[Statement]:

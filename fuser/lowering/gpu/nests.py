@@ -3,42 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import replace
 
 from fuser.analysis.indexing import Access, aligned
 from fuser.ir.nodes import Scan
 from fuser.kernel.expressions import Address, Expr, Memory
-from fuser.kernel.primitives import both, eq, lt, select
-from fuser.kernel.statements import If, Statement
+from fuser.kernel.primitives import TRUE, both, eq, lt, select
+from fuser.kernel.statements import Declare, If, Statement
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
 from fuser.lowering.frame import Frame
 from fuser.lowering.gpu.accumulators import RowAccumulator, ShiftedAccumulator
-from fuser.lowering.gpu.holding import Holding
-from fuser.lowering.gpu.loops import ThreadLoops, builtin
+from fuser.lowering.gpu.holding import Holding, builtin
+from fuser.lowering.gpu.loops import ThreadLoops
 from fuser.lowering.nests import NestLowering, position_of
 from fuser.lowering.points import Point
 from fuser.lowering.values import Sources, Values, origin_of, store
 from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
-from fuser.scheduling.gpu.tuning import WARP
+from fuser.scheduling.gpu.sketch import threads_of
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.schedule import JOINING, Nest, Role, Schedule, Sink
+from fuser.scheduling.schedule import Nest, Role, Schedule, Sink
 from fuser.segmentation.storage import Storage
-
-
-def _threads_of(nest: Nest) -> Parallel | None:
-    return next((axis.threads for axis in nest.domain.loops() if axis.threads), None)
-
-
-def join_bytes(schedule: Schedule) -> int:
-    """The start of shared memory, through which threads exchange their states."""
-    needed = [0]
-    for nest in schedule.nests:
-        if threads := _threads_of(nest):
-            places = WARP if threads is Parallel.THREAD_X else schedule.max_threads * schedule.lanes
-            joined = (sink.tensor for sink in nest.sinks if sink.role in JOINING)
-            needed += (8 * places * len(Reduction(tensor).identity) for tensor in joined)
-    return max(needed)
 
 
 class ThreadNestLowering(NestLowering):
@@ -54,14 +40,16 @@ class ThreadNestLowering(NestLowering):
         sources: Sources,
         holding: Holding,
     ) -> None:
-        self._holding, self._threads = holding, _threads_of(nest)
+        self._holding, self._threads = holding, threads_of(nest)
         super().__init__(nest, schedule, storage, frame, loops, sources)
         # The threads that work on one turn of the outer loops together.
-        self._team = next(filter(None, map(_threads_of, schedule.nests)), None)
+        self._team = next(filter(None, map(threads_of, schedule.nests)), [])
 
     def _reserve(self, frame: Frame) -> None:
         self._held: dict[Sink, list[Memory]] = {}
-        for sink in self._sinks(Role.KEEP):
+        for sink in () if self._schedule.held else self._sinks(Role.KEEP):
+            self._holding.reserve_row(sink, self._nest.domain)
+        for sink in self._sinks(Role.KEEP) if self._schedule.held else ():
             dtype = sink.tensor.dtype
             self._held[sink] = [
                 self._holding.reserve(f"{sink.tensor}_{name}", dtype.real.compute)
@@ -75,16 +63,24 @@ class ThreadNestLowering(NestLowering):
 
     def statements(self, point: Point) -> list[Statement]:
         self._loops.rows = frozenset(point.bound)
+        self._is_live, self._loops.is_live = self._loops.is_live, None
+        self._endings: list[Statement] = []
+        kept = {sink.tensor for sink in self._sinks(Role.KEEP)}
+        self._holding.written -= kept
         body = super().statements(point)
+        self._loops.is_live = self._is_live
+        self._holding.written |= kept
         if self._axes:
-            return body
+            # Threads with no turn take part in the joins too, with the state that they start from.
+            declared = list(itertools.takewhile(lambda each: isinstance(each, Declare), body))
+            return [*declared, *self._where_zero([], body[len(declared) :]), *self._endings]
         # Of the threads and blocks on a row, the first stores what the row has one of.
-        firsts = [builtin(self._team.value)] if self._team else []
+        firsts = [builtin(kind.value) for kind in self._team]
         if self._schedule.cluster:
             firsts.append(builtin("cluster_rank"))
         if self._schedule.chunk in self._schedule.outer.root:
             firsts.append(point.expression(point.known[self._schedule.chunk]))
-        return _where_zero(firsts, body)
+        return self._where_zero(firsts, body)
 
     def _turn(self, body: list[Statement]) -> list[Statement]:
         return [*self._holding.take(), *body]
@@ -100,7 +96,7 @@ class ThreadNestLowering(NestLowering):
     def _scanner(self, sink: Sink, lanes: int) -> Scanner:
         before = self._sources.reduced.pop(sink.tensor, None)
         start = () if before is None else parts(before)
-        return Scanner(sink.tensor, lanes, self._threads is not None, blocked=False, start=start)
+        return Scanner(sink.tensor, lanes, bool(self._threads), blocked=False, start=start)
 
     def _element(self, sink: Sink, point: Point, values: Values) -> State:
         form = self._schedule.shifted.get(sink.tensor)
@@ -117,6 +113,10 @@ class ThreadNestLowering(NestLowering):
         return state
 
     def _conclude(self, sink: Sink, accumulator: Accumulator, point: Point) -> list[Statement]:
+        self._endings += self._ending(sink, accumulator, point)
+        return []
+
+    def _ending(self, sink: Sink, accumulator: Accumulator, point: Point) -> list[Statement]:
         reduction = accumulator.reduction
         statements: list[Statement] = []
         reference: State = ()
@@ -135,8 +135,8 @@ class ThreadNestLowering(NestLowering):
         if sink.role is Role.PARTIAL:
             lets, state = reduction.bind(state)
             stores = self._deliver(self._of_row(sink), state + reference, point)
-            firsts = [builtin(self._threads.value)] if self._threads else []
-            return statements + lets + _where_zero(firsts, stores)
+            firsts = [builtin(kind.value) for kind in self._threads]
+            return statements + lets + self._where_zero(firsts, stores)
         if isinstance(sink.tensor.op, Scan):
             lets, state = reduction.bind(state, "_start")
             self._sources.reduced[sink.tensor] = from_parts(state)
@@ -150,10 +150,13 @@ class ThreadNestLowering(NestLowering):
 
     def _joined(self, reduction: Reduction, state: State) -> State:
         """The state of the whole nest, given this thread's."""
-        if self._threads is None:
+        if not self._threads:
             return state
+        if self._schedule.lockstep:
+            along = "along_x" if self._threads == [Parallel.THREAD_X] else "along_y"
+            return reduction.between_threads("across_block" if self._threads[1:] else along, state)
         along_row = "across_cluster" if self._schedule.cluster else "across_row"
-        op = along_row if self._threads is Parallel.THREAD_X else "down_column"
+        op = along_row if self._threads == [Parallel.THREAD_X] else "down_column"
         return reduction.between_threads(op, state)
 
     def _accumulators(self, sink: Sink, point: Point) -> list[Address]:
@@ -167,16 +170,18 @@ class ThreadNestLowering(NestLowering):
     def _write(self, sink: Sink, point: Point, values: Values) -> list[Statement]:
         if sink.role is not Role.KEEP:
             return super()._write(sink, point, values)
+        access = Access(sink.tensor, position_of(sink, point))
+        if not self._schedule.held:
+            pairs = zip(self._holding.in_row(point, access), parts(values.of(access)), strict=True)
+            return [store(point, *pair, origin_of(sink.tensor)) for pair in pairs]
         if point.vector is None:
             return []
-        access = Access(sink.tensor, position_of(sink, point))
         pairs = zip(self._accumulators(sink, point), parts(values.of(access)), strict=True)
         stores: list[Statement] = [store(point, *pair, origin_of(sink.tensor)) for pair in pairs]
         self._holding.kept[access] = self._held[sink]
         return stores
 
-
-def _where_zero(indices: list[Expr], body: list[Statement]) -> list[Statement]:
-    if not indices:
-        return body
-    return [If(functools.reduce(both, (eq(index, 0) for index in indices)), tuple(body))]
+    def _where_zero(self, indices: list[Expr], body: list[Statement]) -> list[Statement]:
+        """And only in a thread that has a turn of the outer loops."""
+        condition = functools.reduce(both, (eq(i, 0) for i in indices), self._is_live or TRUE)
+        return body if condition is TRUE else [If(condition, tuple(body))]

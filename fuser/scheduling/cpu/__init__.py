@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from fuser.analysis.assumptions import Assumptions
+from fuser.ir.nodes import TensorView
 from fuser.scheduling.cpu import columns, elements, products, rows
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.cpu.sketch import CpuSketch
+from fuser.scheduling.language.base import Partials
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
@@ -20,6 +22,14 @@ def schedule_for_cpu(
     if segment.group.products:
         return [products.in_bands(segment, storage, cpu, assume).finish()]
     return [sketch.finish() for sketch in _by_kind(Mapper(segment, storage, cpu))]
+
+
+def second_stage(
+    segment: Segment, storage: Storage, cpu: Cpu, partials: dict[TensorView, Partials]
+) -> list[CpuSketch]:
+    mapper = Mapper(segment, storage, cpu)
+    mapper.partials = partials
+    return mapper.second_stages()
 
 
 def _by_kind(mapper: Mapper) -> list[CpuSketch]:

@@ -38,14 +38,14 @@ class Mapper:
         self.segment = segment = whole.stages[stage - 1] if stage else whole
         self.group, self.storage, self.cpu = segment.group, storage, cpu
         self._whole, self._stage = whole, stage
-        self._partials: dict[TensorView, Partials] = {}
+        self.partials: dict[TensorView, Partials] = {}
         self._keep = worth_keeping(segment, {})
         self._lane_bytes = tuning.lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self._lane_bytes
 
     def start(self, name: str, **options: Any) -> CpuSketch:
         widths = self.cpu.vector_bytes, self._lane_bytes
-        sketch = CpuSketch(self._whole, self.storage, self._partials, *widths)
+        sketch = CpuSketch(self._whole, self.storage, self.partials, *widths)
         sketch.plan(
             f"pass{self._stage}_{name}" if self._stage else name, stage=self._stage, **options
         )

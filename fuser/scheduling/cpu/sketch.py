@@ -55,10 +55,14 @@ class CpuSketch(Sketch):
         self.schedule.work = times(rows, fold("add", work, ZERO))
 
     def _check_lanes(self, axis: IterDomain, lanes: int) -> None:
-        if lanes != self._vector_bytes // self.schedule.lane_bytes:
-            self.refuse(axis, f"must have the {self.schedule.lanes} lanes of this CPU's vectors")
+        if not 1 <= lanes <= 64 or lanes & lanes - 1:
+            self.refuse(axis, "must have a power of two of lanes, up to 64")
 
     def _finish(self) -> None:
+        if any(self.leaves_of(domain, *THREADS) for domain in self.domains):
+            # They were for loading ahead.
+            for domain in self.domains:
+                domain.copies = 1
         for domain in self.domains:
             for leaf in self.leaves_of(domain, *THREADS, Parallel.CLUSTER):
                 del domain.parallel[leaf]
@@ -66,7 +70,7 @@ class CpuSketch(Sketch):
             if leaf is not self.outer.leaves[0]:
                 self.refuse(leaf, "is of kind task, so it must be the outermost loop")
         for domain in self.domains:
-            for leaf in self.leaves_of(domain, Parallel.UNROLL):
+            for leaf in self.leaves_of(domain, Parallel.UNROLLED):
                 domain.parallel[leaf] = self._unrolled_kind(domain, leaf)
         for domain in self.domains:
             self._check_lanes_are_last(domain)
@@ -93,9 +97,9 @@ class CpuSketch(Sketch):
                 return Parallel.UNROLL
         if domain is self.outer and is_inner and not after and self._can_run_abreast(leaf):
             return Parallel.ABREAST
-        if after or domain is not self.outer or leaf in self._made:
-            self.refuse(leaf, "cannot be unrolled in this place")
-        return Parallel.WRITTEN_OUT
+        is_last = domain is self.outer and not after and not self.nests[0].domain.leaves
+        is_root = leaf not in self._made and len(self.nests) == 1
+        return Parallel.WRITTEN_OUT if is_last and is_root else Parallel.UNROLLED
 
     def _can_run_abreast(self, rows: IterDomain) -> bool:
         splits = self.pieces_around(rows, self.outer.leaves[:-1])

@@ -6,12 +6,14 @@ added with an atomic, so the order of a sum depends on the sizes, the strides an
 
 from __future__ import annotations
 
+from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import FALSE
 from fuser.ir.sizes import compute
 from fuser.scheduling.choices import fused_or_staged
 from fuser.scheduling.gpu import columns, elements, rows, scans, scatters, stages, tuning
 from fuser.scheduling.gpu.mapper import Mapper
 from fuser.scheduling.gpu.sketch import GpuSketch
+from fuser.scheduling.language.base import Partials
 from fuser.scheduling.nests import row_width, scatters_in_place
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
@@ -24,6 +26,18 @@ def schedule_for_gpu(segment: Segment, storage: Storage, gpu: Gpu) -> list[Sched
     """The launches of a segment, in order. Each runs if its `when` holds."""
     sketches = _by_kind(Mapper(segment, storage, gpu))
     return [sketch.finish() for sketch in sketches if sketch.when is not FALSE]
+
+
+def second_stage(
+    segment: Segment, storage: Storage, gpu: Gpu, partials: dict[TensorView, Partials]
+) -> GpuSketch:
+    mapper = Mapper(segment, storage, gpu)
+    mapper.partials = partials
+    if segment.group.kind is Kind.COLUMNS and segment.group.rank:
+        return columns.combine_columns(mapper, "combine")
+    sketch = mapper.plan("combine")
+    stages.combine_rows(mapper, sketch, sketch.combine(*sketch.passes).extent)
+    return sketch
 
 
 def _by_kind(mapper: Mapper) -> list[GpuSketch]:

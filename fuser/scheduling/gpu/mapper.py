@@ -49,7 +49,7 @@ class Mapper:
         self.segment = segment = whole.stages[stage - 1] if stage else whole
         self.group, self.storage, self.gpu = segment.group, storage, gpu
         self._whole, self._stage = whole, stage
-        self._partials: dict[TensorView, Partials] = {}
+        self.partials: dict[TensorView, Partials] = {}
         self.lanes = lanes_for(segment)
         self.row_threads = min(tuning.ROW_THREADS, gpu.max_block)
         self.resident_threads = gpu.multiprocessors * tuning.RESIDENT_THREADS
@@ -57,7 +57,7 @@ class Mapper:
         self.early = {tensor: form.maximum for tensor, form in online_sums(segment).items()}
 
     def plan(self, name: str, **options: Any) -> GpuSketch:
-        sketch = GpuSketch(self._whole, self.storage, self._partials, self.gpu)
+        sketch = GpuSketch(self._whole, self.storage, self.partials, self.gpu)
         online = bool(self.early) and "finisher" not in options
         name = f"pass{self._stage}_{name}" if self._stage else name
         sketch.plan(name, online=online, stage=self._stage, **options)

@@ -5,20 +5,24 @@ from __future__ import annotations
 from fuser.ir.domains import IterDomain, Split
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ONE, Scalar, ScalarOp, apply, integer
-from fuser.ir.sizes import all_of, any_of, ceil_div, compute, equal, known, times
+from fuser.ir.sizes import all_of, any_of, ceil_div, compute, equal, known, product, times
+from fuser.ops.reducers import State
 from fuser.scheduling.choices import is_multiple
 from fuser.scheduling.gpu import tuning
 from fuser.scheduling.gpu.shapes import lanes_for, settled
 from fuser.scheduling.language.base import Partials, as_data
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, VECTORS, LoopAxis, LoopDomain, Parallel
-from fuser.scheduling.nests import per_chunk
-from fuser.scheduling.schedule import Held, Nest, Role, reducer_of
+from fuser.scheduling.nests import per_chunk, points
+from fuser.scheduling.schedule import JOINING, Held, Nest, Role, Schedule, reducer_of
+from fuser.segmentation.groups import paired_by
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Gpu
 
 X, Y = THREADS
+_OR_LOCKSTEP = ", unless they run in lockstep"
+_ALIGNMENT = 64
 
 
 def held_bytes(nests: list[Nest]) -> int:
@@ -28,9 +32,30 @@ def held_bytes(nests: list[Nest]) -> int:
         if sink.role is Role.KEEP:
             total += sink.tensor.dtype.compute.itemsize
         elif sink.role is Role.ACCUMULATE:
-            state = reducer_of(sink.tensor).identity(sink.tensor.producers[0].dtype)
-            total += sum(part.dtype.itemsize for part in state)
+            total += sum(part.dtype.itemsize for part in _state(sink.tensor))
     return total
+
+
+def threads_of(nest: Nest) -> list[Parallel]:
+    return [kind for kind in THREADS if kind in nest.domain.parallel.values()]
+
+
+def join_bytes(schedule: Schedule) -> int:
+    """The start of shared memory, through which threads exchange their states."""
+    needed = [0]
+    for nest in filter(threads_of, schedule.nests):
+        places = schedule.max_threads
+        if threads_of(nest) == [X] and not schedule.lockstep:
+            places = tuning.WARP
+        elif not set(VECTORS).isdisjoint(schedule.outer.parallel.values()):
+            places *= schedule.lanes
+        joined = (sink.tensor for sink in nest.sinks if sink.role in JOINING)
+        needed += (8 * places * len(_state(tensor)) for tensor in joined)
+    return max(needed)
+
+
+def _state(tensor: TensorView) -> State:
+    return reducer_of(tensor).identity(tensor.producers[0].dtype)
 
 
 def _is_power_of_two(count: Scalar) -> Scalar:
@@ -65,8 +90,11 @@ class GpuSketch(Sketch):
         self._find_threads()
         for nest in self.passes:
             self._check_nest(nest)
+        if self.schedule.lockstep:
+            self._check_lockstep()
         self._check_tile()
         self._hold()
+        self._check_room()
         self._find_grid()
         schedule = self.schedule
         for sink in (s for nest in self.nests for s in nest.sinks if s.role is Role.ACCUMULATE):
@@ -82,8 +110,6 @@ class GpuSketch(Sketch):
                         schedule.passed.setdefault(axis.extent, name)
 
     def _check_kinds(self, domain: LoopDomain) -> None:
-        for leaf in self.leaves_of(domain, Parallel.UNROLL):
-            self.refuse(leaf, "cannot be unrolled in this place")
         for leaf in self.leaves_of(domain, Parallel.TASK):
             if leaf is not domain.leaves[0]:
                 self.refuse(leaf, "is of kind task, so it must be the outermost loop")
@@ -140,29 +166,30 @@ class GpuSketch(Sketch):
         most = self._most_threads or known(count) or self._gpu.max_block
         self.schedule.max_threads = most = min(most, self._gpu.max_block)
         self.need(compute("le", count, most), blamed, f"gives a block more than {most} threads")
+        self.need(compute("le", 1, count), blamed, "gives a block no threads")
 
     def _check_nest(self, nest: Nest) -> None:
         domain, (x, y) = nest.domain, self.schedule.block
         threads = self.leaves_of(domain, *THREADS)
         if self.leaves_of(domain, Parallel.TILE):
             self.refuse(self._threads[Y], "is a tile's loop, so it must be an outer one")
-        if not threads:
+        if not threads or self.schedule.lockstep or not nest.has(*JOINING):
             return
         leaf = threads[-1]
         if len(threads) > 1:
-            self.refuse(leaf, "is a second kind of thread in one nest. Merge the two")
+            self.refuse(leaf, f"is a second kind of thread in one reduction{_OR_LOCKSTEP}")
         if domain.parallel[leaf] is Y:
             self._check_columns(nest, leaf)
             return
         if self.leaves_of(self.outer, *VECTORS):
-            self.refuse(leaf, "has threads along x inside a vector loop. Use thread_y")
+            self.refuse(leaf, "has threads along x inside a vector loop" + _OR_LOCKSTEP)
         is_part = all_of(compute("le", x, tuning.WARP), _is_power_of_two(x))
         is_warps = all_of(is_multiple(x, tuning.WARP), equal(y, ONE))
         self.need(
             any_of(is_part, is_warps),
             leaf,
             "has a row's threads, which must be a power of two up to 32, or else whole warps "
-            "with the block to themselves",
+            f"with the block to themselves{_OR_LOCKSTEP}",
         )
         if nest.has(Role.SCAN):
             kinds = [(loop.threads, loop.steps, loop.parallel) for loop in domain.loops()]
@@ -177,10 +204,63 @@ class GpuSketch(Sketch):
             self.refuse(
                 leaf,
                 "has threads along y, so its nest must be the only reduction, inside a vector of "
-                "columns for each thread along x",
+                f"columns for each thread along x{_OR_LOCKSTEP}",
             )
         self.need(_is_power_of_two(leaf.extent), leaf, "must have a power of two of threads")
         self.outer.lockstep = True
+
+    def _check_lockstep(self) -> None:
+        """No outer loop's turns may depend on the thread."""
+        schedule, loops = self.schedule, self.outer.loops()
+        if schedule.shifted or self._held_inputs is not None or self.summed_roots():
+            self.refuse(None, "cannot run in lockstep with online sums, hold, or sums in memory")
+        for nest in self.passes:
+            for leaf in self.leaves_of(nest.domain, *THREADS) if nest.has(Role.SCAN) else ():
+                self.refuse(leaf, "has the threads of a scan, which cannot run in lockstep")
+        for leaf in self.leaves_of(self.outer, Parallel.TILE):
+            self.refuse(leaf, "is a tile's loop, which cannot run in lockstep")
+        first = next((n for n, loop in enumerate(loops) if loop.threads), len(loops))
+        for loop in loops[first + 1 :]:
+            split = self._made.get(loop.axis)
+            is_piece = isinstance(split, Split) and loop.axis is split.inner
+            if (loop.steps and is_piece) or not (loop.threads or loop.lanes > 1):
+                self.refuse(loop.axis, "must lie outside the threads, as they run in lockstep")
+        self.outer.lockstep = True
+
+    def _check_kept(self) -> None:
+        """Each thread must read only the elements of a kept row that it wrote."""
+        kept = [nest for nest in self.passes if nest.has(Role.KEEP)]
+        if not kept:
+            return
+        leaf, group = kept[0].domain.leaves[0], self.group
+        if self.schedule.if_aligned or self.leaves_of(self.outer, *VECTORS) or self.schedule.chunk:
+            self.refuse(leaf, "is of a kept row, so it cannot be aligned, in chunks or in lanes")
+        if not self.leaves_of(kept[0].domain, *THREADS):
+            return
+        for nest in self.passes:
+            ours, theirs = (
+                [(self.recipe(each), d.parallel.get(each)) for each in d.leaves]
+                for d in (nest.domain, kept[0].domain)
+            )
+            if ours != theirs:
+                self.refuse(nest.domain.leaves[0], "must be cut as the kept row's other passes are")
+        rows = {a.tensor: a for a in group.outer if group.inner(a) and not a.reduced}
+        for reader, read in ((a, r) for a in group.outer for r in a.reads if r.tensor in rows):
+            pairs = paired_by(read, rows[read.tensor])
+            if tuple(map(pairs.get, group.inner(rows[read.tensor]))) != group.inner(reader):
+                self.refuse(leaf, f"is of a kept row, but {reader.tensor} reads across threads")
+
+    def _check_room(self) -> None:
+        threads = product(leaf.extent for leaf in self.leaves_of(self.outer, *THREADS))
+        total = integer(join_bytes(self.schedule))
+        for nest in self.passes if not self.schedule.held else ():
+            for sink in (sink for sink in nest.sinks if sink.role is Role.KEEP):
+                each = integer(sink.tensor.dtype.compute.itemsize)
+                size = times(times(points(nest.domain), threads), each)
+                total = compute("add", total, compute("add", size, 2 * _ALIGNMENT))
+        blamed = next((n.domain.leaves[0] for n in self.passes if n.has(Role.KEEP)), None)
+        fits = compute("le", total, self._gpu.shared_bytes)
+        self.need(fits, blamed, "needs more shared memory than a block has")
 
     def _check_tile(self) -> None:
         for leaf in self.leaves_of(self.outer, Parallel.TILE):
@@ -208,8 +288,9 @@ class GpuSketch(Sketch):
         schedule, passes = self.schedule, self.passes
         parts = [leaf for n in passes for leaf in self.leaves_of(n.domain, Parallel.CLUSTER)]
         if self._held_inputs is None:
-            if parts or schedule.cluster or any(nest.has(Role.KEEP) for nest in passes):
-                self.refuse(next(iter(parts), None), "needs hold, as clusters and kept rows do")
+            if parts or schedule.cluster:
+                self.refuse(next(iter(parts), None), "needs hold, as a cluster does")
+            self._check_kept()
             return
         form = [Parallel.CLUSTER] * bool(parts) + [X, Parallel.SHIFTED]
         recipes = set()

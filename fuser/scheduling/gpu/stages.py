@@ -39,7 +39,7 @@ def rows_in_chunks(mapper: Mapper) -> list[GpuSketch]:
         for nest in earlier:
             sketch.combine(nest)
         if own is None:
-            _combine(mapper, sketch, chunks[-1])
+            combine_rows(mapper, sketch, chunks[-1])
         else:
             if own.has(Role.REDUCE):
                 sketch.defer(own)
@@ -76,7 +76,7 @@ def cut_chunks(sketch: GpuSketch, axis: IterDomain, size: Scalar) -> tuple[IterD
     return chunk, in_chunk
 
 
-def _combine(mapper: Mapper, sketch: GpuSketch, chunks: Scalar) -> None:
+def combine_rows(mapper: Mapper, sketch: GpuSketch, chunks: Scalar) -> None:
     mapper.survey(sketch)
     block = row_block(chunks, integer(tuning.MOST_AHEAD), tuning.BLOCK)
     for nest in sketch.passes:

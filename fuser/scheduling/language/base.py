@@ -88,6 +88,8 @@ class Base:
         self.calls: list[Call] = []
         # The user's line, for the calls that follow.
         self.where = ""
+        # Words a refusal, if the user wrote other calls than these.
+        self.explain: Callable[[IterDomain | None, str], str] | None = None
         # Which sizes the launch is for. It is the schedulers' to set.
         self.when = TRUE
         # Shared by the segment's launches.
@@ -122,6 +124,8 @@ class Base:
             )
 
     def _message(self, axis: IterDomain | None, reason: str, call: Call | None = None) -> str:
+        if self.explain:
+            return self.explain(axis, reason)
         named = axis and Axis(axis.name)
         earlier = (c for c in reversed(self.calls) if named in (*c.axes(), *c.results))
         call = call or self._current or next(earlier, self.calls[0])
@@ -159,6 +163,11 @@ class Base:
                 sources = [made.source] if isinstance(made, Split) else [made.outer, made.inner]
                 found += (source for source in sources if source not in found)
         return found
+
+    def inner_beside(self, outer: IterDomain) -> IterDomain:
+        split = self._made[outer]
+        assert isinstance(split, Split)
+        return split.inner
 
     def origins(self, axis: IterDomain) -> set[IterDomain]:
         return {each for each in self.lineage(axis) if each not in self._made}

@@ -29,7 +29,7 @@ class Call:
     arguments: Mapping[str, Any]
     results: tuple[Axis, ...] = ()
     # The user's line, if they wrote it.
-    where: str = field(default="", compare=False)
+    where: str = field(default="", compare=False, repr=False)
 
     @property
     def place(self) -> str:
@@ -71,12 +71,13 @@ def with_numbers(script: Iterable[Call], evaluate: Callable[[Scalar], Number]) -
         value = evaluate(scalar).real
         return bool(value) if name == "stream" else max(int(value), int(name != "shift"))
 
-    return tuple(
+    numbered = (
         call.changed(
             **{n: number(n, v) for n, v in call.arguments.items() if isinstance(v, Scalar)}
         )
         for call in script
     )
+    return tuple(call for call in numbered if call.arguments != {"stream": False})
 
 
 def format_script(script: Iterable[Call], kernel: int = 0) -> str:

@@ -111,7 +111,7 @@ class LoopPrimitives(Base):
     @primitive
     def move(self, axis: IterDomain, nest: Nest | None = None) -> None:
         """Move a loop into a nest that accumulates in memory or, with none, out of that nest."""
-        source = self._serial(axis)
+        source = self.domain_of(axis)
         own = nest or self.nest_of(axis)
         if own is None or (own.domain is source and nest is not None):
             self.refuse(axis, "is there already")
@@ -119,8 +119,14 @@ class LoopPrimitives(Base):
             self.refuse(axis, "can move only into or out of a lone nest with defer(in_memory=True)")
         if nest is None and not self.origins(axis) <= self.summed_roots():
             self.refuse(axis, "numbers the accumulators, and cannot leave them again")
+        if source.parallel.get(axis) not in (None, *VECTORS) or (
+            not nest and axis in source.parallel
+        ):
+            self.refuse(axis, "must move before it is given a kind")
         self._start_loops()
         inner = own.domain
+        if axis in source.parallel:
+            inner.parallel[axis], inner.masked = source.parallel.pop(axis), source.masked
         if nest is None:
             inner.root = tuple(root for root in inner.root if root not in self.origins(axis))
             self._hand_over(axis, inner, self.outer)
@@ -190,7 +196,8 @@ class LoopPrimitives(Base):
         around = self.domains if nest is None else [self.outer, domain]
         for other in (leaf for each in around for leaf in self.leaves_of(each, *VECTORS)):
             self.refuse(axis, f"would put one vector loop inside another, {as_data(other)}")
-        if any(self.leaves_of(d, *VECTORS) for d in self.domains) and lanes != self.schedule.lanes:
+        has_width = self.is_gpu and any(self.leaves_of(d, *VECTORS) for d in self.domains)
+        if has_width and lanes != self.schedule.lanes:
             self.refuse(axis, f"must have {self.schedule.lanes} lanes, as the other nests do")
         most = as_scalar(shift) if self.is_gpu else ZERO
         if known(most) not in (None, 0, lanes - 1):
@@ -200,6 +207,12 @@ class LoopPrimitives(Base):
             is_stored = lead in self.segment.inputs or lead in self.segment.outputs
             if not lead or not is_stored or len(along) != lead.ndim or not roots >= {*along}:
                 self.refuse(axis, "needs an array to lead its vectors, and a root for each axis")
+        if lanes != self.schedule.lanes and not self.is_gpu:
+            # A CPU has one width. Its vectors take the lanes in turn, or under a mask.
+            vectors, axis = self._split(axis, integer(lanes), "vector", axis.extent)
+            inner = self._split(axis, integer(self.schedule.lanes), "block", axis.extent)[1]
+            domain.parallel[inner] = Parallel.VECTOR
+            return vectors, inner
         reach = axis.extent if peel or most is ZERO else compute("add", axis.extent, most)
         vectors, inner = self._split(
             axis, integer(lanes), "vector" if self.is_gpu else "block", reach
@@ -225,10 +238,10 @@ class LoopPrimitives(Base):
         count = known(axis.extent) if turns is None else turns
         if count is None:
             self.refuse(axis, "has no fixed extent. Split it, or say how many turns to take")
-        if count > MOST_UNROLLED or (turns is not None and turns < 1):
+        if not 1 <= count <= MOST_UNROLLED:
             self.refuse(axis, f"can take from 1 to {MOST_UNROLLED} turns at once")
         if turns is None:
-            self._serial(axis).parallel[axis] = Parallel.UNROLL
+            self._serial(axis).parallel[axis] = Parallel.UNROLLED
         else:
             domain = self.domain_of(axis)
             if domain.unrolled:

@@ -60,8 +60,8 @@ class StagePrimitives(LoopPrimitives):
             )
         elif not nest.has(Role.REDUCE):
             self.refuse(None, f"nest {nest.number} has no reduction that this target can defer")
-        elif in_memory and (self.is_gpu or self.group.finishers):
-            self.refuse(None, "only a CPU's launch of plain reductions can accumulate in memory")
+        elif in_memory and (self.group.finishers or self.schedule.shifted):
+            self.refuse(None, "only a launch of plain reductions can accumulate in memory")
         else:
             role = Role.ACCUMULATE if in_memory else Role.PARTIAL
             nest.sinks = tuple(
@@ -212,12 +212,13 @@ class StagePrimitives(LoopPrimitives):
         most_threads: int | None = None,
         turns: Factor | None = None,
         cluster: Factor | None = None,
+        lockstep: bool = False,
     ) -> None:
         """Say how the launch runs. On a CPU, stores may `stream` past the caches.
 
         On a GPU, `aligned` launches get a function of their own, a block has at most
         `most_threads`, it takes `turns` tasks once the device is full, and `cluster` blocks share
-        a row.
+        a row. Threads in `lockstep` are slower to join, but may have any shape.
         """
         if any(isinstance(count, int) and count < 1 for count in (most_threads, turns, cluster)):
             self.refuse(None, "needs counts of at least 1")
@@ -227,6 +228,7 @@ class StagePrimitives(LoopPrimitives):
             schedule.streaming = stream if isinstance(stream, Scalar) else TRUE if stream else FALSE
             return
         schedule.if_aligned |= aligned
+        schedule.lockstep |= lockstep
         self._most_threads = most_threads or self._most_threads
         self._task_turns = self._task_turns if turns is None else as_scalar(turns)
         schedule.cluster = schedule.cluster if cluster is None else as_scalar(cluster)

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fuser import settings
@@ -29,6 +30,7 @@ from fuser.runtime.custom.binding import bind
 from fuser.runtime.registry import NoKernelError
 from fuser.runtime.toolchain import host_cpu
 from fuser.scheduling.loops import LoopSchedule
+from fuser.scheduling.replay import code_of
 from fuser.scheduling.schedule import Schedule, format_schedule
 from fuser.segmentation import segments
 from fuser.segmentation.storage import Allocation
@@ -93,6 +95,9 @@ def inspect(
         source = plan.sources[first.source]
         if isinstance(step, CompiledKernel):
             kernel = _kernel(step, made, machine, measure, evaluate)
+            schedules = [each for each in step.schedules if isinstance(each, Schedule)]
+            number = next(n for n, each in enumerate(made.kernels) if each is step)
+            kernel = replace(kernel, code=code_of(schedules, evaluate, number))
         else:
             kernel = _custom_kernel(step, first, source, measure)
         if assembly:

@@ -185,6 +185,8 @@ class Kernel:
     instructions: int | None = None
     resources: tuple[Resources, ...] = ()
     timing: Timing | None = None
+    # The schedule as calls that a definition can make. Empty for a loop or a custom op.
+    code: str = ""
 
     @property
     def parts(self) -> list[Part]:

@@ -130,6 +130,9 @@ def _kernel(kernel: Kernel, target: str, whole_source: bool) -> Iterator[Rendera
     yield from map(Text, kernel_facts(kernel))
     yield Text("Schedule", "bold")
     yield _indented(kernel.schedule)
+    if kernel.code:
+        yield Text("Schedule as code", "bold")
+        yield _code(kernel.code, "python")
     yield Text("Source", "bold")
     yield _code(kernel.source if whole_source else kernel.excerpt, target)
     if kernel.assembly:

@@ -1,0 +1,1 @@
+"""Manual scheduling: each tensor has loops, which become the fusion's `Directions`."""

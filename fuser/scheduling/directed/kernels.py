@@ -1,0 +1,326 @@
+"""The launches of a segment whose anchors have loops from the user."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+
+from fuser.errors import ScheduleError
+from fuser.ir.directions import BLOCK, GRID, Leaf, TensorLoops
+from fuser.ir.domains import IterDomain
+from fuser.ir.nodes import TensorView
+from fuser.ir.scalars import Scalar
+from fuser.ir.sizes import ceil_div, compute, known, product
+from fuser.scheduling import cpu, gpu
+from fuser.scheduling.choices import (
+    adds_floats,
+    at_least_one,
+    first_stage,
+    make_tasks,
+    merged,
+    put_first,
+    reduce_in_blocks,
+)
+from fuser.scheduling.cpu.tuning import BLOCK_STEPS
+from fuser.scheduling.directed.forms import Form, Loop, Terms, agreed, form_of, refusal
+from fuser.scheduling.gpu.tuning import WARP
+from fuser.scheduling.language.base import Partials
+from fuser.scheduling.language.sketch import Sketch
+from fuser.scheduling.loop_domain import THREADS, LoopDomain
+from fuser.scheduling.nests import read_again, scatters_in_place
+from fuser.scheduling.replay import new_sketch
+from fuser.scheduling.schedule import JOINING, Nest, Role
+from fuser.segmentation.groups import Kind
+from fuser.segmentation.segments import Segment
+from fuser.segmentation.storage import Storage
+from fuser.targets import Cpu, Gpu, Target
+
+_NAME = "scheduled"
+
+# The loops of one domain, each with its axis in the sketch.
+Axes = dict[Loop, IterDomain]
+
+
+def plain_sketches(segment: Segment, storage: Storage, target: Target) -> list[Sketch]:
+    is_scatter = segment.group.kind is Kind.SCATTER
+    steps: list[Role | None] = [Role.SCATTER] * is_scatter
+    steps[:0] = [] if is_scatter and scatters_in_place(segment, storage) else [None]
+    sketches = [new_sketch(segment, storage, target, {}) for _ in steps]
+    for sketch, step in zip(sketches, steps, strict=True):
+        sketch.plan("updates" if step else "plain", step=step)
+        for nest in filter(adds_floats, sketch.nests):
+            reduce_in_blocks(sketch, nest.domain.leaves[-1], BLOCK_STEPS)
+    return sketches
+
+
+class DirectedKernel:
+    def __init__(
+        self,
+        segment: Segment,
+        storage: Storage,
+        target: Target,
+        loops: Mapping[int, TensorLoops],
+        terms: Terms,
+    ) -> None:
+        self._segment, self._storage, self._target, self._terms = segment, storage, target, terms
+        self._given = {a: loops[a.tensor.name] for a in segment.anchors if a.tensor.name in loops}
+        self._forms = {
+            anchor.tensor: form_of(each, anchor, segment.group, terms)
+            for anchor, each in self._given.items()
+            if each.leaves is not None
+        }
+        self._partials: dict[TensorView, Partials] = {}
+        self._sketch = new_sketch(segment, storage, target, self._partials)
+        self._sketch.explain = self._explain
+        self._leaves: dict[IterDomain, Leaf] = {}
+
+    def _explain(self, axis: IterDomain | None, reason: str) -> str:
+        def leaf_of(axis: IterDomain) -> Leaf | None:
+            kin = (f for a, f in self._leaves.items() if self._sketch.related(a, axis))
+            found = [self._leaves[axis]] if axis in self._leaves else list(kin)
+            return max(found, key=lambda leaf: leaf.kind != "serial", default=None)
+
+        labels = {f"i{axis.name}": leaf.label for axis, leaf in self._leaves.items()}
+        labels |= {str(anchor.tensor): each.label for anchor, each in self._given.items()}
+        reason = re.sub(r"\b[iT]\d+\b", lambda name: labels.get(name[0], "another loop"), reason)
+        if leaf := axis and leaf_of(axis):
+            return f"{leaf.call}: {leaf.label} {reason}."
+        first = next(iter(self._given.values()))
+        return f"{first.call}: the kernel of {first.label} {reason}."
+
+    def sketches(self, is_trial: bool) -> list[Sketch]:
+        """A kernel that is tried may yet gain more anchors."""
+        sketch = self._sketch
+        sketch.plan(_NAME, keep=self._kept(is_trial))
+        forms = list(self._forms.values())
+        outer = self._agreed(forms, in_nest=False)
+        nests = {nest: self._form_of(nest) for nest in sketch.nests if nest.domain.root}
+        inside = {loop.term for form in forms for loop in form.inside}
+        in_grid = [loop for form in nests.values() for loop in form.nest if loop.kind in GRID]
+        culprit = next((loop for loop in outer if loop.term in inside), next(iter(in_grid), None))
+        if culprit:
+            if len(nests) > 1 or not next(iter(nests)).has(Role.REDUCE):
+                where = "lies inside the loops along a row" if inside else "gives a row to the grid"
+                raise refusal(culprit.leaf, f"{where}, which suits only one pass that reduces")
+            first_stage(sketch, in_memory=bool(inside))
+        roots = sorted(sketch.outer.root, key=lambda axis: axis.name)
+        axes = {sketch.outer: self._make(outer, roots)}
+        for nest, form in nests.items():
+            axes[nest.domain] = self._make(form.nest, list(nest.domain.root))
+        self._limit_block(axes.values())
+        if inside:
+            self._accumulate(axes, inside)
+        else:
+            self._spread(axes, {nest.domain: form.block for nest, form in nests.items()})
+        return [sketch, *self._second_stage()] if culprit else [sketch]
+
+    def _kept(self, is_trial: bool) -> list[TensorView]:
+        rows, kept = read_again(self._segment), []
+        for anchor, each in self._given.items():
+            if each.place in ("kept", "shared") and anchor.tensor in rows:
+                kept.append(anchor.tensor)
+            elif each.place == "shared" and not is_trial:
+                raise ScheduleError(
+                    f"{each.call}: {each.label} is read only where it is computed. Shared memory "
+                    "holds a row that is read again after a reduction."
+                )
+        return kept
+
+    def _agreed(self, forms: list[Form], in_nest: bool) -> list[Loop]:
+        loops: list[Loop] | None = None
+        for form in forms:
+            own = form.nest if in_nest else form.outer
+            loops = own if loops is None else agreed(loops, own, (forms[0].label, form.label))
+        return loops or []
+
+    def _form_of(self, nest: Nest) -> Form:
+        """That of its own tensors or else of others with the same shape."""
+        group, shape = self._segment.group, [axis.extent for axis in nest.domain.root]
+        alike = [
+            anchor.tensor
+            for anchor in self._given
+            if anchor.tensor in self._forms
+            and [anchor.space[axis].extent for axis in group.inner(anchor)] == shape
+        ]
+        sinks = {sink.tensor for sink in nest.sinks}
+        inlined = (t for sink in nest.sinks for t in self._sketch.behind(sink.tensor, True))
+        sinks.update(tensor for tensor in inlined if not self._sketch.is_result(tensor))
+        forms = [self._forms[t] for t in [t for t in alike if t in sinks] or alike[:1]]
+        blocks = {form.block for form in forms} - {None}
+        if (self._forms and not forms) or len(blocks) > 1:
+            reason = f"it has no one set of loops for {nest.sinks[0].tensor}"
+            raise ScheduleError(self._explain(None, reason), reason=reason)
+        return Form("", [], self._agreed(forms, in_nest=True), next(iter(blocks), None), [])
+
+    def _make(self, loops: list[Loop], roots: list[IterDomain]) -> Axes:
+        """Split and merge until the leaves are these loops."""
+        sketch, terms = self._sketch, self._terms
+        vector = next((loop for loop in loops if loop.kind == "vectorize"), None)
+        any_extent = {loop.term for loop in loops if loop.kind in (*GRID, "serial")}
+        made: dict[int, IterDomain] = {}
+
+        def make(number: int) -> IterDomain:
+            kind, first, second, _, is_counted = term = terms[number]
+            if number in made:
+                return made[number]
+            if kind == "root":
+                return roots[first]
+            if isinstance(second, int):
+                made[number] = sketch.merge(make(first), make(second))
+                return made[number]
+            assert isinstance(second, Scalar)
+            outer, inner = (terms.number(term._replace(kind=each)) for each in ("outer", "inner"))
+            source = make(first)
+            if is_counted:
+                size = at_least_one(ceil_div(source.extent, second))
+                made[outer], made[inner] = sketch.split(source, size)
+                if outer not in any_extent:
+                    made[outer] = sketch.split(made[outer], second, "step")[1]
+            elif vector and vector.term == inner:
+                made[outer], made[inner] = self._vectorize(vector, source, second)
+            else:
+                made[outer], made[inner] = sketch.split(
+                    source, known(second) or at_least_one(second)
+                )
+            return made[number]
+
+        axes = {loop: make(loop.term) for loop in loops}
+        if vector and (terms[vector.term].kind != "inner" or terms[vector.term].is_counted):
+            whole = axes[vector]
+            axes[vector] = self._vectorize(vector, whole, whole.extent)[1]
+        self._leaves |= {axis: loop.leaf for loop, axis in axes.items()}
+        return axes
+
+    def _vectorize(
+        self, loop: Loop, axis: IterDomain, lanes: Scalar
+    ) -> tuple[IterDomain, IterDomain]:
+        if known(lanes) is None:
+            raise refusal(loop.leaf, "is vectorized, so it needs a fixed extent")
+        self._leaves[axis] = loop.leaf
+        parts = self._sketch.vectorize(axis, known(lanes))
+        del self._leaves[axis]
+        return parts
+
+    def _limit_block(self, domains: Iterable[Axes]) -> None:
+        """On a CPU too, where a schedule is tried out."""
+        threads = {
+            loop.kind: a for axes in domains for loop, a in axes.items() if loop.kind in BLOCK
+        }
+        most = (self._target if isinstance(self._target, Gpu) else Gpu()).max_block
+        fits = compute("le", product(axis.extent for axis in threads.values()), most)
+        for axis in [*threads.values()][-1:]:
+            self._sketch.need(fits, axis, f"gives a block more than {most} threads")
+
+    def _arrange(self, domain: LoopDomain, axes: Axes, threads_last: bool = False) -> None:
+        """Put the loops in the user's order, with the lanes last, and unroll."""
+        sketch = self._sketch
+        ranks = {"vectorize": 2} | dict.fromkeys(BLOCK, int(threads_last))
+        loops = sorted(axes, key=lambda loop: ranks.get(loop.kind, 0))
+        order = [axes[loop] for loop in loops]
+        # A split that was added on the way leaves its outer part just outside the inner.
+        for added in [leaf for leaf in domain.leaves if leaf not in order]:
+            inner = sketch.inner_beside(added)
+            order.insert(next(n for n, a in enumerate(order) if inner in sketch.lineage(a)), added)
+        put_first(sketch, *order)
+        for loop in (loop for loop in loops if loop.kind in ("unroll", "unswitch")):
+            sketch.unroll(axes[loop])
+
+    def _threads(self, domains: Mapping[LoopDomain, Axes]) -> None:
+        """A block has two dimensions, so two of three that are in the same loops become one."""
+        sketch, (z, y, x) = self._sketch, BLOCK
+        is_outer = {loop.kind: d is sketch.outer for d, axes in domains.items() for loop in axes}
+        shape = [z, y], [x]
+        if z in is_outer and is_outer.get(y, is_outer[z]) != is_outer[z]:
+            shape = ([y], [z, x]) if is_outer.get(x, is_outer[z]) == is_outer[z] else ([z], [y, x])
+        for axes in domains.values():
+            for parallel, names in zip(THREADS[::-1], shape, strict=True):
+                if own := _of_kinds(axes, names):
+                    axis = merged(sketch, *own)
+                    if not known(axis.extent):
+                        # A block has a thread even if the axis is empty.
+                        axis = sketch.split(axis, at_least_one(axis.extent), "step")[1]
+                    sketch.parallelize(axis, parallel)
+
+    def _spread(
+        self, domains: dict[LoopDomain, Axes], blocks: Mapping[LoopDomain, int | None]
+    ) -> None:
+        sketch = self._sketch
+        lockstep = sketch.is_gpu and self._needs_lockstep(domains)
+        tasks = _of_kinds(domains[sketch.outer], GRID)
+        for domain, axes in domains.items():
+            self._arrange(domain, axes, lockstep and domain is sketch.outer)
+        for domain, term in blocks.items():
+            if chunks := _of_kinds(domains[domain], GRID):
+                sketch.rfactor(chunk := merged(sketch, *chunks))
+                tasks.append(chunk)
+            for axis in (axis for loop, axis in domains[domain].items() if loop.term == term):
+                outside = domain.leaves[: domain.leaves.index(axis)]
+                threads = _of_kinds(domains[domain], BLOCK)
+                if any(leaf in threads for leaf in outside):
+                    put_first(sketch, *(leaf for leaf in outside if leaf not in threads), axis)
+                sketch.in_blocks(axis)
+        make_tasks(sketch, *tasks)
+        if sketch.is_gpu:
+            self._threads(domains)
+            if lockstep:
+                sketch.launch(lockstep=True)
+
+    def _needs_lockstep(self, domains: Mapping[LoopDomain, Axes]) -> bool:
+        """Warps join quicker, if the threads on a row are known to fill them or a part of one."""
+        sketch = self._sketch
+        outer = domains[sketch.outer]
+        for nest in sketch.nests:
+            axes = domains.get(nest.domain, {})
+            if nest.has(*JOINING) and not nest.has(Role.SCAN) and (own := _of_kinds(axes, BLOCK)):
+                count = known(own[0].extent) or 0
+                is_part = 0 < count <= WARP and not count & count - 1
+                is_warps = count and not count % WARP and not _of_kinds(outer, BLOCK)
+                is_row = own == _of_kinds(axes, ["block_x"]) and not _of_kinds(outer, ["vectorize"])
+                if not is_row or not (is_part or is_warps):
+                    return True
+        return False
+
+    def _accumulate(self, domains: dict[LoopDomain, Axes], inside: set[int]) -> None:
+        """Loops over the result lie inside the reduction's, so it adds up in an array."""
+        sketch = self._sketch
+        (nest,) = sketch.nests
+        columns, rows = domains[sketch.outer], domains[nest.domain]
+        ordered = (loop for loop in columns if not loop.is_spread and loop.kind != "vectorize")
+        before = [loop for loop in ordered if loop.term not in inside]
+        is_plain = all(loop.kind == "serial" or loop.kind in GRID for loop in rows)
+        if before or not is_plain:
+            loop = next(loop for loop in columns if loop.term in inside)
+            raise refusal(
+                loop.leaf,
+                "is kept, but lies inside a loop that reduces. Move it outside, or else give the "
+                "other kept axes to the grid and leave the reduced ones serial",
+            )
+        moved = {loop: axis for loop, axis in columns.items() if loop.kind not in GRID}
+        self._arrange(nest.domain, rows)
+        summed, tasks = list(nest.domain.leaves), _of_kinds(columns, GRID)
+        for axis in reversed(summed):
+            sketch.move(axis)
+        for axis in reversed([a for a in sketch.outer.leaves if a not in summed + tasks]):
+            sketch.move(axis, nest)
+        chunks, serial = _of_kinds(rows, GRID), _of_kinds(rows, ["serial"])
+        if not chunks:
+            whole, serial[0] = sketch.split(serial[0], at_least_one(serial[0].extent), "chunk")
+            chunks = [whole]
+        if len(serial) == 1:
+            sketch.split(serial[0], BLOCK_STEPS)
+        sketch.rfactor(chunk := merged(sketch, *chunks))
+        make_tasks(sketch, *tasks, chunk)
+        self._arrange(nest.domain, moved)
+        if sketch.is_gpu:
+            self._threads({nest.domain: moved})
+
+    def _second_stage(self) -> list[Sketch]:
+        """The compiler's own, as it has only a few partial results to join."""
+        segment, storage, target = self._segment, self._storage, self._target
+        if isinstance(target, Cpu):
+            return [*cpu.second_stage(segment, storage, target, self._partials)]
+        return [gpu.second_stage(segment, storage, target, self._partials)]
+
+
+def _of_kinds(axes: Axes, kinds: Iterable[str]) -> list[IterDomain]:
+    return [axis for kind in kinds for loop, axis in axes.items() if loop.kind == kind]
