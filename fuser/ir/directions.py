@@ -18,8 +18,9 @@ BLOCK = ("block_z", "block_y", "block_x")
 # free     in its own loops, which its readers may share
 # apart    in a kernel that none of its readers is in
 # kept     once for each row, if a later pass reads it
-# shared   in a block's shared memory
-Place = Literal["inlined", "free", "apart", "kept", "shared"]
+# tile     once for each turn of the loops that it shares
+# shared   as a row or a tile, which the threads of a block share
+Place = Literal["inlined", "free", "apart", "kept", "tile", "shared"]
 
 
 class Leaf(NamedTuple):

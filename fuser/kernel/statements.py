@@ -124,6 +124,7 @@ class Effect:
 
     fetch                  start to copy `lanes` elements to scratch, from the second address
     await                  wait until this thread's fetches have landed
+    barrier                wait for the block's other threads
     atomic_add atomic_max  combine the one value, a UInt64, with the element at the address
     """
 

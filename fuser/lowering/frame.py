@@ -112,9 +112,12 @@ class Frame:
         if (fixed := known(length)) is None or fixed > most_local:
             self._memories[allocation] = self.reserve(name, dtype, length, volatile=True)
             return
+        self._memories[allocation] = self.local(name, dtype, fixed)
+
+    def local(self, name: str, dtype: DataType, length: int) -> Memory:
         memory = Memory(name, dtype, Space.LOCAL, written=True, volatile=True)
-        self._memories[allocation] = memory
-        self.scratch.append((memory, scalars.integer(max(fixed, 1))))
+        self.scratch.append((memory, scalars.integer(max(length, 1))))
+        return memory
 
     def bind(self, variable: Scalar, value: Value) -> None:
         if isinstance(variable, Variable):

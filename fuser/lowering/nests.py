@@ -231,12 +231,15 @@ class NestLowering:
         tensor, tile, tiles = sink.tensor, sink.tile, self._sources.tiles
         assert tile
         rooms, over = sink.rooms, tile.over and tiles[tile.over][1].memories
-        memories = over or _scratch(tensor, "tile", product(rooms), frame)
+        memories = over or self._tile_memory(sink, frame)
         axes = enumerate(sink.result.axes)
         parts = [(n, axis) for n, axis in axes if axis and n not in tile.layout]
         kept = Kept(memories, [*zip(tile.layout, rooms, strict=True)], parts=parts)
         tiles[tile] = tensor, kept
         return kept
+
+    def _tile_memory(self, sink: Sink, frame: Frame) -> tuple[Memory, ...]:
+        return _scratch(sink.tensor, "tile", product(sink.rooms), frame)
 
     def _element(self, sink: Sink, point: Point, values: Values) -> State:
         """What one turn adds to a reduction."""

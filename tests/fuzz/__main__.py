@@ -25,6 +25,7 @@ def main():
     )
     parser.add_argument("--flows", action="store_true", help="loops, branches and indexed writes")
     parser.add_argument("--products", action="store_true", help="contractions, with their rows")
+    parser.add_argument("--schedules", action="store_true", help="manual ones, legal and not")
     parser.add_argument("--fixed", action="store_true", help="define inputs with one call's sizes")
     parser.add_argument("--programs", type=int, default=sys.maxsize, help="stop after this many")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")

@@ -13,7 +13,7 @@ from fuser import FusionDefinition, settings
 from fuser.runtime.toolchain import host_cpu
 from tests.cuda.emulation import emulated
 from tests.cuda.on_hardware import on_hardware
-from tests.fuzz import compare, flows, products, sanitizers
+from tests.fuzz import compare, flows, products, sanitizers, schedules
 from tests.fuzz.arrays import array
 from tests.fuzz.batches import Builder
 from tests.fuzz.generate import varied
@@ -70,6 +70,8 @@ def _warm_up():
 def _program(seed, options):
     if options.flows:
         return flows.generate(seed)
+    if options.schedules:
+        return schedules.generate(seed, options.target)
     program = products.generate(seed) if options.products else varied(seed)
     # The small call or the large one.
     return program.with_fixed_sizes(2 * (seed % 5 > 1)) if options.fixed else program
@@ -116,7 +118,7 @@ def _fuzz(options):
             elif found["refused"]:
                 totals["refused"] += 1
             else:
-                totals.update(found, passed=1)
+                totals.update(found, passed=1, legal=bool(found["ran"]))
                 streak += 1
                 if streak % 500 == 0:
                     print(f"Seed {seed}: {streak} in a row", flush=True)
@@ -126,6 +128,8 @@ def _fuzz(options):
         f"{totals['failed']} failed, {totals['refused']} refused. "
         f"{totals['as_shipped']} were built as a user's are."
     )
+    if options.schedules:
+        print(f"{totals['legal']} schedules ran, and the others were refused for every call.")
     shares = [totals[kind] for kind in ("exact", "bounded", "free")]
     exact, near, free = (f"{share / (sum(shares) or 1):.0%}" for share in shares)
     print(f"Elements of an average output: {exact} exact, {near} within a bound, {free} unchecked.")
@@ -151,7 +155,8 @@ def _report_failure(seed, failure, options):
             latest.append(found)
         return alike
 
-    script = (flows.shrink if options.flows else shrink)(_program(seed, options), fails).script()
+    smaller = flows.shrink if options.flows else schedules.shrink if options.schedules else shrink
+    script = smaller(_program(seed, options), fails).script()
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / f"seed_{seed}.py"
     path.write_text(f"# {latest[-1]}\n{script}")

@@ -41,7 +41,7 @@ def bulk(dims):
 
 
 class Draft:
-    def __init__(self, rng, fd: FusionDefinition):
+    def __init__(self, rng, fd: FusionDefinition, may_be_huge=True):
         self.rng = rng
         self.lines = []
         # The name of the value that goes into each input that is written.
@@ -58,7 +58,7 @@ class Draft:
         self._fixed_sizes = rng.choice([0, 0, 0.2, 1])
         # With little arithmetic to compile or to blur the results, many more loops get tested.
         self.is_structural = self.chance(0.5)
-        self._is_huge = self.chance(0.15)
+        self._is_huge = self.chance(0.15) and may_be_huge
         self._edges = _EDGES + [0, 0] * self.chance(0.4)
 
     def chance(self, probability):

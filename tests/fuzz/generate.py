@@ -348,15 +348,16 @@ def _outputs(d):
     return [Line(None, source) for source in sources]
 
 
-def generate(seed):
+def generate(seed, mix=MOVES, length=None, may_be_huge=True):
     """A program of 3 to 40 moves, the same for the same seed."""
     rng = random.Random(seed)
     # Leaving moves out makes long runs of the others, such as chains of views.
-    moves = [move for move in MOVES if move is elementwise or rng.random() < 0.6]
-    weights = [MOVES[move] * rng.choice([0.3, 1, 3]) for move in moves]
+    moves = [move for move in mix if move is elementwise or rng.random() < 0.6]
+    weights = [mix[move] * rng.choice([0.3, 1, 3]) for move in moves]
     remaining = rng.choice([rng.randint(3, 8), rng.randint(3, 16), rng.randint(3, 40)])
+    remaining = length or remaining
     with FusionDefinition() as fd:
-        d = Draft(rng, fd)
+        d = Draft(rng, fd, may_be_huge)
         weights[0] *= 0.4 if d.is_structural else 1
         d.input(d.fresh_dims(rng.choice([0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4])))
         while remaining:

@@ -84,6 +84,8 @@ class Accesses:
         return f"{call(name, *place, show(value))};"
 
     def effect(self, statement: Effect, show: Show) -> str:
+        if statement.op == "barrier":
+            return "__syncthreads();"
         if statement.op == "await":
             return f"{call(self._unit.define('await_fetches', 'void', {}, fill('cuda/await.j2')))};"
         target, *sources = statement.addresses

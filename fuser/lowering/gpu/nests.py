@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from fuser.analysis.indexing import Access, aligned
 from fuser.ir.nodes import Scan
+from fuser.ir.sizes import product, value_of
 from fuser.kernel.expressions import Address, Expr, Memory
 from fuser.kernel.primitives import TRUE, both, eq, lt, select
-from fuser.kernel.statements import Declare, If, Statement
+from fuser.kernel.statements import Declare, Effect, If, Statement
 from fuser.lowering.accumulators import Accumulator, Reduction, Scanner
 from fuser.lowering.frame import Frame
 from fuser.lowering.gpu.accumulators import RowAccumulator, ShiftedAccumulator
@@ -48,7 +49,10 @@ class ThreadNestLowering(NestLowering):
     def _reserve(self, frame: Frame) -> None:
         self._held: dict[Sink, list[Memory]] = {}
         for sink in () if self._schedule.held else self._sinks(Role.KEEP):
-            self._holding.reserve_row(sink, self._nest.domain)
+            if sink.tile:
+                self._rows[sink.tensor] = self._reserve_tile(sink, frame)
+            else:
+                self._holding.reserve_row(sink, self._nest.domain)
         for sink in self._sinks(Role.KEEP) if self._schedule.held else ():
             dtype = sink.tensor.dtype
             self._held[sink] = [
@@ -61,6 +65,14 @@ class ThreadNestLowering(NestLowering):
                 for part in Reduction(sink.tensor).identity
             ]
 
+    def _tile_memory(self, sink: Sink, frame: Frame) -> tuple[Memory, ...]:
+        """A tile that threads do not share is each one's own."""
+        if self._threads:
+            return super()._tile_memory(sink, frame)
+        dtype, length = sink.tensor.dtype, value_of(product(sink.rooms))
+        names = ["real", "imag"] if dtype.is_complex else ["tile"]
+        return tuple(frame.local(f"{sink.tensor}_{n}", dtype.real.compute, length) for n in names)
+
     def statements(self, point: Point) -> list[Statement]:
         self._loops.rows = frozenset(point.bound)
         self._is_live, self._loops.is_live = self._loops.is_live, None
@@ -70,6 +82,9 @@ class ThreadNestLowering(NestLowering):
         body = super().statements(point)
         self._loops.is_live = self._is_live
         self._holding.written |= kept
+        if self._threads and any(sink.tile for nest in self._schedule.nests for sink in nest.sinks):
+            # The tile is whole, or has been read.
+            return [*body, Effect("barrier")]
         if self._axes:
             # Threads with no turn take part in the joins too, with the state that they start from.
             declared = list(itertools.takewhile(lambda each: isinstance(each, Declare), body))
@@ -168,7 +183,7 @@ class ThreadNestLowering(NestLowering):
         return point
 
     def _write(self, sink: Sink, point: Point, values: Values) -> list[Statement]:
-        if sink.role is not Role.KEEP:
+        if sink.role is not Role.KEEP or sink.tile:
             return super()._write(sink, point, values)
         access = Access(sink.tensor, position_of(sink, point))
         if not self._schedule.held:

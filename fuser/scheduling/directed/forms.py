@@ -56,6 +56,8 @@ class Form(NamedTuple):
     block: int | None
     # The outer loops that lie inside a loop of the nest.
     inside: list[Loop]
+    # The terms of the loops that it was told to share with its readers.
+    shared: set[int]
 
 
 def refusal(leaf: Leaf, reason: str) -> ScheduleError:
@@ -97,6 +99,7 @@ def form_of(loops: TensorLoops, anchor: Anchor, group: Group, terms: Terms) -> F
         [loop for loop in every if terms[loop.term].in_nest],
         found.get(loops.block) if loops.block else None,
         [a for a in ordered[start:] if not terms[a.term].in_nest and a.kind != "vectorize"],
+        {found[f.axis] for f in (loops.leaves or ())[: loops.shares] if f.axis in found},
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 
@@ -73,6 +74,8 @@ class DirectedKernel:
         self._sketch = new_sketch(segment, storage, target, self._partials)
         self._sketch.explain = self._explain
         self._leaves: dict[IterDomain, Leaf] = {}
+        # The two parts of each split that the user did not ask for.
+        self._added: dict[IterDomain, IterDomain] = {}
 
     def _explain(self, axis: IterDomain | None, reason: str) -> str:
         def leaf_of(axis: IterDomain) -> Leaf | None:
@@ -92,6 +95,9 @@ class DirectedKernel:
         """A kernel that is tried may yet gain more anchors."""
         sketch = self._sketch
         sketch.plan(_NAME, keep=self._kept(is_trial))
+        if tiles := self._tiles():
+            self._in_tiles(tiles)
+            return [sketch]
         forms = list(self._forms.values())
         outer = self._agreed(forms, in_nest=False)
         nests = {nest: self._form_of(nest) for nest in sketch.nests if nest.domain.root}
@@ -104,9 +110,9 @@ class DirectedKernel:
                 raise refusal(culprit.leaf, f"{where}, which suits only one pass that reduces")
             first_stage(sketch, in_memory=bool(inside))
         roots = sorted(sketch.outer.root, key=lambda axis: axis.name)
-        axes = {sketch.outer: self._make(outer, roots)}
+        axes = {sketch.outer: self._make(outer, roots, {})}
         for nest, form in nests.items():
-            axes[nest.domain] = self._make(form.nest, list(nest.domain.root))
+            axes[nest.domain] = self._make(form.nest, list(nest.domain.root), {})
         self._limit_block(axes.values())
         if inside:
             self._accumulate(axes, inside)
@@ -119,12 +125,63 @@ class DirectedKernel:
         for anchor, each in self._given.items():
             if each.place in ("kept", "shared") and anchor.tensor in rows:
                 kept.append(anchor.tensor)
-            elif each.place == "shared" and not is_trial:
+            elif each.place == "shared" and not is_trial and anchor.tensor not in self._tiles():
                 raise ScheduleError(
-                    f"{each.call}: {each.label} is read only where it is computed. Shared memory "
-                    "holds a row that is read again after a reduction."
+                    f"{each.call}: {each.label} cannot be in shared memory, which holds a tile of "
+                    "a pointwise kernel, or a row that is read again after a reduction."
                 )
         return kept
+
+    def _tiles(self) -> dict[TensorView, TensorLoops]:
+        group = self._segment.group
+        read = {each.tensor for anchor in group.outer for each in anchor.reads}
+        return {
+            anchor.tensor: each
+            for anchor, each in self._given.items()
+            if group.kind is Kind.POINTWISE and group.rank and anchor.tensor in read
+            if each.place in ("tile", "shared") and self._forms
+        }
+
+    def _in_tiles(self, tiles: Mapping[TensorView, TensorLoops]) -> None:
+        """The loops that are shared stay outside. Each tile, and then the rest, has a nest."""
+        sketch, (last,) = self._sketch, self._sketch.nests
+        others = [form for tensor, form in self._forms.items() if tensor not in tiles]
+        loops = self._agreed(others or [*self._forms.values()][-1:], in_nest=False)
+        is_shared = any(each.place == "shared" for each in tiles.values())
+        given = {term for t in tiles if t in self._forms for term in self._forms[t].shared}
+
+        def cut(own: list[Loop]) -> tuple[list[Loop], list[Loop]]:
+            serial = (loop for loop in own if not loop.is_spread and loop.kind != "vectorize")
+            outer = [*itertools.takewhile(lambda loop: loop.term in given, serial)]
+            outer += (a for a in own if a.kind in GRID or (a.kind in BLOCK and not is_shared))
+            return [a for a in own if a in outer], [a for a in own if a not in outer]
+
+        outer, inner = cut(loops)
+        rests = {
+            t: cut(self._forms[t].outer) if t in self._forms else (outer, inner) for t in tiles
+        }
+        for tensor, (own, _) in rests.items():
+            outer = agreed(outer, own, ("its readers", tiles[tensor].label))
+        roots, made = sorted(sketch.outer.root, key=lambda axis: axis.name), dict[int, IterDomain]()
+        axes = self._make(outer, roots, made)
+        placed = self._order(sketch.outer, axes)
+        moved = [leaf for leaf in sketch.outer.leaves if leaf not in placed]
+        for tensor in tiles if not moved else ():
+            if tiles[tensor].place == "shared":
+                reason = f"{tiles[tensor].label} has no loop of its own, and no threads to share it"
+                raise ScheduleError(f"{tiles[tensor].call}: {reason}.", reason=reason)
+        for leaf in reversed(moved):
+            sketch.move(leaf, last)
+        nests = {None: inner} | {tensor: rest for tensor, (_, rest) in rests.items()}
+        for tile, own in nests.items() if moved else ():
+            if tile:
+                sketch.compute_at(tile)
+            domain = sketch.nests[-2 if tile else -1].domain
+            nested = self._make(own, roots, dict(made))
+            self._limit_block([axes, nested])
+            self._arrange(domain, nested)
+            self._threads({domain: nested})
+        self._spread({sketch.outer: axes}, {})
 
     def _agreed(self, forms: list[Form], in_nest: bool) -> list[Loop]:
         loops: list[Loop] | None = None
@@ -150,14 +207,15 @@ class DirectedKernel:
         if (self._forms and not forms) or len(blocks) > 1:
             reason = f"it has no one set of loops for {nest.sinks[0].tensor}"
             raise ScheduleError(self._explain(None, reason), reason=reason)
-        return Form("", [], self._agreed(forms, in_nest=True), next(iter(blocks), None), [])
+        return Form("", [], self._agreed(forms, in_nest=True), next(iter(blocks), None), [], set())
 
-    def _make(self, loops: list[Loop], roots: list[IterDomain]) -> Axes:
-        """Split and merge until the leaves are these loops."""
+    def _make(
+        self, loops: list[Loop], roots: list[IterDomain], made: dict[int, IterDomain]
+    ) -> Axes:
+        """Split and merge until these loops are leaves. `made` has the terms that exist."""
         sketch, terms = self._sketch, self._terms
         vector = next((loop for loop in loops if loop.kind == "vectorize"), None)
         any_extent = {loop.term for loop in loops if loop.kind in (*GRID, "serial")}
-        made: dict[int, IterDomain] = {}
 
         def make(number: int) -> IterDomain:
             kind, first, second, _, is_counted = term = terms[number]
@@ -175,7 +233,8 @@ class DirectedKernel:
                 size = at_least_one(ceil_div(source.extent, second))
                 made[outer], made[inner] = sketch.split(source, size)
                 if outer not in any_extent:
-                    made[outer] = sketch.split(made[outer], second, "step")[1]
+                    once, made[outer] = sketch.split(made[outer], second, "step")
+                    self._added[once] = made[outer]
             elif vector and vector.term == inner:
                 made[outer], made[inner] = self._vectorize(vector, source, second)
             else:
@@ -185,9 +244,10 @@ class DirectedKernel:
             return made[number]
 
         axes = {loop: make(loop.term) for loop in loops}
-        if vector and (terms[vector.term].kind != "inner" or terms[vector.term].is_counted):
+        if vector and axes[vector] not in sketch.domain_of(axes[vector]).parallel:
             whole = axes[vector]
-            axes[vector] = self._vectorize(vector, whole, whole.extent)[1]
+            once, axes[vector] = self._vectorize(vector, whole, whole.extent)
+            self._added[once] = axes[vector]
         self._leaves |= {axis: loop.leaf for loop, axis in axes.items()}
         return axes
 
@@ -199,6 +259,9 @@ class DirectedKernel:
         self._leaves[axis] = loop.leaf
         parts = self._sketch.vectorize(axis, known(lanes))
         del self._leaves[axis]
+        domain = self._sketch.domain_of(parts[1])
+        if (steps := domain.leaves[domain.leaves.index(parts[1]) - 1]) is not parts[0]:
+            self._added[steps] = parts[1]
         return parts
 
     def _limit_block(self, domains: Iterable[Axes]) -> None:
@@ -211,17 +274,21 @@ class DirectedKernel:
         for axis in [*threads.values()][-1:]:
             self._sketch.need(fits, axis, f"gives a block more than {most} threads")
 
+    def _order(self, domain: LoopDomain, axes: Axes) -> list[IterDomain]:
+        """A split that was added on the way leaves its outer part just outside the inner."""
+        sketch, order = self._sketch, list(axes.values())
+        for outer, inner in self._added.items():
+            if outer in domain.leaves:
+                places = [n for n, axis in enumerate(order) if inner in sketch.lineage(axis)]
+                order = [*order[: places[0]], outer, *order[places[0] :]] if places else order
+        return order
+
     def _arrange(self, domain: LoopDomain, axes: Axes, threads_last: bool = False) -> None:
         """Put the loops in the user's order, with the lanes last, and unroll."""
         sketch = self._sketch
         ranks = {"vectorize": 2} | dict.fromkeys(BLOCK, int(threads_last))
         loops = sorted(axes, key=lambda loop: ranks.get(loop.kind, 0))
-        order = [axes[loop] for loop in loops]
-        # A split that was added on the way leaves its outer part just outside the inner.
-        for added in [leaf for leaf in domain.leaves if leaf not in order]:
-            inner = sketch.inner_beside(added)
-            order.insert(next(n for n, a in enumerate(order) if inner in sketch.lineage(a)), added)
-        put_first(sketch, *order)
+        put_first(sketch, *self._order(domain, {loop: axes[loop] for loop in loops}))
         for loop in (loop for loop in loops if loop.kind in ("unroll", "unswitch")):
             sketch.unroll(axes[loop])
 
@@ -232,7 +299,7 @@ class DirectedKernel:
         shape = [z, y], [x]
         if z in is_outer and is_outer.get(y, is_outer[z]) != is_outer[z]:
             shape = ([y], [z, x]) if is_outer.get(x, is_outer[z]) == is_outer[z] else ([z], [y, x])
-        for axes in domains.values():
+        for axes in domains.values() if sketch.is_gpu else ():
             for parallel, names in zip(THREADS[::-1], shape, strict=True):
                 if own := _of_kinds(axes, names):
                     axis = merged(sketch, *own)
@@ -260,10 +327,9 @@ class DirectedKernel:
                     put_first(sketch, *(leaf for leaf in outside if leaf not in threads), axis)
                 sketch.in_blocks(axis)
         make_tasks(sketch, *tasks)
-        if sketch.is_gpu:
-            self._threads(domains)
-            if lockstep:
-                sketch.launch(lockstep=True)
+        self._threads(domains)
+        if lockstep:
+            sketch.launch(lockstep=True)
 
     def _needs_lockstep(self, domains: Mapping[LoopDomain, Axes]) -> bool:
         """Warps join quicker, if the threads on a row are known to fill them or a part of one."""
@@ -311,8 +377,7 @@ class DirectedKernel:
         sketch.rfactor(chunk := merged(sketch, *chunks))
         make_tasks(sketch, *tasks, chunk)
         self._arrange(nest.domain, moved)
-        if sketch.is_gpu:
-            self._threads({nest.domain: moved})
+        self._threads({nest.domain: moved})
 
     def _second_stage(self) -> list[Sketch]:
         """The compiler's own, as it has only a few partial results to join."""

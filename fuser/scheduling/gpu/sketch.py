@@ -7,7 +7,7 @@ from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ONE, Scalar, ScalarOp, apply, integer
 from fuser.ir.sizes import all_of, any_of, ceil_div, compute, equal, known, product, times
 from fuser.ops.reducers import State
-from fuser.scheduling.choices import is_multiple
+from fuser.scheduling.choices import at_most, is_multiple
 from fuser.scheduling.gpu import tuning
 from fuser.scheduling.gpu.shapes import lanes_for, settled
 from fuser.scheduling.language.base import Partials, as_data
@@ -15,7 +15,7 @@ from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, VECTORS, LoopAxis, LoopDomain, Parallel
 from fuser.scheduling.nests import per_chunk, points
 from fuser.scheduling.schedule import JOINING, Held, Nest, Role, Schedule, reducer_of
-from fuser.segmentation.groups import paired_by
+from fuser.segmentation.groups import Kind, paired_by
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 from fuser.targets import Gpu
@@ -23,6 +23,7 @@ from fuser.targets import Gpu
 X, Y = THREADS
 _OR_LOCKSTEP = ", unless they run in lockstep"
 _ALIGNMENT = 64
+_LARGEST_LOCAL = 1024
 
 
 def held_bytes(nests: list[Nest]) -> int:
@@ -233,6 +234,17 @@ class GpuSketch(Sketch):
         if not kept:
             return
         leaf, group = kept[0].domain.leaves[0], self.group
+        if group.kind is Kind.POINTWISE:
+            is_shared = bool(threads_of(kept[0]))
+            if self.schedule.if_aligned or self.leaves_of(self.outer, *VECTORS, Parallel.TILE):
+                self.refuse(leaf, "is of a tile, so the outer loops have no lanes or alignment")
+            if is_shared and (self.leaves_of(self.outer, *THREADS) or self.schedule.lockstep):
+                self.refuse(leaf, "is of a tile that threads share, so no outer loop has threads")
+            if not is_shared and not at_most(points(kept[0].domain), _LARGEST_LOCAL):
+                self.refuse(
+                    leaf, f"is of one thread's tile, which has at most {_LARGEST_LOCAL} values"
+                )
+            return
         if self.schedule.if_aligned or self.leaves_of(self.outer, *VECTORS) or self.schedule.chunk:
             self.refuse(leaf, "is of a kept row, so it cannot be aligned, in chunks or in lanes")
         if not self.leaves_of(kept[0].domain, *THREADS):
@@ -254,7 +266,9 @@ class GpuSketch(Sketch):
         threads = product(leaf.extent for leaf in self.leaves_of(self.outer, *THREADS))
         total = integer(join_bytes(self.schedule))
         for nest in self.passes if not self.schedule.held else ():
-            for sink in (sink for sink in nest.sinks if sink.role is Role.KEEP):
+            for sink in (s for s in nest.sinks if s.role is Role.KEEP):
+                if sink.tile and not threads_of(nest):
+                    continue
                 each = integer(sink.tensor.dtype.compute.itemsize)
                 size = times(times(points(nest.domain), threads), each)
                 total = compute("add", total, compute("add", size, 2 * _ALIGNMENT))

@@ -80,6 +80,8 @@ def primitive(method: Method) -> Method:
 class Base:
     schedule: Schedule
     group: Group
+    # The axes of the plan.
+    roots: list[IterDomain]
     # The primitives that it has, if not all.
     offered: tuple[str, ...] = ()
 
@@ -136,9 +138,12 @@ class Base:
         self._has_loops = True
 
     def domain_of(self, leaf: IterDomain) -> LoopDomain:
-        for domain in self.domains:
-            if leaf in domain.leaves:
-                return domain
+        """Of the nests of several tiles, the newest."""
+        for nest in sorted(self.nests, key=lambda nest: -nest.number):
+            if leaf in nest.domain.leaves:
+                return nest.domain
+        if leaf in self.outer.leaves:
+            return self.outer
         self.refuse(leaf, "is no loop: it was split or merged, or its nest is gone")
 
     def nest_of(self, leaf: IterDomain) -> Nest | None:
@@ -163,11 +168,6 @@ class Base:
                 sources = [made.source] if isinstance(made, Split) else [made.outer, made.inner]
                 found += (source for source in sources if source not in found)
         return found
-
-    def inner_beside(self, outer: IterDomain) -> IterDomain:
-        split = self._made[outer]
-        assert isinstance(split, Split)
-        return split.inner
 
     def origins(self, axis: IterDomain) -> set[IterDomain]:
         return {each for each in self.lineage(axis) if each not in self._made}

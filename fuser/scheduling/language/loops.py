@@ -10,7 +10,8 @@ from fuser.ir.scalars import ZERO, Scalar, integer
 from fuser.ir.sizes import as_scalar, ceil_div, compute, known, times
 from fuser.scheduling.language.base import Base, Factor, as_data, primitive
 from fuser.scheduling.loop_domain import THREADS, VECTORS, LoopDomain, Parallel
-from fuser.scheduling.schedule import JOINING, Nest, Role, Shift, Sink
+from fuser.scheduling.schedule import JOINING, Nest, Role, Shift, Sink, Tile
+from fuser.segmentation.groups import Kind
 
 # What the source may call a turn of the outer part of a split.
 LABELS = (
@@ -110,23 +111,27 @@ class LoopPrimitives(Base):
 
     @primitive
     def move(self, axis: IterDomain, nest: Nest | None = None) -> None:
-        """Move a loop into a nest that accumulates in memory or, with none, out of that nest."""
-        source = self.domain_of(axis)
-        own = nest or self.nest_of(axis)
+        """Move an outer loop into a nest or, with none, a nest's loop out.
+
+        The nest is that of a pointwise kernel, or one that accumulates in memory.
+        """
+        source, own = self.domain_of(axis), nest or self.nest_of(axis)
         if own is None or (own.domain is source and nest is not None):
             self.refuse(axis, "is there already")
-        if self.nests != [own] or not own.has(Role.ACCUMULATE) or self.group.finishers:
-            self.refuse(axis, "can move only into or out of a lone nest with defer(in_memory=True)")
+        accumulates = own.has(Role.ACCUMULATE) and not self.group.finishers
+        if self.nests != [own] or not (accumulates or self.group.kind is Kind.POINTWISE):
+            self.refuse(axis, "can move only with a lone nest that is pointwise or sums in memory")
         if nest is None and not self.origins(axis) <= self.summed_roots():
-            self.refuse(axis, "numbers the accumulators, and cannot leave them again")
-        if source.parallel.get(axis) not in (None, *VECTORS) or (
-            not nest and axis in source.parallel
-        ):
+            self.refuse(axis, "has moved into its nest, and cannot leave it again")
+        if axis in source.parallel and not (nest and source.parallel[axis] in VECTORS):
             self.refuse(axis, "must move before it is given a kind")
+        if source.unrolled:
+            self.refuse(axis, f"must move before {as_data(source.unrolled)} is unrolled")
         self._start_loops()
         inner = own.domain
         if axis in source.parallel:
-            inner.parallel[axis], inner.masked = source.parallel.pop(axis), source.masked
+            inner.parallel[axis] = source.parallel.pop(axis)
+            inner.masked, source.masked = source.masked, False
         if nest is None:
             inner.root = tuple(root for root in inner.root if root not in self.origins(axis))
             self._hand_over(axis, inner, self.outer)
@@ -135,6 +140,26 @@ class LoopPrimitives(Base):
         else:
             source.leaves = tuple(leaf for leaf in source.leaves if leaf is not axis)
             inner.leaves += (axis,)
+
+    @primitive
+    def compute_at(self, tensor: TensorView) -> None:
+        """Compute a tile of the tensor for each turn of a pointwise kernel's outer loops.
+
+        It gets a new nest over the axes that were moved into the last. Calls that follow and name
+        those axes mean the new nest's.
+        """
+        last, anchor = (
+            self.nests[-1],
+            next((a for a in self.group.outer if a.tensor is tensor), None),
+        )
+        if self.group.kind is not Kind.POINTWISE or not anchor or not last.domain.root:
+            self.refuse(None, "needs a value of a pointwise kernel, and loops moved into its nest")
+        if any(sink.tensor is tensor for nest in self.nests[:-1] for sink in nest.sinks):
+            self.refuse(None, f"{tensor} has a tile already")
+        roots = dict(zip(self.group.outer[anchor], sorted(self.roots, key=as_data), strict=True))
+        axes = tuple(roots.get(axis) for axis in range(tensor.ndim))
+        sink = Sink(Role.KEEP, tensor, axes, Tile(last.domain.root))
+        self.nests.insert(-1, Nest(LoopDomain(last.domain.root), (sink,), len(self.nests)))
 
     def _hand_over(self, axis: IterDomain, source: LoopDomain, target: LoopDomain) -> None:
         source.leaves = tuple(leaf for leaf in source.leaves if leaf is not axis)

@@ -114,8 +114,12 @@ class _Placer:
             return True
         if not all(found.is_whole for _, found in matches):
             return False
-        is_free = _is_view(loops.node) or loops.node.name not in self._tensors.labels
-        if loops.inlined or loops.is_most_inlined or is_free or loops.memory == "shared":
+        if (
+            loops.inlined
+            or loops.is_most_inlined
+            or self._is_free(loops)
+            or loops.memory == "shared"
+        ):
             return True
         # With no loop of its own to run, it is computed by the thread that reads it.
         own = [leaf for leaf in loops.leaves if not leaf.is_broadcast and not loops.reduces(leaf)]
@@ -156,18 +160,46 @@ class _Placer:
         readers, matches = self._readers[loops], self._matches.get(loops, [])
         if loops.memory == "global" and readers:
             return "apart"
-        if matches and loops not in self._joined:
-            if loops.memory == "shared" or (loops.inlined and not loops.is_most_inlined):
-                reader = next(edge.reader for edge, found in matches if not found.is_whole)
-                reason = f"{loops.label} and {reader.label} must have the same loops to share some"
-                _refuse(loops.placed_by, reason)
-            return "apart"
+        is_fixed = bool(loops.inlined) and not loops.is_most_inlined
+        for edge, found in matches if is_fixed else ():
+            if found.common < loops.inlined:
+                leaf = loops.name(loops.leaves[found.common])
+                _refuse(loops.placed_by, f"{leaf} is no longer a loop of {edge.reader.label}")
         if loops.memory == "shared":
             return "shared"
-        if loops.is_cache and read_twice(self._readers, loops):
+        if loops.is_cache and loops in self._joined and read_twice(self._readers, loops):
             return "kept"
+        if is_fixed and self._has_tile(loops):
+            return "tile"
+        if matches and loops not in self._joined:
+            if is_fixed:
+                reader = next(edge.reader for edge, found in matches if not found.is_whole)
+                reason = f"{loops.label} has no tile, so it needs all the loops of {reader.label}"
+                _refuse(loops.placed_by, reason)
+            return "apart"
         is_read_alike = len(matches) == len(readers) and loops.node.name not in self._outputs
         return "inlined" if is_read_alike else "free"
+
+    def _has_tile(self, loops: Loops) -> bool:
+        """Whether it has loops of its own, and each element is needed at one place only."""
+        own = (leaf for leaf in loops.leaves[loops.inlined :] if not leaf.is_broadcast)
+        is_plain = loops not in self._joined or not self._is_free(loops)
+        after = postorder([loops], lambda each: [edge.reader for edge in self._readers[each]])
+        return (
+            is_plain
+            and any(loops.kind(leaf) not in _SPREAD for leaf in own)
+            and not any(each.reduced or each.fixed for each in after)
+            and all(
+                len(edge.pairs) == len(edge.reader.root) == len(each.base)
+                and all(b.is_broadcast or not a.is_broadcast for a, b in edge.pairs.items())
+                for each in after
+                for edge in self._readers[each]
+            )
+        )
+
+    def _is_free(self, loops: Loops) -> bool:
+        """Whether the user can hardly have meant it to have memory."""
+        return _is_view(loops.node) or loops.node.name not in self._tensors.labels
 
     def _loops_of(self, loops: Loops) -> TensorLoops:
         first, *later = chain = loops.chain()
@@ -198,7 +230,7 @@ class _Placer:
             tuple(described) if first.call else None,
             block,
             self._place(loops),
-            0 if loops.is_most_inlined else loops.inlined,
+            0 if loops.is_most_inlined and loops.memory != "shared" else loops.inlined,
             loops.label,
             loops.placed_by or call,
         )
