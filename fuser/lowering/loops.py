@@ -89,6 +89,9 @@ class Loops:
         is_plain = loop == LoopAxis(loop.axis, Parallel.SERIAL)
         if split and (not is_plain or split.inner in point.known):
             split = None
+        # Such starts would be places in a piece, whose own place a later loop fixes.
+        if split and self._piece(split.source, point).whole in self._by_inner:
+            split = None
         piece = self._piece(split.source if split else loop.axis, point)
         step = point.algebra.extent(split.inner.extent) if split else algebra.ONE
         extent = point.algebra.extent(piece.whole.extent)

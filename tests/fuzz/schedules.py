@@ -28,8 +28,28 @@ from tests.fuzz.programs import Program, run
 SCHEDULES_FOR_EACH = 8
 FACTORS = (1, 2, 2, 3, 4, 4, 4, 5, 7, 8, 8, 16, 32, 32, 64, 100)
 _NAMES = {"suppress": contextlib.suppress, "ScheduleError": ScheduleError}
+
+
+def _normalize(d):
+    """Pass over rows twice, and perhaps add up the columns too."""
+    x, _ = d.ranked(2)
+    if d.chance(0.4):
+        x = d.op(
+            "tanh" if x.dtype.is_float else "set", d.op("add", x, d.partner(x.dims, exact=True))
+        )
+    axes = (
+        [len(x.dims) - 1] if d.chance(0.7) else d.rng.sample(range(len(x.dims)), 2)[d.chance(0.6) :]
+    )
+    y = d.op("sub", x, d.op(d.rng.choice(["sum", "max"]), x, sorted(axes), True))
+    if d.chance(0.4):
+        d.op("add", y, d.op("sum", y, sorted(axes), True))
+    if d.chance(0.25):
+        d.op("sum", y, [n for n in range(len(x.dims)) if n not in axes] or [0])
+
+
 _MOVES = {
-    programs.elementwise: 8,
+    programs.elementwise: 4,
+    _normalize: 12,
     programs.reduce: 10,
     programs.statistics: 1,
     programs.scan: 2,
@@ -59,7 +79,9 @@ class Scheduled(Program):
             return check(Program.define(self), inputs, fd.execute) + Counter(ran=1)
         except ScheduleError as error:
             assert re.match(r"program:\d+: ", str(error)), f"It names no call: {error}"
-            return Counter({f"refusal {re.sub(r'[^a-z]+', '_', (error.reason or str(error))[-40:])}": 1})
+            return Counter(
+                {f"refusal {re.sub(r'[^a-z]+', '_', (error.reason or str(error))[-40:])}": 1}
+            )
 
     def script(self):
         imports = "import copy\nfrom contextlib import suppress\nfrom fuser import ScheduleError\n"
@@ -68,10 +90,16 @@ class Scheduled(Program):
         return imports + re.sub(r"\n(?=check\(|with low)", lambda _: lines, text, count=1)
 
 
+def _draw(rng):
+    return programs.generate(rng.getrandbits(32), _MOVES, rng.randint(1, 3), may_be_huge=False)
+
+
 @functools.lru_cache(1)
 def _program(number):
     rng = random.Random(number)
-    program = programs.generate(number, _MOVES, rng.randint(1, 4), may_be_huge=False)
+    # A tensor of rank 0 or 1 has little to schedule.
+    while len((program := _draw(rng)).lines[0].dims) < 2 and rng.random() < 0.8:
+        pass
     program = program.with_fixed_sizes(rng.choice([0, 2])) if rng.random() < 0.2 else program
     return Scheduled(program.lines, program.calls, has_low_limits=number % 2 == 0)
 

@@ -63,10 +63,16 @@ class Trial:
             self.reached.update(f"kernel_loop {name}" for name in found if found[name])
             return schedule
 
+        def guards(schedules, value):
+            found = guards_of(schedules, value)
+            self.reached.update(f"own_{f}" for each in schedules for f in _features(each, value))
+            return found
+
         # A segment that repeats another may pick routines that were pruned from the first.
         kernels = pipeline._Kernels
         with (
             self.program.limits(),
+            mock.patch.object(pipeline, "guards_of", guards),
             watched("schedule_for_cpu"),
             watched("schedule_for_gpu"),
             mock.patch.object(pipeline, "schedule_loop", schedule_loop),
@@ -89,6 +95,8 @@ def _features(schedule, value):
     yield from (
         f"sink {sink.role.name.lower()}" for nest in schedule.every_nest for sink in nest.sinks
     )
+    yield from ["sink tile"] * any(s.tile for nest in schedule.every_nest for s in nest.sinks)
+    yield from ["loop lockstep"] * schedule.lockstep
     if not variables_of(schedule.streaming) and value(schedule.streaming):
         yield "sink streaming"
     for domain in (schedule.outer, *(nest.domain for nest in schedule.every_nest)):

@@ -214,6 +214,9 @@ class ThreadLoops(Loops):
     ) -> Expr:
         """The low bits of `of` the offset at which a line starts in the lead array."""
         shift = self._schedule.shifts.get(vectors)
+        if shift and self._alignment:
+            # Or else the line has a spare vector.
+            self._alignment.assume_whole(shift.most)
         if shift is None or self._alignment:
             return _ZERO
         indices = (point.known.get(axis) if axis else None for axis in shift.lead.axes)
