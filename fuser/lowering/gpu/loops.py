@@ -136,7 +136,12 @@ class ThreadLoops(Loops):
             return [Let(index, _from(start, own)), *body]
         if loop.steps is None:
             first, turn = Let(index, _from(start, own)), tuple(self._turn(opened))
-            return [first, *turn] if loop.lockstep else [first, If(lt(index, opened.limit), turn)]
+            is_whole = start is _ZERO and loop.lanes == 1 and opened.span.whole is loop.axis.extent
+            return (
+                [first, *turn]
+                if loop.lockstep or is_whole
+                else [first, If(lt(index, opened.limit), turn)]
+            )
         if loop.lockstep:
             return self._stepping(opened, start, stop, step, own)
 

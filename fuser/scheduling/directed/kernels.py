@@ -318,7 +318,8 @@ class DirectedKernel:
             self._arrange(domain, axes, lockstep and domain is sketch.outer)
         for domain, term in blocks.items():
             if chunks := _of_kinds(domains[domain], GRID):
-                sketch.rfactor(chunk := merged(sketch, *chunks))
+                chunk = merged(sketch, *chunks)
+                sketch.rfactor(chunk := chunk if domain.leaves[1:] else sketch.split(chunk, 1)[0])
                 tasks.append(chunk)
             for axis in (axis for loop, axis in domains[domain].items() if loop.term == term):
                 outside = domain.leaves[: domain.leaves.index(axis)]

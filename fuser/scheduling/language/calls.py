@@ -71,13 +71,14 @@ def with_numbers(script: Iterable[Call], evaluate: Callable[[Scalar], Number]) -
         value = evaluate(scalar).real
         return bool(value) if name == "stream" else max(int(value), int(name != "shift"))
 
-    numbered = (
-        call.changed(
-            **{n: number(n, v) for n, v in call.arguments.items() if isinstance(v, Scalar)}
-        )
-        for call in script
-    )
-    return tuple(call for call in numbered if call.arguments != {"stream": False})
+    calls = []
+    for call in script:
+        given = {n: number(n, v) if isinstance(v, Scalar) else v for n, v in call.arguments.items()}
+        if given.get("shift") == 0:
+            given = {n: v for n, v in given.items() if n not in ("shift", "lead", "along")}
+        if given != {"stream": False}:
+            calls.append(replace(call, arguments=given))
+    return tuple(calls)
 
 
 def format_script(script: Iterable[Call], kernel: int = 0) -> str:

@@ -142,6 +142,8 @@ class StagePrimitives(LoopPrimitives):
             sinks and sinks[0] not in nest.sinks
         ):
             self.refuse(axis, "must be a loop of the nest that was given to defer")
+        if nest and nest.domain.leaves == (axis,):
+            self.refuse(axis, "is the only loop of its nest. Split it first")
         made = (self._made.get(each) for each in self.lineage(axis))
         splits = [each for each in made if isinstance(each, Split)]
         if len(splits) != len(set(splits)):
