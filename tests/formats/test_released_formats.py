@@ -39,6 +39,13 @@ def test_definition_with_loops_branches_and_indexed_writes():
     assert_array_equal(written, [-2, -2, -2, 28])
 
 
+def test_definitions_with_schedules():
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    for fd in unpickled("schedules", 3):
+        assert_array_equal(fd.manual_execute([x])[0], x.sum(1))
+        assert "{7}" in fd.inspect([x]).kernels[0].schedule
+
+
 def test_definition_that_calls_every_op_with_its_keywords():
     fd, inputs, wanted = unpickled("every_op")
     results = reference.evaluate(fusion_of(fd), [np.array(x) for x in inputs])

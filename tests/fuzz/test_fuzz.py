@@ -10,12 +10,14 @@ import pytest
 
 from fuser import DataType, FusionDefinition
 from fuser.ir.reference import evaluate
-from tests.fuzz import flows, products
+from tests.fuzz import flows, products, schedules
 from tests.fuzz.arrays import array
+from tests.fuzz.batches import Builder
 from tests.fuzz.compare import Mismatch, check
 from tests.fuzz.generate import generate
 from tests.fuzz.planted import BUGS
 from tests.fuzz.shrink import shrink
+from tests.fuzz.trials import outcomes
 from tests.passes.support import optimized
 
 
@@ -47,6 +49,13 @@ def test_random_contractions(seed):
     program = products.generate(seed)
     with program.limits():
         assert not check(program.define(), program.inputs(2))["refused"], program.script()
+
+
+def test_random_schedules():
+    drawn = [schedules.generate(seed, "c") for seed in range(1, 200, 9)]
+    found = outcomes(drawn, Builder)
+    assert [each for each in found if isinstance(each, str)] == []
+    assert 10 < sum(bool(each["ran"]) for each in found) < len(drawn)
 
 
 def test_the_generator_reaches_every_op():

@@ -70,7 +70,7 @@ class GpuSketch(Sketch):
         self, segment: Segment, storage: Storage, partials: dict[TensorView, Partials], gpu: Gpu
     ) -> None:
         super().__init__(segment, storage, partials)
-        self._gpu = gpu
+        self._gpu, self._most_blocks = gpu, min(tuning.MAX_BLOCKS, gpu.max_grid)
 
     def _planned(self) -> None:
         self.schedule.lanes = lanes_for(self.segment)
@@ -335,7 +335,7 @@ class GpuSketch(Sketch):
             is_alone = all_of(compute("le", tuning.WARP, x), equal(y, ONE))
             suits = all_of(
                 compute("le", parts[0].extent, cluster),
-                compute("le", cluster, self._gpu.max_cluster),
+                compute("le", cluster, min(self._gpu.max_cluster, self._most_blocks)),
                 _is_power_of_two(cluster),
                 any_of(equal(cluster, ONE), is_alone),
             )
@@ -354,7 +354,7 @@ class GpuSketch(Sketch):
             taken = ceil_div(schedule.tasks, self._task_turns)
             schedule.grid = settled(apply("maximum", filling, taken))
         cluster = schedule.cluster or ONE
-        most = compute("div", min(tuning.MAX_BLOCKS, gpu.max_grid), cluster)
+        most = compute("div", self._most_blocks, cluster)
         schedule.grid = times(compute("minimum", schedule.tasks, most), cluster)
 
     def _check_copies(self, domain: LoopDomain, axis: IterDomain, loop: LoopAxis) -> None:
