@@ -180,7 +180,7 @@ def test_with_no_schedule_one_thread_runs_it():
         assert not fd.ke.is_compiled()
         assert_right(fd, lambda x: x - x.sum(0), X[:5, :7].copy())
     assert fd.ke.is_compiled()
-    assert [launch[1] for launch in gpu.launches] == [(1, 1, 1)]
+    assert [shape[:2] for _, shape, _ in gpu.launches] == [(1, (1, 1))]
 
 
 ILLEGAL = {

@@ -1,0 +1,36 @@
+"""Loops that no automatic schedule has."""
+
+import re
+
+from compiling import assert_close, define, numpy_softmax, randn, softmax
+
+from fuser import pipeline
+from fuser.scheduling.loop_domain import Parallel
+from fuser.scheduling.nests import worth_keeping
+from fuser.scheduling.replay import new_sketch
+
+
+def test_lanes_that_stride_over_a_kept_row_are_masked(monkeypatch, tmp_path):
+    def strided(segment, storage, cpu, assume):
+        sketch = new_sketch(segment, storage, cpu, {})
+        sketch.plan("strided", keep=worth_keeping(segment, {}))
+        for domain in (nest.domain for nest in sketch.nests if nest.domain.leaves):
+            sketch.split(domain.leaves[0], 32)
+            sketch.reorder(*reversed(domain.leaves))
+            sketch.vectorize(domain.leaves[-1])
+        sketch.parallelize(sketch.outer.leaves[0], Parallel.TASK)
+        return [sketch.finish()]
+
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(pipeline, "schedule_for_cpu", strided)
+    x = randn(3, 37)
+    fd = define(softmax, x)
+    assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8")))
+    stores = re.findall(r"(store_\w+)\(&T\d+_row", fd._executable.variants[0].plan.sources[0].text)
+    assert any("strided_first" in name for name in stores)
+
+
+def test_a_piece_of_a_piece_whose_own_place_is_fixed_later():
+    x = randn(3, 100)
+    fd = define(lambda ops, x: ops.neg(x).split(1, 30).split(2, 7).reorder({1: 2}), x)
+    assert_close(fd.execute([x])[0], -x)
