@@ -156,6 +156,10 @@ def _given_schedules(
             why = "is a loop" if segment else f"is not among the {len(work)} that these inputs need"
             raise ScheduleError(f"{script[0].place if script else ''}kernel {number} {why}.")
         schedules[number] = replay(script, segment, storage, target)
+        if fusion.directions and script is fusion.directions.scripts.get(number):
+            # A user's name may be a keyword of C, or that of another launch.
+            for place, each in enumerate(schedules[number]):
+                each.name = f"launch{place}_{each.name}"
     return schedules
 
 

@@ -94,6 +94,8 @@ def finish_all(sketches: Sequence[Sketch], segment: Segment, storage: Storage) -
     if not sketches:
         raise ScheduleError("A kernel's script has no calls.")
     schedules = [sketch.finish() for sketch in sketches]
+    for sketch in sketches:
+        sketch.bound_turns()
     if segment.group.kind is Kind.SCATTER:
         _check_steps(sketches, segment, storage)
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -77,17 +77,18 @@ class Anchor:
 
 
 def find_anchors(
-    storage: Storage, assume: Assumptions | None = None, wanted: Container[int] = ()
+    storage: Storage, assume: Assumptions | None = None, wanted: Mapping[int, bool] | None = None
 ) -> dict[TensorView, Anchor]:
     """The anchors, each after those that it reads. Gives each a location, in case it needs one.
 
-    Without `assume`, none is a contraction. The tensors with the `wanted` names are anchors.
+    Without `assume`, none is a contraction. `wanted` says of some names whether they should be.
     """
     tensors = postorder(storage.outputs, lambda tensor: tensor.producers)
     products = find_contractions(tensors, assume) if assume else {}
     required = _required(tensors, storage) | around_contractions(tensors, products)
-    required.update(tensor for tensor in tensors if tensor.name in wanted)
-    chosen = choose_stored(tensors, required)
+    wanted = wanted or {}
+    required.update(tensor for tensor in tensors if wanted.get(tensor.name))
+    chosen = choose_stored(tensors, required, inlined=wanted)
     anchors = {}
     for tensor in tensors:
         if tensor in chosen:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from fuser.analysis.contractions import Terms
@@ -97,8 +97,13 @@ def around_contractions(
     return required | {base for base in bases if costs[base] > _FACTOR_COST}
 
 
-def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[TensorView]:
-    """`required`, and the other tensors that deserve memory. `tensors` has operands first."""
+def choose_stored(
+    tensors: list[TensorView], required: set[TensorView], inlined: Container[int] = ()
+) -> set[TensorView]:
+    """`required`, and the other tensors that deserve memory. `tensors` has operands first.
+
+    Those with the `inlined` names get it only where too much has piled up behind them.
+    """
     chosen = required | set(filter(is_long_cat, tensors))
     uses: Counter[TensorView] = Counter()
     for tensor in reversed(tensors):
@@ -110,6 +115,10 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
     prices: dict[TensorView, _Price] = {}
 
     count = _typical_counts()
+
+    def for_its_cost(tensor: TensorView) -> None:
+        if tensor.name not in inlined:
+            chosen.add(tensor)
 
     def price(tensor: TensorView) -> _Price:
         base, inlined = bases[tensor], prices[tensor]
@@ -125,12 +134,12 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
         for operand, innermost in stretched.items():
             cost, loads, _, _, epilogue = price(operand)
             if (cost and loads and epilogue) or (cost >= BROADCAST_COST and not innermost):
-                chosen.add(bases[operand])
+                for_its_cost(bases[operand])
         if isinstance(tensor.op, Gather):
             source = tensor.producers[0]
             # A few reads, such as one label's from each row, cost less than the whole source.
             if price(source).cost >= BROADCAST_COST and count(tensor) >= count(bases[source]):
-                chosen.add(bases[source])
+                for_its_cost(bases[source])
         operands = {operand: price(operand) for operand in tensor.producers}
         whole = [p for operand, p in operands.items() if operand not in stretched]
         own = _Price(
@@ -142,8 +151,10 @@ def choose_stored(tensors: list[TensorView], required: set[TensorView]) -> set[T
         )
         shared = uses[tensor] > 1 and (own.cost > RECOMPUTE_COST or own.loads > 1)
         too_large = own.ops > MAX_INLINED_OPS or own.nesting > MAX_NESTING
-        if too_large or (shared and not is_view(tensor)):
+        if too_large:
             chosen.add(tensor)
+        elif shared and not is_view(tensor):
+            for_its_cost(tensor)
         bases[tensor], prices[tensor] = tensor, own
         if is_view(tensor) and tensor not in chosen:
             (operand,) = tensor.producers

@@ -174,6 +174,30 @@ def test_inlining_and_memory_types_decide_what_is_stored():
     assert "T1_tile" not in fused
 
 
+def test_what_is_inlined_is_computed_again_whatever_it_costs():
+    def program(fd, x):
+        y = x * fd.ops.tanh(x[:1])
+        fd.sched.transform_like(y.split(1, 8))
+        fd.sched.inline_most()
+        return y
+
+    assert len(sources(define(lambda fd, x: x * fd.ops.tanh(x[:1])))) == 2
+    fd = define(program)
+    assert len(sources(fd)) == 1
+    assert_right(fd, lambda x: x * np.tanh(x[:1]))
+
+
+def test_a_launch_may_have_any_name():
+    fd = define(lambda fd, x: fd.ops.neg(x))
+    fd.sched.plan("int")
+    assert_right(fd, np.negative)
+
+
+def test_a_scheduled_fusion_is_exported_with_its_loops(tmp_path):
+    fuser.export({"copied": define(copied)}, tmp_path / "bundle")
+    assert any("* 256" in path.read_text() for path in tmp_path.rglob("*.c"))
+
+
 def test_with_no_schedule_one_thread_runs_it():
     fd = define(lambda fd, x: x - fd.ops.sum(x, [0], True))
     with emulated() as gpu:
@@ -198,6 +222,9 @@ ILLEGAL = {
         lambda fd, y: y.split(1, 2048).axis(2).parallelize(BLOCK)
     ),
     "tv0 is an input, and has no loops": lambda fd, y: fd.fusion.inputs()[0].split(0, 2),
+    r"axis 3 of tv1 gives the loops more than 2\*\*56 turns": (
+        lambda fd, y: y.split(1, 2**31).split(0, 2**31)
+    ),
     "no output needs tv2": lambda fd, y: fd.ops.neg(y).split(0, 2),
     "swizzle is not supported": lambda fd, y: y.swizzle(0, 1),
 }

@@ -25,8 +25,8 @@ class Director:
         self._loops = {each.tensor: each for each in directions.tensors}
         self._is_plain, self._storage, self._target = directions.is_plain, storage, target
         self._terms = Terms()
-        # By name, the tensors that must be anchors.
-        self.anchors = {name for name, each in self._loops.items() if each.place != "inlined"}
+        # By name, whether a tensor needs loops of its own.
+        self.anchors = {name: each.place != "inlined" for name, each in self._loops.items()}
 
     def _is_directed(self, anchors: Iterable[Anchor]) -> bool:
         return any(anchor.tensor.name in self._loops for anchor in anchors)
@@ -66,7 +66,9 @@ class Director:
 
     def check_followed(self, segments: Iterable[Segment], cuts: Iterable[Cut]) -> None:
         anchors = {anchor.tensor.name for segment in segments for anchor in segment.anchors}
-        for lost in (self._loops[name] for name in sorted(self.anchors - anchors)):
+        for lost in (
+            self._loops[name] for name, own in self.anchors.items() if own and name not in anchors
+        ):
             raise ScheduleError(f"{lost.call}: {lost.label} is not computed in loops of its own.")
         for cut in cuts:
             loops = self._loops.get(cut.producer.name)

@@ -362,6 +362,8 @@ class GpuSketch(Sketch):
             self.refuse(axis, f"is a loop of kind {as_data(loop.parallel)}, which takes one turn")
         if domain is self.outer and self.passes:
             self.refuse(axis, "has nests inside it. Split it, and unroll the inner part")
+        if not self.schedule.streams:
+            self.refuse(axis, "takes several turns to load ahead, so it needs a prefetch")
 
 
 _TALLYING = (Role.WEIGH, Role.TALLY, Role.SETTLE)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.analysis.shifts import ShiftedSum, shifted_sum
-from fuser.ir.domains import IterDomain, Split
+from fuser.dtypes import DataType
+from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import TensorView
-from fuser.ir.scalars import ONE
+from fuser.ir.scalars import ONE, Constant, ScalarOp, apply, fold
 from fuser.ir.sizes import as_scalar, known
 from fuser.scheduling.language.base import Factor, Partials, as_data, primitive
 from fuser.scheduling.language.stages import StagePrimitives
@@ -23,6 +24,8 @@ from fuser.scheduling.nests import (
 from fuser.scheduling.schedule import Nest, Role, Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
+
+_ONE, _MOST_TURNS = (Constant(DataType.Double, count) for count in (1.0, 2.0**56))
 
 
 def online_sums(segment: Segment) -> dict[TensorView, ShiftedSum]:
@@ -125,6 +128,18 @@ class Sketch(StagePrimitives):
 
     def _finish(self) -> None:
         raise NotImplementedError
+
+    def bound_turns(self) -> None:
+        """Splits that overshoot must not make a count wrap. No automatic schedule comes near."""
+        merges = [(t.outer, t.inner) for t in self._made.values() if isinstance(t, Merge)]
+        for axes in (*merges, *map(self.around, self.domains)):
+            if any(
+                isinstance(self._made.get(a), Split) for axis in axes for a in self.lineage(axis)
+            ):
+                counts = (ScalarOp(DataType.Double, "cast", (axis.extent,)) for axis in axes)
+                total = fold("mul", (apply("maximum", count, _ONE) for count in counts), _ONE)
+                reason = "gives the loops more than 2**56 turns, with those past their ends"
+                self.need(apply("lt", total, _MOST_TURNS), axes[-1], reason)
 
     def around(self, domain: LoopDomain) -> tuple[IterDomain, ...]:
         """Its leaves, after those that it lies inside."""

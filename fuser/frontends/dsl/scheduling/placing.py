@@ -106,13 +106,22 @@ class _Placer:
             for edge, found in self._matches[loops] if loops in self._joined else ():
                 self._share_kinds(edge, found.leaves)
 
+    def _is_followed(self, loops: Loops) -> bool:
+        """Whether its readers have its loops, and so all that the user asked of it."""
+        shaped = (leaf for leaf in loops.leaves if leaf in loops.kinds or leaf not in loops.base)
+        asked = [leaf for leaf in shaped if not leaf.is_broadcast and not loops.reduces(leaf)]
+        return all(
+            found.is_whole and (not loops.is_named or found.leaves.keys() >= {*asked})
+            for _, found in self._matches[loops]
+        )
+
     def _joins_readers(self, loops: Loops) -> bool:
         matches = self._matches[loops]
         if loops.is_input or loops.memory == "global":
             return False
         if any(edge.reader.partial is loops for edge, _ in matches):
             return True
-        if not all(found.is_whole for _, found in matches):
+        if not self._is_followed(loops):
             return False
         if (
             loops.inlined
@@ -147,9 +156,14 @@ class _Placer:
                 _refuse(loops.unspread, f"no output needs {loops.label}")
             if loops.unspread and loops.is_input:
                 matches = self._matches[loops]
-                if not matches or not all(found.is_whole for _, found in matches):
-                    reason = "is an input, and has no loops. Give them to its readers"
-                    _refuse(loops.unspread, f"{loops.label} {reason} with transform_like")
+                has_kinds = all(
+                    edge.reader.kind(found.leaves.get(leaf, leaf)) == kind
+                    for leaf, kind in loops.kinds.items()
+                    for edge, found in matches
+                )
+                if not matches or not self._is_followed(loops) or not has_kinds:
+                    reason = "is an input, and has no loops. Schedule its readers, or a cache_after"
+                    _refuse(loops.unspread, f"{loops.label} {reason}")
             is_live = loops.node.name in self._live and not loops.is_input
             is_touched = any(each.call for each in loops.chain()) or loops.memory != "local"
             if is_last and is_live and is_touched:
@@ -173,8 +187,7 @@ class _Placer:
             return "tile"
         if matches and loops not in self._joined:
             if is_fixed:
-                reader = next(edge.reader for edge, found in matches if not found.is_whole)
-                reason = f"{loops.label} has no tile, so it needs all the loops of {reader.label}"
+                reason = f"{loops.label} can have no tile, so it needs all its readers' loops"
                 _refuse(loops.placed_by, reason)
             return "apart"
         is_read_alike = len(matches) == len(readers) and loops.node.name not in self._outputs

@@ -124,6 +124,7 @@ class Sched(Automatic):
 
     def _touch(self, loops: Loops) -> None:
         loops.call = loops.unspread = self._tensors.call
+        loops.is_named = True
 
     def _check_free(self, loops: Loops, leaves: Iterable[IterDomain]) -> None:
         for leaf in leaves:

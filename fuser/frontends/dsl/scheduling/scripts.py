@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from fuser.frontends.dsl.recording import Recording
 
 
+_MOST_ROOTS = 10_000
+
+
 def _plain(value: object) -> object:
     if isinstance(value, np.generic):
         value = value.item()
@@ -44,6 +47,8 @@ class Launch:
         """The first axes of the plan: the outer ones, and then those of its nests."""
         if self._count:
             raise ScheduleError(f"{user_line()}: roots comes once, before the calls that need it.")
+        if type(count) is not int or not 0 <= count <= _MOST_ROOTS:
+            raise ScheduleError(f"{user_line()}: roots needs a count up to {_MOST_ROOTS}.")
         self._count = count
         return [Axis(number) for number in range(count)]
 

@@ -39,6 +39,7 @@ class Loops:
     calls: dict[IterDomain, str] = field(default_factory=dict)
     # The call that named it, until another takes it for a reference.
     unspread: str = ""
+    is_named: bool = False
     memory: str = "local"
     # How many loops it shares with its readers, and whether that is just as many as can be.
     inlined: int = 0
