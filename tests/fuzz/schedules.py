@@ -231,7 +231,7 @@ class _Found(Exception):
     pass
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(4)
 def _kernels(number, call, target):
     """Each segment with its storage and its automatic script, and a way to evaluate sizes."""
     program, found = _program(number), []
@@ -259,7 +259,9 @@ def _kernels(number, call, target):
 
 def _edited_script(rng, number, target):
     program = _program(number)
-    kernels, evaluate = _kernels(number, rng.choice([program.calls[0], program.calls[-1]]), target)
+    # A GPU's script should run on a CPU too.
+    source = Gpu() if rng.random() < 0.2 else target
+    kernels, evaluate = _kernels(number, rng.choice([program.calls[0], program.calls[-1]]), source)
     if not kernels:
         return []
     weights = [len(script) ** 2 for *_, script in kernels]
