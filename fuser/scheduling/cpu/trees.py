@@ -94,7 +94,7 @@ class TreeSketch(TreePrimitives):
             self.refuse(None, f"nest {nest.number} is inside lanes, so its loops must be reduced")
         for place, (leaf, kind) in enumerate(zip(domain.leaves, kinds, strict=True)):
             left = len(kinds) - 1 - place
-            if kind is Parallel.UNROLL and nest.has(Role.CONTRACT) and (place, left) == (1, 0):
+            if kind is Parallel.UNROLLED and nest.has(Role.CONTRACT) and (place, left) == (1, 0):
                 domain.parallel[leaf] = Parallel.ABREAST
             elif kind is Parallel.VECTOR:
                 if left or not has_lanes or in_lanes or nest.has(*_REDUCING):
