@@ -217,15 +217,14 @@ class NestLowering:
     def _reserve_row(self, sink: Sink, frame: Frame) -> Kept:
         length, axes = self._padded_length, map(sink.axes.index, self._nest.domain.root)
         layout: list[tuple[int | IterDomain, Scalar]] = [(n, sink.tensor.shape[n]) for n in axes]
+        abreast = None
         for loop in self._schedule.outer.loops():
             if loop.parallel is Parallel.ABREAST:
-                # Such rows have one axis.
                 room = round_up(length, self._schedule.lanes)
-                layout = [(loop.axis, loop.axis.extent), (layout[0][0], room)]
-                length = times(room, loop.axis.extent)
+                abreast, length = (loop.axis, room), times(room, loop.axis.extent)
         vectors = self._schedule.outer.copies if self._row_lanes > 1 else 0
         length = times(length, integer(vectors or 1))
-        return Kept(_scratch(sink.tensor, "row", length, frame), layout, vectors)
+        return Kept(_scratch(sink.tensor, "row", length, frame), layout, vectors, abreast=abreast)
 
     def _reserve_tile(self, sink: Sink, frame: Frame) -> Kept:
         tensor, tile, tiles = sink.tensor, sink.tile, self._sources.tiles

@@ -25,6 +25,8 @@ class Kept(NamedTuple):
     vectors: int = 0
     # The axes of the tensor that it holds only a part of, and the loops that pick that part.
     parts: Sequence[tuple[int, IterDomain]] = ()
+    # Where several rows run abreast: the axis that numbers them, and the room that each has.
+    abreast: tuple[IterDomain, Scalar] | None = None
 
     def holds(self, point: Point, position: Position) -> bool:
         pieces = (each for each, _ in self.layout if isinstance(each, IterDomain))
@@ -37,6 +39,9 @@ class Kept(NamedTuple):
         for each, room in self.layout:
             index = position[each] if isinstance(each, int) else point.known[each]
             offset = offset * point.algebra.extent(room) + index
+        if self.abreast:
+            rows, room = self.abreast
+            offset += point.known[rows] * point.algebra.extent(room)
         if not self.vectors:
             return [point.address(memory, offset, guard) for memory in self.memories]
         first, step = point.expression(offset * point.lanes * self.vectors), const(1, INDEX)

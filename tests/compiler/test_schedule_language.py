@@ -59,6 +59,18 @@ def test_a_script_can_be_printed_and_given_other_factors():
 
 
 SPLIT = call("split", a, b, axis=i1, factor=48)
+TILE = call("move", axis=i1, nest=0), call("compute_at", tensor="T1")
+IN_MEMORY = [
+    call("drop", nest=1),
+    call("defer", nest=0, in_memory=True),
+    call("move", axis=i1),
+    call("move", axis=i0, nest=0),
+    SPLIT,
+    call("rfactor", axis=a),
+    call("split", c, d, axis=b, factor=8),
+    call("split", Axis(54), Axis(55), axis=d, factor=2),
+    call("parallelize", axis=Axis(55), parallel="thread_x"),
+]
 ILLEGAL = [
     ("softmax", CPU, [call("parallelize", axis=i1, parallel="task")], "axis i1 .* reduce T1"),
     ("softmax", CPU, [SPLIT, SPLIT], r"split\(i1, 48\): axis i1 is no loop"),
@@ -72,6 +84,8 @@ ILLEGAL = [
     ("tanh", CPU, [call("vectorize", a, b, axis=i0)], "i1 must lie outside it"),
     ("cumsum", CPU, [SPLIT, call("reorder", axes=(b, a))], "takes the scan T1 out of order"),
     ("sum", CPU, [call("defer", nest=0), call("drop", nest=1)], "needs rfactor"),
+    ("tanh", CPU, [*TILE, call("vectorize", a, b, axis=i0)], "must be a loop of the tiles"),
+    ("column_sum", GPU, IN_MEMORY, "threads that would share accumulators"),
     ("softmax", GPU, [call("parallelize", axis=i1, parallel="thread_x")], "each repeat nest 1"),
     ("sum", GPU, [SPLIT, call("parallelize", axis=b, parallel="thread_x")], "whole warps"),
 ]

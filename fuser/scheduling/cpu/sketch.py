@@ -17,6 +17,7 @@ from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, LoopAxis, LoopDomain, Parallel
 from fuser.scheduling.nests import points
 from fuser.scheduling.schedule import Nest, Role
+from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
 
@@ -60,9 +61,11 @@ class CpuSketch(Sketch):
 
     def _finish(self) -> None:
         if any(self.leaves_of(domain, *THREADS) for domain in self.domains):
-            # They were for loading ahead.
+            # These were for a GPU's loads.
             for domain in self.domains:
                 domain.copies = 1
+                for leaf in self.leaves_of(domain, Parallel.TILE):
+                    del domain.parallel[leaf]
         for domain in self.domains:
             for leaf in self.leaves_of(domain, *THREADS, Parallel.CLUSTER):
                 del domain.parallel[leaf]
@@ -104,6 +107,8 @@ class CpuSketch(Sketch):
     def _can_run_abreast(self, rows: IterDomain) -> bool:
         splits = self.pieces_around(rows, self.outer.leaves[:-1])
         looped = [nest for nest in self.nests if nest.domain.leaves]
+        # A pointwise kernel may write in place, so it cannot repeat a row.
+        looped *= self.group.kind is not Kind.POINTWISE
         if not splits or not looped or self.leaves_of(self.outer, Parallel.VECTOR, Parallel.TILE):
             return False
         for nest in looped:
@@ -127,11 +132,6 @@ class CpuSketch(Sketch):
                 is_written = domain.parallel.get(inner) is Parallel.WRITTEN_OUT
                 if not is_row and not (is_written and not self.nests[0].domain.leaves):
                     self.refuse(leaf, f"has lanes, so {as_data(inner)} must lie outside it")
-        for leaf in domain.leaves if domain is not self.outer else ():
-            vectors = self.leaves_of(domain, Parallel.VECTOR)
-            is_inside = vectors and domain.leaves.index(vectors[0]) < domain.leaves.index(leaf)
-            if not self.summed_roots().isdisjoint(self.origins(leaf)) and not is_inside:
-                self.refuse(leaf, "is added up in memory, so it must be outer or inside the lanes")
 
     def _check_copies(self, domain: LoopDomain, axis: IterDomain, loop: LoopAxis) -> None:
         nest = next((nest for nest in self.nests if nest.domain is domain), None)

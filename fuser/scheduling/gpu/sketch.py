@@ -236,8 +236,8 @@ class GpuSketch(Sketch):
         leaf, group = kept[0].domain.leaves[0], self.group
         if group.kind is Kind.POINTWISE:
             is_shared = bool(threads_of(kept[0]))
-            if self.schedule.if_aligned or self.leaves_of(self.outer, *VECTORS, Parallel.TILE):
-                self.refuse(leaf, "is of a tile, so the outer loops have no lanes or alignment")
+            if self.schedule.if_aligned:
+                self.refuse(leaf, "is of a tile, so the launch has no aligned form")
             if is_shared and (self.leaves_of(self.outer, *THREADS) or self.schedule.lockstep):
                 self.refuse(leaf, "is of a tile that threads share, so no outer loop has threads")
             if not is_shared and not at_most(points(kept[0].domain), _LARGEST_LOCAL):

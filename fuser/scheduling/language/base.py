@@ -33,6 +33,7 @@ class Partials(NamedTuple):
     arrays: tuple[Location, ...]
     # Equal where the chunks hold the same elements.
     recipe: Hashable = None
+    is_online: bool = False
 
 
 def as_data(value: object) -> Any:

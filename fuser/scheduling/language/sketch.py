@@ -209,6 +209,10 @@ class Sketch(StagePrimitives):
     def _check_vector(self, domain: LoopDomain) -> None:
         leaves = self.around(domain)
         for leaf in self.leaves_of(domain, *VECTORS):
+            if self.schedule.chunk in self.lineage(leaf):
+                self.refuse(leaf, "has lanes, and so cannot number chunks")
+            if domain is self.outer and any(s.tile for nest in self.nests for s in nest.sinks):
+                self.refuse(leaf, "has lanes, so it must be a loop of the tiles")
             # A CPU cuts its last loop where a split ends, if that is at a known turn.
             made = (self._made.get(axis) for axis in self.lineage(leaf))
             is_fixed = all(known(each.inner.extent) for each in made if isinstance(each, Split))
@@ -258,10 +262,20 @@ class Sketch(StagePrimitives):
         rows = [loop.axis for loop in others]
         if len(others) < 2 or others[0] != LoopAxis(rows[0], Parallel.SERIAL):
             self.refuse(rows[0], "must be a plain loop over blocks, with one over rows inside it")
+        for loop in (loop for loop in others if loop.threads):
+            self.refuse(loop.axis, "has threads that would share accumulators. Give them chunks")
         for nest in self.nests:
+            for leaf in nest.domain.leaves:
+                vectors = self.leaves_of(nest.domain, *VECTORS)
+                is_inside = (
+                    vectors
+                    and leaf in nest.domain.leaves[nest.domain.leaves.index(vectors[0]) + 1 :]
+                )
+                if not summed.isdisjoint(self.origins(leaf)) and not is_inside:
+                    self.refuse(leaf, "is added up in memory, so it must be outer or inside lanes")
             rows += (a for a in nest.domain.leaves if not summed.isdisjoint(self.origins(a)))
-            if not summed.isdisjoint(nest.domain.root):
-                self.refuse(nest.domain.leaves[0], "is added up, and must move out of its nest")
+            for root in sorted(summed.intersection(nest.domain.root), key=as_data):
+                self.refuse(root, "is added up, and must move out of its nest")
         for axis in rows:
             if not self.origins(axis) <= summed:
                 self.refuse(axis, "is not added up, so it must be part of the first loop")

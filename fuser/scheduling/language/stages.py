@@ -105,6 +105,9 @@ class StagePrimitives(LoopPrimitives):
         for sink in sinks:
             if sink.tensor not in self._partials:
                 self.refuse(None, f"no earlier launch leaves partial results of {sink.tensor}")
+            is_online = self._partials[sink.tensor].is_online
+            if is_online != (sink.tensor in self.schedule.shifted):
+                self.refuse(None, f"must have online={is_online}, as the first launch has")
         partials = {sink.tensor: self._partials[sink.tensor] for sink in sinks}
         chunks = partials[sinks[0].tensor].chunks
         if any(each.chunks is not chunks for each in partials.values()):
@@ -163,9 +166,10 @@ class StagePrimitives(LoopPrimitives):
         for tensor in (sink.tensor for sink in sinks):
             # Launches for different sizes share their arrays.
             earlier = self._partials.get(tensor)
-            is_same = earlier and earlier.chunks is axis.extent
+            is_online = tensor in self.schedule.shifted
+            is_same = earlier and (earlier.chunks, earlier.is_online) == (axis.extent, is_online)
             arrays = earlier.arrays if earlier and is_same else self._allocate(tensor, axis.extent)
-            self._partials[tensor] = Partials(axis.extent, arrays, recipe)
+            self._partials[tensor] = Partials(axis.extent, arrays, recipe, is_online)
             self.schedule.partials[tensor] = arrays
 
     def _allocate(self, tensor: TensorView, chunks: Scalar) -> tuple[Location, ...]:
