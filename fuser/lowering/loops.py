@@ -211,7 +211,7 @@ class Loops:
             parts = {merge.inner: prim("mod", index, extent), merge.outer: div(index, extent)}
             axis, index = merge.outer, parts[merge.outer]
             for part, value in parts.items():
-                if part not in self._task_merges:
+                if part is merge.inner or part not in self._task_merges:
                     symbol = Symbol(INDEX, 1, self._name(part, point))
                     variable = self._variable(point, point.algebra.extent(part.extent))
                     lets.insert(0, Let(symbol, value))

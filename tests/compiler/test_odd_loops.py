@@ -57,3 +57,9 @@ def test_a_row_that_is_written_in_place_is_not_repeated():
         sketch.unroll(sketch.split(rows, 4)[1])
     fd.execute([written := randn(5, 40)])
     assert_close(written, randn(5, 40) + 1)
+
+
+def test_a_merge_whose_inner_axis_is_a_merge_of_pieces():
+    x = randn(2, 3, 5)
+    fd = define(lambda ops, x: ops.neg(x).split(2, 2).merge(1).merge(0), x)
+    assert_close(fd.execute([x])[0], -x)
