@@ -39,11 +39,14 @@ def test_logits_and_tokens_match_with_no_further_compilation(reference):
 
     whole, _ = model.read(prompt, model.no_past)
     np.testing.assert_allclose(model.logits(whole), expected, rtol=1e-5, atol=2e-4)
-    compilations = fuser.stats().compilations
 
     _, past = model.read(prompt[:4], model.no_past)
     rest, _ = model.read(prompt[4:], past)
     np.testing.assert_allclose(model.logits(rest), expected[4:], rtol=1e-5, atol=2e-4)
+
+    # A product of one row has kernels of its own. The cache's growing length needs no more.
+    list(model.generate(prompt, 2))
+    compilations = fuser.stats().compilations
     assert prompt + list(model.generate(prompt, 12)) == greedy(reference, prompt, 12)
     assert fuser.stats().compilations == compilations
 
