@@ -97,7 +97,11 @@ class _Child:
     """Unlike one of `subprocess`, it is hidden from the program's `os.wait` and SIGCHLD handler."""
 
     def __init__(self, command: _Command, log: Path) -> None:
-        variables = {**os.environb, b"TMPDIR": bytes(log.parent)}
+        # zig would otherwise keep every object file for ever.
+        variables = {
+            **os.environb,
+            **dict.fromkeys((b"TMPDIR", b"ZIG_LOCAL_CACHE_DIR"), bytes(log.parent)),
+        }
         self._status: int | None = None
         self._pid, self._group, self._stack = _native.start_child(
             [*map(os.fsencode, command)], [*map(b"=".join, variables.items())], bytes(log)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ _ISA_FLAGS = {
 }
 _INSTALL = (
     "Install gcc or clang (`apt install gcc` on Debian and Ubuntu, `dnf install gcc` on Fedora), "
-    "or set CC to a compiler's command."
+    "run `pip install 'fuser[zig]'`, or set CC to a compiler's command."
 )
 
 
@@ -71,11 +72,23 @@ class Toolchain:
         return ["-ffreestanding", *(f"-fno-{name}" for name in _IDLE_GCC_PASSES.split() if is_gcc)]
 
 
+def _default_compiler() -> list[str]:
+    if found := next(filter(shutil.which, ("cc", "gcc", "clang")), None):
+        return [found]
+    spec = importlib.util.find_spec("ziglang")
+    if not (spec and spec.origin):
+        return []
+    # It would use all of this CPU's instructions, and the cache may serve other machines.
+    return [os.path.join(os.path.dirname(spec.origin), "zig"), "cc", "-mcpu=baseline"]
+
+
 def find_toolchain() -> Toolchain:
-    words = settings.cc() or [name for name in ("cc", "gcc", "clang") if shutil.which(name)][:1]
+    words = settings.cc() or _default_compiler()
     if not words:
         raise ToolchainError(f"fuser needs a C compiler, and found none on PATH. {_INSTALL}")
-    programs = [shutil.which(word) for word in words]
+    # In `ccache cc` both words are programs, and in `zig cc` only the first.
+    is_zig = any(os.path.basename(word) in ("zig", "ziglang") for word in words)
+    programs = [shutil.which(word) for word in (words[:1] if is_zig else words)]
     if programs[0] is None:
         raise ToolchainError(f"The C compiler {words[0]!r} was not found. {_INSTALL}")
     paths = [os.path.realpath(program) for program in programs if program]

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from try_versions import copy_of_checkout
 
-pytest.importorskip("build")
+# A folder named `build` would pass for the package itself.
+pytest.importorskip("build.env")
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -74,3 +75,11 @@ def test_install_works_outside_the_checkout(kind, repository, tmp_path):
     shutil.rmtree(repository)
     environment = {**os.environ, "PYTHONPATH": str(target), "FUSER_CACHE_DIR": str(tmp_path / "c")}
     run(sys.executable, "-c", SCRIPT, target, cwd=tmp_path, env=environment)
+
+
+def test_a_tree_that_is_not_built_says_what_to_run(repository):
+    done = subprocess.run(
+        [sys.executable, "-c", "import fuser"], cwd=repository, capture_output=True, text=True
+    )
+    assert done.stderr.splitlines()[-1].startswith("ImportError: ")
+    assert f"pip install -e {repository}" in done.stderr

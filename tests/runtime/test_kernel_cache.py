@@ -102,8 +102,23 @@ def test_missing_or_broken_compiler(monkeypatch, tmp_path):
         compilations()
     fuser.configure(cc="")
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(ToolchainError, match="apt install gcc"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(ToolchainError, match=r"apt install gcc.*fuser\[zig\]"):
         compilations()
+
+
+def test_the_compiler_from_pypi_serves_where_there_is_no_other(monkeypatch, tmp_path):
+    (package := tmp_path / "ziglang").mkdir()
+    (package / "__init__.py").touch()
+    (package / "zig").touch(0o755)
+    monkeypatch.syspath_prepend(tmp_path)
+    fuser.configure(cc="")
+    assert "zig" not in os.path.basename(find_toolchain().command[0])
+    fuser.configure(cc=f"{package}/zig cc")
+    assert find_toolchain().generated_flags == ["-ffreestanding"]
+    fuser.configure(cc="")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_toolchain().command[:2] == (f"{package}/zig", "cc")
 
 
 def test_bad_source_is_our_bug():
