@@ -5,7 +5,7 @@ import typing as _typing
 
 from fuser._version import __version__
 from fuser.dtypes import DataType
-from fuser.errors import FuserError, ScheduleError, SlowLoopWarning
+from fuser.errors import FuserError, NoDerivativeError, ScheduleError, SlowLoopWarning
 from fuser.frontends.custom import custom_op
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.frontends.dsl.layouts import compute_tensor_descriptor
@@ -23,6 +23,7 @@ from fuser.frontends.dsl.scheduling.kinds import (
 from fuser.frontends.dsl.values import Scalar, TensorView, Val, Vector
 from fuser.frontends.dsl.values import TensorView as Tensor
 from fuser.frontends.dsl.versions import version
+from fuser.frontends.gradients import grad, stop_gradient, value_and_grad, vjp
 from fuser.frontends.jit.function import jit
 from fuser.frontends.random_state import manual_seed
 from fuser.runtime.pool import empty_pool
@@ -53,6 +54,7 @@ __all__ = [
     "LoadStoreOpType",
     "MemoryType",
     "Merge",
+    "NoDerivativeError",
     "ParallelType",
     "ReshapeOp",
     "Scalar",
@@ -71,11 +73,15 @@ __all__ = [
     "custom_op",
     "empty_pool",
     "export",
+    "grad",
     "idm",
     "jit",
     "load",
     "manual_seed",
     "schedule",
     "stats",
+    "stop_gradient",
+    "value_and_grad",
     "version",
+    "vjp",
 ]

@@ -39,6 +39,10 @@ class ScheduleError(FuserError):
         self.axis, self.reason = axis, reason
 
 
+class NoDerivativeError(DefinitionError, TypeError):
+    """A gradient is asked of something that has none."""
+
+
 class InputError(FuserError):
     """The arguments of a call do not fit the program."""
 

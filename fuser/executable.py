@@ -93,6 +93,9 @@ class Executable:
         self.variants: list[LoadedPlan] = []
         self._repro = repro
         self._fingerprint: str | None = None
+        self._derivatives: dict[
+            tuple[int, ...], tuple[gradients.Derivative, Executable | None]
+        ] = {}
         for observer in observers:
             observer(self)
 
@@ -158,7 +161,9 @@ class Executable:
     def op_names(self) -> str:
         tensors = sorted(self.fusion.tensors(), key=lambda tensor: tensor.name)
         ops = dict.fromkeys(op_name(t) for t in tensors if not isinstance(t.op, Input | View))
-        names = [name for name in ops if name not in ("cast", "set", "expand")] or ["copy"]
+        names = [
+            name for name in ops if name not in ("cast", "set", "stop_gradient", "expand")
+        ] or ["copy"]
         return ", ".join(names[:_NAMED_OPS] + ["..."] * (len(names) > _NAMED_OPS))
 
     @functools.cached_property
@@ -172,11 +177,46 @@ class Executable:
             return self.as_op(flat, device)
         run = functools.partial(self.launcher.directly, inputs, device, targets)
         with profiling.named(lambda: self.title):
-            return (
-                gradients.watched(run, flat, self.written, self.where)
-                if self._is_watched
-                else run()
+            if not self._is_watched or not (wanted := gradients.wanted(flat, self.where)):
+                return run()
+            targets_of = [write.target for write in self.fusion.writes]
+            if (
+                targets
+                or len(targets_of) > len(self.written)
+                or any(t.operands for t in targets_of)
+            ):
+                cause = f"{self.where}: the call writes to a part of an argument."
+                return gradients.run_without(run, flat, self.written, cause)
+            check_arguments(self.fusion, [[value] for value in flat])
+            derivative, forward = self._derivative(wanted)
+
+            def launch(values: list[Any]) -> list[Any]:
+                return forward.launcher.directly(values, device, None)
+
+            count = len(self.fusion.results)
+            return gradients.run_with(derivative, launch, flat, wanted, self.written, count)
+
+    def _derivative(self, wanted: tuple[int, ...]) -> tuple[gradients.Derivative, Executable]:
+        """By the inputs at these positions, and what runs its forward pass."""
+        if wanted not in self._derivatives:
+            fusion = self.fusion
+            stored = {write.target: write.tensor for write in fusion.writes}
+            outputs = [result.tensor for result in fusion.results]
+            outputs += [
+                stored[x] for x in fusion.inputs if isinstance(x, TensorView) and x in stored
+            ]
+            with locks.no_fork, collector.paused():
+                from fuser.autodiff.derivative import Derivative
+
+                wrt = [fusion.inputs[position] for position in wanted]
+                derivative = Derivative(fusion, wrt, outputs, lambda each: Executable(each).launch)
+            is_same = len(derivative.forward.results) == len(fusion.results)
+            self._derivatives[wanted] = (
+                derivative,
+                None if is_same else Executable(derivative.forward),
             )
+        found, forward = self._derivatives[wanted]
+        return found, forward or self
 
     def _explain(self, error: Exception, inputs: Sequence[object]) -> None:
         if self.fusion.lookups:

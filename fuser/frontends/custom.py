@@ -18,7 +18,7 @@ from fuser.ir import library, sizes
 from fuser.ir.builder import Builder, user_line
 from fuser.ir.nodes import Attribute, TensorView, Value
 from fuser.ir.scalars import FALSE, TRUE, Number, Scalar
-from fuser.runtime import registry
+from fuser.runtime import locks, registry
 from fuser.runtime.custom.context import Attributes, Context, blaming
 from fuser.runtime.custom.sizes import Size
 from fuser.runtime.custom.source import forget_if_edited
@@ -76,6 +76,7 @@ class CustomOp:
             )
         self.__doc__ = rule.__doc__
         self._rule, self._signature = rule, inspect.signature(rule)
+        self._has_derivative = False
         self._alone = functools.lru_cache(maxsize=64)(self._executable)
         with blaming(str(user_line())):
             registry.declare(self.name)
@@ -103,11 +104,30 @@ class CustomOp:
 
         return decorate
 
+    def derivative(self, rule: Handler) -> Handler:
+        """`rule(gradient, result, *operands, **attributes)` gives the gradient of each operand.
+
+        It is NumPy code, and may call custom ops. Of several results it gets two tuples.
+        """
+        self._check_present()
+        with locks.no_fork:
+            from fuser.autodiff.calls import SUPPLIED
+            from fuser.frontends.jit.supplied import trace_derivative
+
+        SUPPLIED[self.name] = functools.partial(trace_derivative, rule)
+        self._has_derivative = True
+        self._alone.cache_clear()
+        return rule
+
     def remove(self) -> None:
         """Forget the op and its handlers, so that its name can be defined again."""
         self._check_present()
         del _ops[self.name]
         registry.remove(self.name)
+        if self._has_derivative:
+            from fuser.autodiff.calls import SUPPLIED
+
+            del SUPPLIED[self.name]
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         """Gives the result, or a tuple if there are several."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import itertools
 import pickle
 import zlib
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_map
 
 from fuser.dtypes import DataType
-from fuser.errors import FuserError, InputError
+from fuser.errors import DefinitionError, FuserError, InputError
 from fuser.graphs import postorder
 from fuser.ir import evaluate_scalars
 from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size, Stride, operands_of
@@ -51,6 +52,14 @@ class Program(Protocol):
 
     def run(self, inputs: list[Any], device: torch.device | None) -> list[torch.Tensor]:
         """It changes no input, and lays out its results as `outputs` says."""
+
+    def saved(self) -> range:
+        """Which of its results are there only for `backward`."""
+
+    def backward(
+        self, inputs: list[Any], wanted: tuple[int, ...], saved: list[Any], given: list[Any]
+    ) -> list[Any]:
+        """The gradients of the inputs at `wanted`, from those of the other results, as an op."""
 
 
 # Graphs name these for as long as the process lasts.
@@ -168,24 +177,35 @@ def _empty(output: Output, device: torch.device) -> torch.Tensor:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    name, tensors, *_ = inputs
-    ctx.where = str(program_named(name).where)
-    ctx.needed = [(t.shape, t.dtype) if t.requires_grad else None for t in tensors]
+    name, tensors, *ctx.numbers, _ = inputs
+    ctx.program = program_named(name)
+    ctx.wanted = [tensor.requires_grad for tensor in tensors]
+    ctx.save_for_backward(*tensors, *(output[number] for number in ctx.program.saved()))
     ctx.others = [
         [None] * len(each) if isinstance(each, list) and not each else None for each in inputs[2:]
     ]
 
 
 def _backward(ctx: Any, given: list[Any]) -> tuple[Any, ...]:
-    """The error waits for a backward pass that runs, since compiling traces one that may not."""
-    zero = torch.ops.fuser.refuse_gradients(ctx.where, [each for each in given if each is not None])
-    zeros = [each and zero.to(each[1]).expand(each[0]) for each in ctx.needed]
-    return None, zeros, *ctx.others
+    kept, count = list(ctx.saved_tensors), len(ctx.wanted)
+    given = [each for number, each in enumerate(given) if number not in ctx.program.saved()]
+    places = [number for number, kind in enumerate(ctx.numbers[-1]) if kind == "t"]
+    wanted = tuple(itertools.compress(places, ctx.wanted))
+    try:
+        found = ctx.program.backward(
+            _inputs(kept[:count], *ctx.numbers), wanted, kept[count:], given
+        )
+    except DefinitionError as error:
+        # The error waits for a backward pass that runs, since compiling traces one that may not.
+        zero = torch.ops.fuser.refuse_gradients(str(error), [g for g in given if g is not None])
+        found = [zero.to(t.dtype).expand(t.shape) for t in itertools.compress(kept, ctx.wanted)]
+    rest = iter(found)
+    return None, [next(rest) if is_wanted else None for is_wanted in ctx.wanted], *ctx.others
 
 
-def _refuse(where: str, given: list[torch.Tensor]) -> torch.Tensor:
-    gradients.refuse(where, given)
-    return _zero(where, given)
+def _refuse(cause: str, given: list[torch.Tensor]) -> torch.Tensor:
+    gradients.refuse(cause, given)
+    return _zero(cause, given)
 
 
 def _zero(_: str, given: list[torch.Tensor]) -> torch.Tensor:

@@ -46,7 +46,7 @@ from fuser.ops.table import OPS, Rule
 MAX_RANK = 32
 MAX_OPS = 100_000
 
-_MOVES = ("cast", "set", "segment_set", "where")
+_MOVES = ("cast", "set", "segment_set", "stop_gradient", "where")
 _BOOL_RULES = (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL)
 _COMPLEX = {DataType.Float: DataType.ComplexFloat, DataType.Double: DataType.ComplexDouble}
 # Ops whose result is not negative if no operand is.

@@ -50,14 +50,16 @@ def deviations(
     """
     x, apply = widened(b, x), b.pointwise
     estimate = estimate or mean(b, x, dims)
-    delta = apply("sub", x, views.unsqueeze(b, estimate, dims))
+    # The results do not depend on the estimate.
+    fixed = apply("stop_gradient", estimate)
+    delta = apply("sub", x, views.unsqueeze(b, fixed, dims))
     squares, error = b.reduce("sum", _squared(b, delta), dims), mean(b, delta, dims)
     n = b.cast(count(b, "var", x, dims), squares.dtype)
     # An error that is infinite or NaN corrects nothing, and neither does that of no values.
     excess = apply("mul", _squared(b, error), n)
     excess = apply("where", apply("isfinite", excess), excess, 0)
-    squares = apply("relu", apply("sub", squares, excess))
-    centre = apply("where", apply("isfinite", error), apply("add", estimate, error), estimate)
+    squares = apply("clamp_min", apply("sub", squares, excess), 0)
+    centre = apply("where", apply("isfinite", error), apply("add", fixed, error), estimate)
     axes = dims if keepdim else []
     return views.unsqueeze(b, squares, axes), views.unsqueeze(b, centre, axes)
 

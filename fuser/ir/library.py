@@ -12,6 +12,8 @@ from fuser.ir.nodes import Attribute, TensorView, Value
 from fuser.ir.scalars import ONE, Scalar
 from fuser.ir.sizes import SizeLike, compute
 
+_PULLBACK = "fuser.pullback"
+
 
 def call(
     b: Builder,
@@ -127,6 +129,67 @@ def _check_operands(b: Builder, op: str, x: TensorView, y: TensorView) -> None:
 def _check_inner(b: Builder, op: str, ours: Scalar, theirs: Scalar) -> None:
     message = f"{op}: the axes to sum over have sizes {{0}} and {{1}}."
     b.check(sizes.equal(ours, theirs), message, ours, theirs)
+
+
+def solve(b: Builder, a: TensorView, y: TensorView) -> TensorView:
+    """`numpy.linalg.solve` of matrices whose batch axes are alike."""
+    _check_square(b, "solve", a)
+    _check_inner(b, "solve", a.shape[-1], y.shape[-2])
+    return call(b, "numpy.solve", [a, y], [(y.dtype, y.shape)])[0]
+
+
+def of_matrix(b: Builder, name: str, a: TensorView) -> TensorView:
+    """`numpy.linalg.inv` or `cholesky`."""
+    _check_square(b, name, a)
+    return call(b, f"numpy.{name}", [a], [(a.dtype, a.shape)])[0]
+
+
+def slogdet(b: Builder, a: TensorView) -> list[TensorView]:
+    _check_square(b, "slogdet", a)
+    return call(b, "numpy.slogdet", [a], [(a.dtype, a.shape[:-2])] * 2)
+
+
+def _check_square(b: Builder, op: str, a: TensorView) -> None:
+    if a.ndim < 2:
+        b.fail(f"{op} needs a matrix, not a tensor of rank {a.ndim}.")
+    rows, columns = a.shape[-2:]
+    b.check(
+        sizes.equal(rows, columns),
+        f"{op}: a matrix of {{0}} by {{1}} is not square.",
+        rows,
+        columns,
+    )
+
+
+def pullback(
+    b: Builder,
+    outputs: Sequence[TensorView],
+    given: Sequence[TensorView],
+    wrt: Sequence[TensorView],
+) -> list[TensorView]:
+    """The gradients of `wrt`, given those of `outputs`. `autodiff` must expand the fusion."""
+    specs = tuple((x.dtype, x.shape) for x in wrt)
+    return [
+        b.tensor(
+            nodes.Call(_PULLBACK, (), specs, n),
+            x.dtype,
+            [*outputs, *given, *wrt],
+            b.like(x.logical),
+        )
+        for n, x in enumerate(wrt)
+    ]
+
+
+def is_pullback(tensor: TensorView) -> bool:
+    return isinstance(tensor.op, nodes.Call) and tensor.op.name == _PULLBACK
+
+
+def pullback_parts(tensor: TensorView) -> tuple[list[TensorView], ...]:
+    """The three lists that `pullback` took."""
+    assert isinstance(tensor.op, nodes.Call)
+    operands = tensor.producers
+    count = (len(operands) - len(tensor.op.results)) // 2
+    return operands[:count], operands[count : 2 * count], operands[2 * count :]
 
 
 def argsort(

@@ -48,6 +48,19 @@ class Expand:
 
 
 @dataclass(frozen=True)
+class Blank(Expand):
+    """Zeros that nothing reads before it has written them, so that no kernel need store them."""
+
+
+@dataclass(frozen=True)
+class Collapse:
+    """Undoes a stretch: sums along each axis whose logical extent is 1, where the root's is not.
+
+    Only a call tells which those are, and `concretize` puts a plain sum in its place.
+    """
+
+
+@dataclass(frozen=True)
 class View:
     """Its operand seen through the domain's transforms.
 
@@ -144,9 +157,8 @@ class Call:
 
 
 Source = Input | Given
-Operation = (
-    Source | Pointwise | Expand | View | Pad | Cat | Iota | Gather | Scatter | Reduce | Scan | Call
-)
+_Moving = Expand | View | Pad | Cat | Gather | Scatter
+Operation = Source | Pointwise | _Moving | Iota | Reduce | Collapse | Scan | Call
 
 RESHAPE = View("reshape")
 # A copy that no kernel reaches past.

@@ -168,7 +168,9 @@ def axis_name(axis: IterDomain) -> str:
 def op_name(tensor: TensorView) -> str:
     """What people call the op that defines `tensor`."""
     op = tensor.op
-    if isinstance(op, nodes.Source | nodes.Expand | nodes.Pad | nodes.Cat | nodes.Iota):
+    if isinstance(
+        op, nodes.Source | nodes.Expand | nodes.Collapse | nodes.Pad | nodes.Cat | nodes.Iota
+    ):
         return type(op).__name__.lower()
     return f"cum{op.name}" if isinstance(op, nodes.Scan) else op.name
 

@@ -232,6 +232,9 @@ class Interpreter:
             case nodes.Reduce():
                 dims = [dim for dim, axis in enumerate(tensor.root) if axis.is_reduction]
                 return _reduce(tensor, op.name, _widened(stretched(0), op.name), dims)
+            case nodes.Collapse():
+                summed = tuple(dim for dim, size in enumerate(self.shape(tensor)) if size == 1)
+                return _widened(stretched(0)).sum(summed, keepdims=True)
             case nodes.Scan():
                 values = _widened(stretched(0), op.name)
                 return _COMBINE[op.name].accumulate(values, op.dim, values.dtype)
@@ -396,4 +399,8 @@ _CALLS: dict[str, Callable[..., list[Array]]] = {
     "linear": _linear,
     "argsort": _argsort,
     "numpy.sort": lambda x, dim: [np.sort(x, dim)],
+    "numpy.solve": lambda a, b: [np.linalg.solve(a, b)],
+    "numpy.inv": lambda a: [np.linalg.inv(a)],
+    "numpy.cholesky": lambda a: [np.linalg.cholesky(a)],
+    "numpy.slogdet": lambda a: list(np.linalg.slogdet(a)),
 }

@@ -124,7 +124,7 @@ def slice_axes(
         extent = span if stride is ONE else compute("ceildiv", span, stride)
         if not (extent is size and (size is ONE or (start is ZERO and step is ONE))):
             windows[dim] = (start, step, extent)
-    return _resized(b, nodes.View("slice"), [x], x, windows)
+    return resized(b, nodes.View("slice"), [x], x, windows)
 
 
 def _bound(b: Builder, value: SizeLike) -> Scalar:
@@ -202,7 +202,7 @@ def _checked(
 def element(b: Builder, x: TensorView, dim: int, index: Scalar) -> TensorView:
     """One position along `dim`, which the caller has checked, without that axis."""
     if x.shape[dim] is not ONE:
-        x = _resized(b, nodes.View("slice"), [x], x, {dim: (index, ONE, ONE)})
+        x = resized(b, nodes.View("slice"), [x], x, {dim: (index, ONE, ONE)})
     return squeeze(b, x, [dim])
 
 
@@ -223,10 +223,10 @@ def pad(
             message = f"pad: the widths leave axis {dim} with size {{0}}."
             b.check(compute("ge", extent, 0), message, extent)
             windows[dim] = (compute("sub", 0, before), ONE, extent)
-    return _resized(b, nodes.Pad(), [x, b.cast(value, x.dtype)], x, windows)
+    return resized(b, nodes.Pad(), [x, b.cast(value, x.dtype)], x, windows)
 
 
-def _resized(
+def resized(
     b: Builder,
     op: nodes.Operation,
     operands: Sequence[nodes.Value],

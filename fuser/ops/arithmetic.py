@@ -14,7 +14,7 @@ def set_(x: Term) -> Term:
     return x
 
 
-segment_set = real = conj = set_
+segment_set = stop_gradient = real = conj = set_
 where = select
 
 
@@ -32,6 +32,10 @@ def sub(a: Term, b: Term) -> Term:
 
 def mul(a: Term, b: Term) -> Term:
     return a & b if a.dtype is DataType.Bool else a * b
+
+
+def masked_mul(a: Term, b: Term) -> Term:
+    return select(a.eq(0), a, a * b)
 
 
 def div(a: Term, b: Term) -> Term:
@@ -76,6 +80,9 @@ def maximum(a: Term, b: Term) -> Term:
 
 def minimum(a: Term, b: Term) -> Term:
     return _extreme("min", a, b)
+
+
+clamp_min, clamp_max = maximum, minimum
 
 
 def fmax(a: Term, b: Term) -> Term:

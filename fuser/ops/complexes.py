@@ -44,7 +44,7 @@ def set_(z: Pair) -> Pair:
     return z
 
 
-segment_set = set_
+segment_set = stop_gradient = set_
 
 
 def cast(z: Pair, dtype: DataType) -> Term | Pair:

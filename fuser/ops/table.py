@@ -50,6 +50,10 @@ class Op(NamedTuple):
     exact: bool = False
     # `lower` takes the result's `dtype` as a keyword.
     typed: bool = False
+    # A rule of `derivatives.py`. None if the result is no real number, or only ever jumps.
+    derivative: Callable[..., Any] | None = None
+    # An op with the same values, from which this one differs only in its derivative.
+    same_as: str | None = None
 
     def evaluate(self, *arrays: Any, dtype: DataType) -> ref.Array:
         """Compute a result of `dtype` in NumPy, from operands that are already converted."""
@@ -78,11 +82,17 @@ def _row(
     reference: Callable[..., Any],
     module: str,
     cost: int,
+    flat: bool = False,
     **flags: Any,
 ) -> Op:
-    """`accepts` has the categories' initials, and `module` has a function named as the op."""
+    """`accepts` has the categories' initials, and `module` has a function named as the op.
+
+    So has `derivatives`, if the op takes and gives real numbers and its slope is not `flat`.
+    """
     categories = frozenset(c for c in Category if c.name[0].lower() in accepts)
     function = f"{name}_" if name in ("abs", "complex", "pow", "round", "set") else name
+    if "f" in accepts and not flat and rule not in (COMPARE, PREDICATE, Rule.COMPLEX):
+        flags["derivative"] = _lazy(f"derivatives.{function}")
     if "c" in accepts:
         flags["lower_complex"] = _lazy(f"complexes.{function}")
     return Op(
@@ -97,6 +107,8 @@ PREDICATE, LOGICAL, EXPLICIT = Rule.PREDICATE, Rule.LOGICAL, Rule.EXPLICIT
 _ROWS = (
     _row("set", 1, KEEP, "bifc", np.copy, "arithmetic", 0, exact=True),
     _row("segment_set", 1, KEEP, "bifc", np.copy, "arithmetic", 0, exact=True),
+    _row("stop_gradient", 1, KEEP, "bifc", np.copy, "arithmetic", 0, exact=True, flat=True,
+         same_as="set"),
     _row("cast", 1, EXPLICIT, "bifc", ref.cast, "casts", 1, public=False, typed=True, exact=True),
     _row("where", 3, Rule.WHERE, "bifc", np.where, "arithmetic", 1, exact=True),
 
@@ -104,6 +116,9 @@ _ROWS = (
     _row("add", 2, COMMON, "bifc", np.add, "arithmetic", 1),
     _row("sub", 2, COMMON, "ifc", np.subtract, "arithmetic", 1),
     _row("mul", 2, COMMON, "bifc", np.multiply, "arithmetic", 1),
+    # A product that is 0 wherever the first factor is, whatever the second.
+    _row("masked_mul", 2, COMMON, "f", lambda a, b: np.where(a == 0, a, a * b), "arithmetic", 3,
+         public=False),
     _row("div", 2, COMMON, "ifc", ref.div, "arithmetic", 5),
     _row("truediv", 2, FLOAT, "fc", np.true_divide, "arithmetic", 5),
     _row("reciprocal", 1, FLOAT, "fc", lambda x: 1 / x, "arithmetic", 5),
@@ -112,7 +127,7 @@ _ROWS = (
     _row("mod", 2, COMMON, "if", np.fmod, "division", 50, exact=True),
     _row("fmod", 2, COMMON, "if", np.fmod, "division", 50, exact=True),
     _row("remainder", 2, COMMON, "if", np.remainder, "division", 60),
-    _row("floor_divide", 2, COMMON, "if", np.floor_divide, "division", 80),
+    _row("floor_divide", 2, COMMON, "if", np.floor_divide, "division", 80, flat=True),
     _row("ceildiv", 2, COMMON, "i", ref.ceildiv, "division", 30, public=False),
     _row("gcd", 2, COMMON, "i", np.gcd, "division", 300),
     _row("pow", 2, COMMON, "ifc", ref.power, "powers", 70),
@@ -121,17 +136,21 @@ _ROWS = (
 
     _row("maximum", 2, COMMON, "bif", np.maximum, "arithmetic", 3, exact=True),
     _row("minimum", 2, COMMON, "bif", np.minimum, "arithmetic", 3, exact=True),
+    _row("clamp_min", 2, COMMON, "f", np.maximum, "arithmetic", 3, exact=True, public=False,
+         same_as="maximum"),
+    _row("clamp_max", 2, COMMON, "f", np.minimum, "arithmetic", 3, exact=True, public=False,
+         same_as="minimum"),
     _row("fmax", 2, COMMON, "bif", np.fmax, "arithmetic", 3, exact=True),
     _row("fmin", 2, COMMON, "bif", np.fmin, "arithmetic", 3, exact=True),
     _row("relu", 1, KEEP, "bif", lambda x: np.where(x < 0, 0, x), "arithmetic", 1, exact=True),
     _row("abs", 1, Rule.REAL, "bifc", np.abs, "arithmetic", 1),
-    _row("sign", 1, KEEP, "bifc", ref.sign, "arithmetic", 5, exact=True),
+    _row("sign", 1, KEEP, "bifc", ref.sign, "arithmetic", 5, exact=True, flat=True),
     _row("copysign", 2, FLOAT, "f", np.copysign, "arithmetic", 3, exact=True),
     _row("nextafter", 2, Rule.FULL_FLOAT, "f", np.nextafter, "arithmetic", 150),
-    _row("ceil", 1, KEEP, "bif", ref.whole(np.ceil), "arithmetic", 1, exact=True),
-    _row("floor", 1, KEEP, "bif", ref.whole(np.floor), "arithmetic", 1, exact=True),
-    _row("round", 1, KEEP, "bif", ref.whole(np.rint), "arithmetic", 1, exact=True),
-    _row("trunc", 1, KEEP, "bif", ref.whole(np.trunc), "arithmetic", 1, exact=True),
+    _row("ceil", 1, KEEP, "bif", ref.whole(np.ceil), "arithmetic", 1, exact=True, flat=True),
+    _row("floor", 1, KEEP, "bif", ref.whole(np.floor), "arithmetic", 1, exact=True, flat=True),
+    _row("round", 1, KEEP, "bif", ref.whole(np.rint), "arithmetic", 1, exact=True, flat=True),
+    _row("trunc", 1, KEEP, "bif", ref.whole(np.trunc), "arithmetic", 1, exact=True, flat=True),
     _row("frac", 1, KEEP, "if", lambda x: x - ref.whole(np.trunc)(x), "arithmetic", 2, exact=True),
 
     _row("eq", 2, COMPARE, "bifc", np.equal, "logic", 1),

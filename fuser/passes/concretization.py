@@ -16,10 +16,10 @@ from dataclasses import replace
 from fuser.analysis.prover import Prover, is_op
 from fuser.arguments import Argument
 from fuser.ir import views
-from fuser.ir.domains import AxisKind, IterDomain
+from fuser.ir.domains import AxisKind, Domain, IterDomain
 from fuser.ir.editor import Editor
 from fuser.ir.evaluate_scalars import evaluator
-from fuser.ir.nodes import Check, Expand, Fusion, Gather, Guard, Pointwise, TensorView
+from fuser.ir.nodes import Check, Collapse, Expand, Fusion, Gather, Guard, Pointwise, TensorView
 from fuser.ir.printer import op_name
 from fuser.ir.rewrite import axes_of, map_domain, rewrite
 from fuser.ir.scalars import ONE, ZERO, Scalar, apply, operands_of, rewriter, variables_of
@@ -91,6 +91,8 @@ class _Concretizer:
         return b if self._stretches(a, b) else a
 
     def stretch_operands(self, tensor: TensorView) -> TensorView:
+        if isinstance(tensor.op, Collapse):
+            return self._collapse(tensor)
         if not isinstance(tensor.op, Pointwise | Expand | Gather):
             return tensor
         stretched: dict[int, list[int]] = {}
@@ -111,6 +113,14 @@ class _Concretizer:
             assert isinstance(operand, TensorView)
             operands[number] = views.as_broadcast(self._editor, operand, dims, op_name(tensor))
         return replace(tensor, operands=tuple(operands))
+
+    def _collapse(self, tensor: TensorView) -> TensorView:
+        pairs = enumerate(zip(tensor.logical, tensor.root, strict=True))
+        dims = [dim for dim, (ours, wide) in pairs if self._stretches(ours.extent, wide.extent)]
+        self._editor.line = tensor.where
+        total = self._editor.reduce("sum", tensor.producers[0], dims, keepdim=True)
+        domain = Domain(tensor.logical, (), tensor.logical)
+        return replace(tensor, op=Expand(), operands=(total,), domain=domain)
 
 
 def _without_symbolic_axes(tensor: TensorView) -> TensorView:

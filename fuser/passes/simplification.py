@@ -27,6 +27,7 @@ from fuser.ir.nodes import (
 )
 from fuser.ir.rewrite import map_domain, rewrite
 from fuser.ir.scalars import ONE, TRUE, ZERO, Constant, Scalar, Size, rewriter
+from fuser.ops.table import OPS
 from fuser.passes.folding import folder
 
 _WIDENINGS = {
@@ -71,6 +72,8 @@ def simplify(fusion: Fusion) -> Fusion:
 def _simplify_tensor(tensor: TensorView) -> TensorView:
     if isinstance(tensor.op, View | Pad):
         tensor = _without_idle_resizes(tensor)
+    if isinstance(tensor.op, Pointwise) and (plain := OPS[tensor.op.name].same_as):
+        tensor = replace(tensor, op=Pointwise(plain))
     same = _equal_operand(tensor)
     if isinstance(same, TensorView) and _same_type(same, tensor):
         return same

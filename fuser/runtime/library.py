@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from fuser.errors import InputError
 from fuser.plan import Array, LibraryCall
 from fuser.runtime import registry
 from fuser.runtime.custom.context import Attributes, Context, describe_device
-from fuser.runtime.torch_tensors import as_numpy
+from fuser.runtime.torch_tensors import as_numpy, is_tensor
 from fuser.targets import Target
 
 Function = Callable[[Sequence[Any], Sequence[Any]], None]
@@ -143,8 +144,31 @@ def _first_positions(rows: Any, count: int, descending: bool) -> Any:
 def _sort(context: Context) -> None:
     """Only `fuser.jit` makes this call. It is several times quicker than a stable argsort."""
     (x,), (out,) = context.operands, context.results
+    if is_tensor(out):
+        out.copy_(_detached(x).sort(context.attrs.get("dim", int)).values)
+        return
     out[...] = x
     out.sort(context.attrs.get("dim", int))
+
+
+class SingularError(np.linalg.LinAlgError, InputError):
+    """A matrix has no inverse, or no Cholesky factor."""
+
+
+def _linalg(name: str) -> Callable[[Context], None]:
+    def handler(context: Context) -> None:
+        module = sys.modules["torch"] if is_tensor(context.results[0]) else np
+        operands = context.operands if module is np else map(_detached, context.operands)
+        try:
+            found = getattr(module.linalg, name)(*operands)
+        except module.linalg.LinAlgError as error:
+            raise SingularError(f"{context.attrs.subject}: {error}") from None
+        for out, values in zip(
+            context.results, found if name == "slogdet" else [found], strict=True
+        ):
+            out[...] = values
+
+    return handler
 
 
 def _numpy_product(out: Any, a: Any, b: Any, bias: Any = None) -> None:
@@ -183,6 +207,8 @@ def _detached(tensor: Any) -> Any:
 
 # A dot keeps a name clear of those that users give to custom ops.
 BUILT_IN = {"matmul": _matmul, "linear": _linear, "argsort": _argsort, "numpy.sort": _sort}
+MAY_RAISE = {f"numpy.{name}": _linalg(name) for name in ("solve", "inv", "cholesky", "slogdet")}
+BUILT_IN |= MAY_RAISE
 for _name, _function in BUILT_IN.items():
     registry.declare(_name)
     registry.register(_name, registry.Entry("python", None, _function))

@@ -15,7 +15,7 @@ from fuser.analysis.layout import dense, layout_of_view, view_chain
 from fuser.analysis.windows import are_apart, window_of
 from fuser.ir.editor import Editor
 from fuser.ir.library import product_as_code
-from fuser.ir.nodes import Expand, Fusion, Gather, TensorView
+from fuser.ir.nodes import Blank, Expand, Fusion, Gather, TensorView
 from fuser.ir.scalars import ONE, Scalar
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Cut
@@ -164,7 +164,7 @@ class Memory:
         may_serve = found and found.allocation in self.scopes[-1].owned
         if found and may_serve and (is_whole(found) or not whole) and self._vacate(found, tensor):
             return found
-        return self.copy(tensor)
+        return self.new(tensor) if isinstance(tensor.op, Blank) else self.copy(tensor)
 
     def _vacate(self, location: Location, taken: TensorView) -> bool:
         """Copy out the views that are needed later. Gives False if that would not be enough."""

@@ -68,6 +68,7 @@ CALLS = {
     "written": lambda w: ACCUMULATE.execute([torch.zeros(3), w])[0],
     "jit": lambda w: centre(w[None], 2)[0][0],
 }
+GRADIENTS = {"definition": [2.0, 4, 8], "written": [1.0, 2, 4], "jit": [-8 / 3, -2 / 3, 10 / 3]}
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: compiled(f, fullgraph=True)[0]])
@@ -76,8 +77,9 @@ def test_a_gradient_never_vanishes(name, wrap):
     w = torch.ones(3, requires_grad=True)
     y = wrap(lambda w: CALLS[name](w) + w)(w)
     assert_matches(y.detach(), CALLS[name](w.detach()) + 1)
-    with pytest.raises(FuserError, match="has no gradient"):
-        y.sum().backward()
+    weights = torch.tensor([1.0, 2.0, 4.0])
+    y.backward(weights)
+    assert_matches(w.grad, torch.tensor(GRADIENTS[name]) + weights)
     with torch.no_grad():
         assert not CALLS[name](w).requires_grad
 
@@ -103,11 +105,9 @@ def test_writes_under_autograd():
     for _ in range(3):
         ACCUMULATE.execute([state, w])
     assert state.tolist() == [6, 6, 6]
-    # It leads to `w`, and to no earlier call.
-    assert [type(f).__name__ for f, _ in state.grad_fn.next_functions if f] == ["AccumulateGrad"]
     ACCUMULATE.execute([doubled := w * 2, torch.ones(3)])
-    with pytest.raises(FuserError, match="has no gradient"):
-        doubled.sum().backward()
+    (state + doubled).sum().backward()
+    assert w.grad.tolist() == [5, 5, 5]
 
 
 @pytest.mark.parametrize("backend", ["fuser", "aot_eager"])

@@ -13,7 +13,7 @@ from typing import Any, Self, TypedDict, Unpack
 from fuser.arguments import Argument
 from fuser.errors import FuserError, InputError, ScheduleError
 from fuser.executable import Executable, describe
-from fuser.frontends.dsl.boundary import Boundary
+from fuser.frontends.dsl.backward import Backward, Chosen
 from fuser.frontends.dsl.errors import ArgumentTypeError, EmptyFusionError, NoSavedInputsError
 from fuser.frontends.dsl.graph import Graph
 from fuser.frontends.dsl.module import open_definitions
@@ -49,7 +49,7 @@ class ExecuteOptions(TypedDict, total=False):
     profile: bool
 
 
-class FusionDefinition(Boundary, Sources):
+class FusionDefinition(Backward, Sources):
     """A tensor program. Record it inside `with`, or in a subclass's `definition` method."""
 
     def __init__(self, id: int | None = None, max_length: int | None = None) -> None:
@@ -182,6 +182,25 @@ class FusionDefinition(Boundary, Sources):
             lambda flat: executable.launch(flat, device),
         )
 
+    def backward(self, wrt: Chosen = None) -> FusionDefinition:
+        """From the inputs and a gradient for each floating output, to the gradients of `wrt`.
+
+        Those are inputs or their positions, and by default all the floating tensors.
+        """
+        with plain_copy(self) as derived:
+            derived.become_backward(self._positions("backward", fusion_of(self), wrt))
+        return derived
+
+    def vjp(self, wrt: Chosen = None) -> tuple[FusionDefinition, FusionDefinition]:
+        """A forward that gives saved tensors after its outputs, and a backward that takes those
+        between the inputs and the gradients.
+        """
+        positions = self._positions("vjp", fusion_of(self), wrt)
+        with plain_copy(self) as forward, plain_copy(self) as backward:
+            forward.become_forward(positions)
+            backward.become_backward(positions, saved=True)
+        return forward, backward
+
     @property
     def fusion(self) -> Graph:
         self._define()
@@ -239,7 +258,7 @@ class FusionDefinition(Boundary, Sources):
             if before:
                 FusionDefinition.__setstate__(self, before)
             else:
-                Boundary.__init__(self)
+                Backward.__init__(self)
                 self._recording.owner = weakref.ref(self)
             raise
 
@@ -298,6 +317,15 @@ def _trace_slowly(fd: FusionDefinition, inputs: Sequence[Any], options: ExecuteO
 _execute_slowly._torchdynamo_inline = _trace_slowly  # type: ignore[attr-defined]
 
 
+def plain_copy(fd: FusionDefinition) -> FusionDefinition:
+    """The same calls, with nothing of a subclass."""
+    fd._define()
+    copy = FusionDefinition()
+    with copy:
+        copy._recording.replay(copy, fd._recording.to_data())
+    return copy
+
+
 def fusion_of(fd: FusionDefinition) -> Fusion:
     """The IR of what has been recorded."""
     fd._define()
@@ -320,7 +348,7 @@ def executable_of(fd: FusionDefinition) -> Executable:
         fusion, recording = fusion_of(fd), fd._recording
         if not fusion.results and not fusion.writes:
             raise EmptyFusionError(f"{user_line()}: the fusion has no output. Call add_output.")
-        visible = len(recording.builder.inputs)
+        visible = len(fusion.inputs) - 2 * bool(recording.builder.random_draws)
         executable = Executable(
             fusion, lambda arguments: repro_script(recording.source(), arguments[:visible])
         )

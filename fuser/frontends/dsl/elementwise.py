@@ -18,6 +18,7 @@ _FULL_FLOATS = (DataType.Float, DataType.Double)
 # Wrapping an operand of these would change more than the high bits of the result.
 _NOT_MODULAR = ("div", "floor_divide", "mod", "fmod", "remainder", "gcd", "pow")
 # Each with the comparison by which its first operand wins.
+_CLAMPS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 _EXTREMES = {"maximum": "gt", "fmax": "gt", "minimum": "lt", "fmin": "lt"}
 
 
@@ -149,6 +150,8 @@ class ElementwiseOps(OpsBase):
         value = given = self._value("clamp", arg)
         for name, bound in (("maximum", low), ("minimum", high)):
             if bound is not None:
+                if isinstance(value, TensorView) and value.dtype.is_float:
+                    name = _CLAMPS[name]
                 value = self._extreme(name, value.dtype, value, self._scalar("clamp", bound))
         return self._new(b.pointwise("set", value) if value is given else value)
 

@@ -148,6 +148,8 @@ class Recording:
     builder: Builder = field(default_factory=Builder)
     steps: list[Step] = field(default_factory=list)
     is_open: bool = False
+    # Whether it has become a part of its derivative, so that its values are no longer the fusion's.
+    is_final: bool = False
     # Those that are running, outermost first.
     blocks: list[Block] = field(default_factory=list)
     block_names: Iterator[int] = field(default_factory=itertools.count)
@@ -177,7 +179,11 @@ class Recording:
         try:
             if not self.is_open:
                 builder.fail(f"{name} must be called inside `with FusionDefinition() as fd:`.")
-            if self.blocks and name in ("define_tensor", "add_output"):
+            if self.is_final and not name.startswith("become_"):
+                builder.fail(
+                    f"{name} cannot be added to a definition that has been differentiated."
+                )
+            if self.blocks and name.startswith(("define_tensor", "add_output", "become_")):
                 builder.fail(f"{name} must be called outside loops and branches.")
             plain = [self.plain(name, arg) for arg in args]
             named = {key: self.plain(name, arg) for key, arg in kwargs.items()}

@@ -186,7 +186,8 @@ class ReductionOps(OpsBase):
             target: Any = running._node
             if target.op == nodes.Pointwise("cast"):
                 target = target.operands[0]
-            views.write(b, apply("add", apply("mul", latest, share), kept), target)
+            updated = apply("add", apply("mul", latest, share), kept)
+            views.write(b, apply("stop_gradient", updated), target)
 
         if (running_mean is None) != (running_var is None):
             b.fail(f"{name} needs both running_mean and running_var, or neither.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,10 @@ import torch
 
 from fuser.arguments import TensorInfo
 from fuser.dtypes import DataType
-from fuser.errors import InputError
+from fuser.errors import DefinitionError, InputError
 from fuser.executable import check_arguments
 from fuser.frontends import torch_op
-from fuser.frontends.dsl.definition import FusionDefinition, by_token, executable_of
+from fuser.frontends.dsl.definition import FusionDefinition, by_token, executable_of, fusion_of
 from fuser.frontends.torch_op import Output
 from fuser.ir.nodes import Input
 from fuser.runtime import gradients
@@ -21,10 +22,35 @@ from fuser.runtime.inputs import flatten
 
 
 class Program:
-    """Its results are the definition's, and then the new values of the inputs that it writes."""
+    """Its results are the definition's, and then the new values of the inputs that it writes.
 
-    def __init__(self, fd: FusionDefinition) -> None:
-        self._fd = fd
+    If `fd` is the forward half of `source.vjp(wanted)`, the saved tensors lie between the two.
+    """
+
+    _source: FusionDefinition | None = None
+    _wanted: tuple[int, ...] = ()
+
+    def __init__(
+        self,
+        fd: FusionDefinition,
+        source: FusionDefinition | None = None,
+        wanted: tuple[int, ...] = (),
+    ) -> None:
+        self._fd, self._source, self._wanted = fd, source, wanted
+
+    def saved(self) -> range:
+        counts = (len(fusion_of(fd).results) for fd in (self._source or self._fd, self._fd))
+        return range(*counts)
+
+    def backward(
+        self, inputs: list[Any], wanted: tuple[int, ...], saved: list[Any], given: list[Any]
+    ) -> list[Any]:
+        source = self._source or self._fd
+        # What was saved has no history, so a gradient's own gradient cannot go through it.
+        has_saved = wanted == self._wanted and not torch.is_grad_enabled()
+        name = _backward_name(source, wanted, has_saved)
+        floats = [each for each in given if gradients.is_float(each)]
+        return list(torch_op.call(name, [*inputs, *saved * has_saved, *floats]))
 
     @property
     def where(self) -> object:
@@ -80,14 +106,22 @@ def _described(value: Any) -> Any:
     return TensorInfo(DataType(name), (1,) * value.ndim, (1,) * value.ndim)
 
 
+@functools.lru_cache(maxsize=256)
+def _backward_name(fd: FusionDefinition, wanted: tuple[int, ...], has_saved: bool) -> str:
+    return torch_op.name_of(Program(fd.vjp(wanted)[1] if has_saved else fd.backward(wanted)))
+
+
+_Description = tuple[str, tuple[int, ...], tuple[int, ...], bool]
+
+
 @torch_op.constant
-def _describe(token: str) -> tuple[str, tuple[int, ...], tuple[int, ...], bool]:
+def _describe(token: str, wanted: tuple[int, ...]) -> _Description:
     """Its name, what it writes, the input that each result is or else -1, and if it is random."""
-    return _description(token)
+    return _description(token, wanted)
 
 
 @functools.lru_cache(maxsize=256)
-def _description(token: str) -> tuple[str, tuple[int, ...], tuple[int, ...], bool]:
+def _description(token: str, wanted: tuple[int, ...]) -> _Description:
     fd = by_token[token]
     executable = executable_of(fd)
     # A plain copy, since the definition may grow, and a subclass may not pickle.
@@ -99,15 +133,23 @@ def _description(token: str) -> tuple[str, tuple[int, ...], tuple[int, ...], boo
     }
     same = tuple(-1 if r.stride_order else stored.get(r.tensor, -1) for r in fusion.results)
     draws = bool(fd._recording.builder.random_draws)
-    return torch_op.name_of(Program(plain)), tuple(executable.written), same, draws
+    program = Program(plain)
+    # What has no derivative raises only if a backward pass comes to it.
+    with contextlib.suppress(DefinitionError):
+        program = Program(plain.vjp(wanted)[0], plain, wanted) if wanted else program
+    return torch_op.name_of(program), tuple(executable.written), same, draws
 
 
 def execute(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
     """Dynamo traces this."""
-    name, written, same, draws = _describe(token)
     flat = flatten(inputs)
-    results = torch_op.call(name, flat, device, draws)
-    for position, value in zip(written, results[len(same) :], strict=True):
+    is_followed = [torch.is_grad_enabled() and getattr(x, "requires_grad", False) for x in flat]
+    wanted = tuple([n for n in range(len(flat)) if is_followed[n]])
+    name, written, same, draws = _describe(token, wanted)
+    # The backward pass reads what they held before.
+    old = [x.clone() if wanted and n in written else x for n, x in enumerate(flat)]
+    results = torch_op.call(name, old, device, draws)
+    for position, value in zip(written, results[len(results) - len(written) :], strict=True):
         with torch.set_grad_enabled(
             torch.is_grad_enabled() and not gradients.is_parameter(flat[position])
         ):

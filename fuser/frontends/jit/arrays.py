@@ -314,6 +314,11 @@ def holds_traced(value: Any) -> bool:
     return isinstance(value, Traced)
 
 
+def holds_array(value: Any) -> bool:
+    """Whether only a kernel has some part of it."""
+    return any(map(holds_array, value)) if type(value) in (list, tuple) else type(value) is Array
+
+
 @implements("as_array")
 def as_array(value: Any) -> Array:
     if type(value) is Array:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from fuser.dtypes import DataType
-from fuser.ir import control, flow, indexing, nodes, sizes, views
+from fuser.ir import control, flow, indexing, library, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.order import needs_order, shorten
@@ -77,6 +77,10 @@ class JitBuilder(Builder):
         fusion = self._with_unused(_without_dead_scalars(self._with_unused(fusion)))
         if not needs_order(fusion.flow, fusion.writes):
             fusion = dataclasses.replace(fusion, flow=(), sections=())
+        if any(map(library.is_pullback, self._tensors)):
+            from fuser.autodiff.transform import expand
+
+            fusion = expand(fusion)
         return fusion
 
     def _with_unused(self, fusion: Fusion) -> Fusion:

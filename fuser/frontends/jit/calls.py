@@ -13,19 +13,21 @@ from typing import Any, NoReturn
 import numpy as np
 
 from fuser.frontends.custom import CustomOp
-from fuser.frontends.jit import numbers
+from fuser.frontends.gradients import Gradient
+from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array
 from fuser.frontends.jit.cpython import operations
 from fuser.frontends.jit.cpython.instructions import NULL, variable_names
-from fuser.frontends.jit.models import consumers, containers, objects
+from fuser.frontends.jit.models import consumers, containers, gradients, objects
 from fuser.frontends.jit.models.containers import entries, operand
 from fuser.frontends.jit.models.objects import is_library, known
 from fuser.frontends.jit.numbers import Number, Traced, is_number
-from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS, special_rule
+from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS, models, special_rule
 from fuser.frontends.jit.rules import judging, scalars, ufuncs
 from fuser.frontends.jit.script import Action, Test
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.values import (
+    Callee,
     Closure,
     Device,
     Instance,
@@ -54,6 +56,8 @@ def call(run: Run, function: Any, args: Sequence[Any], keywords: dict[str, Any])
     function = known(function)
     if type(function) is Method:
         return trace.outside.made(_method(function, args, keywords))
+    if type(function) is Callee:
+        return function.call(*args, **keywords)
     if type(function) is Closure:
         return run(*enter(function, args, keywords))
     if type(function) in (Outer, Instance):
@@ -80,6 +84,11 @@ def call(run: Run, function: Any, args: Sequence[Any], keywords: dict[str, Any])
     _refuse_call(function)
 
 
+@models(operator.call)
+def _call_first(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    return current().call(function, args, keywords)
+
+
 def _is_numpys(function: Any) -> bool:
     """Whether it is one of NumPy's functions that only compute."""
     is_public = getattr(function, "__module__", None) in ("numpy", "numpy.linalg", "numpy.fft")
@@ -90,6 +99,8 @@ def _is_numpys(function: Any) -> bool:
 
 def _folded(function: Any, /, *args: Any, **options: Any) -> Any:
     """With no Python to call it later, it can still be applied to constants and sizes."""
+    if arrays.holds_array((*args, *options.values())):
+        _refuse_call(function)
     return function(*numbers.fixed(args), **{k: numbers.fixed(v) for k, v in options.items()})
 
 
@@ -184,6 +195,8 @@ def _object(run: Run, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         return trace.call(part("func"), given, entries(part("keywords")) | keywords)
     if hasattr(kind, "is_jitted"):
         return trace.call(part("__wrapped__"), args, keywords)
+    if kind is Gradient:
+        return gradients.call_object(callee, args, keywords)
     if kind is CustomOp:
         trace.script.require(callee.slot, Test.IS, callee.value)
         return _apply(

@@ -58,6 +58,9 @@ class Jitted(Dispatcher):
     def _first_call(self, /, *args: Any, **keywords: Any) -> Any:
         if os.environ.get("FUSER_DISABLE_JIT", "") not in ("", "0"):
             return self.__wrapped__(*args, **keywords)
+        return self._traced_call(args, keywords)
+
+    def _traced_call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         tensors = [*filter(torch_tensors.is_tensor, (*args, *keywords.values()))]
         if tensors and not all(tensor.is_cuda for tensor in tensors):
             with locks.no_fork:
@@ -69,14 +72,16 @@ class Jitted(Dispatcher):
     @property
     def tracer(self) -> Tracer:
         if self._tracer is None:
-            # Not imported with `fuser`, for the sake of those who use only the DSL.
             with locks.no_fork:
-                from fuser.frontends.jit.notes import Notes
-                from fuser.frontends.jit.running import Program, Tracer
-
-                program = Program(Notes(self._is_strict))
-                self._tracer = self._tracer or Tracer(program, self, self.plain, None)
+                self._tracer = self._tracer or self._new_tracer()
         return self._tracer
+
+    def _new_tracer(self) -> Tracer:
+        # Not imported with `fuser`, for the sake of those who use only the DSL.
+        from fuser.frontends.jit.notes import Notes
+        from fuser.frontends.jit.running import Program, Tracer
+
+        return Tracer(Program(Notes(self._is_strict)), self, self.plain, None)
 
     @property
     def plain(self) -> Any:

@@ -18,8 +18,9 @@ from fuser.frontends.jit.memory import Memory, scattered_into
 from fuser.frontends.jit.script import Action, Slot, Test
 from fuser.frontends.jit.trace import Refusal, Trace
 from fuser.ir import nodes, views
-from fuser.plan import Launch, Plan, SizeCheck
+from fuser.plan import Launch, LibraryCall, Plan, SizeCheck
 from fuser.runtime._native import Variant
+from fuser.runtime.library import MAY_RAISE
 
 
 class SharedMemory(Refusal):
@@ -76,7 +77,9 @@ def write_back(trace: Trace, memory: Memory) -> None:
 def parts_at_risk(trace: Trace) -> list[Slot]:
     """The views of outer arrays that may have been written to by the time that a launch fails."""
     memories, tensors = written(trace), trace.b.tensors
-    lookups = [t for t in tensors if isinstance(t.op, nodes.Gather | nodes.Scatter)]
+    lookups = [
+        t for t in tensors if isinstance(t.op, nodes.Gather | nodes.Scatter) or _may_raise(t)
+    ]
     if not memories or not (lookups or trace.b.has_flow):
         return []
     # A scatter is all or nothing.
@@ -99,9 +102,16 @@ def parts_at_risk(trace: Trace) -> list[Slot]:
     return slots
 
 
+def _may_raise(tensor: nodes.TensorView) -> bool:
+    return isinstance(tensor.op, nodes.Call) and tensor.op.name in MAY_RAISE
+
+
 def _may_fail_midway(plan: Plan) -> bool:
     return any(
-        isinstance(s, SizeCheck) or (isinstance(s, Launch) and s.failures) for s in plan.steps
+        isinstance(s, SizeCheck)
+        or (isinstance(s, Launch) and s.failures)
+        or (isinstance(s, LibraryCall) and s.name in MAY_RAISE)
+        for s in plan.steps
     )
 
 

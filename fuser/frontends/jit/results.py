@@ -25,6 +25,7 @@ from fuser.frontends.jit.values import (
     Closure,
     Cursor,
     Instance,
+    LastResult,
     Method,
     Outer,
     Span,
@@ -155,6 +156,8 @@ class Results:
                 script.emit(Action.CALL, list.extend, make(list), self.tuple_of(value))
             case dict():
                 fill(operator.setitem, make(dict), value.items())
+            case LastResult():
+                self._slots[id(value)] = script.emit(Action.ITEM, -1, self.launched), value
             case Box():
                 fill(setattr, make(types.CellType), [("cell_contents", value.value)])
             case Instance():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from fuser.dtypes import DataType
-from fuser.errors import DefinitionError, InputError
+from fuser.errors import DefinitionError, FuserError, InputError
 from fuser.frontends import torch_op
+from fuser.frontends.gradients import pull_for_torch, record_for_torch
 from fuser.frontends.jit.arrays import Array
 from fuser.frontends.jit.function import Jitted, by_token
 from fuser.frontends.jit.tracing import Piece, trace_piece
@@ -33,30 +35,69 @@ def call(function: Jitted, args: Sequence[Any], keywords: dict[str, Any]) -> Any
         return call_as_op(function._token, values, tuple(keywords))
     arrays = [_as_array(value, may_write=True) for value in values]
     given = {id(array): value for array, value in zip(arrays, values, strict=True)}
-    structure = []
+    cause, structure, written = "", [], list[int]()
+    if wanted := gradients.wanted(values, user_line()):
+        try:
+            return _call_with_gradients(function, values, arrays, tuple(keywords), wanted)
+        except FuserError as error:
+            # Python may still give the results, or a better error.
+            cause = str(error)
 
     def run() -> list[Any]:
-        with _telling_autograd(function, arrays, given):
+        with _telling_autograd(function, arrays, values, written):
             leaves, spec = tree_flatten(_apply(function, arrays, tuple(keywords)))
         structure.append(spec)
         return [given[id(each)] if id(each) in given else _as_tensor(each) for each in leaves]
 
-    return tree_unflatten(gradients.watched(run, values, (), user_line()), structure[0])
+    return tree_unflatten(gradients.run_without(run, values, written, cause), structure[0])
+
+
+def _roles(values: Sequence[Any], wanted: Sequence[int]) -> str:
+    kinds = ("t" if isinstance(value, torch.Tensor) else "-" for value in values)
+    return "".join("g" if number in wanted else kind for number, kind in enumerate(kinds))
+
+
+def _call_with_gradients(
+    function: Jitted,
+    values: list[Any],
+    arrays: list[Any],
+    names: Sequence[str],
+    wanted: Sequence[int],
+) -> Any:
+    record = functools.partial(record_for_torch, function, _roles(values, wanted))
+    value, outputs, written, (derivative, given, inputs, saved) = _apply(record, arrays, names)
+    # One tensor for each array, so that autograd sees a change to any that it has saved.
+    tensors = {id(array): value for array, value in zip(arrays, values, strict=True)}
+    for array in (*outputs, *saved):
+        tensors.setdefault(id(array), _as_tensor(array))
+    kept = [
+        tensors[id(x)] if x is old and id(x) in tensors else torch_tensors.as_tensor(x)
+        for x, old in zip(inputs, given, strict=True)
+    ]
+    found, held = ([tensors[id(array)] for array in each] for each in (outputs, saved))
+    tied = gradients.attach(derivative, kept, [values[n] for n in wanted], found, held)
+    for number, contents in zip(written, tied[len(tied) - len(written) :], strict=True):
+        gradients.assign(values[number], contents)
+    tensors |= zip(map(id, outputs), tied, strict=True)
+    return tree_map(lambda x: tensors[id(x)] if id(x) in tensors else _as_tensor(x), value)
 
 
 @contextlib.contextmanager
-def _telling_autograd(function: Jitted, arrays: list[Any], given: dict[int, Any]) -> Iterator[None]:
-    """Autograd must hear of a write to a tensor that it has saved, and of nothing else."""
+def _telling_autograd(
+    function: Jitted, arrays: list[Any], values: list[Any], written: list[int]
+) -> Iterator[None]:
+    """Autograd must hear of a write to a tensor, and of nothing else. Adds those to `written`."""
     program = function.tracer.program
-    arrays = [x for x in arrays if given[id(x)] is not x and x.flags.writeable]
+    numbers = [n for n, x in enumerate(arrays) if values[n] is not x and x.flags.writeable]
     is_reader = bool(program.executables) and not program.may_write
-    before = [None if is_reader else x.tobytes() for x in arrays]
+    before = [None if is_reader else arrays[n].tobytes() for n in numbers]
     try:
         yield
     finally:
-        for array, contents in zip(arrays, before, strict=True):
-            if program.may_write and contents != array.tobytes():
-                torch.autograd.graph.increment_version(given[id(array)])
+        for number, contents in zip(numbers, before, strict=True):
+            if program.may_write and contents != arrays[number].tobytes():
+                torch.autograd.graph.increment_version(values[number])
+                written.append(number)
 
 
 def _apply(function: Any, values: Sequence[Any], names: Sequence[str]) -> Any:
@@ -103,6 +144,21 @@ class Program:
         rest = iter(inputs)
         count = len(inputs) + len(self._fixed)
         return [self._fixed[n] if n in self._fixed else next(rest) for n in range(count)]
+
+    def saved(self) -> range:
+        return range(0)
+
+    def backward(
+        self, inputs: list[Any], wanted: tuple[int, ...], saved: list[Any], given: list[Any]
+    ) -> list[Any]:
+        places = [n for n in range(len(inputs) + len(self._fixed)) if n not in self._fixed]
+        roles = _roles(self._values(inputs), [places[number] for number in wanted])
+        function = Jitted(functools.partial(pull_for_torch, self._function, roles))
+        floats = [each for each in given if gradients.is_float(each)]
+        fixed = {n + len(floats): value for n, value in self._fixed.items()}
+        program = Program(function, self._names, fixed, self._lasts)
+        program.outputs([*floats, *inputs])  # which raises if there is no gradient
+        return list(torch_op.call(torch_op.name_of(program, uuid.uuid4().hex), [*floats, *inputs]))
 
     def _trace(self, values: list[Any]) -> Piece:
         plain, history = self._function.plain, self._function.tracer.program.history

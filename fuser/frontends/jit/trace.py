@@ -23,7 +23,7 @@ from fuser.frontends.jit.building import JitBuilder
 from fuser.frontends.jit.script import Action, Slot, Writer
 from fuser.graphs import postorder
 from fuser.ir import evaluate_scalars, scalars
-from fuser.ir.nodes import TensorView
+from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.order import shorten
 from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size
 
@@ -128,6 +128,8 @@ class Trace:
         # Calls a value as the traced code would.
         self.call: Callable[..., Any]
         self.outside: Outside
+        # Gives a longer fusion to launch in the place of the trace's, and what wraps that launch.
+        self.extend: Callable[[Fusion], tuple[Fusion, Callable[..., Any]]] | None = None
         # Which memories were made twins, in order, and what is known of each loop so far.
         self.links: list[tuple[weakref.ref[Memory], weakref.ref[Memory]]] = []
         self.loops: dict[Hashable, Any] = {}

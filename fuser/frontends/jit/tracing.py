@@ -103,7 +103,8 @@ def trace_piece(
     """
     script, real = Writer(len(values), names), function or values[0]
     is_quiet = is_whole or _is_quiet(_ERROR_STATE.get())
-    script.require(script.emit(Action.CONTEXT, (_ERROR_STATE, _is_quiet)), Test.IS, is_quiet)
+    if not is_whole:
+        script.require(script.emit(Action.CONTEXT, (_ERROR_STATE, _is_quiet)), Test.IS, is_quiet)
     stop, merges = None, False
     cause: Cause | None = None
     while True:
@@ -232,8 +233,10 @@ def _finish(
             choice = apply("where", targets[place].condition, number, choice) if number else choice
         piece.choice = results.size(choice)
 
-    fusion = trace.b.finish()
-    if fusion.results or fusion.writes or fusion.checks or fusion.unused or fusion.flow:
+    fusion, wrap = trace.b.finish(), None
+    if trace.extend:
+        fusion, wrap = trace.extend(fusion)
+    if wrap or fusion.results or fusion.writes or fusion.checks or fusion.unused or fusion.flow:
         piece.executable = Executable(fusion)
         launch: Callable[..., Any] = piece.executable.launch
         models = [n for n, value in enumerate(trace.values) if devices.is_on_device(value)]
@@ -241,7 +244,7 @@ def _finish(
             launch = devices.beside(models[0], launch)
         if at_risk:
             launch = launching.all_or_nothing(piece.executable, launch)
-        script.set_launch(launch, inputs, *at_risk)
+        script.set_launch(functools.partial(wrap, launch) if wrap else launch, inputs, *at_risk)
     return piece
 
 

@@ -76,6 +76,17 @@ class Method(Virtual):
 
 
 @dataclass(eq=False)
+class Callee(Virtual):
+    """A function that a model has made, such as a gradient."""
+
+    call: Callable[..., Any]
+
+
+class LastResult:
+    """What `Trace.extend` adds to the results of the launch."""
+
+
+@dataclass(eq=False)
 class Instance(Virtual):
     kind: type
     # Of a subclass of `tuple`.
@@ -163,4 +174,6 @@ def is_real(value: Any) -> bool:
         return all(map(is_real, value))
     if type(value) is slice:
         return is_real((value.start, value.stop, value.step))
-    return not isinstance(value, Traced | Outer | Virtual | Cell | Cursor | list | dict)
+    return not isinstance(
+        value, Traced | Outer | Virtual | LastResult | Cell | Cursor | list | dict
+    )

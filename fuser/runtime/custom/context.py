@@ -27,7 +27,7 @@ class Attributes:
 
     def __init__(self, pairs: Iterable[tuple[str, object]], where: object, op: str) -> None:
         self._values = dict(pairs)
-        self._subject = f"{where}: {op}"
+        self.subject = f"{where}: {op}"
         self._asked = registry.asked_for(op)
 
     def check_spelling(self) -> None:
@@ -35,7 +35,7 @@ class Attributes:
         for name in self._values.keys() - self._asked:
             if meant := difflib.get_close_matches(name, self._asked - self._values.keys()):
                 raise DefinitionError(
-                    f"{self._subject} reads no attribute {name!r}. Did you mean {meant[0]!r}?"
+                    f"{self.subject} reads no attribute {name!r}. Did you mean {meant[0]!r}?"
                 )
 
     @overload
@@ -52,14 +52,14 @@ class Attributes:
                 return default
             given = ", ".join(self._values) or "none"
             raise DefinitionError(
-                f"{self._subject} needs the attribute {name!r}, but was given {given}."
+                f"{self.subject} needs the attribute {name!r}, but was given {given}."
             )
         value = self._values[name]
         if type(value) not in {float: (int, float), complex: (int, float, complex)}.get(
             kind, (kind,)
         ):
             raise DefinitionError(
-                f"{self._subject} needs the attribute {name!r} to be of type {kind.__name__}, "
+                f"{self.subject} needs the attribute {name!r} to be of type {kind.__name__}, "
                 f"but it is the {type(value).__name__} {value!r}."
             )
         return kind(value)

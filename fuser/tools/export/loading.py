@@ -144,7 +144,8 @@ class Fusion:
                 _check(call, self._run(call))
             return results
 
-        return gradients.watched(run, given, self._written, self._symbol)
+        cause = f"{self._symbol} is in a bundle. Export its backward() too."
+        return gradients.run_without(run, given, self._written, cause)
 
     def _prepare(
         self, given: Sequence[Any], place: Place | None = None

@@ -1,3 +1,3 @@
 """Models of Python's own functions. Importing a module registers its own."""
 
-from fuser.frontends.jit.models import consumers, operators  # noqa: F401
+from fuser.frontends.jit.models import consumers, gradients, operators  # noqa: F401

@@ -2,6 +2,7 @@
 
 from fuser.frontends.jit.rules import (  # noqa: F401
     creation,
+    matrices,
     products,
     scalars,
     searching,

@@ -26,7 +26,9 @@ from fuser.ir.scalars import ONE, Scalar, variables_of
 
 _BAD_SIGNATURE = re.compile(r"\(\) (got|takes|missing) ")
 # An error that the tiny sizes, or the ones that fill the arrays, may have caused.
-_MADE_UP = re.compile(r"\d|shape|size|length|equal|large|empty|divi[sd]|range|bins|samples")
+_MADE_UP = re.compile(
+    r"\d|shape|size|length|equal|large|empty|divi[sd]|range|bins|samples|Singular|definite"
+)
 _LARGEST_INTEGER = 64
 # NumPy's time for an op, and what fusing saves of its time for each element, in microseconds.
 _OP, _ELEMENT = 0.4, 0.0002

@@ -245,7 +245,14 @@ def _var(
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
 ) -> Array:
-    return store(as_array(np.sqrt(_var(a, axis, dtype, None, *args, **options))), out)
+    return store(_root(_var(a, axis, dtype, None, *args, **options)), out)
+
+
+def _root(squares: Any) -> Array:
+    """The square root of a sum of squares. Its gradient at 0 is 0, as in PyTorch."""
+    b, total = current().b, as_array(squares).read()
+    root = b.pointwise("where", b.pointwise("eq", total, 0), 0, b.pointwise("sqrt", total))
+    return arrays.result(root, squares.order)
 
 
 @implements(np.linalg.norm)
@@ -257,7 +264,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
         raise ValueError("Improper number of dimensions to norm.")
     total = functools.partial(np.sum, axis=dims, keepdims=keepdims)
     if ord is None or ord == (2 if len(dims) == 1 else "fro"):
-        return np.sqrt(total(x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x))
+        return _root(total(x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x))
     size = np.abs(x)
     if len(dims) == 2:
         if ord not in (1, -1, math.inf, -math.inf):

@@ -346,8 +346,10 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named
         low = None if type(example(low)) is int and low <= limits.min else low
         high = None if type(example(high)) is int and high >= limits.max else high
     value = a.astype(result_type(a, *(operand(v) for v in (low, high) if v is not None)))
-    value = value if low is None else np.maximum(value, low)
-    value = value if high is None else np.minimum(value, high)
+    for bound, ufunc, name in ((low, np.maximum, "clamp_min"), (high, np.minimum, "clamp_max")):
+        if bound is not None:
+            is_real = value.dtype.kind == "f"
+            value = _apply(ufunc, _row(name), [value, bound]) if is_real else ufunc(value, bound)
     return store(value[()], out, **named)
 
 

@@ -1,0 +1,30 @@
+"""python -m tests.gradients FIRST LAST [--kind KIND] [--compiled]: the gradients of random programs."""
+
+import argparse
+import traceback
+from collections import Counter
+
+import numpy as np
+import torch
+
+from tests.gradients.trials import trial
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("first", type=int)
+parser.add_argument("last", type=int)
+parser.add_argument("--kind", choices=["straight", "loops", "python"], default="straight")
+parser.add_argument("--compiled", action="store_true", help="run kernels, not the IR's evaluator")
+options = parser.parse_args()
+torch.set_num_threads(1)
+np.seterr(all="ignore")
+
+counts, wrong = Counter(), []
+for seed in range(options.first, options.last):
+    try:
+        judged = +trial(options.kind, seed, options.compiled)
+        counts.update(judged, judged=bool(judged.keys() - {"refused"}))
+    except Exception:
+        wrong.append(seed)
+        print(f"Seed {seed}:\n{traceback.format_exc(-5)}", flush=True)
+print(f"{options.last - options.first} programs, {dict(counts)}; wrong: {wrong}")
+raise SystemExit(bool(wrong))
