@@ -4,7 +4,6 @@ import copy
 import statistics
 import sys
 import tempfile
-import time
 import timeit
 import warnings
 
@@ -14,27 +13,9 @@ import numpy as np
 import fuser
 from benchmarks.jit import with_jax
 from benchmarks.jit.programs import PROGRAMS
+from benchmarks.jit.timing import race
 from benchmarks.tables import duration, table
 from fuser.runtime import backlog
-
-ROUNDS = 5
-# Where NumPy takes longer than this, it is timed once.
-SLOW = 0.1
-
-
-def race(calls):
-    """The median over rounds of each call's best time. Spinning threads get time to stop."""
-    first = {}
-    for name, call in calls.items():
-        time.sleep(SLOW)
-        first[name] = timeit.timeit(call, number=1)
-    rounds = {name: [] for name in calls if name != "NumPy" or first[name] < SLOW}
-    for _ in range(ROUNDS):
-        for name, times in rounds.items():
-            time.sleep(0.05)
-            count = max(1, int(0.005 / first[name]))
-            times.append(min(timeit.repeat(calls[name], number=count, repeat=3)) / count)
-    return first | {name: statistics.median(times) for name, times in rounds.items()}
 
 
 def measure(name, cache):

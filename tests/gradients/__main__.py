@@ -1,4 +1,4 @@
-"""python -m tests.gradients FIRST LAST [--kind KIND] [--compiled]: the gradients of random programs."""
+"""Checks the gradients of the random programs with seeds from `first` to `last`."""
 
 import argparse
 import traceback

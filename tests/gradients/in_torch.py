@@ -1,4 +1,4 @@
-"""Runs a fusion's forward op by op in PyTorch, whose autograd is then the oracle for its backward."""
+"""Runs a fusion op by op in PyTorch, whose autograd is then the oracle for its backward."""
 
 import math
 
@@ -37,7 +37,7 @@ def function_of(name):
 
 
 class Run:
-    """The reference evaluator gives every value, and takes every decision. Floats gain a history."""
+    """The reference evaluator gives every value and decision. Floats gain a history."""
 
     def __init__(self, fusion, inputs, most_steps=1500):
         self._numpy, self._steps = reference.Interpreter(fusion, inputs), most_steps

@@ -20,7 +20,7 @@ from fuser.autodiff import loops
 from fuser.errors import InputError, NoDerivativeError
 from fuser.frontends.dsl.backward import differentiated
 from fuser.frontends.dsl.definition import fusion_of
-from fuser.ir import nodes, reference
+from fuser.ir import reference
 from fuser.ir.nodes import Result
 from tests.fuzz import draft, eager, flows, generate
 from tests.gradients.in_torch import Run, TooLong
@@ -118,6 +118,7 @@ def check_definition(fd, calls, seed, compiled):
     if not wrt or not outputs or not _is_plain(fusion):
         return counts
     pure = dataclasses.replace(fusion, results=tuple(map(Result, outputs)), writes=())
+    loose = dataclasses.replace(pure, checks=())
     is_split, is_twice = seed % 4 < 2, seed % 5 == 0
     with short_tapes(seed):
         forward, backward = fd.vjp(wrt) if is_split else (None, fd.backward(wrt))
@@ -148,7 +149,6 @@ def check_definition(fd, calls, seed, compiled):
             found = reference.evaluate(loose, moved)
             return sum(np.sum(y * g) for y, g in zip(found, given, strict=True))
 
-        loose = dataclasses.replace(pure, checks=())
         slope = sum(np.sum(g * direction) for g, direction in zip(found, steps, strict=True))
         if np.isfinite(slope) and not counts["differences"] and not _has_ties(inputs):
             with contextlib.suppress(InputError):

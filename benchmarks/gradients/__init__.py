@@ -1,0 +1,1 @@
+"""Gradients, against hand-written backwards and against JAX."""
