@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fuser.autodiff import products, windows
 from fuser.autodiff.draft import Draft
 from fuser.autodiff.products import Product
 from fuser.errors import InternalError
-from fuser.ir.nodes import TensorView, Value
+from fuser.ir.nodes import Given, TensorView, Value
 
 
 class Patch(NamedTuple):
@@ -19,11 +19,24 @@ class Patch(NamedTuple):
     views: tuple[TensorView, ...]
     change: windows.Change
 
+    @staticmethod
+    def adding(view: TensorView, g: Product) -> Patch:
+        value = g.b.fit(g.value, view)
+        return Patch((view,), lambda old: g.b.pointwise("add", old, value))
+
+
+def spread(view: TensorView, g: Product) -> Product:
+    """The gradient of the view's operand. A constant stays outside, where terms can share it."""
+    bare = g.b.fit(replace(g, coefficient=1.0).value, view)
+    return products.of(g.b, windows.transposed(g.b, view, bare)) * g.coefficient
+
 
 @dataclass(eq=False)
 class Parts:
     terms: list[Product] = field(default_factory=list)
     patches: list[Patch] = field(default_factory=list)
+    # The gradients of large slices.
+    windows: list[tuple[TensorView, Product]] = field(default_factory=list)
 
 
 class Gradients:
@@ -47,13 +60,24 @@ class Gradients:
         if value in self.active:
             self._parts.setdefault(value, Parts()).patches.append(patch)
 
+    def add_window(self, value: Value, view: TensorView, gradient: Product) -> None:
+        if value in self.active:
+            self._parts.setdefault(value, Parts()).windows.append((view, gradient))
+
     def take_parts(self, value: Value) -> Parts:
-        return self._parts.pop(value, Parts())
+        """One window is added in place to what is in memory. Several are summed in one pass."""
+        parts = self._parts.pop(value, Parts())
+        factors = [factor.value for term in parts.terms for factor in term.factors]
+        is_stored = len(factors) == 1 and isinstance(getattr(factors[0], "op", None), Given)
+        if is_stored and len(parts.windows) == 1:
+            return Parts(parts.terms, [*parts.patches, Patch.adding(*parts.windows[0])])
+        return Parts([*parts.terms, *(spread(*each) for each in parts.windows)], parts.patches)
 
     def take_product(self, value: Value) -> Product:
-        if value in self._parts and not self._parts[value].patches:
-            return products.total(self._parts.pop(value).terms)
-        return products.of(self.b, self.take(value))
+        parts = self.take_parts(value)
+        if parts.terms and not parts.patches:
+            return products.total(parts.terms)
+        return products.of(self.b, self._joined(value, parts))
 
     def take_last(self, values: Iterable[Value]) -> list[TensorView]:
         """The gradients of these, which must be all that are left."""
@@ -64,7 +88,10 @@ class Gradients:
 
     def take(self, value: Value) -> TensorView:
         """The whole gradient, in the value's shape. A scalar's has rank 0."""
-        b, parts = self.b, self.take_parts(value)
+        return self._joined(value, self.take_parts(value))
+
+    def _joined(self, value: Value, parts: Parts) -> TensorView:
+        b = self.b
         zero = b.constant(0, value.dtype.widened)
         gradient = b.fit(products.total(parts.terms).value if parts.terms else zero, value)
         if not parts.terms:

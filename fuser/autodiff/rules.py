@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from fuser.autodiff import products, windows
 from fuser.autodiff.draft import Draft
-from fuser.autodiff.gradients import Gradients, Patch
+from fuser.autodiff.gradients import Gradients, Patch, spread
 from fuser.autodiff.products import Product
 from fuser.autodiff.steps import views_between
 from fuser.dtypes import DataType
@@ -16,6 +16,7 @@ from fuser.ir import composites, control, flow, indexing, nodes, sizes, views
 from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import TensorView, Value
 from fuser.ir.reshape import reshape
+from fuser.ir.rewrite import structure
 from fuser.ir.scalars import ONE, ZERO, Scalar, ScalarOp
 from fuser.ir.sizes import compute
 from fuser.ops.table import OPS
@@ -49,7 +50,7 @@ def pointwise(gradients: Gradients, result: TensorView | ScalarOp) -> None:
 
 def view(gradients: Gradients, tensor: TensorView, in_loop: bool) -> None:
     """In a loop, what a view leaves out must cost nothing, so its gradient becomes a patch."""
-    b, (source,) = gradients.b, tensor.producers
+    (source,) = tensor.producers
     if in_loop:
         parts = gradients.take_parts(tensor)
         for patch in parts.patches:
@@ -63,20 +64,25 @@ def view(gradients: Gradients, tensor: TensorView, in_loop: bool) -> None:
         new = [dim for dim, axis in enumerate(tensor.logical) if axis not in tensor.root]
         gradients.add(source, g.without_axes(new))
     elif in_loop and windows.is_small(tensor):
-        # The part is read now. Later, what it is made of may have been overwritten.
-        value = b.fit(g.value, tensor)
-        gradients.patch(source, Patch((tensor,), lambda old: b.pointwise("add", old, value)))
+        gradients.patch(source, Patch.adding(tensor, g))
+    elif in_loop and windows.is_window(tensor):
+        gradients.add_window(source, tensor, g)
     else:
-        # A constant scales the sum of all such terms at once.
-        bare = Product(b, g.dtype, 1.0, g.factors).value
-        spread = windows.transposed(b, tensor, b.fit(bare, tensor))
-        gradients.add(source, products.of(b, spread) * g.coefficient)
+        gradients.add(source, spread(tensor, g))
 
 
 def update(gradients: Gradients, s: flow.Update) -> None:
     b, g, chain = gradients.b, gradients.take(s.result), views_between(s.base, s.target)
     g = b.fit(g, s.base)
-    gradients.add(s.values, windows.read(b, g, chain))
+    part = products.of(b, windows.read(b, g, chain))
+    if added := _added_to(s, chain):
+        # The old values are still there, so their gradient stays as it is.
+        sign, operand = added
+        gradients.add(s.base, g)
+        if operand in gradients.active:
+            gradients.add(operand, (part * sign).summed_to(s.target.logical, operand))
+        return
+    gradients.add(s.values, part)
     if s.base not in gradients.active:
         return
     if any(map(windows.is_small, chain)):
@@ -88,6 +94,22 @@ def update(gradients: Gradients, s: flow.Update) -> None:
         written = windows.transposed(b, each, written)
     kept = products.of(b, b.pointwise("logical_not", written))
     gradients.add(s.base, products.of(b, g).only(kept))
+
+
+def _added_to(s: flow.Update, chain: Sequence[TensorView]) -> tuple[float, Value] | None:
+    """The sign and the operand, if it is a `+=` or a `-=`."""
+    values = s.values
+    if isinstance(values.op, nodes.Expand) and values.producers:
+        (values,) = values.producers
+    sign = {nodes.Pointwise("add"): 1.0, nodes.Pointwise("sub"): -1.0}.get(values.op)  # type: ignore[arg-type]
+    if sign is None:
+        return None
+    old, operand = values.operands
+    for view in reversed(chain):
+        if not isinstance(old, TensorView) or structure(old) != structure(view):
+            return None
+        old = old.operands[0]
+    return (sign, operand) if old is s.base else None
 
 
 def expand(gradients: Gradients, tensor: TensorView) -> None:

@@ -21,6 +21,10 @@ def _resizes(view: TensorView) -> list[Resize]:
     return [step for step in steps if isinstance(step, Resize)]
 
 
+def is_window(view: TensorView) -> bool:
+    return bool(_resizes(view))
+
+
 def is_small(view: TensorView) -> bool:
     """Whether it may leave out most of its operand, so that work on all of that would be waste."""
 

@@ -63,7 +63,7 @@ def test_a_bundle_holds_a_function_that_compiles_whole(tmp_path):
 
 
 def test_export_names_what_keeps_a_function_from_compiling(tmp_path):
-    with pytest.raises(fuser.FuserError, match=r"test_jit_tools.py:\d+: .*only a kernel has"):
+    with pytest.raises(fuser.FuserError, match=r"test_jit_tools.py:\d+: `fft` runs in Python"):
         fuser.export({"f": fuser.jit(spectrum)}, tmp_path, examples={"f": [[random(8)]]})
     with pytest.raises(fuser.FuserError, match="Give the arguments of a call"):
         fuser.export({"f": fuser.jit(smooth)}, tmp_path)

@@ -143,8 +143,8 @@ def _description(token: str, wanted: tuple[int, ...]) -> _Description:
 def execute(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
     """Dynamo traces this."""
     flat = flatten(inputs)
-    is_followed = [torch.is_grad_enabled() and getattr(x, "requires_grad", False) for x in flat]
-    wanted = tuple([n for n in range(len(flat)) if is_followed[n]])
+    followed = [n for n, x in enumerate(flat) if isinstance(x, torch.Tensor) and x.requires_grad]
+    wanted = tuple(followed) if torch.is_grad_enabled() else ()
     name, written, same, draws = _describe(token, wanted)
     # The backward pass reads what they held before.
     old = [x.clone() if wanted and n in written else x for n, x in enumerate(flat)]
