@@ -17,7 +17,8 @@ PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
 PAGES_WITH_CODE = [page for page in PAGES if PYTHON_BLOCK.search(page.read_text())]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 OPTIONAL = re.compile(
-    r"^\s*(?:import|from) (torch|transformers|huggingface_hub|scipy|dask|PIL)\b", re.MULTILINE
+    r"^\s*(?:import|from) (torch|transformers|huggingface_hub|scipy|dask|PIL|matplotlib)\b",
+    re.MULTILINE,
 )
 
 

@@ -31,7 +31,7 @@ from fuser.runtime import locks, torch_tensors
 from fuser.runtime.cuda.frameworks import find_place
 from fuser.runtime.inputs import flatten, wrong_count
 
-# Format 2 adds the steps of loops, branches and indexed writes. Format 3 adds schedules.
+# Format 2 adds the steps of loops, branches and indexed writes; 3, schedules and gradients.
 _PICKLE_FORMAT = 3
 
 Launch = Callable[..., list[Any]]
