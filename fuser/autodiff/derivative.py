@@ -34,8 +34,12 @@ class Derivative:
         # For each output, whether it has a gradient at all.
         self.varies = [output in active for output in outputs]
         self._saved: list[TensorView] = []
-        with contextlib.suppress(NoDerivativeError):
-            self._saved = transform.choose_saved(fusion, wrt, [o for o in outputs if o in active])
+        # A schedule is for the fusion as it is, with nothing saved.
+        if not fusion.directions:
+            with contextlib.suppress(NoDerivativeError):
+                self._saved = transform.choose_saved(
+                    fusion, wrt, [*filter(active.__contains__, outputs)]
+                )
         self.forward = transform.with_saved(fusion, self._saved)
         self._backwards: dict[object, tuple[list[int], Launch]] = {}
 

@@ -19,10 +19,11 @@ from fuser.autodiff.sweep import Sweep
 from fuser.dtypes import DataType
 from fuser.errors import NoDerivativeError, SourceLine
 from fuser.ir import flow, library, nodes, sizes
-from fuser.ir.domains import AxisKind, Domain, IterDomain
+from fuser.ir.builder import Builder
+from fuser.ir.domains import AxisKind
 from fuser.ir.nodes import Fusion, Result, TensorView, Value
-from fuser.ir.rewrite import unused_names
-from fuser.ir.scalars import ScalarInput, Size, variables_of, walk
+from fuser.ir.rewrite import unused_scalar_name
+from fuser.ir.scalars import Size, variables_of
 
 
 class _Derived(NamedTuple):
@@ -95,7 +96,7 @@ def expand(fusion: Fusion) -> Fusion:
         binds = map(Bind, results, derived.gradients)
         replaced: dict[Step, list[Step]] = {**derived.replaced, **{each: [] for each in results}}
         replaced[first] = [*derived.backward, *binds]
-        fusion = emit(fusion, _spliced(steps, replaced), fusion)
+        fusion = emit(fusion, _spliced(steps, replaced))
     return fusion
 
 
@@ -146,6 +147,7 @@ def backward(
     outputs: Sequence[TensorView],
     saved: Sequence[TensorView] | None = None,
     hidden: int = 0,
+    builder: Builder | None = None,
 ) -> Fusion:
     """From the inputs, the saved tensors and the outputs' gradients to the gradients of `wrt`.
 
@@ -168,7 +170,7 @@ def backward(
     checks = tuple(c for c in fusion.checks if missing.isdisjoint(leaves([c.condition])))
     results = tuple(map(Result, derived.gradients))
     outline = Fusion(tuple(inputs.values), results, (), checks, input_lines=tuple(inputs.lines))
-    return emit(outline, [*reading, *needed], fusion)
+    return emit(outline, [*reading, *needed], builder)
 
 
 class _Inputs:
@@ -177,17 +179,7 @@ class _Inputs:
     def __init__(self, b: Draft, fusion: Fusion, count: int) -> None:
         self._b = b
         self.values, self.lines = list(fusion.inputs[:count]), list(fusion.input_lines[:count])
-        self._tensor_names, self._axis_names = unused_names(fusion)
-        scalars = [*leaves(fusion.inputs), *(check.condition for check in fusion.checks)]
-        scalars += [
-            size
-            for tensor in fusion.inputs
-            if isinstance(tensor, TensorView)
-            for size in tensor.shape
-        ]
-        named = walk(each for each in scalars if not isinstance(each, TensorView))
-        last = max((s.name for s in named if isinstance(s, Size | ScalarInput)), default=-1)
-        self._size_names = itertools.count(last + 1)
+        self._size_names = itertools.count(unused_scalar_name(fusion))
 
     def add(self, model: TensorView, role: str) -> TensorView:
         b, position, axes = self._b, len(self.values), []
@@ -196,12 +188,10 @@ class _Inputs:
             size = Size(DataType.Int, next(self._size_names), position, dim, None)
             is_fixed = sizes.known(axis.extent) is not None
             extent, kind = (axis.extent, axis.kind) if is_fixed else (size, AxisKind.ITERATION)
-            axes.append(IterDomain(next(self._axis_names), extent, kind))
+            axes.append(b.axis(extent, kind))
             if not variables_of(axis.extent):
                 message = f"argument {position}, {role}, has size {{0}} on axis {dim}, not {{1}}."
                 b.require(sizes.equal(size, axis.extent), message, size, axis.extent)
-        domain = Domain(tuple(axes), (), tuple(axes))
-        name, op = next(self._tensor_names), nodes.Input(position)
-        self.values.append(tensor := TensorView(name, model.dtype, domain, op, (), model.where))
+        self.values.append(tensor := replace(b.given(model.dtype, axes), op=nodes.Input(position)))
         self.lines.append(model.where)
         return tensor

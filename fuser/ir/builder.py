@@ -22,7 +22,7 @@ from fuser.ir.lines import PACKAGE as PACKAGE
 from fuser.ir.lines import user_line as user_line
 from fuser.ir.nodes import Check, Fusion, Operation, Result, TensorView, Value, Write
 from fuser.ir.order import MAX_DEPTH, Order, Scope, needs_order, shorten
-from fuser.ir.rewrite import map_domain
+from fuser.ir.rewrite import map_domain, unused_scalar_name
 from fuser.ir.scalars import (
     FALSE,
     ONE,
@@ -90,11 +90,20 @@ class Builder:
                 message.format(*(v.value if isinstance(v, Constant) else "?" for v in values))
             )
         where = self.where()
-        check = self._checks[condition] = Check(
-            condition, f"{where.as_format()}: {message}", values
-        )
-        if self.order.is_nested or any(map(variables_of, (condition, *values))):
+        self.add_check(Check(condition, f"{where.as_format()}: {message}", values), where)
+
+    def add_check(self, check: Check, where: SourceLine) -> None:
+        if self._checks.setdefault(check.condition, check) is check and (
+            self.order.is_nested or any(map(variables_of, (check.condition, *check.values)))
+        ):
             self.order.add(flow.Require(check, where))
+
+    def start_again(self, outline: Fusion) -> None:
+        """Forget all. The caller goes on to add inputs like the outline's."""
+        Builder.__init__(self)
+        self._input_lines += outline.input_lines
+        self._checks |= {check.condition: check for check in outline.checks}
+        self._scalars = unused_scalar_name(outline)
 
     def dim(self, op: str, dim: int, rank: int) -> int:
         """An axis number, counted from the front."""

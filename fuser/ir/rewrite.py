@@ -10,7 +10,7 @@ from fuser.graphs import postorder
 from fuser.ir.domains import Domain, IterDomain, Merge, Resize, Split, Transform
 from fuser.ir.flow import map_values
 from fuser.ir.nodes import Call, Expand, Fusion, Input, Result, TensorView, Value, View, Write
-from fuser.ir.scalars import Scalar
+from fuser.ir.scalars import Scalar, ScalarInput, Size, walk
 
 ScalarRule = Callable[[Scalar], Scalar]
 
@@ -81,6 +81,13 @@ def unused_names(fusion: Fusion) -> tuple[Iterator[int], Iterator[int]]:
     last_tensor = max([len(fusion.sections) - 1, *(tensor.name for tensor in tensors)])
     last_axis = max((axis.name for tensor in tensors for axis in axes_of(tensor)), default=-1)
     return itertools.count(last_tensor + 1), itertools.count(last_axis + 1)
+
+
+def unused_scalar_name(fusion: Fusion) -> int:
+    """The least name above those of the inputs' sizes and the scalar inputs."""
+    sizes = (n for x in fusion.inputs for n in (x.shape if isinstance(x, TensorView) else [x]))
+    scalars = walk([*sizes, *(check.condition for check in fusion.checks)])
+    return max((s.name + 1 for s in scalars if isinstance(s, Size | ScalarInput)), default=0)
 
 
 def _same(scalar: Scalar) -> Scalar:

@@ -46,6 +46,14 @@ def test_definitions_with_schedules():
         assert "{7}" in fd.inspect([x]).kernels[0].schedule
 
 
+def test_definitions_that_are_derivatives():
+    backward, forward, saving = unpickled("gradients", 3)
+    x, given = np.array([[3, 4]], np.float32), np.ones(1, np.float32)
+    _, *saved = forward.execute([x])
+    for found in backward.execute([x, given]), saving.execute([x, *saved, given]):
+        assert_allclose(found[0], x / 5)
+
+
 def test_definition_that_calls_every_op_with_its_keywords():
     fd, inputs, wanted = unpickled("every_op")
     results = reference.evaluate(fusion_of(fd), [np.array(x) for x in inputs])

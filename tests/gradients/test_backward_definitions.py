@@ -47,8 +47,22 @@ def test_a_backward_is_a_definition_like_any_other(tmp_path):
         np.testing.assert_allclose(actual, wanted, 1e-10, 1e-13)
     with pytest.raises(InputError, match="argument 3, the gradient of an output, has size 4"):
         backward.execute([X, W, W, G[:4]])
-    with pytest.raises(DefinitionError, match="has been differentiated"), backward:
-        backward.define_tensor([-1])
+
+
+def test_a_backward_takes_a_schedule_and_more_ops():
+    fd = define(lambda ops, x, w: ops.sin(x) * w, 2, 1)
+    fd.fusion.outputs()[0].split(1, 3)
+    fd.sched.transform_like(fd.fusion.outputs()[0])
+    with fd.backward() as backward:
+        by_x, by_w = backward.fusion.outputs()
+        backward.add_output(backward.fusion.inputs()[1] - 0.5 * by_w)
+    by_x.split(1, 7)
+    backward.sched.transform_like(by_x)
+    backward.sched.inline_most()
+    assert any("{7}" in kernel.schedule for kernel in backward.inspect([X, W, G]).kernels)
+    found, _, stepped = pickle.loads(pickle.dumps(backward)).manual_execute([X, W, G])
+    np.testing.assert_allclose(found, G * W * np.cos(X))
+    np.testing.assert_allclose(stepped, W - 0.5 * (G * np.sin(X)).sum(0))
 
 
 def test_a_backward_exports(tmp_path):

@@ -14,6 +14,7 @@ from fuser.arguments import Argument
 from fuser.errors import FuserError, InputError, ScheduleError
 from fuser.executable import Executable, describe
 from fuser.frontends.dsl.backward import Backward, Chosen
+from fuser.frontends.dsl.boundary import Boundary
 from fuser.frontends.dsl.errors import ArgumentTypeError, EmptyFusionError, NoSavedInputsError
 from fuser.frontends.dsl.graph import Graph
 from fuser.frontends.dsl.module import open_definitions
@@ -187,17 +188,17 @@ class FusionDefinition(Backward, Sources):
 
         Those are inputs or their positions, and by default all the floating tensors.
         """
-        with plain_copy(self) as derived:
-            derived.become_backward(self._positions("backward", fusion_of(self), wrt))
+        with _unscheduled(self) as derived:
+            derived.become_backward(self._positions("backward", wrt))
         return derived
 
     def vjp(self, wrt: Chosen = None) -> tuple[FusionDefinition, FusionDefinition]:
-        """A forward that gives saved tensors after its outputs, and a backward that takes those
-        between the inputs and the gradients.
+        """A forward that gives saved tensors after its outputs, and its backward.
+
+        That takes the inputs, the saved tensors and the outputs' gradients.
         """
-        positions = self._positions("vjp", fusion_of(self), wrt)
-        with plain_copy(self) as forward, plain_copy(self) as backward:
-            forward.become_forward(positions)
+        with _unscheduled(self) as forward, _unscheduled(self) as backward:
+            forward.add_saved_outputs(positions := self._positions("vjp", wrt))
             backward.become_backward(positions, saved=True)
         return forward, backward
 
@@ -258,7 +259,7 @@ class FusionDefinition(Backward, Sources):
             if before:
                 FusionDefinition.__setstate__(self, before)
             else:
-                Backward.__init__(self)
+                Boundary.__init__(self)
                 self._recording.owner = weakref.ref(self)
             raise
 
@@ -317,13 +318,13 @@ def _trace_slowly(fd: FusionDefinition, inputs: Sequence[Any], options: ExecuteO
 _execute_slowly._torchdynamo_inline = _trace_slowly  # type: ignore[attr-defined]
 
 
-def plain_copy(fd: FusionDefinition) -> FusionDefinition:
-    """The same calls, with nothing of a subclass."""
+def _unscheduled(fd: FusionDefinition) -> FusionDefinition:
+    """A plain definition with the same math."""
     fd._define()
-    copy = FusionDefinition()
-    with copy:
-        copy._recording.replay(copy, fd._recording.to_data())
-    return copy
+    steps = [step for step in fd._recording.to_data() if not step[0].startswith("sched.")]
+    with FusionDefinition() as plain:
+        plain._recording.replay(plain, steps)
+    return plain
 
 
 def fusion_of(fd: FusionDefinition) -> Fusion:

@@ -29,11 +29,17 @@ class Graph:
 
     def outputs(self) -> list[Val]:
         """The tensors that `add_output` was given, those that go into an input too."""
-        added = [step for step in self._steps if step.name == "add_output"]
-        return [step.args[0] if step.args else step.kwargs["output"] for step in added]
+        found: list[Val] = []
+        for step in self._steps:
+            if step.name == "become_backward":
+                found = step.outputs()
+            elif step.name == "add_output":
+                found.append(step.args[0] if step.args else step.kwargs["output"])
+        return found
 
     def vals(self) -> list[Val]:
-        return list(dict.fromkeys(value for step in self._steps for value in step.outputs()))
+        made = dict.fromkeys(value for step in self._steps for value in step.outputs())
+        return [value for value in made if value not in self._recording.gone]
 
     def print_math(self, from_outputs_only: bool = True) -> str:
         """The IR as text, one op a line, and then the loops of the tensors that have a schedule."""

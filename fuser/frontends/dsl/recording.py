@@ -148,8 +148,8 @@ class Recording:
     builder: Builder = field(default_factory=Builder)
     steps: list[Step] = field(default_factory=list)
     is_open: bool = False
-    # Whether it has become a part of its derivative, so that its values are no longer the fusion's.
-    is_final: bool = False
+    # The values that a backward has replaced.
+    gone: set[Val] = field(default_factory=set)
     # Those that are running, outermost first.
     blocks: list[Block] = field(default_factory=list)
     block_names: Iterator[int] = field(default_factory=itertools.count)
@@ -166,6 +166,10 @@ class Recording:
     def has_schedule(self) -> bool:
         return bool(self.scripts) or any(step.name.startswith("sched.") for step in self.steps)
 
+    def values(self) -> list[Val]:
+        made = dict.fromkeys(value for step in self.steps for value in step.outputs())
+        return [value for value in made if value not in self.gone]
+
     def reopened(self) -> AbstractContextManager[object]:
         return (None if self.is_open else self.owner()) or nullcontext()
 
@@ -179,11 +183,7 @@ class Recording:
         try:
             if not self.is_open:
                 builder.fail(f"{name} must be called inside `with FusionDefinition() as fd:`.")
-            if self.is_final and not name.startswith("become_"):
-                builder.fail(
-                    f"{name} cannot be added to a definition that has been differentiated."
-                )
-            if self.blocks and name.startswith(("define_tensor", "add_output", "become_")):
+            if self.blocks and name.startswith(("define_tensor", "add_", "become_")):
                 builder.fail(f"{name} must be called outside loops and branches.")
             plain = [self.plain(name, arg) for arg in args]
             named = {key: self.plain(name, arg) for key, arg in kwargs.items()}
@@ -210,6 +210,8 @@ class Recording:
             is_partial = isinstance(arg, TensorView) and arg._partial
             if not arg._name or (is_partial and not name.startswith("sched.")):
                 self.builder.fail(f"{name}: an argument is a part of a schedule, and has no value.")
+            if arg in self.gone:
+                self.builder.fail(f"{name}: an argument belongs to the forward, which is gone.")
             if arg._block and arg._block not in self.blocks:
                 self.builder.fail(
                     f"{name}: an argument was made inside a loop or a branch, and is used outside "

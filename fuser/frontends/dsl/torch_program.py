@@ -133,10 +133,11 @@ def _description(token: str, wanted: tuple[int, ...]) -> _Description:
     }
     same = tuple(-1 if r.stride_order else stored.get(r.tensor, -1) for r in fusion.results)
     draws = bool(fd._recording.builder.random_draws)
-    program = Program(plain)
+    # A schedule is for the fusion as it is, with nothing saved.
+    program, is_split = Program(plain), wanted and not fusion.directions
     # What has no derivative raises only if a backward pass comes to it.
     with contextlib.suppress(DefinitionError):
-        program = Program(plain.vjp(wanted)[0], plain, wanted) if wanted else program
+        program = Program(plain.vjp(wanted)[0], plain, wanted) if is_split else program
     return torch_op.name_of(program), tuple(executable.written), same, draws
 
 

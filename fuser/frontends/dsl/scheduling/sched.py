@@ -471,7 +471,7 @@ class Sched(Automatic):
     @_call
     def tensors(self) -> list[TensorView]:
         """Every tensor, those inside composite ops too, with producers first."""
-        values = (value for step in self._recording.steps for value in step.outputs())
+        values = self._recording.values()
         handles = {value._loops: value for value in values if isinstance(value, TensorView)}
         return [
             handles[loops] if loops in handles else self._handle(loops)

@@ -23,7 +23,7 @@ from fuser.frontends.jit.values import Box, Callee, Instance, LastResult, Outer,
 from fuser.frontends.trees import Trees
 from fuser.ir import library, sizes
 from fuser.ir.lines import PACKAGE
-from fuser.ir.nodes import Fusion, TensorView, Value
+from fuser.ir.nodes import Fusion, TensorView
 
 _FLOAT_RESULT = "the function must return one real floating-point number"
 
@@ -291,19 +291,19 @@ def _pull_for_torch(function: Any, roles: Any, /, *values: Any, **keywords: Any)
 
 def _recorded(forward: _Pass, lent: Sequence[TensorView] | None) -> LastResult:
     """Have the launch give a `Record`. The caller watches `lent` inputs, so they need no copy."""
-    names = [output.name for output in forward.outputs]
-    wrt: list[Value] = [tensor.producers[0] for tensor in forward.wrt]
-    wrt = [x.operands[0] if isinstance(x, TensorView) and x.operands else x for x in wrt]
+    b = current().b
+    # A number is a tensor of rank 0 that is filled with its input.
+    sources = (tensor.producers[0] for tensor in forward.wrt)
+    positions = [b.inputs.index(x.operands[0] if x.operands else x) for x in sources]
 
     def extend(fusion: Fusion) -> tuple[Fusion, Callable[..., Any]]:
         from fuser.autodiff.derivative import Derivative
 
-        results = {result.tensor.name: result.tensor for result in fusion.results}
-        outputs, count = [results[name] for name in names], len(fusion.results)
+        results = {r.tensor: new.tensor for r, new in zip(b.results, fusion.results, strict=True)}
+        outputs, count = [results[output] for output in forward.outputs], len(fusion.results)
+        wrt = [fusion.inputs[position] for position in positions]
         derivative = Derivative(fusion, wrt, outputs, lambda each: Executable(each).launch)
-        copied = [
-            isinstance(each, TensorView) and each not in (lent or ()) for each in fusion.inputs
-        ]
+        copied = [isinstance(x, TensorView) and x not in (lent or ()) for x in b.inputs]
 
         def launch_and_record(launch: Callable[..., Any], given: Any, *rest: Any) -> list[Any]:
             inputs = [devices.copy(x) if c else x for x, c in zip(given, copied, strict=True)]
