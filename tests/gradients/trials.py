@@ -31,8 +31,8 @@ _STEP = 1e-6
 
 
 class _Draft(draft.Draft):
-    def __init__(self, *args):
-        super().__init__(*args)
+    def __init__(self, rng, *args):
+        super().__init__(rng, *args)
         self._dtypes, self._is_huge = [DataType.Double] * 9 + [DataType.Int], False
         self._styles = rng.choice([["normal"], ["positive"], ["positive"], ["normal", "whole"]])
 
