@@ -31,6 +31,9 @@ from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wro
 from fuser.runtime.interruptions import is_users
 from fuser.runtime.toolchain import Toolchain, find_toolchain
 from fuser.targets import Target
+from fuser.tuning.job import Job
+from fuser.tuning.records import Tuning
+from fuser.tuning.tuner import Tuner
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
 
@@ -74,7 +77,8 @@ class Executable:
     """`launch(inputs, device=None)` runs the fusion and gives a list of its results.
 
     `repro` writes a script that makes a call, for the message of an `InternalError`. A caller that
-    deals with autograd and tracing itself passes `is_watched=False`.
+    deals with autograd and tracing itself passes `is_watched=False`. With a `tuner`, each size
+    class has variants of its own.
     """
 
     def __init__(
@@ -82,8 +86,9 @@ class Executable:
         fusion: Fusion,
         repro: Callable[[Sequence[Argument]], str] | None = None,
         is_watched: bool = True,
+        tuner: Tuner | None = None,
     ) -> None:
-        self.fusion, self._is_watched = fusion, is_watched
+        self.fusion, self._is_watched, self.tuner = fusion, is_watched, tuner
         self.launcher = TraceableLauncher(
             self._add_variant, self._explain, self._detour, is_watched
         )
@@ -112,17 +117,39 @@ class Executable:
                 return each
         return None
 
-    def _add_variant(self, inputs: tuple[object, ...], place: Place | None = None) -> None:
-        place = place or find_place(inputs)
+    def tune(self, inputs: Sequence[object], device: object, seconds: float | None) -> Tuning:
+        """Have its tuner search for flat inputs. Variants that are loaded stay as they are."""
+        assert self.tuner
+        arguments, place = self._arguments(inputs), find_place(inputs, device)
+        machine, load = place or find_toolchain(), functools.partial(_load, inputs, place)
+        with self._reporting_bugs(arguments):
+            plan, _ = self._find_plan(_target_of(machine), arguments, load, None)
+            try:
+                return self.tuner.search(self._job(inputs, arguments, machine, plan), seconds)
+            except InputError as error:
+                self._explain(error, inputs)
+                raise
+
+    def _job(
+        self,
+        inputs: Sequence[object],
+        arguments: tuple[Argument, ...],
+        machine: Toolchain | Place,
+        default: Plan,
+    ) -> Job:
+        target, title = _target_of(machine), self.title.removeprefix("fuser: ")
+        return Job(self.fusion, tuple(inputs), arguments, machine, target, default, title)
+
+    def _arguments(self, inputs: Sequence[object]) -> tuple[Argument, ...]:
         # The inputs are flat already, so any list that is left is a mistake.
         arguments = check_arguments(self.fusion, [[value] for value in inputs])
         if any(isinstance(value, TensorInfo) for value in inputs):
             raise InputError("A call needs arrays. A description of one can only be inspected.")
+        return arguments
 
-        def load(plan: Plan) -> Variant | None:
-            variant = loader.load(plan, place)
-            return variant if variant.serves(inputs) else None
-
+    def _add_variant(self, inputs: tuple[object, ...], place: Place | None = None) -> None:
+        place = place or find_place(inputs)
+        arguments, load = self._arguments(inputs), functools.partial(_load, inputs, place)
         with locks.exclusive(self), self._reporting_bugs(arguments):
             # Another thread got here first, or these sizes pick routines that are not built yet.
             if known := self.serving(inputs, place):
@@ -133,9 +160,12 @@ class Executable:
             target = _target_of(machine)
             with contextlib.ExitStack() as stack:
                 ahead = None
-                if isinstance(machine, Toolchain):
+                if isinstance(machine, Toolchain) and not self.tuner:
                     ahead = stack.enter_context(HeadStarts(machine))
                 plan, variant = self._find_plan(target, arguments, load, ahead)
+                if self.tuner:
+                    plan = self.tuner.plan_for(self._job(inputs, arguments, machine, plan))
+                    variant = loader.load(plan, place)
                 if (bound := bind(plan, target, arguments)) != plan:
                     plan, variant = bound, loader.load(bound, place)
                 if isinstance(machine, Toolchain):
@@ -280,6 +310,11 @@ class Executable:
 
 def _target_of(machine: Toolchain | Place) -> Target:
     return machine.cpu if isinstance(machine, Toolchain) else machine.device.target
+
+
+def _load(inputs: Sequence[object], place: Place | None, plan: Plan) -> Variant | None:
+    variant = loader.load(plan, place)
+    return variant if variant.serves(inputs) else None
 
 
 def _find_cached(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -22,7 +22,7 @@ from fuser.lowering.gpu import lower_for_gpu
 from fuser.lowering.index_width import choose_index_bits
 from fuser.lowering.routines import lower
 from fuser.passes import optimize
-from fuser.plan import Plan, Source
+from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
 from fuser.scheduling.cpu import schedule_for_cpu
@@ -73,6 +73,16 @@ class Compilation:
     @property
     def kernels(self) -> list[CompiledKernel]:
         return [step for step in self.steps if isinstance(step, CompiledKernel)]
+
+    def spans(self) -> Iterator[tuple[CompiledKernel | Segment, slice]]:
+        """Each with its steps in the plan. A kernel has one for each of its routines."""
+        stop, steps = 0, self.plan.steps
+        for step in self.steps:
+            start = next(
+                n for n in range(stop, len(steps)) if isinstance(steps[n], Launch | LibraryCall)
+            )
+            stop = start + (len(step.schedules) if isinstance(step, CompiledKernel) else 1)
+            yield step, slice(start, stop)
 
 
 def compile_fusion(
@@ -130,6 +140,32 @@ def compile_fusion(
     compiled = [step for step in steps if isinstance(step, CompiledKernel)]
     plan = make_plan(fusion, storage, order.steps, compiled)
     return Compilation(fusion, storage, order.cuts, tuple(steps), plan, order.steps)
+
+
+def rescheduled(
+    made: Compilation,
+    number: int,
+    script: Script,
+    target: Target,
+    evaluate: Callable[[Scalar], Number],
+) -> Compilation:
+    """With a script for one kernel and for its repeats. Nothing else is compiled again."""
+    old, storage = made.kernels[number], made.storage
+    assert isinstance(old.segment, Segment) and not old.counterparts
+    kernels = _Kernels(storage, target, evaluate, False, None, False)
+    new = kernels.of(old.segment, replay(script, old.segment, storage, target))
+    steps, guards = list(made.steps), list(kernels.guards)
+    for place, step in enumerate(steps):
+        if isinstance(step, CompiledKernel) and step.kernel is old.kernel:
+            steps[place] = replace(new, segment=step.segment, counterparts=step.counterparts)
+            if theirs := step.counterparts:
+                guards += (Guard(theirs.scalar(g.condition), g.reason) for g in kernels.guards)
+    if any(variables_of(g.condition) or not evaluate(g.condition) for g in guards):
+        raise ScheduleError(f"The script does not suit the sizes of a repeat of kernel {number}.")
+    fusion = replace(made.fusion, guards=(*made.fusion.guards, *guards))
+    compiled = [step for step in steps if isinstance(step, CompiledKernel)]
+    plan = make_plan(fusion, storage, made.order, compiled)
+    return replace(made, fusion=fusion, steps=tuple(steps), plan=plan)
 
 
 def _is_call(step: Segment | KernelLoop) -> bool:

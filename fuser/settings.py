@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import shlex
 from collections.abc import Callable
@@ -20,6 +22,7 @@ class _Changes(TypedDict, total=False):
     cflags: str | None
     isa: str | None
     options: str | None
+    tune_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ def configure(**changes: Unpack[_Changes]) -> None:
     cflags       FUSER_CFLAGS       more flags for it
     isa          FUSER_ISA          a lower instruction set than this CPU's best
     options      FUSER_OPTIONS      compiler switches: "disable=simplify,representative=name"
+    tune_seconds FUSER_TUNE_SECONDS the time that a search of schedules may take
 
     Variants that are already loaded stay as they were compiled.
     """
@@ -59,7 +63,7 @@ def configure(**changes: Unpack[_Changes]) -> None:
         else:
             _configured[name] = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     try:
-        for read in (cache_bytes, pool_bytes, num_threads, cc, cflags, options):
+        for read in (cache_bytes, pool_bytes, num_threads, cc, cflags, options, tune_seconds):
             read()
     except FuserError:
         _configured.clear()
@@ -123,6 +127,14 @@ def openmp_threads() -> int:
     """The limit given to OpenMP's outermost level, or 0."""
     text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(text) if text.isdecimal() else 0
+
+
+def tune_seconds() -> float | None:
+    text = _text("tune_seconds").strip()
+    with contextlib.suppress(ValueError):
+        if not text or 0 <= float(text) < math.inf:
+            return float(text) if text else None
+    raise _invalid("tune_seconds", "a finite number, at least 0")
 
 
 def cc() -> list[str]:

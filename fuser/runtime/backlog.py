@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from fuser.runtime import container, locks
@@ -24,6 +25,7 @@ _MOST_JOBS = 64
 _jobs: dict[Job, None] = {}
 _thread: threading.Thread | None = None
 _start_time = 0.0
+_holders: set[object] = set()
 
 
 def has_room() -> bool:
@@ -47,6 +49,16 @@ def add(job: Job) -> None:
 def finish() -> None:
     """Do all the jobs now, so that none disturbs what is about to be timed."""
     run_in_parallel(lambda job: _run(job, True), list(_jobs))
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Start none of the jobs meanwhile, for a timing that cannot wait for them."""
+    _holders.add(holder := object())
+    try:
+        yield
+    finally:
+        _holders.discard(holder)
 
 
 def abandon() -> bool:
@@ -77,7 +89,7 @@ def _work() -> None:
             if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
                 return
             finish()
-        elif (seconds := _start_time - time.monotonic()) > 0:
+        elif (seconds := _PAUSE_SECONDS if _holders else _start_time - time.monotonic()) > 0:
             main.join(seconds)
         else:
             _run(job, False)
@@ -113,6 +125,7 @@ def _start_child() -> None:
     """The jobs are the parent's."""
     global _thread
     _jobs.clear()
+    _holders.clear()
     _thread = None
 
 

@@ -31,7 +31,7 @@ def require(condition: bool, what: object) -> None:
         raise InternalError(f"The plan is not valid at {what}.")
 
 
-def _is_operation(op: str) -> bool:
+def is_operation(op: str) -> bool:
     return op not in CONSTANTS and op not in LEAVES and op not in VARIABLES
 
 
@@ -49,7 +49,7 @@ class Registers:
             self.holds_double.append(
                 self.holds_double[int(operands[1])] if op == "where" else op in _GIVE_DOUBLES
             )
-            if op in VARIABLES or (_is_operation(op) and not self.varying.isdisjoint(operands)):
+            if op in VARIABLES or (is_operation(op) and not self.varying.isdisjoint(operands)):
                 self.varying.add(number)
         required = (*plan.guards, *(check.condition for check in plan.checks))
         require(self.varying.isdisjoint(required), "its guards and checks")
@@ -88,7 +88,7 @@ class Registers:
 
     def _renumbered(self, instruction: Instruction) -> Instruction:
         op, operands = instruction
-        if not _is_operation(op):
+        if not is_operation(op):
             return instruction
         return Instruction(op, self.each(map(int, operands)))
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 import types
 from unittest import mock
 
@@ -57,6 +58,12 @@ class OnHost:
 
     def number_of(self, array):
         return 0
+
+    def new_event(self):
+        return time.perf_counter()
+
+    def seconds_between(self, start, stop):
+        return stop - start
 
 
 class Result(np.ndarray):

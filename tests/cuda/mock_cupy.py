@@ -23,6 +23,21 @@ class Lease:
     """A block goes back to its pool when this is gone."""
 
 
+class Event:
+    """Its time is the sum of what `driver.cost` says of each launch before it, in milliseconds."""
+
+    def __init__(self, driver):
+        self.time, self.is_done = sum(map(driver.cost, driver.launches)), False
+
+    def synchronize(self):
+        self.is_done = True
+
+
+def elapsed(start, stop):
+    assert stop.is_done
+    return stop.time - start.time
+
+
 class Array:
     def __init__(self, shape, dtype, memptr, strides=None):
         self.data = memptr
@@ -37,7 +52,11 @@ class Array:
         return self.host.argmax()
 
     def __setitem__(self, key, value):
-        self.host[key] = value.host
+        self.host[key] = value if np.isscalar(value) else value.host
+
+    def set(self, values):
+        assert (values.shape, values.dtype) == (self.shape, self.dtype)
+        self.host[...] = values
 
     @property
     def T(self):
@@ -53,6 +72,7 @@ def make(driver):
     """Its `allocations` counts the requests for memory, and `stream` is the current one."""
     cupy = types.ModuleType("cupy")
     cupy.stream, cupy.allocations = types.SimpleNamespace(ptr=0), 0
+    cupy.stream.record = lambda: Event(driver)
 
     def current():
         return driver.contexts[-1] % 2
@@ -110,6 +130,7 @@ def make(driver):
         MemoryPool=MemoryPool,
         using_allocator=functools.partial(pushed, allocators),
         runtime=types.SimpleNamespace(getDevice=current, deviceSynchronize=lambda: None),
-        get_current_stream=lambda number: cupy.stream,
+        get_current_stream=lambda number=None: cupy.stream,
+        get_elapsed_time=elapsed,
     )
     return cupy

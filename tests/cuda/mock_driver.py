@@ -105,6 +105,8 @@ class Driver:
         self.target, self.contexts, self.has_memory = target, [0], True
         # (function, stream, context, shape, worst bank conflict) for each launch.
         self.launches = []
+        # For events: the milliseconds that one of those is to take.
+        self.cost = lambda launch: 1.0
         # The names of all calls, and what the emulator last raised.
         self.calls, self.error = [], None
         # By stream, the graph that it is capturing.
@@ -171,6 +173,7 @@ class Driver:
         gpu = self.target
         known = dict(zip((75, 76), divmod(gpu.architecture, 10), strict=True))
         known |= {16: gpu.multiprocessors, 97: gpu.shared_bytes, 1: gpu.max_block, 5: gpu.max_grid}
+        known |= {37: 5120, 38: 1 << 12}
         put(value, known[c_int(attribute).value], c_int)
 
     def cuDevicePrimaryCtxRetain(self, context, device):

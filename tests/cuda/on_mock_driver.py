@@ -26,6 +26,7 @@ from tests.cuda.mock_driver import PRIMARY_CONTEXTS, Driver, Graph
 from tests.cuda.on_hardware import Pinned, on_hardware
 from tests.export.bundles import STRICT, build, run
 from tests.loops.support import define
+from tests.tuning.rigging import LONG, only
 
 driver = Driver(Gpu(80, 108, 163 << 10), "libcuda.so.1")
 driver.learn_cubins(setattr)
@@ -462,3 +463,20 @@ def test_a_bundle_runs_from_python(bundle):
     with pytest.raises(InputError, match="earlier kernel has stopped"):
         loaded["softmax"].execute([cupy.asarray(X)])
     assert str(Path(__file__).parent) not in (bundle.source / "sm_80/fusions.c").read_text()
+
+
+def test_tuning_goes_by_the_devices_events(monkeypatch):
+    monkeypatch.setattr(driver, "cost", lambda launch: 0.5 if launch[3][1] == (128, 1) else 2.0)
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1])
+        fd.add_output(x + 1.0, alias_input=x)
+    x = cupy.asarray(TALL)
+    with capturing():
+        assert "captured" in fd.tune([x]).note
+    with only(r"along x × (2|0\.5),", most=2):
+        tuning = fd.tune([x], LONG)
+    assert (tuning.speedup, tuning.candidates, tuning.bugs) == (pytest.approx(4), 2, ())
+    np.testing.assert_array_equal(x.get(), TALL)
+    fd.execute([x])
+    np.testing.assert_array_equal(x.get(), TALL + 1)
+    assert driver.launches[-1][3][1] == (128, 1)

@@ -58,11 +58,12 @@ def test_the_driver_is_declared_as_nvidia_declares_it():
         *(
             f"CU_DEVICE_ATTRIBUTE_{name} == {number}"
             for number, name in zip(
-                (*device._CAPABILITY, *device._LIMITS),
+                (*device._CAPABILITY, *device._LIMITS, *device._MEMORY),
                 (
                     *("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"),
                     *("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
                     *("MAX_THREADS_PER_BLOCK", "MAX_GRID_DIM_X"),
+                    *("GLOBAL_MEMORY_BUS_WIDTH", "L2_CACHE_SIZE"),
                 ),
                 strict=True,
             )

@@ -81,6 +81,14 @@ def test_jitted_function_that_is_strict():
         strict(np.ones(50))
 
 
+def test_jitted_function_that_is_tuned(monkeypatch):
+    monkeypatch.setenv("FUSER_TUNE_SECONDS", "0")
+    decorated, tuned = unpickled("jitted", 3)
+    assert decorated is pickled_names.decorated
+    assert_array_equal(tuned(np.array([1.0, 3.0])), [-1, 1])
+    assert len(tuned.tunings) == 1
+
+
 def fields(value, path=""):
     """The path and type of all that is in a JSON value. Tensors' names are not fields."""
     if isinstance(value, list):

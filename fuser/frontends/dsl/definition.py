@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack
 
 from fuser.arguments import Argument
-from fuser.errors import FuserError, InputError, ScheduleError
+from fuser.errors import DefinitionError, FuserError, InputError, ScheduleError
 from fuser.executable import Executable, describe
 from fuser.frontends.dsl.backward import Backward, Chosen
 from fuser.frontends.dsl.boundary import Boundary
@@ -31,6 +31,8 @@ from fuser.ir.nodes import Fusion
 from fuser.runtime import locks, torch_tensors
 from fuser.runtime.cuda.frameworks import find_place
 from fuser.runtime.inputs import flatten, wrong_count
+from fuser.tuning.records import Tuning
+from fuser.tuning.tuner import Tuner, check_seconds
 
 # Format 2 adds the steps of loops, branches and indexed writes; 3, schedules and gradients.
 _PICKLE_FORMAT = 3
@@ -162,6 +164,23 @@ class FusionDefinition(Backward, Sources):
     @property
     def ke(self) -> KernelExecutor:
         return KernelExecutor(lambda: bool(self._manual().variants))
+
+    def tune(
+        self, inputs: Sequence[Any], seconds: float | None = None, device: object = None
+    ) -> Tuning:
+        """Search for quicker schedules, which `execute` then uses for inputs of about these sizes.
+
+        An outcome that is in the cache needs no search. The inputs stay as they are.
+        """
+        check_seconds(seconds)
+        tuner = executable_of(self).tuner or Tuner(share=0.0)
+        if self._recording.is_open:
+            raise DefinitionError(f"{user_line()}: call tune after the `with` block.")
+        # A new one, since the variants that are loaded would go on serving.
+        tuned = _new_executable(self, tuner)
+        tuning = tuned.tune(with_random_state(self, inputs, draw=False), device, seconds)
+        self._executable, self._launch = tuned, None
+        return tuning
 
     def validate(
         self,
@@ -346,18 +365,23 @@ def executable_of(fd: FusionDefinition) -> Executable:
     with locks.exclusive(fd._recording):
         if fd._executable is not None:
             return fd._executable
-        fusion, recording = fusion_of(fd), fd._recording
-        if not fusion.results and not fusion.writes:
-            raise EmptyFusionError(f"{user_line()}: the fusion has no output. Call add_output.")
-        visible = len(fusion.inputs) - 2 * bool(recording.builder.random_draws)
-        executable = Executable(
-            fusion, lambda arguments: repro_script(recording.source(), arguments[:visible])
-        )
-        executable.launcher.under_dynamo = functools.partial(_under_dynamo, fd._token)
-        executable.as_op = functools.partial(_as_op, fd._token)
-        if not recording.is_open:
+        executable = _new_executable(fd)
+        if not fd._recording.is_open:
             fd._executable = executable
         return executable
+
+
+def _new_executable(fd: FusionDefinition, tuner: Tuner | None = None) -> Executable:
+    fusion, recording = fusion_of(fd), fd._recording
+    if not fusion.results and not fusion.writes:
+        raise EmptyFusionError(f"{user_line()}: the fusion has no output. Call add_output.")
+    visible = len(fusion.inputs) - 2 * bool(recording.builder.random_draws)
+    executable = Executable(
+        fusion, lambda arguments: repro_script(recording.source(), arguments[:visible]), tuner=tuner
+    )
+    executable.launcher.under_dynamo = functools.partial(_under_dynamo, fd._token)
+    executable.as_op = functools.partial(_as_op, fd._token)
+    return executable
 
 
 def with_random_state(

@@ -15,11 +15,14 @@ from fuser.errors import FuserError
 from fuser.frontends import inspecting
 from fuser.runtime import locks, torch_tensors
 from fuser.runtime._native import Dispatcher
+from fuser.tuning.records import Tuning
+from fuser.tuning.tuner import Tuner
 
 if TYPE_CHECKING:
     from fuser.frontends.jit.running import Tracer
 
-_PICKLE_FORMAT = 2
+# Format 2 adds `strict`, and format 3 `tune`.
+_PICKLE_FORMAT = 3
 _OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__")
 
 # Dynamo guards on a function's token.
@@ -33,11 +36,14 @@ class Jitted(Dispatcher):
     __wrapped__: Callable[..., Any]
     is_jitted = True
 
-    def __init__(self, function: Callable[..., Any], strict: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], strict: bool = False, tune: bool = False
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._token, self._is_strict = f"jit {next(_tokens)}", strict
         by_token[self._token] = self
         self._tracer: Tracer | None = None
+        self._tuner = Tuner() if tune else None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         is_bound = instance is not None and not isinstance(self.__wrapped__, staticmethod)
@@ -81,7 +87,16 @@ class Jitted(Dispatcher):
         from fuser.frontends.jit.notes import Notes
         from fuser.frontends.jit.running import Program, Tracer
 
-        return Tracer(Program(Notes(self._is_strict)), self, self.plain, None)
+        return Tracer(Program(Notes(self._is_strict), tuner=self._tuner), self, self.plain, None)
+
+    @property
+    def tunings(self) -> list[Tuning]:
+        """With `tune=True`, the outcome for each piece and size class that has been called."""
+        return list(self._tuner.tunings) if self._tuner else []
+
+    @property
+    def _options(self) -> tuple[bool, bool]:
+        return self._is_strict, self._tuner is not None
 
     @property
     def plain(self) -> Any:
@@ -122,7 +137,7 @@ class Jitted(Dispatcher):
         if isinstance(function, types.FunctionType) and _owner(function) is self:
             # The function's name now leads to us, and `pickle` looks functions up by name.
             function.__qualname__ = f"{function.__qualname__.removesuffix(_INNER)}{_INNER}"
-        return _unpickle, (_PICKLE_FORMAT, function, self._is_strict)
+        return _unpickle, (_PICKLE_FORMAT, function, *self._options)
 
 
 _INNER = ".__wrapped__"
@@ -136,7 +151,9 @@ def _owner(function: Callable[..., Any]) -> Any:
     return found
 
 
-def _unpickle(version: int, function: Callable[..., Any], strict: bool = False) -> Jitted:
+def _unpickle(
+    version: int, function: Callable[..., Any], strict: bool = False, tune: bool = False
+) -> Jitted:
     if version not in range(1, _PICKLE_FORMAT + 1):
         raise FuserError(
             f"This jitted function was pickled in format {version}, and this version of fuser "
@@ -144,28 +161,36 @@ def _unpickle(version: int, function: Callable[..., Any], strict: bool = False) 
         )
     # The module's own is warm after its first task.
     owner = _owner(function) if isinstance(function, types.FunctionType) else None
-    is_owner = isinstance(owner, Jitted) and owner.__wrapped__ is function
-    return owner if is_owner and owner._is_strict == strict else Jitted(function, strict)  # type: ignore[return-value,union-attr]
+    if isinstance(owner, Jitted) and owner.__wrapped__ is function:
+        return owner if owner._options == (strict, tune) else Jitted(function, strict, tune)
+    return Jitted(function, strict, tune)
 
 
 @overload
-def jit(function: Callable[..., Any], *, strict: bool = False) -> Jitted: ...
+def jit(function: Callable[..., Any], *, strict: bool = False, tune: bool = False) -> Jitted: ...
 
 
 @overload
-def jit(*, strict: bool = False) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(*, strict: bool = False, tune: bool = False) -> Callable[[Callable[..., Any]], Jitted]: ...
 
 
-def jit(function: Any = ..., *, strict: bool = False) -> Any:
+def jit(function: Any = ..., *, strict: bool = False, tune: bool = False) -> Any:
     """Compile what can be of a NumPy function into fused kernels, and leave the rest to Python.
 
     A loop that has to stay in Python gives a warning, or with `strict` an error.
+    With `tune`, the first call in each size class searches for quicker schedules.
     `FUSER_DISABLE_JIT=1` runs the function as plain NumPy.
     """
+    if not isinstance(tune, bool):
+        raise TypeError(
+            f"tune is {tune!r}, but must be True or False. "
+            "fuser.configure(tune_seconds=...) sets the time of a search."
+        )
     if function is ...:
-        return functools.partial(jit, strict=strict)
+        return functools.partial(jit, strict=strict, tune=tune)
     if not callable(function):
         raise TypeError(f"fuser.jit takes a function, and got a {type(function).__name__}.")
     if isinstance(function, Jitted):
-        return function if function._is_strict >= strict else Jitted(function.__wrapped__, strict)
-    return Jitted(function, strict)
+        options = function._is_strict or strict, function._tuner is not None or tune
+        return function if options == function._options else Jitted(function.__wrapped__, *options)
+    return Jitted(function, strict, tune)

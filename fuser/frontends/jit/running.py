@@ -26,6 +26,7 @@ from fuser.frontends.jit.tracing import Cause, Piece, Plain, Start, trace_piece
 from fuser.frontends.jit.ways import TRANSIT, Rest, Return, State, Way, resumer_at
 from fuser.runtime import collector, locks, torch_tensors
 from fuser.runtime._native import Dispatcher, Script
+from fuser.tuning.tuner import Tuner
 
 _REMEMBERED_TRACES = 64
 # A point is traced this often for one set of types, and once more for each `_CALLS_A_TRACE` calls.
@@ -50,6 +51,7 @@ class Program:
     _points: dict[tuple[int, Start | None], Point] = field(default_factory=dict)
     # Whether any call so far can have written to an argument.
     may_write: bool = False
+    tuner: Tuner | None = None
 
     def point(self, code: types.CodeType, start: Start | None) -> Point:
         key = id(code), start
@@ -113,6 +115,7 @@ class Tracer:
             program.notes.add_rest(code, place, piece.cause.where, piece.cause.text)
             return self._calling(piece.script, len(values), names)
         if piece.executable:
+            piece.executable.tuner = program.tuner
             program.executables.append(piece.executable)
         program.may_write |= bool(piece.ways or (piece.executable and piece.executable.written))
         if program.notes.observe:

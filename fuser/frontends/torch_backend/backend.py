@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,7 @@ from fuser.frontends.torch_backend import watching
 from fuser.frontends.torch_backend.clocking import watched
 from fuser.frontends.torch_backend.decompositions import decompositions
 from fuser.frontends.torch_backend.dropout import split_dropouts
-from fuser.frontends.torch_backend.fakes import fake, hint
+from fuser.frontends.torch_backend.fakes import fake, hint, tensors_of
 from fuser.frontends.torch_backend.gpus import Replays, obstacle
 from fuser.frontends.torch_backend.partition import partition
 from fuser.frontends.torch_backend.products import choose_products
@@ -30,8 +32,12 @@ from fuser.frontends.torch_backend.translation import Region, signature, transla
 from fuser.frontends.torch_backend.workspace import free_arenas_with
 from fuser.frontends.torch_backend.wrapper import write_wrapper
 from fuser.runtime.container import usable_cpus
+from fuser.tuning.tuner import Tuner
 
 Listener = Callable[[GraphReport], object]
+
+# What a graph's fusions may spend on tuning, unless the setting `tune_seconds` says otherwise.
+_TUNE_SECONDS = 60.0
 
 
 def compile_module(
@@ -47,13 +53,18 @@ def compile_module(
         raise DefinitionError(
             f'The option "report" takes a function such as print, not {listener!r}.'
         )
+    tune = bool(others.pop("max_autotune", others.pop("max-autotune", False)))
     for name in others:
         _ignore_option(name)
-    replays = Replays() if _wants_cuda_graphs(mode) else None
+    of_mode = _options_of(mode)
+    replays = Replays() if of_mode.get("triton.cudagraphs") else None
+    tune = tune or bool(of_mode.get("max_autotune"))
     free_arenas_with(example_inputs)
 
     def compiler(kind: str) -> Callable[..., Any]:
-        return functools.partial(compile_graph, kind, listener, obstacle=obstacle, replays=replays)
+        return functools.partial(
+            compile_graph, kind, listener, obstacle=obstacle, replays=replays, tune=tune
+        )
 
     return aot_autograd(
         inference_compiler=compiler("inference"),
@@ -66,17 +77,17 @@ def compile_module(
     )(module, example_inputs)
 
 
-def _wants_cuda_graphs(mode: str | None) -> bool:
-    """The modes are Inductor's, and this is the only thing in them that applies to fuser."""
+def _options_of(mode: str | None) -> Mapping[str, Any]:
+    """The modes are Inductor's. CUDA graphs and tuning are all in them that applies to fuser."""
     if mode is None:
-        return False
+        return {}
     from torch._inductor import list_mode_options
 
     if mode not in (modes := list_mode_options()):
         raise DefinitionError(
             f'The fuser back end has no mode "{mode}". Choose from {", ".join(modes)}.'
         )
-    return bool(modes[mode].get("triton.cudagraphs"))
+    return dict(modes[mode])
 
 
 @functools.cache
@@ -98,13 +109,14 @@ def compile_graph(
     _: Sequence[Any],
     obstacle: Obstacle | None = None,
     replays: Replays | None = None,
+    tune: bool = False,
 ) -> Callable[[list[Any]], Any]:
     split_dropouts(module.graph)
     support = find_support(module.graph, obstacle)
     tidy(module.graph, support)
     choose_products(module.graph, support)
     steps = partition(module.graph, support)
-    executables = _compile_regions([step for step in steps if isinstance(step, Region)])
+    executables = _compile_regions([step for step in steps if isinstance(step, Region)], tune)
     # Dynamo guards what a forward graph takes. Saved tensors are as their ops left them.
     run, source = write_wrapper(module, support, steps, executables, kind != "backward")
     if replays:
@@ -118,7 +130,7 @@ def compile_graph(
     return run
 
 
-def _compile_regions(regions: Sequence[Region]) -> dict[Region, Executable]:
+def _compile_regions(regions: Sequence[Region], tune: bool) -> dict[Region, Executable]:
     """Equal regions share an executable. The C compiler runs for several at once."""
     shared: dict[Hashable, Executable] = {}
     executables, pending = {}, []
@@ -127,14 +139,29 @@ def _compile_regions(regions: Sequence[Region]) -> dict[Region, Executable]:
             key = region.device, signature(region)
             if key not in shared:
                 shared[key] = Executable(translate(region), is_watched=False)
-                # A GPU's kernels are compiled when they are first launched.
-                if region.device.type == "cpu":
+                # A GPU's kernels are compiled at their first launch, and a search needs data.
+                if region.device.type == "cpu" and not tune:
                     examples = [_example(fake(node)) for node in region.inputs]
                     pending.append(pool.submit(_prepare, shared[key], examples))
             executables[region] = shared[key]
         for future in pending:
             future.result()
+    if tune:
+        _share_budget(executables)
     return executables
+
+
+def _share_budget(executables: Mapping[Region, Executable]) -> None:
+    """Each is tuned at its first call, before the others' times are known. So bytes stand in."""
+    weights = collections.Counter[Executable]()
+    for region, executable in executables.items():
+        tensors = tensors_of([fake(node) for node in (*region.inputs, *region.outputs)])
+        weights[executable] += 1 + sum(
+            math.prod(hint(size) or 1 for size in each.shape) * each.element_size()
+            for each in tensors
+        )
+    for executable, weight in weights.items():
+        executable.tuner = Tuner(weight / weights.total(), _TUNE_SECONDS)
 
 
 def _example(value: Any) -> Callable[[], Any]:

@@ -17,6 +17,8 @@ DRIVER = "libcuda.so.1"
 # Values of the driver's CUdevice_attribute: the compute capability, and then the rest of a `Gpu`.
 _CAPABILITY = (75, 76)
 _LIMITS = (16, 97, 1, 5)
+# The width of the memory's bus, and the size of the L2 cache.
+_MEMORY = (37, 38)
 
 
 class Device:
@@ -26,6 +28,9 @@ class Device:
             self.handle = _native.open_gpu(driver, number)
             major, minor, *limits = (
                 _native.gpu_attribute(self.handle, each) for each in (*_CAPABILITY, *_LIMITS)
+            )
+            self.bus_bits, self.cache_bytes = (
+                _native.gpu_attribute(self.handle, each) for each in _MEMORY
             )
         self.target = Gpu(10 * major + minor, *limits)
         self._libraries: dict[str, int] = {}

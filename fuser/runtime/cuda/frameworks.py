@@ -8,7 +8,7 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -48,15 +48,20 @@ class Place(NamedTuple):
     def is_capturing(self) -> bool:
         return _native.capture_of(self.handle, self.stream()) is not None
 
-    def link(self, variant: Variant, plan: Plan) -> None:
+    def link(
+        self, variant: Variant, plan: Plan, functions: Mapping[int, library.Function] | None = None
+    ) -> None:
+        """`functions` serve the steps of their numbers."""
         gpu = self.device
 
-        def code(s: Step) -> Any:
+        def code(number: int, s: Step) -> Any:
+            if functions and number in functions:
+                return functions[number]
             if isinstance(s, Launch):
                 return gpu.kernel(plan.sources[s.source], s.function, s.cluster is not None), gpu
             return self.framework.function(s, gpu.target) if isinstance(s, LibraryCall) else None
 
-        variant.link(tuple(map(code, plan.steps)))
+        variant.link(tuple(code(*each) for each in enumerate(plan.steps)))
 
 
 class Framework(abc.ABC):
@@ -90,6 +95,14 @@ class Framework(abc.ABC):
     def number_of(self, array: Any) -> int:
         """The number of the array's GPU, or -1."""
 
+    @abc.abstractmethod
+    def new_event(self) -> Any:
+        """One that is recorded on the current stream, and notes the time."""
+
+    @abc.abstractmethod
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        """Waits for the second event."""
+
     def function(self, step: LibraryCall, target: Gpu) -> library.Function:
         return library.function_of(step, target)
 
@@ -116,6 +129,15 @@ class Torch(Framework):
 
     def number_of(self, array: Any) -> int:
         return int(array.get_device()) if array.is_cuda else -1
+
+    def new_event(self) -> Any:
+        event = self._torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) / 1000
 
     def function(self, step: LibraryCall, target: Gpu) -> library.Function:
         if step.name in ("matmul", "linear"):
@@ -170,6 +192,13 @@ class CuPy(Framework):
 
     def number_of(self, array: Any) -> int:
         return int(array.data.device_id)
+
+    def new_event(self) -> Any:
+        return self._cupy.cuda.get_current_stream().record()
+
+    def seconds_between(self, start: Any, stop: Any) -> float:
+        stop.synchronize()
+        return float(self._cupy.cuda.get_elapsed_time(start, stop)) / 1000
 
     def readable(self, array: Any) -> tuple[object, bool]:
         """As `hooks.adapt`. An unaligned array is copied by bytes, which need no alignment."""

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,7 +85,7 @@ def inspect(
     kernels: list[Kernel] = []
     spans: list[slice] = []
     parts: list[Segment] = []
-    for step, span in _with_spans(made):
+    for step, span in made.spans():
         spans.append(span)
         first = plan.steps[span.start]
         if isinstance(first, LibraryCall):
@@ -167,17 +167,6 @@ def _given_from(fusion: Fusion) -> dict[TensorView, list[TensorView]]:
             rows += s.choices
     tensors = ([value for value in row if isinstance(value, TensorView)] for row in rows)
     return {row[0]: row[1:] for row in tensors if row}
-
-
-def _with_spans(made: Compilation) -> Iterator[tuple[Step, slice]]:
-    """Each segment with its steps in the plan. A kernel has one for each of its routines."""
-    stop, steps = 0, made.plan.steps
-    for step in made.steps:
-        start = next(
-            n for n in range(stop, len(steps)) if isinstance(steps[n], Launch | LibraryCall)
-        )
-        stop = start + (len(step.schedules) if isinstance(step, CompiledKernel) else 1)
-        yield step, slice(start, stop)
 
 
 def _segment(step: Step, kernel: int | None) -> Segment:

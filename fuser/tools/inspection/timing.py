@@ -14,9 +14,10 @@ import numpy as np
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InternalError
-from fuser.plan import Jump, LibraryCall, Plan, Step
+from fuser.plan import Plan
 from fuser.runtime import loader
 from fuser.runtime._native import Launcher
+from fuser.runtime.clocks import with_ticks
 from fuser.runtime.toolchain import find_toolchain
 from fuser.tools.common.arrays import memory_for, view_of
 from fuser.tools.inspection.report import Kernel, Segment, Timing
@@ -24,7 +25,6 @@ from fuser.tools.streaming import streaming_limit
 
 _FEWEST_CALLS = 7
 _SECONDS = 0.05
-_TICK = LibraryCall("clock", (), (), ())
 
 
 def with_times(
@@ -55,21 +55,8 @@ def with_times(
 
 def _time_spans(plan: Plan, spans: Sequence[slice], inputs: list[Any]) -> list[float | None]:
     """The median time of each, if it is reached. Two readings before it tell what one costs."""
-    starts = {span.start: number for number, span in enumerate(spans)}
-    stops = {span.stop: number for number, span in enumerate(spans)}
+    timed, owners = with_ticks(plan, spans, before=2)
     readings = [array("d") for _ in spans]
-    steps: list[Step] = []
-    owners: dict[int, int] = {}
-    # Where a jump to each step now lands: after the reading that ends the span before it.
-    landings: list[int] = []
-    for index, step in enumerate((*plan.steps, None)):
-        for side, count in ((stops, 1), (starts, 2)):
-            landings[index:] = [len(steps)]
-            for _ in range(count * (index in side)):
-                owners[len(steps)] = side[index]
-                steps.append(_TICK)
-        steps += [step] if step else []
-    steps = [Jump(landings[s.step], s.unless) if isinstance(s, Jump) else s for s in steps]
 
     def clock(index: int) -> Callable[..., None]:
         note, now = readings[owners[index]].append, time.perf_counter
@@ -78,7 +65,6 @@ def _time_spans(plan: Plan, spans: Sequence[slice], inputs: list[Any]) -> list[f
     def miss(*_: object) -> None:
         raise InternalError("A plan does not serve a copy of the arguments it was compiled for.")
 
-    timed = dataclasses.replace(plan, steps=tuple(steps))
     variant, launch = loader.load(timed), Launcher(miss)
     loader.link(variant, timed, find_toolchain(), functions={n: clock(n) for n in owners})
     launch.add(variant)

@@ -1,0 +1,1 @@
+"""Searches schedules on the user's own device. `tuner.py` is the way in."""
