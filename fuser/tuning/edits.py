@@ -212,9 +212,10 @@ class _Script:
         sides = [self._threads(plan, kind) for kind in _THREADS]
         for scales in itertools.product((2, 0.5, 1, 4, 0.25), (1, 2, 0.5)):
             calls = {
-                n: [self.calls[n].changed(factor=int(self._get(n, "factor") * scale))]
+                n: [self.calls[n].changed(factor=_power_of_two(self._get(n, "factor"), scale))]
                 for side, scale in zip(sides, scales, strict=True)
                 for n in side
+                if scale != 1
             }
             if scales != (1, 1) and all(s or k == 1 for s, k in zip(sides, scales, strict=True)):
                 rank = int(sum(abs(math.log2(scale)) for scale in scales)) - 1
@@ -230,6 +231,11 @@ class _Script:
                 size = math.ceil(self._get(parts[0], "factor") / scale)
                 calls = self._set([n], cluster=cluster) | self._set(parts, factor=size)
                 yield self._edit(1, n, f"blocks of a cluster × {scale}", calls)
+
+
+def _power_of_two(count: int, scale: float) -> int:
+    """The next ones to 160 are 128 and 256."""
+    return int(scale * (1 << ((count - 1).bit_length() if scale < 1 else count.bit_length() - 1)))
 
 
 def _scalings(factor: int, extent: int) -> Iterator[tuple[int, str, int]]:

@@ -62,9 +62,10 @@ class Frontier:
         running = [each for each in self._schedules if self._evaluate(each.when)]
         self._coarsest = coarseness(running, self._evaluate)
         script = with_numbers(script_of(running, self._evaluate), self._evaluate)
+        routines = other_routines(self._schedules, *self._context, self._evaluate)
         return [
             Edit("factors are constants", script, 2),
-            *other_routines(self._schedules, *self._context, self._evaluate),
+            *(each for each in routines if each.script != script),
             *self._neighbours(self._replayed(script) or []),
         ]
 

@@ -27,7 +27,7 @@ def test_a_tuned_block_shape_runs_under_the_emulator():
         with rigged(r"along x × 0\.5, along y × 1"):
             np.testing.assert_allclose(tuned(x), softmax(x.astype(float)), 1e-5)
     (_, (_, block, _), _) = gpu.launches[-1]
-    assert tuned.tunings[0].changes and block == (default[0] // 2, default[1])
+    assert tuned.tunings[0].changes and (default, block) == ((160, 1), (128, 1))
 
 
 def test_torchs_events_give_seconds():
