@@ -76,7 +76,13 @@ def measure(name, make, *arguments):
     speed = statistics.median(default / tuned for default, tuned in times)
     default = statistics.median(default for default, _ in times)
     print(f"{name}: {tuning}", file=sys.stderr)
-    return name, duration(default), str(tuning.candidates), str(len(tuning.changes)), f"{speed:.2f}×"
+    return (
+        name,
+        duration(default),
+        str(tuning.candidates),
+        str(len(tuning.changes)),
+        f"{speed:.2f}×",
+    )
 
 
 if __name__ == "__main__":
