@@ -1,4 +1,4 @@
-"""Searches whose outcome is known: they try only the edits that a test names, on a made-up clock."""
+"""Searches whose outcome is known: they try only the edits that a test names, on a false clock."""
 
 import contextlib
 import dataclasses

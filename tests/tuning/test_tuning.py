@@ -119,8 +119,8 @@ def test_only_a_larger_budget_searches_again():
 def test_the_budget_ends_a_search():
     clock = itertools.count()
     with mock.patch("fuser.tuning.progress.time", perf_counter=lambda: next(clock) / 100):
-        tuning = doubled().tune([X], 0.25)
-    assert tuning.candidates and tuning.seconds <= 0.25
+        tuning = doubled().tune([X], 0.3)
+    assert tuning.candidates and tuning.seconds <= 0.3
     with only("nothing"):
         assert not doubled().tune([X], LONG).is_cached
 
