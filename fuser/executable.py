@@ -32,7 +32,7 @@ from fuser.runtime.interruptions import is_users
 from fuser.runtime.toolchain import Toolchain, find_toolchain
 from fuser.targets import Target
 from fuser.tuning.job import Job
-from fuser.tuning.records import Tuning
+from fuser.tuning.records import Record, Tuning
 from fuser.tuning.tuner import Tuner
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
@@ -51,6 +51,8 @@ class LoadedPlan:
     variant: Variant
     # What runs it.
     machine: Toolchain | Place
+    # The search that found it, unless it is the automatic plan.
+    winner: Record | None = None
 
     @property
     def target(self) -> Target:
@@ -125,10 +127,12 @@ class Executable:
         with self._reporting_bugs(arguments):
             plan, _ = self._find_plan(_target_of(machine), arguments, load, None)
             try:
-                return self.tuner.search(self._job(inputs, arguments, machine, plan), seconds)
+                tuning = self.tuner.search(self._job(inputs, arguments, machine, plan), seconds)
             except InputError as error:
                 self._explain(error, inputs)
                 raise
+        self._add_variant(tuple(inputs), place)
+        return tuning
 
     def _job(
         self,
@@ -157,14 +161,14 @@ class Executable:
                     loader.link(known.variant, known.plan, known.machine, inputs)
                 return
             machine = place or find_toolchain()
-            target = _target_of(machine)
+            target, winner = _target_of(machine), None
             with contextlib.ExitStack() as stack:
                 ahead = None
                 if isinstance(machine, Toolchain) and not self.tuner:
                     ahead = stack.enter_context(HeadStarts(machine))
                 plan, variant = self._find_plan(target, arguments, load, ahead)
                 if self.tuner:
-                    plan = self.tuner.plan_for(self._job(inputs, arguments, machine, plan))
+                    plan, winner = self.tuner.plan_for(self._job(inputs, arguments, machine, plan))
                     variant = loader.load(plan, place)
                 if (bound := bind(plan, target, arguments)) != plan:
                     plan, variant = bound, loader.load(bound, place)
@@ -172,7 +176,7 @@ class Executable:
                     loader.link(variant, plan, machine, inputs, ahead.take if ahead else None)
                 else:
                     machine.link(variant, plan)
-            self.variants.append(LoadedPlan(plan, arguments, variant, machine))
+            self.variants.append(LoadedPlan(plan, arguments, variant, machine, winner))
             self.launcher.add(variant)
 
     @functools.cached_property

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fuser import settings
+from fuser.arguments import Argument
 from fuser.ir.evaluate_scalars import evaluator
+from fuser.ir.nodes import Fusion, TensorView
 from fuser.pipeline import Compilation, compile_fusion, rescheduled
+from fuser.planning.outlines import Outline
+from fuser.planning.planner import CompiledKernel
 from fuser.runtime import collector, locks
 from fuser.scheduling.language.calls import Axis, Call, Script, format_script
+from fuser.segmentation.segments import Segment
+from fuser.settings import Options
+from fuser.targets import Target
 from fuser.tuning.edits import Edit
 from fuser.tuning.job import Job
 from fuser.tuning.records import Record
@@ -53,24 +60,56 @@ class Candidate:
         )
 
 
-def automatic(job: Job, with_library: bool) -> Candidate:
+def _options(with_library: bool) -> Options:
     options = settings.options()
-    if with_library:
-        options = replace(options, disabled_passes=options.disabled_passes | {"products"})
+    return replace(
+        options, disabled_passes=options.disabled_passes.union(["products"] * with_library)
+    )
+
+
+def automatic(job: Job, with_library: bool) -> Candidate:
     with locks.no_fork, collector.paused():
-        made = compile_fusion(job.fusion, job.arguments, job.target, options)
+        made = compile_fusion(job.fusion, job.arguments, job.target, _options(with_library))
     return Candidate(made, with_library)
 
 
 def rebuilt(job: Job, record: Record) -> Candidate:
     candidate = automatic(job, record.with_library)
     for number, calls in record.scripts:
-        script = tuple(
-            Call(primitive, {n: _revived(value) for n, value in given.items()}, _revived(results))
-            for primitive, given, results in calls
-        )
-        candidate = candidate.edited(job, number, Edit("", script, 0))
+        candidate = candidate.edited(job, number, Edit("", _script(calls, {}), 0))
     return candidate
+
+
+def spelled_out(
+    record: Record, fusion: Fusion, arguments: Sequence[Argument], target: Target
+) -> tuple[Options, dict[int, Script]]:
+    """What makes `compile_fusion` give the winner. Each repeat has a script in its own names."""
+    options, scripts = _options(record.with_library), {}
+    made = compile_fusion(fusion, arguments, target, options)
+
+    def tensors(kernel: CompiledKernel) -> list[str]:
+        assert isinstance(kernel.segment, Segment)
+        nodes = Outline(kernel.segment, made.storage).nodes
+        return [str(node) for node in nodes if isinstance(node, TensorView)]
+
+    for first, calls in ((made.kernels[number], calls) for number, calls in record.scripts):
+        for number, kernel in enumerate(made.kernels):
+            if kernel.kernel is first.kernel:
+                names = dict(zip(tensors(first), tensors(kernel), strict=True))
+                scripts[number] = _script(calls, names)
+    return options, scripts
+
+
+def _script(calls: list[Any], names: Mapping[str, str]) -> Script:
+    def revived(value: Any) -> Any:
+        if isinstance(value, dict):
+            return Axis(value["axis"])
+        return tuple(map(revived, value)) if isinstance(value, list) else names.get(value, value)
+
+    return tuple(
+        Call(primitive, {name: revived(value) for name, value in given.items()}, revived(results))
+        for primitive, given, results in calls
+    )
 
 
 def _stored(value: Any) -> Any:
@@ -79,9 +118,3 @@ def _stored(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _stored(each) for name, each in value.items()}
     return [*map(_stored, value)] if isinstance(value, tuple) else value
-
-
-def _revived(value: Any) -> Any:
-    if isinstance(value, dict):
-        return Axis(value["axis"])
-    return tuple(map(_revived, value)) if isinstance(value, list) else value

@@ -37,7 +37,8 @@ class Tuner:
         """Tune on request. Later plans follow the outcome."""
         return self._record(job, 1.0, seconds).tuning
 
-    def plan_for(self, job: Job) -> Plan:
+    def plan_for(self, job: Job) -> tuple[Plan, Record | None]:
+        """With its record, if it is a winner."""
         try:
             record = self._record(job, self.share, None)
         except (InputError, MemoryError) as error:
@@ -46,11 +47,11 @@ class Tuner:
         self.tunings.append(record.tuning)
         in_class = size_class(job.fusion, job.arguments)
         if not record.serves:
-            return confined(job.default, in_class)
+            return confined(job.default, in_class), None
         others = confined(job.default, in_class, opposite(record.serves))
         if loader.load(others, job.place).serves(job.inputs):
-            return others
-        return confined(_winning_plan(job, record), in_class, served_by(job.default))
+            return others, None
+        return confined(_winning_plan(job, record), in_class, served_by(job.default)), record
 
     def _record(self, job: Job, share: float, seconds: float | None) -> Record:
         seconds = settings.tune_seconds() if seconds is None else seconds

@@ -329,7 +329,8 @@ def test_unknown_settings_are_refused(keywords):
 
 @evaluated
 @pytest.mark.parametrize("mode", torch._inductor.list_mode_options())
-def test_every_mode_of_inductors_is_taken(mode):
+def test_every_mode_of_inductors_is_taken(mode, monkeypatch):
+    monkeypatch.setenv("FUSER_TUNE_SECONDS", "0")
     x = torch.randn(3)
     assert_matches(torch.compile(torch.sin, backend="fuser", mode=mode)(x), x.sin())
 

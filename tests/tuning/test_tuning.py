@@ -307,6 +307,35 @@ def test_repeats_share_a_winner():
     assert_array_equal(fd.execute([X])[0], wanted)
 
 
+def test_inspect_shows_the_winner_in_each_repeat():
+    def stack(fd, x):
+        for _ in range(3):
+            e = fd.ops.exp(x)
+            x = fd.ops.segment_set(e / fd.ops.sum(e, [1], keepdim=True))
+        return x
+
+    fd = define(stack, X)
+    with rigged("turns of .* / 2"):
+        fd.tune([X], LONG)
+    assert ["turns=2" in kernel.code for kernel in fd.inspect([X]).kernels] == [True] * 3
+    fd.execute([X[:9]])
+    report = fd.inspect([X[:9]])
+    assert not any("turns=2" in kernel.code for kernel in report.kernels)
+    assert [each.serves for each in report.variants] == [False, True]
+    assert "tuned for" in report.variants[1].cause
+
+
+def test_a_winners_code_can_be_pasted():
+    tuned, pasted = row_sums(), row_sums()
+    with rigged(r"block of i1 / 4"):
+        code = tuned.tune([X], LONG).code
+    with pasted:
+        exec(code, {"fd": pasted})
+    assert_array_equal(pasted.execute([X])[0], tuned.execute([X])[0])
+    with pytest.raises(FuserError, match="own schedule"):
+        pasted.tune([X])
+
+
 def test_jit_tunes_each_size_class_once_and_pickles(capfd):
     function = pickle.loads(pickle.dumps(fuser.jit(np.square, tune=True)))
     with rigged("turns"):

@@ -173,11 +173,13 @@ class FusionDefinition(Backward, Sources):
         An outcome that is in the cache needs no search. The inputs stay as they are.
         """
         check_seconds(seconds)
-        tuner = executable_of(self).tuner or Tuner(share=0.0)
+        current = executable_of(self)
         if self._recording.is_open:
             raise DefinitionError(f"{user_line()}: call tune after the `with` block.")
+        if current.fusion.directions:
+            raise ScheduleError(f"{user_line()}: a fusion with its own schedule cannot be tuned.")
         # A new one, since the variants that are loaded would go on serving.
-        tuned = _new_executable(self, tuner)
+        tuned = _new_executable(self, current.tuner or Tuner(share=0.0))
         tuning = tuned.tune(with_random_state(self, inputs, draw=False), device, seconds)
         self._executable, self._launch = tuned, None
         return tuning

@@ -44,6 +44,8 @@ from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Routine, Segm
 from fuser.tools.inspection.stages import describe_exact_map, describe_stages
 from fuser.tools.inspection.timing import with_times
 from fuser.tools.inspection.variants import describe_variants
+from fuser.tuning.candidates import spelled_out
+from fuser.tuning.records import Record
 
 Measure = Callable[[Scalar], int]
 Step = CompiledKernel | segments.Segment
@@ -74,8 +76,17 @@ def inspect(
 
     fusions = {"definition": executable.fusion}
     with locks.no_fork:
+        scripts = None
+        if winner := _winner(executable, arguments, machine):
+            options, scripts = spelled_out(winner, executable.fusion, arguments, machine)
         made = compile_fusion(
-            executable.fusion, arguments, machine, options, fusions.__setitem__, share=False
+            executable.fusion,
+            arguments,
+            machine,
+            options,
+            fusions.__setitem__,
+            share=False,
+            scripts=scripts,
         )
         variants = describe_variants(traces or [executable], executable, arguments, machine)
     plan, ranges = made.plan, Ranges(made.fusion.flow)
@@ -120,6 +131,16 @@ def inspect(
         variants,
         tuple(describe_loops(made, [part.kernel for part in parts])),
     )
+
+
+def _winner(executable: Executable, arguments: Sequence[Argument], target: Target) -> Record | None:
+    """Of the tuned variant that is loaded for such a call."""
+    for each in executable.variants:
+        if each.winner and each.target == target:
+            values = loader.evaluate(each.plan, arguments)
+            if all(values[guard] for guard in each.plan.guards):
+                return each.winner
+    return None
 
 
 def find_target(name: str) -> Target:

@@ -12,6 +12,8 @@ from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Guard
 from fuser.ir.scalars import TRUE
 from fuser.pipeline import compile_fusion
+from fuser.plan import Plan
+from fuser.runtime import loader
 from fuser.targets import Target
 from fuser.tools.common import words
 from fuser.tools.inspection.report import Variant
@@ -22,10 +24,16 @@ class _Compiled:
     executable: Executable
     arguments: tuple[Argument, ...]
     guards: tuple[Guard, ...]
+    plan: Plan
 
     def unmet(self, arguments: Sequence[Argument]) -> list[str]:
         evaluate = evaluator(arguments)
-        return list(dict.fromkeys(g.reason for g in self.guards if not evaluate(g.condition)))
+        unmet = list(dict.fromkeys(g.reason for g in self.guards if not evaluate(g.condition)))
+        if self.executable.tuner and not unmet:
+            values = loader.evaluate(self.plan, arguments)
+            if not all(values[guard] for guard in self.plan.guards):
+                return ["its sizes are among those that it was tuned for"]
+        return unmet
 
 
 def describe_variants(
@@ -43,7 +51,7 @@ def describe_variants(
             # A plan keeps its guards without their reasons, and may have come from the cache.
             made = compile_fusion(executable.fusion, first, target, settings.options())
             guards = tuple(guard for guard in made.fusion.guards if guard.condition is not TRUE)
-            new = _Compiled(executable, first, guards)
+            new = _Compiled(executable, first, guards, loaded.plan)
             is_ours = executable is inspected and type(target) is type(machine)
             variants.append(
                 Variant(
