@@ -25,7 +25,7 @@ from fuser.kernel.expressions import Memory
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.planner import CompiledKernel
-from fuser.runtime import locks
+from fuser.runtime import loader, locks
 from fuser.runtime.custom.binding import bind
 from fuser.runtime.registry import NoKernelError
 from fuser.runtime.toolchain import host_cpu
