@@ -233,7 +233,7 @@ class Executable:
     def _derivative(self, wanted: tuple[int, ...]) -> tuple[gradients.Derivative, Executable]:
         """By the inputs at these positions, and what runs its forward pass."""
         if wanted not in self._derivatives:
-            fusion = self.fusion
+            fusion, make = self.fusion, functools.partial(Executable, tuner=self.tuner)
             stored = {write.target: write.tensor for write in fusion.writes}
             outputs = [result.tensor for result in fusion.results]
             outputs += [
@@ -243,11 +243,11 @@ class Executable:
                 from fuser.autodiff.derivative import Derivative
 
                 wrt = [fusion.inputs[position] for position in wanted]
-                derivative = Derivative(fusion, wrt, outputs, lambda each: Executable(each).launch)
+                derivative = Derivative(fusion, wrt, outputs, lambda each: make(each).launch)
             is_same = len(derivative.forward.results) == len(fusion.results)
             self._derivatives[wanted] = (
                 derivative,
-                None if is_same else Executable(derivative.forward),
+                None if is_same else make(derivative.forward),
             )
         found, forward = self._derivatives[wanted]
         return found, forward or self

@@ -350,6 +350,16 @@ def test_jit_tunes_each_size_class_once_and_pickles(capfd):
     assert fuser.jit(function) is function and not fuser.jit(np.square).tunings
 
 
+def test_autograd_goes_through_a_tuned_definition():
+    torch = pytest.importorskip("torch")
+    fd, x = row_sums(), torch.from_numpy(X).requires_grad_()
+    with rigged(SHORTER_BLOCKS):
+        assert fd.tune([x], LONG).changes and x.grad is None
+    with no_search():
+        fd.execute([x])[0].sum().backward()
+    assert_array_equal(x.grad, 2 * X)
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_loop_with_kernels_inside():
     def smooth(x, turns):
