@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from unittest import mock
 
@@ -33,18 +34,15 @@ def only(pattern, most=1):
 
 @contextlib.contextmanager
 def rigged(pattern, most=1, seconds=lambda: 0.5):
-    """The default takes 1 s, and any other plan takes `seconds()`."""
+    """The default takes 1 s, and each source that differs multiplies that by `seconds()`."""
 
     def sample(self, trial):
         self.spans(trial)
-        return 1.0 if _code(trial.plan) == _code(self._job.default) else seconds()
+        ours, default = ({s.key for s in plan.sources} for plan in (trial.plan, self._job.default))
+        return math.prod(seconds() for _ in ours - default)
 
     with only(pattern, most), mock.patch.object(Bench, "sample", sample):
         yield
-
-
-def _code(plan):
-    return [source.key for source in plan.sources], len(plan.steps)
 
 
 def no_search():

@@ -303,7 +303,8 @@ def test_repeats_share_a_winner():
     with rigged("turns"):
         tuning = fd.tune([X], LONG)
     after = plan_of(fd, [X])
-    assert tuning.candidates == len(after.sources) == len(before.sources) < 5
+    assert len(tuning.changes) == len(after.sources) == len(before.sources) < 5
+    assert not {each.key for each in after.sources} & {each.key for each in before.sources}
     assert_array_equal(fd.execute([X])[0], wanted)
 
 
