@@ -8,6 +8,7 @@ from unittest import mock
 
 from fuser import DataType, FusionDefinition
 from fuser.frontends.dsl.definition import executable_of
+from fuser.plan import Launch
 from fuser.tuning import candidates, search
 from fuser.tuning.bench import Bench
 from fuser.tuning.frontier import Frontier
@@ -34,12 +35,13 @@ def only(pattern, most=1):
 
 @contextlib.contextmanager
 def rigged(pattern, most=1, seconds=lambda: 0.5):
-    """The default takes 1 s, and each source that differs multiplies that by `seconds()`."""
+    """The default takes 1 s, and each launch of other code multiplies that by `seconds()`."""
 
     def sample(self, trial):
         self.spans(trial)
-        ours, default = ({s.key for s in plan.sources} for plan in (trial.plan, self._job.default))
-        return math.prod(seconds() for _ in ours - default)
+        plan, default = trial.plan, {source.key for source in self._job.default.sources}
+        keys = [plan.sources[step.source].key for step in plan.steps if isinstance(step, Launch)]
+        return math.prod(seconds() for key in keys if key not in default)
 
     with only(pattern, most), mock.patch.object(Bench, "sample", sample):
         yield

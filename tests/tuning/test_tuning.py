@@ -310,15 +310,15 @@ def test_repeats_share_a_winner():
 
 def test_inspect_shows_the_winner_in_each_repeat():
     def stack(fd, x):
-        for _ in range(3):
+        for _ in range(5):
             e = fd.ops.exp(x)
             x = fd.ops.segment_set(e / fd.ops.sum(e, [1], keepdim=True))
         return x
 
     fd = define(stack, X)
     with rigged("turns of .* / 2"):
-        fd.tune([X], LONG)
-    assert ["turns=2" in kernel.code for kernel in fd.inspect([X]).kernels] == [True] * 3
+        assert fd.tune([X], LONG).candidates < 5
+    assert ["turns=2" in kernel.code for kernel in fd.inspect([X]).kernels] == [True] * 5
     fd.execute([X[:9]])
     report = fd.inspect([X[:9]])
     assert not any("turns=2" in kernel.code for kernel in report.kernels)
