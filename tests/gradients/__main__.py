@@ -26,5 +26,6 @@ for seed in range(options.first, options.last):
     except Exception:
         wrong.append(seed)
         print(f"Seed {seed}:\n{traceback.format_exc(-5)}", flush=True)
-print(f"{options.last - options.first} programs, {dict(counts)}; wrong: {wrong}")
+    if (done := seed + 1 - options.first) % 50 == 0 or seed + 1 == options.last:
+        print(f"{done} programs, {dict(counts)}; wrong: {wrong}", flush=True)
 raise SystemExit(bool(wrong))

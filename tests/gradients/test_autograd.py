@@ -147,3 +147,16 @@ def test_running_statistics_gain_no_history():
     torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in found))
     torch.testing.assert_close(ours, theirs)
     assert not ours.requires_grad
+
+
+@pytest.mark.parametrize(("padding", "by_frequency"), [(1, None), (-1, True), (None, False)])
+def test_an_embeddings_options(padding, by_frequency):
+    with FusionDefinition() as fd:
+        i, w = fd.define_tensor([-1, -1], dtype=DataType.Int), fd.define_tensor([-1, -1])
+        fd.add_output(fd.ops.embedding_fwd(i, w, padding, None, None, by_frequency))
+    index, table = torch.tensor([[1, 0, 0], [3, 0, 1]]), torch.randn(4, 5, requires_grad=True)
+    (ours,) = fd.execute([index, table])
+    theirs = torch.nn.functional.embedding(index, table, padding, None, 2.0, bool(by_frequency))
+    assert torch.equal(ours, theirs)
+    given = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(y, table, given) for y in (ours, theirs)))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
+from fuser.dtypes import DataType
 from fuser.frontends.dsl.base import OpsBase, op
 from fuser.frontends.dsl.recording import recorded
 from fuser.frontends.dsl.values import Operand, Size, TensorView
 from fuser.ir import composites, indexing, nodes, sizes, views
+from fuser.ir.builder import Builder
 from fuser.ir.reshape import reshape
-from fuser.ir.scalars import Constant
+from fuser.ir.scalars import Constant, Scalar
 
 # The older interface names the first parameter `arg1`.
 _op_on_arg = recorded("ops.", arg1="arg")
@@ -100,6 +102,10 @@ class LookupOps(OpsBase):
         rows = indexing.take(b, table, index, 0, name, strict=True)
         if max_norm is not None:
             rows = self._limit_norm(rows, max_norm, 2.0 if norm_type is None else norm_type)
+        if rows.dtype.is_float and scale_grad_by_freq is not None:
+            rows = _share_gradients(b, rows, table, index, self._scalar(name, scale_grad_by_freq))
+        if rows.dtype.is_float and padding_idx is not None:
+            rows = _freeze_row(b, rows, table, index, self._scalar(name, padding_idx))
         return self._new_tensor(rows)
 
     def _limit_norm(
@@ -120,3 +126,31 @@ class LookupOps(OpsBase):
         scale = apply("truediv", limit, apply("add", norm, _NORM_EPSILON))
         scaled = apply("where", apply("gt", norm, limit), apply("mul", x, scale), x)
         return b.cast(scaled, rows.dtype)
+
+
+def _freeze_row(
+    b: Builder, rows: nodes.TensorView, table: nodes.TensorView, index: nodes.TensorView, at: Scalar
+) -> nodes.TensorView:
+    """The same values. Row `at` of the table, which may count from the end, gets no gradient."""
+    apply = b.pointwise
+    index = b.cast(views.unsqueeze(b, index, [index.ndim]), DataType.Int)
+    is_it = apply(
+        "logical_or", apply("eq", index, at), apply("eq", apply("sub", index, table.shape[0]), at)
+    )
+    return apply("where", is_it, apply("stop_gradient", rows), rows)
+
+
+def _share_gradients(
+    b: Builder, rows: nodes.TensorView, table: nodes.TensorView, index: nodes.TensorView, on: Scalar
+) -> nodes.TensorView:
+    """The same values. If `on`, each row's gradient is divided by how often it is taken."""
+    if isinstance(on, Constant) and not on.value:
+        return rows
+    apply, flat = b.pointwise, reshape(b, index, [sizes.product(index.shape)])
+    ones = views.full_like(b, flat, 1, DataType.Int)
+    counts = indexing.scatter(b, views.full(b, table.shape[:1], 0, DataType.Int), flat, ones, 0, True)
+    count = views.unsqueeze(b, indexing.take(b, counts, index, 0), [index.ndim])
+    fixed = apply("stop_gradient", rows)
+    zero = apply("truediv", apply("sub", fixed, rows), b.cast(count, rows.dtype))
+    is_shared = apply("logical_and", apply("isfinite", rows), b.cast(on, DataType.Bool))
+    return apply("where", is_shared, apply("sub", fixed, zero), rows)
