@@ -116,9 +116,13 @@ class Product:
         if not guards:
             guards = [f for f in factors if f.value in b.sums and f.width == self.width]
         if guards and not guards[0].divides and len(factors) > 1:
-            factors.remove(guards[0])
-            rest = replace(self, factors=tuple(factors)).value
-            value = b.pointwise("masked_mul", guards[0].value, rest)
+            narrow = tuple(f for f in factors if f.width <= guards[0].width)
+            if wide := tuple(f for f in factors if f not in narrow):
+                guard, rest = replace(self, factors=narrow).value, Product(b, self.dtype, 1.0, wide)
+            else:
+                factors.remove(guards[0])
+                guard, rest = guards[0].value, replace(self, factors=tuple(factors))
+            value = b.pointwise("masked_mul", guard, rest.value)
         else:
             value = self._multiplied(factors)
         if guards and guards[0].value in b.masked:
@@ -246,10 +250,24 @@ def total(terms: Sequence[Product]) -> Product:
     return total([joined, *(term for term in terms if shared not in term.factors)])
 
 
+def _addends(term: Product, width: frozenset[int]) -> Sequence[Product]:
+    """A sum with one narrow part is taken apart, so that it can join the other narrow ones."""
+    match term.factors:
+        case [Factor(TensorView(op=nodes.Pointwise("add")) as x, False)]:
+            parts = [replace(term, factors=(Factor(operand),)) for operand in x.operands]
+            keeps_masks = x not in term.b.masked or term.b.masked.issuperset(x.operands)
+            if keeps_masks and sum(part.width == width for part in parts) == 1:
+                return parts
+    return [term]
+
+
 def _added(terms: Sequence[Product]) -> Product:
     b, dtype = terms[0].b, terms[0].dtype
     if not any(term.factors for term in terms):
         return of(b, b.constant(sum(term.coefficient for term in terms), dtype))
+    width = frozenset().union(*(term.width for term in terms))
+    if any(term.width != width for term in terms):
+        terms = [each for term in terms for each in _addends(term, width)]
     terms = sorted(terms, key=lambda term: len(term.width))
     scale = terms[0].coefficient
     if any(abs(term.coefficient) != abs(scale) for term in terms):
