@@ -8,9 +8,11 @@ import pytest
 import fuser
 from fuser import DataType, FusionDefinition, NoDerivativeError
 from fuser.errors import DefinitionError, InputError
+from fuser.executable import Executable
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.ir import nodes, reference
 from fuser.tools.workloads import formulas, programs
+from tests.cuda.emulation import emulated
 from tests.gradients.support import gradient, random
 from tests.gradients.trials import trial
 
@@ -168,3 +170,16 @@ def test_random_programs(kind, seeds):
     with np.errstate(all="ignore"):
         judged = [trial(kind, seed, compiled=False)["differences"] for seed in seeds]
     assert sum(judged) >= len(seeds) / 3
+
+
+def test_a_backward_runs_as_cuda():
+    def body(ops, x, w):
+        return ops.max(ops.cumsum(x * w, 1), [1], keepdim=True) * ops.slice(x, [0, 1], [5, 7])
+
+    backward = define(body, 2, 1).backward()
+    inputs = [X, W, G[:, :6].copy()]
+    with emulated() as device:
+        found = Executable(fusion_of(backward)).launch(inputs)
+    assert device.launches
+    for pair in zip(found, evaluate(backward, *inputs), strict=True):
+        np.testing.assert_allclose(*pair, 1e-12, 1e-12)

@@ -148,7 +148,9 @@ def _share_gradients(
         return rows
     apply, flat = b.pointwise, reshape(b, index, [sizes.product(index.shape)])
     ones = views.full_like(b, flat, 1, DataType.Int)
-    counts = indexing.scatter(b, views.full(b, table.shape[:1], 0, DataType.Int), flat, ones, 0, True)
+    counts = indexing.scatter(
+        b, views.full(b, table.shape[:1], 0, DataType.Int), flat, ones, 0, True
+    )
     count = views.unsqueeze(b, indexing.take(b, counts, index, 0), [index.ndim])
     fixed = apply("stop_gradient", rows)
     zero = apply("truediv", apply("sub", fixed, rows), b.cast(count, rows.dtype))
