@@ -83,7 +83,7 @@ def normalized(fd, x):
     y = (x - mean) * fd.ops.rsqrt(variance)
     cache = x.cache_after()
     cache.set_memory_type(MemoryType.shared)
-    y.split(-1, 32 * 4).split(-1, 4)
+    y.split(-1, 128 * 4).split(-1, 4)
     fd.sched.transform_like(y)
     for each in filter(fd.sched.is_reduction, fd.sched.tensors()):
         each.rfactor([1, 3])
@@ -185,6 +185,12 @@ def test_what_is_inlined_is_computed_again_whatever_it_costs():
     fd = define(program)
     assert len(sources(fd)) == 1
     assert_right(fd, lambda x: x * np.tanh(x[:1]))
+
+
+def test_a_long_serial_sum_stays_accurate():
+    fd = define(lambda fd, x: fd.ops.sum(x).merge(0, 1))
+    x = np.full((1000, 1000), 0.1, np.float32)
+    np.testing.assert_allclose(fd.manual_execute([x])[0], x.sum(dtype="f8"), rtol=1e-6)
 
 
 def test_a_launch_may_have_any_name():

@@ -16,6 +16,7 @@ from fuser.scheduling import cpu, gpu
 from fuser.scheduling.choices import (
     adds_floats,
     at_least_one,
+    at_most,
     first_stage,
     make_tasks,
     merged,
@@ -26,6 +27,7 @@ from fuser.scheduling.cpu.tuning import BLOCK_STEPS
 from fuser.scheduling.directed.forms import Form, Loop, Terms, agreed, form_of, refusal
 from fuser.scheduling.gpu.tuning import WARP
 from fuser.scheduling.language.base import Partials
+from fuser.scheduling.language.loops import MOST_UNROLLED
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, LoopDomain
 from fuser.scheduling.nests import read_again, scatters_in_place
@@ -316,21 +318,43 @@ class DirectedKernel:
         tasks = _of_kinds(domains[sketch.outer], GRID)
         for domain, axes in domains.items():
             self._arrange(domain, axes, lockstep and domain is sketch.outer)
-        for domain, term in blocks.items():
+        for domain in blocks:
             if chunks := _of_kinds(domains[domain], GRID):
                 chunk = merged(sketch, *chunks)
                 sketch.rfactor(chunk := chunk if domain.leaves[1:] else sketch.split(chunk, 1)[0])
                 tasks.append(chunk)
-            for axis in (axis for loop, axis in domains[domain].items() if loop.term == term):
-                outside = domain.leaves[: domain.leaves.index(axis)]
-                threads = _of_kinds(domains[domain], BLOCK)
-                if any(leaf in threads for leaf in outside):
-                    put_first(sketch, *(leaf for leaf in outside if leaf not in threads), axis)
-                sketch.in_blocks(axis)
+        nests = [nest for nest in sketch.nests if nest.domain in blocks and not nest.has(Role.SCAN)]
+        # A GPU's passes over a kept row must all have the same loops.
+        are_alike = sketch.is_gpu and any(nest.has(Role.KEEP) for nest in nests)
+        for nest in nests:
+            term = blocks[nest.domain]
+            if are_alike:
+                term = next((each for each in blocks.values() if each is not None), None)
+            sums = any(map(adds_floats, nests)) if are_alike else adds_floats(nest)
+            self._in_blocks(nest, domains[nest.domain], term, sums)
         make_tasks(sketch, *tasks)
         self._threads(domains)
         if lockstep:
             sketch.launch(lockstep=True)
+
+    def _in_blocks(self, nest: Nest, axes: Axes, term: int | None, sums: bool) -> None:
+        """Blocks start at the loop of that term, or farther in if a float sum would be too long."""
+        sketch, domain = self._sketch, nest.domain
+        threads = _of_kinds(axes, BLOCK) if sketch.is_gpu else []
+        serial = [a for a in domain.leaves if a not in threads + _of_kinds(axes, ["vectorize"])]
+        start = asked = next((serial.index(a) for loop, a in axes.items() if loop.term == term), 0)
+        while sums and not at_most(product(a.extent for a in serial[start:]), MOST_UNROLLED):
+            start += 1
+        if start == asked and term is None:
+            return
+        inside = known(product(axis.extent for axis in serial[start:])) or 1
+        is_cut = start > asked and inside < BLOCK_STEPS // 2
+        if is_cut and serial[start - 1] not in domain.parallel:
+            serial[start - 1 : start] = sketch.split(serial[start - 1], BLOCK_STEPS // inside)
+        if any(leaf in threads for leaf in domain.leaves[: domain.leaves.index(serial[start])]):
+            put_first(sketch, *serial[: start + 1])
+        if nest.has(*JOINING):
+            sketch.in_blocks(serial[start])
 
     def _needs_lockstep(self, domains: Mapping[LoopDomain, Axes]) -> bool:
         """Warps join quicker, if the threads on a row are known to fill them or a part of one."""

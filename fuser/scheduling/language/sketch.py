@@ -245,7 +245,7 @@ class Sketch(StagePrimitives):
     def _count_block_loops(self, nest: Nest) -> None:
         if nest.block:
             loops = nest.domain.loops()
-            starts = (n for n, loop in enumerate(loops) if nest.block in self.lineage(loop.axis))
+            starts = (n for n, loop in enumerate(loops) if self.related(nest.block, loop.axis))
             if (start := next(starts, None)) is None or any(
                 loop.threads or loop.lanes > 1 for loop in loops[:start]
             ):
