@@ -79,6 +79,9 @@ class Product(NamedTuple):
 
 
 def products_as_code(fusion: Fusion, evaluate: Evaluate, is_gpu: bool) -> Fusion:
+    # Sizes that disagree must not become constants. The failed check will name them.
+    if evaluate and not all(evaluate(check.condition) for check in fusion.checks):
+        return fusion
     tensors = fusion.without_dead_code().tensors()
     work = {t for t in tensors if not is_view(t) and not isinstance(t.op, Call | Input)}
     followed = {view_chain(operand)[0] for tensor in work for operand in tensor.producers}

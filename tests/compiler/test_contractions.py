@@ -112,6 +112,16 @@ def test_small_matrices_get_a_kernel_for_their_sizes():
         fd.execute([randn(101, 3, 2), randn(101, 3, 3)])
 
 
+def test_sizes_that_disagree_are_named_though_a_kernel_would_fix_them():
+    x = randn(100, 3, 4)
+    with pytest.raises(fuser.errors.InputError, match="axes to sum over have sizes 4 and 3"):
+        define(lambda ops, x: x @ x, x).execute([x])
+    with fuser.FusionDefinition() as fd:
+        fd.add_output(fd.ops.linear(*map(fd.define_tensor, ([-1, -1], [-1, -1], [5]))))
+    with pytest.raises(fuser.errors.InputError, match="bias has size 5, but the weight has 4 rows"):
+        fd.execute([randn(2000, 3), randn(4, 3), randn(5)])
+
+
 def test_a_long_matrix_of_short_rows_needs_no_tiles():
     x, rotation = randn(2001, 3), randn(3, 3)
     fd = define(lambda ops, x, y: x @ y, x, rotation)
