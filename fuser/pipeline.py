@@ -98,14 +98,14 @@ def compile_fusion(
     compiler: Compiler | None = None,
     scripts: Mapping[int, Script] | None = None,
 ) -> Compilation:
-    """Arguments that are `made_up` need not pass the fusion's checks.
+    """Arguments that are `made_up` need not pass the fusion's checks, and choose no class of sizes.
 
     A `general` plan serves any strides and sizes, and arguments that overlap. Without `share`, a
     segment that repeats another is compiled all the same, so that its source has its own names and
     lines. `scripts` take the place of the automatic schedules of the kernels with those numbers.
     """
     is_gpu = isinstance(target, Gpu)
-    fusion = optimize(fusion, arguments, options, observe, general, is_gpu)
+    fusion = optimize(fusion, arguments, options, observe, general, is_gpu, made_up)
     if not made_up:
         run_checks(fusion, arguments)
     evaluate = evaluator(arguments)
@@ -119,17 +119,18 @@ def compile_fusion(
                 layouts[value], guard = input_layout(value, argument, evaluate)
                 guards.append(guard)
     overlaps = None if general else evaluate
+    sizes = None if made_up else overlaps
     fusion, view_guards = protect_views(fusion, overlaps)
     if fusion.flow:
         order = sequence(fusion, layouts, overlaps, is_gpu)
     else:
-        fusion, order = _straight_line(fusion, layouts, overlaps, target)
+        fusion, order = _straight_line(fusion, layouts, overlaps, sizes, target)
     storage, work = (
         order.storage,
         [s for s in walk(order.steps) if isinstance(s, Segment | KernelLoop)],
     )
 
-    kernels = _Kernels(storage, target, evaluate, share and len(work) > 1, compiler, general)
+    kernels = _Kernels(storage, target, evaluate, sizes, share and len(work) > 1, compiler, general)
     numbers = {s: n for n, s in enumerate(s for s in work if not _is_call(s))}
     own = _given_schedules(fusion, scripts or {}, list(numbers), storage, target)
     steps = [
@@ -200,7 +201,11 @@ def _given_schedules(
 
 
 def _straight_line(
-    fusion: Fusion, layouts: Mapping[TensorView, Layout], overlaps: Evaluate, target: Target
+    fusion: Fusion,
+    layouts: Mapping[TensorView, Layout],
+    overlaps: Evaluate,
+    sizes: Evaluate,
+    target: Target,
 ) -> tuple[Fusion, Sequenced]:
     fusion, storage, update_guards = place_updates(fusion, layouts, overlaps)
     assume = None
@@ -210,7 +215,7 @@ def _straight_line(
         segments, cuts = segment(anchors, storage, check=director.check)
         director.check_followed(segments, cuts)
     else:
-        assume = None if isinstance(target, Gpu) else Assumptions(overlaps)
+        assume = None if isinstance(target, Gpu) else Assumptions(sizes)
         segments, cuts = segment(find_anchors(storage, assume), storage, assume)
     segments, overlap_guards = protect_readers(segments, storage, overlaps)
     guards = (*update_guards, *overlap_guards, *(assume.guards if assume else ()))
@@ -225,12 +230,13 @@ class _Kernels:
         storage: Storage,
         target: Target,
         evaluate: Callable[[Scalar], Number],
+        sizes: Evaluate,
         share: bool,
         compiler: Compiler | None,
         general: bool,
     ) -> None:
         self._storage, self._target, self._evaluate, self._share = storage, target, evaluate, share
-        self._compiler, self._general = compiler, general
+        self._sizes, self._compiler, self._general = sizes, compiler, general
         self._firsts: dict[Hashable, tuple[Outline, CompiledKernel, list[Guard]]] = {}
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
@@ -277,11 +283,11 @@ class _Kernels:
         self, segment: Segment, own: list[Schedule] | None = None
     ) -> tuple[CompiledKernel, list[Guard]]:
         storage, target = self._storage, self._target
-        evaluate = None if self._general else self._evaluate
         if isinstance(target, Cpu):
-            assume = Assumptions(evaluate)
+            assume = Assumptions(self._sizes)
             schedules = own or schedule_for_cpu(segment, storage, target, assume)
             return self._compile_for_cpu(segment, schedules, target), assume.guards
+        evaluate = None if self._general else self._evaluate
         schedules = own or schedule_for_gpu(segment, storage, target)
         kernel, guard = _compile_for_gpu(segment, schedules, storage, evaluate)
         return kernel, [guard]

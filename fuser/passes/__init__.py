@@ -31,17 +31,21 @@ def optimize(
     observe: Callable[[str, Fusion], None] | None = None,
     general: bool = False,
     is_gpu: bool = False,
+    made_up: bool = False,
 ) -> Fusion:
     """Make the variant of `fusion` that serves `arguments`, and show `observe` each step.
 
-    A `general` one assumes no more of their sizes than which axes stretch.
+    A `general` one assumes no more of their sizes than which axes stretch. Sizes that are
+    `made_up` choose no product's form.
     """
     evaluate = None if general else evaluator(arguments)
     passes: dict[str, Callable[[Fusion], Fusion]] = {
         # First: an axis that stretches must not join the exact map.
         "concretize": partial(concretize, arguments=arguments, general=general),
         # Before replace_sizes, so that the axes of a product join the exact map.
-        "products": partial(products_as_code, evaluate=evaluate, is_gpu=is_gpu),
+        "products": partial(
+            products_as_code, evaluate=None if made_up else evaluate, is_gpu=is_gpu
+        ),
         # Before simplify, which then sees one extent where there were several.
         "replace_sizes": partial(replace_sizes, representative=options.representative),
         # Before simplify, which then sees indices without their clamps.

@@ -73,6 +73,11 @@ def rotate(fd):
     return [x * fd.define_scalar(dtype=DataType.ComplexDouble)]
 
 
+def contraction(fd):
+    x, y = (fd.define_tensor([-1, -1], True) for _ in "xy")
+    return [fd.ops.sum(x[:, :, None] * y[None], [1])]
+
+
 @pytest.fixture(scope="module")
 def shifted():
     @fuser.custom_op
@@ -91,7 +96,7 @@ def shifted():
 
 @pytest.fixture(scope="module")
 def fusions(shifted):
-    programs = columns, outputs, written, lookup, stretch, chain, noise, rotate
+    programs = columns, outputs, written, lookup, stretch, chain, noise, rotate, contraction
     return {program.__name__: define(program) for program in programs} | {
         "layer_norm_backward": WORKLOADS["layer_norm_backward"].define(),
         ODD: define(lambda fd: [shifted(fd.define_tensor([-1])[2:], by=0.5) * 2]),
@@ -104,6 +109,7 @@ def built(fusions, tmp_path_factory):
     examples = {
         "columns": [[((4, 5), np.float32), 1]],
         "stretch": [[floats(3), 1, floats(2, 3)]],
+        "contraction": [[floats(30, 300), floats(300, 40)]],
     }
     fuser.export(fusions, folder, prefix="My_lib", examples=examples)
     return build(folder)
@@ -129,6 +135,17 @@ def same(fusions, bundle):
 @pytest.mark.parametrize("shape", [(1, 1), (0, 5), (7, 3), (33, 130), (2100, 257)])
 def test_same_bits_at_every_size(same, shape):
     same("layer_norm_backward", *WORKLOADS["layer_norm_backward"].make_inputs(shape))
+
+
+@pytest.mark.parametrize("sizes", [(300, 20, 400), (1, 20, 30), (3, 3, 3), (0, 4, 4), (9, 5000, 9)])
+def test_a_contraction_serves_every_class_of_sizes(bundle, sizes):
+    x, y = floats(*sizes[:2]), floats(*sizes[1:])
+    (result,) = bundle["contraction"].execute([x, y])
+    np.testing.assert_allclose(result, x.astype(np.float64) @ y, rtol=1e-5, atol=1e-4)
+
+
+def test_an_example_gives_a_contraction_its_tiles(same):
+    same("contraction", floats(31, 400), floats(400, 41))
 
 
 def test_keys_and_the_fallback(built, same):
@@ -290,7 +307,7 @@ def test_bundle_of_format_1_still_loads(tmp_path):
 
 
 def test_library_call_is_refused_by_name(tmp_path):
-    fd = define(lambda fd: [fd.ops.matmul(*(fd.define_tensor([-1, -1]) for _ in "ab"))])
+    fd = define(lambda fd: [fd.ops.matmul(*(fd.define_tensor([-1, -1], True) for _ in "ab"))])
     with pytest.raises(FuserError, match=r"export 'head': it calls matmul at .*python.py:\d+"):
         fuser.export({"head": fd}, tmp_path / "new")
     assert not (tmp_path / "new").exists()

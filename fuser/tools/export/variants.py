@@ -142,6 +142,9 @@ def compile_variants(
                 break  # a custom op has no fallback, and so neither has the fusion
     if general:
         own.setdefault(None, [])
+    # An example's variant may be for some of the sizes that the made-up call's serves.
+    for each in own.values():
+        each.sort(key=lambda number: -len(variants[number].reasons))
     rest = list(general.values() or range(len(variants)))
     kernels = {key: list(dict.fromkeys(first + rest)) for key, first in own.items()}
     return Exported(original, random_draws, tuple(variants), kernels)
