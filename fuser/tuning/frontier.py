@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fuser.errors import ScheduleError
 from fuser.ir.scalars import Number, Scalar, variables_of
+from fuser.ir.sizes import product
 from fuser.pipeline import Compilation
 from fuser.runtime import locks
 from fuser.scheduling.language.calls import Script, format_script, with_numbers
@@ -21,19 +22,24 @@ from fuser.tuning.sums import coarseness
 _UNKNOWN, _EACH_RANK = 0.96, 0.005
 # One that was slower than this is not tried again on another script.
 _HOPELESS = 1.03
+# With fewer, a kernel takes less time than its call.
+_FEWEST_ELEMENTS = 1000
 
 
-def can_be_edited(made: Compilation, number: int) -> bool:
-    """Not a loop, a repeat, or a kernel whose sizes change as a call runs."""
+def is_worth_editing(made: Compilation, number: int, evaluate: Callable[[Scalar], Number]) -> bool:
+    """Not a loop, a repeat, a tiny kernel, or one whose sizes change as a call runs."""
     kernel = made.kernels[number]
     if not isinstance(kernel.segment, Segment) or kernel.counterparts:
         return False
-    sizes = [axis.extent for anchor in kernel.segment.anchors for axis in anchor.space]
+    spaces = [product([axis.extent for axis in anchor.space]) for anchor in kernel.segment.anchors]
+    sizes = list(spaces)
     for each in kernel.schedules:
         assert isinstance(each, Schedule)
         given = (value for call in each.calls for value in call.arguments.values())
         sizes += each.when, *(value for value in given if isinstance(value, Scalar))
-    return not any(map(variables_of, sizes))
+    if any(map(variables_of, sizes)):
+        return False
+    return any(evaluate(size).real >= _FEWEST_ELEMENTS for size in spaces)
 
 
 class Frontier:

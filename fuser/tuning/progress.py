@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 
 class Budget:
@@ -32,8 +33,10 @@ def bar(title: str, budget: Budget) -> Iterator[Callable[[str], None]]:
         yield lambda status: None
         return
     with Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
+        TextColumn(
+            "{task.description}", markup=False, table_column=Column(max_width=32, no_wrap=True)
+        ),
+        BarColumn(14),
         TextColumn("{task.completed:.0f} of {task.total:.0f} s{task.fields[status]}"),
         console=console,
         auto_refresh=False,

@@ -24,7 +24,7 @@ from fuser.tuning.bench import SAMPLE_SECONDS, Bench, Trial, is_custom
 from fuser.tuning.candidates import LIBRARY, Candidate, automatic
 from fuser.tuning.classes import served_by
 from fuser.tuning.edits import Edit
-from fuser.tuning.frontier import Frontier, can_be_edited
+from fuser.tuning.frontier import Frontier, is_worth_editing
 from fuser.tuning.job import Job
 from fuser.tuning.progress import Budget, bar
 from fuser.tuning.records import Record, Tuning
@@ -35,6 +35,8 @@ _LAST_ROUNDS, _LAST_PART = 36, 0.15
 # A kernel that takes less of a call's time than this is left as it is.
 _LEAST_SHARE = 0.02
 _MOST_AT_ONCE = 4
+# A guess for the first candidate.
+_COMPILE_SECONDS = 0.2
 # If a library needs less than this part of our time, no edit is likely to catch up.
 _FAR_AHEAD = 0.75
 # NumPy's BLAS leaves its threads spinning for about this long, which would slow ours.
@@ -70,7 +72,7 @@ class _Search:
         bench.spans(default)
         # What a round of a race takes, and what the last candidate took.
         self._round = 2 * max(budget.spent - before, 1.5 * SAMPLE_SECONDS)
-        self._pace = race.FEWEST_ROUNDS * self._round
+        self._pace = _COMPILE_SECONDS + race.FEWEST_ROUNDS * self._round
         self._tried, self._bugs = 0, list[str]()
         self._is_cut_short = False
 
@@ -94,7 +96,7 @@ class _Search:
         return self._record(winner, ratio)
 
     def _record(self, winner: Candidate | None, ratio: float) -> Record:
-        why = "the budget is too short" if self._is_cut_short else "it has no schedule to edit"
+        why = "the budget is too short" if self._is_cut_short else "no kernel is worth editing"
         tuning = Tuning(
             1 / ratio,
             self._tried,
@@ -145,7 +147,7 @@ class _Search:
         calls = [self._bench.spans(trial) for _ in range(3)] if spans else []
         times = [*map(statistics.median, zip(*calls, strict=True))]
         evaluate, frontiers = evaluator(job.arguments), []
-        for number in (n for n in range(len(made.kernels)) if can_be_edited(made, n)):
+        for number in (n for n in range(len(made.kernels)) if is_worth_editing(made, n, evaluate)):
             seconds = sum(times[spans.index(span)] for span in start.spans_of(number))
             if seconds > _LEAST_SHARE * sum(times):
                 frontiers.append(Frontier(made, number, job.target, evaluate, seconds))
@@ -155,7 +157,7 @@ class _Search:
         frontiers = self._frontiers(best)
         at_once, size = min(kernels.most_compilers(), _MOST_AT_ONCE), 1
         while frontiers and self._has_time():
-            self._show(f"{self._tried} candidates, {len(best.changes)} changes kept")
+            self._show(f"{self._tried} tried, {len(best.changes)} kept")
             before = self._budget.spent
             # Each kernel gets candidates in proportion to its time.
             frontier = max(frontiers, key=lambda each: each.seconds / (1 + each.turns))

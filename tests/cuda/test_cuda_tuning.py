@@ -30,6 +30,16 @@ def test_a_tuned_block_shape_runs_under_the_emulator():
     assert tuned.tunings[0].changes and (default, block) == ((160, 1), (128, 1))
 
 
+def test_max_autotune_under_the_emulator():
+    torch = pytest.importorskip("torch")
+    torch._dynamo.reset()
+    x = torch.arange(5000.0)
+    with emulated() as gpu, rigged(r"along x × 2,"):
+        torch.compile(lambda x: x.add_(1), backend="fuser", mode="max-autotune-no-cudagraphs")(x)
+    torch._dynamo.reset()
+    assert torch.equal(x, torch.arange(1.0, 5001)) and gpu.launches[-1][1][1] == (512, 1)
+
+
 def test_torchs_events_give_seconds():
     torch = pytest.importorskip("torch")
     event = mock.create_autospec(torch.cuda.Event)

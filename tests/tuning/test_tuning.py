@@ -107,6 +107,7 @@ def test_another_processor_has_winners_of_its_own():
 
 def test_only_a_larger_budget_searches_again():
     assert "no time" in doubled().tune([X], 0).note
+    assert "worth" in doubled().tune([X[:3, :9]]).note
     assert "too short" in doubled().tune([X], 1e-6).note
     with no_search():
         assert doubled().tune([X]).is_cached and doubled().tune([X], 1e-6).is_cached
@@ -117,10 +118,13 @@ def test_only_a_larger_budget_searches_again():
 
 
 def test_the_budget_ends_a_search():
-    clock = itertools.count()
-    with mock.patch("fuser.tuning.progress.time", perf_counter=lambda: next(clock) / 100):
-        tuning = doubled().tune([X], 0.3)
-    assert tuning.candidates and tuning.seconds <= 0.3
+    # A second passes with each check of results, of which the default has the first.
+    with (
+        mock.patch.object(Bench, "results", autospec=True, side_effect=Bench.results) as checks,
+        mock.patch("fuser.tuning.progress.time", perf_counter=lambda: checks.call_count),
+    ):
+        tuning = doubled().tune([X], 4)
+    assert (tuning.candidates, tuning.seconds) == (2, 3)
     with only("nothing"):
         assert not doubled().tune([X], LONG).is_cached
 
