@@ -36,7 +36,7 @@ def of_workload(name, shape, target):
         ("column_sum", CPU, ["chunk of i1 × 2", "tile of i0 / 2", "other order"]),
         ("bias_gelu", Gpu(), ["along x × 2,", "along x × 0.5,", "2 lanes", "tasks of a block"]),
         ("softmax", Gpu(), ["along x × 0.5,", "cluster × 2", "hold no input", "run as pass1"]),
-        ("column_sum", Gpu(), ["x × 2, along y × 0.5", "run as columns", "no prefetch"]),
+        ("column_sum", Gpu(), ["x × 2, along y × 0.5", "run as columns", "turns of i1 / 2"]),
     ],
 )
 def test_each_kind_of_edit_is_legal_somewhere(name, target, wanted):
