@@ -153,7 +153,7 @@ def rescheduled(
     """With a script for one kernel and for its repeats. Nothing else is compiled again."""
     old, storage = made.kernels[number], made.storage
     assert isinstance(old.segment, Segment) and not old.counterparts
-    kernels = _Kernels(storage, target, evaluate, False, None, False)
+    kernels = _Kernels(storage, target, evaluate, evaluate, False, None, False)
     new = kernels.of(old.segment, replay(script, old.segment, storage, target))
     steps, guards = list(made.steps), list(kernels.guards)
     for place, step in enumerate(steps):

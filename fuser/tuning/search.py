@@ -35,6 +35,8 @@ _LAST_ROUNDS, _LAST_PART = 36, 0.15
 # A kernel that takes less of a call's time than this is left as it is.
 _LEAST_SHARE = 0.02
 _MOST_AT_ONCE = 4
+# After so many, more reports would only repeat them.
+_MOST_BUGS = 3
 # A guess for the first candidate.
 _COMPILE_SECONDS = 0.2
 # If a library needs less than this part of our time, no edit is likely to catch up.
@@ -104,7 +106,7 @@ class _Search:
             winner.changes if winner else (),
             winner.code() if winner else "",
             tuple(self._bugs),
-            note="" if self._tried else why,
+            note="" if self._tried or self._bugs else why,
         )
         budget = self._budget.seconds if self._is_cut_short else math.inf
         if not winner:
@@ -156,7 +158,7 @@ class _Search:
     def _climb(self, best: Candidate) -> Candidate:
         frontiers = self._frontiers(best)
         at_once, size = min(kernels.most_compilers(), _MOST_AT_ONCE), 1
-        while frontiers and self._has_time():
+        while frontiers and len(self._bugs) < _MOST_BUGS and self._has_time():
             self._show(f"{self._tried} tried, {len(best.changes)} kept")
             before = self._budget.spent
             # Each kernel gets candidates in proportion to its time.
