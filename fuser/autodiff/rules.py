@@ -63,12 +63,18 @@ def view(gradients: Gradients, tensor: TensorView, in_loop: bool) -> None:
     if tensor.op == nodes.View("broadcast"):
         new = [dim for dim, axis in enumerate(tensor.logical) if axis not in tensor.root]
         gradients.add(source, g.without_axes(new))
-    elif in_loop and windows.is_small(tensor):
+    elif in_loop and (windows.is_small(tensor) or _is_element(tensor)):
         gradients.patch(source, Patch.adding(tensor, g))
     elif in_loop and windows.is_window(tensor):
         gradients.add_window(source, tensor, g)
     else:
         gradients.add(source, spread(tensor, g))
+
+
+def _is_element(view: TensorView) -> bool:
+    """Written with rank 0, an element can pass from one turn to the next in a register."""
+    (source,) = view.producers
+    return not view.ndim and isinstance(source.op, nodes.View) and windows.is_small(source)
 
 
 def update(gradients: Gradients, s: flow.Update) -> None:
