@@ -30,8 +30,8 @@ from fuser.tuning.progress import Budget, bar
 from fuser.tuning.records import Record, Tuning
 
 # The most rounds of an edit's race and of the last one, and the part of the budget for each.
-_ROUNDS, _PART = 17, 0.05
-_LAST_ROUNDS, _LAST_PART = 36, 0.15
+_ROUNDS, _PART = 40, 0.05
+_LAST_ROUNDS, _LAST_PART = 100, 0.15
 # A kernel that takes less of a call's time than this is left as it is.
 _LEAST_SHARE = 0.02
 _MOST_AT_ONCE = 4

@@ -18,6 +18,7 @@ import fuser
 from fuser.errors import FuserError, InputError
 from fuser.plan import LibraryCall
 from fuser.runtime.cache import Cache
+from fuser.tuning import search
 from fuser.tuning.bench import Bench
 from tests.tuning.rigging import LONG, define, miscompiled, no_search, only, plan_of, rigged
 
@@ -148,7 +149,7 @@ def test_a_gain_that_is_noise_does_not_win():
 
 
 def test_luck_in_the_search_does_not_win_the_last_race():
-    luck = itertools.chain([0.5] * 17, itertools.repeat(1.0))
+    luck = itertools.chain([0.5] * search._ROUNDS, itertools.repeat(1.0))
     with rigged("turns", seconds=luck.__next__):
         assert not doubled().tune([X], LONG).changes
     assert next(luck) == 1
@@ -382,7 +383,6 @@ def test_a_loop_with_kernels_inside():
 @pytest.mark.parametrize("mode", ["max-autotune", "max-autotune-no-cudagraphs"])
 def test_torch_compile_shares_one_budget(mode, monkeypatch):
     torch = pytest.importorskip("torch")
-    from fuser.tuning import search
 
     def model(x, y):
         return (x * 3).sort().values + 1, y.mul_(2)
