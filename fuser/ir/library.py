@@ -114,6 +114,8 @@ def product_as_code(b: Builder, product: TensorView) -> TensorView:
     else:
         x, y, summed = views.unsqueeze(b, x, [-1]), views.unsqueeze(b, y, [-3] * (x.ndim > 1)), -2
     total = b.reduce("sum", b.pointwise("mul", x, y), [summed])
+    if product.producers[0].shape[-1] is ONE and total.dtype.is_float:
+        total = b.pointwise("add", total, 0.0)  # as in a library, a lone term of -0 gives 0
     return b.cast(b.pointwise("add", total, *bias) if bias else total, product.dtype)
 
 

@@ -15,6 +15,7 @@ from fuser.analysis.assumptions import Assumptions
 from fuser.analysis.contractions import DTYPES, is_slight, suits_tiles
 from fuser.analysis.layout import is_view, view_chain
 from fuser.dtypes import DataType
+from fuser.ir import views
 from fuser.ir.editor import Editor
 from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.library import product_as_code
@@ -92,15 +93,20 @@ def products_as_code(fusion: Fusion, evaluate: Evaluate, is_gpu: bool) -> Fusion
         bases = [view_chain(each)[0] for each in (x, y)]
         widens = any(base.op == Pointwise("cast") for base in bases)
         has_neighbour = bool(bias) or tensor in followed or not work.isdisjoint(bases)
+        batches = zip(x.shape[-3::-1], y.shape[-3::-1], strict=False)
+        if not evaluate and any(a is not b and ONE not in (a, b) for a, b in batches):
+            continue
         batch = product(tensor.shape[:-2] if y.ndim > 2 else ())
         sizes = batch, product(rows), x.shape[-1], columns
         found = Product(tensor.dtype, *sizes, widens, has_neighbour)
-        # Only a call can stretch a batch axis whose size is not known to be 1.
-        batches = zip(x.shape[-3::-1], y.shape[-3::-1], strict=False)
-        agree = all_of(*(equal(*pair) for pair in batches if ONE not in pair))
         subject = f"the product at {tensor.where}"
-        if not assume.holds(all_of(agree, found.is_code(is_gpu)), subject, "of a size to fuse"):
+        if not assume.holds(found.is_code(is_gpu), subject, "of a size to fuse"):
             continue
+        # A call stretches a batch axis of size 1 as it runs, and code must know which.
+        for pair in zip(x.shape[-3::-1], y.shape[-3::-1], strict=False):
+            if ONE not in pair and not assume.holds(equal(*pair), subject, "of equal batches"):
+                ones = [n for n in pair if assume.holds(equal(n, ONE), subject, "stretched")]
+                fixed |= dict.fromkeys(ones, ONE)
         chosen.add(tensor.name)
         if assume.holds(found.as_small(is_gpu), subject, "of small matrices"):
             for side in (rows, (found.depth,), (columns,)):
@@ -132,7 +138,12 @@ def _sides(tensor: TensorView) -> tuple[tuple[Scalar, ...], Scalar]:
 
 
 def _as_code(b: Editor, tensor: TensorView) -> TensorView:
-    (x, *others), (rows, columns) = tensor.producers, _sides(tensor)
+    x, *others = (
+        views.as_broadcast(b, each, [n for n in range(each.ndim - 2) if each.shape[n] is ONE], "")
+        for each in tensor.producers
+    )
+    tensor = replace(tensor, operands=(x, *others))
+    rows, columns = _sides(tensor)
     if sum(size is not ONE for size in rows) < 2 or columns is ONE:
         return product_as_code(b, tensor)
     matrix = reshape(b, x, [product(rows), x.shape[-1]])

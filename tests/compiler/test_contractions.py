@@ -129,6 +129,21 @@ def test_a_long_matrix_of_short_rows_needs_no_tiles():
     assert_close(fd.execute([x, rotation])[0], wide(x)[0] @ rotation)
 
 
+def test_a_batch_axis_of_one_stretches():
+    jitted = fuser.jit(lambda x, y: np.maximum(x @ y, 0))
+    for ours, theirs in ((2, 3), (2, 1)), ((1, 3), (2, 1)), ((2, 3), (2, 3)), ((1, 1), (2, 3)):
+        x, y = randn(*ours, 13, 9), randn(*theirs, 9, 20)
+        assert jitted.inspect(x, y).kernels[0].schedule.startswith("bands")
+        assert_close(jitted(x, y), np.maximum(wide(x)[0] @ y, 0))
+    with pytest.raises(ValueError, match="axis 1"):
+        jitted(randn(2, 3, 13, 9), randn(2, 2, 9, 20))
+
+
+def test_a_lone_term_of_minus_zero_gives_zero():
+    x, y = np.full((2000, 1), -0.0, np.float32), np.ones((1, 2), np.float32)
+    assert not np.signbit(define(lambda ops, x, y: x @ y, x, y).execute([x, y])[0]).any()
+
+
 def test_a_product_may_replace_its_own_operand():
     with fuser.FusionDefinition() as fd:
         x, y = fd.define_tensor([-1, -1]), fd.define_tensor([-1, -1])
