@@ -20,7 +20,7 @@ from fuser.lowering.points import Point, Runs, Span, Vector
 from fuser.lowering.staging import Staging
 from fuser.lowering.unrolling import ONE, unrolled
 from fuser.lowering.vector_loops import Body, VectorLoop
-from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel
+from fuser.scheduling.loop_domain import LoopAxis, LoopDomain, Parallel, has_spare_turns
 
 _ELEMENT_NAMES = "ijklmn"
 
@@ -87,7 +87,7 @@ class Loops:
         # The outer part of a split goes by where each inner part starts: `for (...; block += 32)`.
         split = self._by_outer.get(loop.axis)
         is_plain = loop == LoopAxis(loop.axis, Parallel.SERIAL)
-        if split and (not is_plain or split.inner in point.known):
+        if split and (not is_plain or split.inner in point.known or has_spare_turns(split)):
             split = None
         # Such starts would be places in a piece, whose own place a later loop fixes.
         if split and self._piece(split.source, point).whole in self._by_inner:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuser.ir.domains import IterDomain, Split, Transform
-from fuser.ir.sizes import value_of
+from fuser.ir.sizes import ceil_div, value_of
 
 
 class Parallel(enum.Enum):
@@ -102,3 +102,8 @@ class LoopDomain:
             last = -2 if loops[-1].parallel in _CUT_VECTORS else -1
             loops[last] = loops[last]._replace(copies=self.copies, masked=self.masked)
         return loops
+
+
+def has_spare_turns(split: Split) -> bool:
+    """Whether the outer part may have more turns than it takes to cover the source."""
+    return split.outer.extent is not ceil_div(split.source.extent, split.inner.extent)

@@ -3,8 +3,9 @@
 import ast
 from pathlib import Path
 
+import numpy as np
 import pytest
-from compiling import define, randn, softmax
+from compiling import assert_close, define, randn, softmax
 
 import fuser
 from fuser import settings
@@ -16,6 +17,7 @@ from fuser.pipeline import compile_fusion
 from fuser.scheduling.language.calls import Axis, Call, format_script, with_numbers
 from fuser.scheduling.replay import script_of
 from fuser.targets import Cpu, Gpu
+from tests.cuda.emulation import emulated
 
 CPU, GPU = Cpu("avx2"), Gpu()
 PROGRAMS = {
@@ -95,6 +97,15 @@ ILLEGAL = [
 def test_an_illegal_call_is_named_with_its_axis_and_the_reason(name, target, calls, message):
     with pytest.raises(ScheduleError, match=message):
         kernel(name, target, (call("plan", name="mine"), *calls))
+
+
+def test_a_loop_over_shifted_vectors_takes_the_spare_one():
+    with emulated():
+        fd = define(PROGRAMS["tanh"], x := randn(5, 7))
+        sketch = fd.sched.plan("alone")
+        rows, columns = sketch.roots(2)
+        sketch.vectorize(columns, shift=3, lead="T1", along=[rows, columns])
+        assert_close(fd.execute([x])[0], np.tanh(x.astype("f8")))
 
 
 def test_only_the_primitives_change_a_schedule():

@@ -193,6 +193,15 @@ def test_a_long_serial_sum_stays_accurate():
     np.testing.assert_allclose(fd.manual_execute([x])[0], x.sum(dtype="f8"), rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", [(2, 0, 3), (0, 2, 3), (2, 40, 3)])
+def test_chunks_that_add_up_in_memory_may_be_empty(shape):
+    with FusionDefinition() as fd:
+        fd.add_output(y := fd.ops.sum(fd.define_tensor([-1, -1, -1]), [0, 1]))
+        y.axis(0).parallelize(GRID)
+    fd.execute([np.ones((2, 40, 3), np.float32)])
+    assert_right(fd, lambda x: x.sum((0, 1)), np.ones(shape, np.float32))
+
+
 def test_a_launch_may_have_any_name():
     fd = define(lambda fd, x: fd.ops.neg(x))
     fd.sched.plan("int")

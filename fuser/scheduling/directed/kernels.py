@@ -394,11 +394,12 @@ class DirectedKernel:
         for axis in reversed([a for a in sketch.outer.leaves if a not in summed + tasks]):
             sketch.move(axis, nest)
         chunks, serial = _of_kinds(rows, GRID), _of_kinds(rows, ["serial"])
+        may_be_empty = bool(chunks)
         if not chunks:
             whole, serial[0] = sketch.split(serial[0], at_least_one(serial[0].extent), "chunk")
             chunks = [whole]
-        if len(serial) == 1:
-            sketch.split(serial[0], BLOCK_STEPS)
+        if len(serial) == 1 or (may_be_empty and not known(serial[0].extent)):
+            sketch.split(serial[0], 1 if serial[1:] else BLOCK_STEPS, nonempty=may_be_empty)
         sketch.rfactor(chunk := merged(sketch, *chunks))
         make_tasks(sketch, *tasks, chunk)
         self._arrange(nest.domain, moved)

@@ -9,10 +9,10 @@ from fuser.dtypes import DataType
 from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ONE, Constant, ScalarOp, apply, fold
-from fuser.ir.sizes import as_scalar, known
+from fuser.ir.sizes import any_of, as_scalar, compute, known, product
 from fuser.scheduling.language.base import Factor, Partials, as_data, primitive
 from fuser.scheduling.language.stages import StagePrimitives
-from fuser.scheduling.loop_domain import VECTORS, LoopAxis, LoopDomain, Parallel
+from fuser.scheduling.loop_domain import VECTORS, LoopAxis, LoopDomain, Parallel, has_spare_turns
 from fuser.scheduling.nests import (
     can_be_kept,
     plan_nests,
@@ -262,6 +262,12 @@ class Sketch(StagePrimitives):
         rows = [loop.axis for loop in others]
         if len(others) < 2 or others[0] != LoopAxis(rows[0], Parallel.SERIAL):
             self.refuse(rows[0], "must be a plain loop over blocks, with one over rows inside it")
+        split = self._made.get(rows[0])
+        is_spare = isinstance(split, Split) and rows[0] is split.outer and has_spare_turns(split)
+        axes = [rows[0]] if is_spare else sorted(self.origins(rows[0]), key=as_data)
+        has_block = compute("le", 1, product(axis.extent for axis in axes))
+        reason = "has no turns, and each chunk needs a block. Split it nonempty"
+        self.need(any_of(has_block, compute("eq", chunk.extent, 0)), rows[0], reason)
         for loop in (loop for loop in others if loop.threads):
             self.refuse(loop.axis, "has threads that would share accumulators. Give them chunks")
         for nest in self.nests:
