@@ -135,7 +135,7 @@ def test_a_batch_axis_of_one_stretches():
         x, y = randn(*ours, 13, 9), randn(*theirs, 9, 20)
         assert jitted.inspect(x, y).kernels[0].schedule.startswith("bands")
         assert_close(jitted(x, y), np.maximum(wide(x)[0] @ y, 0))
-    with pytest.raises(ValueError, match="axis 1"):
+    with pytest.raises(ValueError, match="could not be broadcast"):
         jitted(randn(2, 3, 13, 9), randn(2, 2, 9, 20))
 
 
