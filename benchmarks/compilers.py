@@ -11,7 +11,7 @@ import timeit
 
 import fuser
 from benchmarks.tables import duration, table
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 from fuser.tools.workloads import CORE
 
 

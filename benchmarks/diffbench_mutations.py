@@ -28,7 +28,7 @@ _PLANS = """
 import hashlib, json, re
 from fuser import settings
 from fuser.pipeline import compile_fusion
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 from fuser.tools.diffbench.suites import DEFAULT, workloads_named
 from fuser.tools.diffbench.worker import call_of
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 
 TOKENS = 128
 # A case's shape is the number of tokens in a call. The one of a decode step is the last of them.

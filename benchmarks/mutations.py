@@ -33,7 +33,7 @@ MUTATIONS = {
     "minimum_drops_nan": ("fuser/ops/reducers.py", '_or_nan(primitive("min", x, best), x)', 'primitive("min", x, best)'),
     # Schedules
     "gap_between_routines": (_SCHEDULE + "choices.py", 'apply("lt", *condition.operands[::-1]) if', 'apply("lt", apply("add", condition.operands[1], 1), condition.operands[0]) if'),
-    "rows_counted_twice": (_SCHEDULE + "cpu/rows.py", "fills = is_multiple(rows, tuning.ROWS_AT_ONCE)", "fills = is_multiple(rows, 2)"),
+    "rows_counted_twice": (_SCHEDULE + "cpu/rows.py", "fills = is_multiple(rows, presets.ROWS_AT_ONCE)", "fills = is_multiple(rows, 2)"),
     "long_rows_unserved": (_SCHEDULE + "cpu/rows.py", " + only_if(shared, in_chunks(mapper))", ""),
     "partial_tile_lost": (_SCHEDULE + "language/loops.py", "ceil_div(reach, factor)", '(ceil_div(reach, factor) if label != "tile" else ceil_div(ceil_div(axis.extent, integer(2)), factor))'),
     "scatter_without_base": (_SCHEDULE + "cpu/elements.py", "return [base, updates]", "return [updates, base]"),

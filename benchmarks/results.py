@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.cases import Case
 from benchmarks.sections import SECTIONS, Row
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building.toolchain import find_toolchain
 
 FORMAT = 1
 _PACKAGES = ("fuser", "numpy", "torch", "jax", "numba", "numexpr")

@@ -14,7 +14,7 @@ import numpy as np
 
 import fuser
 from benchmarks.tables import duration, table
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 from fuser.tools.workloads import WORKLOADS
 
 ROUNDS = 15

@@ -16,7 +16,7 @@ from benchmarks import programs
 from benchmarks.cases import Case
 from benchmarks.checking import WrongResultError, check
 from benchmarks.peers import Call
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 
 # A call longer than this needs no other to wake the threads and fill the caches.
 _LONG_CALL = 0.01

@@ -21,18 +21,22 @@ from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Fusion, Input, TensorView, View
 from fuser.ir.printer import op_name
 from fuser.plan import Plan
-from fuser.runtime import collector, gradients, loader, locks, plan_json, profiling, torch_tensors
+from fuser.runtime import profiling
 from fuser.runtime._native import Launcher, Variant
-from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.arrays import autograd, torch_tensors
+from fuser.runtime.arrays.inputs import as_plain, describe, describe_each, flatten, wrong_count
+from fuser.runtime.building import plan_json
+from fuser.runtime.building.cache import Cache, make_key
+from fuser.runtime.building.head_starts import HeadStarts
+from fuser.runtime.building.toolchain import Toolchain, find_toolchain
 from fuser.runtime.cuda.frameworks import Place, find_place
-from fuser.runtime.custom.binding import bind
-from fuser.runtime.head_starts import HeadStarts
-from fuser.runtime.inputs import as_plain, describe, describe_each, flatten, wrong_count
-from fuser.runtime.interruptions import is_users
-from fuser.runtime.toolchain import Toolchain, find_toolchain
+from fuser.runtime.loading import loader
+from fuser.runtime.loading.binding import bind
+from fuser.runtime.process import collector, locks
+from fuser.runtime.process.interruptions import is_users
 from fuser.targets import Target
 from fuser.tuning.job import Job
-from fuser.tuning.records import Record, Tuning
+from fuser.tuning.records import Tuning, Winner
 from fuser.tuning.tuner import Tuner
 
 __all__ = ["Executable", "LoadedPlan", "check_arguments", "describe", "observers"]
@@ -52,7 +56,7 @@ class LoadedPlan:
     # What runs it.
     machine: Toolchain | Place
     # The search that found it, unless it is the automatic plan.
-    winner: Record | None = None
+    winner: Winner | None = None
 
     @property
     def target(self) -> Target:
@@ -100,9 +104,7 @@ class Executable:
         self.variants: list[LoadedPlan] = []
         self._repro = repro
         self._fingerprint: str | None = None
-        self._derivatives: dict[
-            tuple[int, ...], tuple[gradients.Derivative, Executable | None]
-        ] = {}
+        self._derivatives: dict[tuple[int, ...], tuple[autograd.Pullable, Executable | None]] = {}
         for observer in observers:
             observer(self)
 
@@ -211,7 +213,7 @@ class Executable:
             return self.as_op(flat, device)
         run = functools.partial(self.launcher.directly, inputs, device, targets)
         with profiling.named(lambda: self.title):
-            if not self._is_watched or not (wanted := gradients.wanted(flat, self.where)):
+            if not self._is_watched or not (wanted := autograd.wanted(flat, self.where)):
                 return run()
             targets_of = [write.target for write in self.fusion.writes]
             if (
@@ -220,7 +222,7 @@ class Executable:
                 or any(t.operands for t in targets_of)
             ):
                 cause = f"{self.where}: the call writes to a part of an argument."
-                return gradients.run_without(run, flat, self.written, cause)
+                return autograd.run_without(run, flat, self.written, cause)
             check_arguments(self.fusion, [[value] for value in flat])
             derivative, forward = self._derivative(wanted)
 
@@ -228,9 +230,9 @@ class Executable:
                 return forward.launcher.directly(values, device, None)
 
             count = len(self.fusion.results)
-            return gradients.run_with(derivative, launch, flat, wanted, self.written, count)
+            return autograd.run_with(derivative, launch, flat, wanted, self.written, count)
 
-    def _derivative(self, wanted: tuple[int, ...]) -> tuple[gradients.Derivative, Executable]:
+    def _derivative(self, wanted: tuple[int, ...]) -> tuple[autograd.Pullable, Executable]:
         """By the inputs at these positions, and what runs its forward pass."""
         if wanted not in self._derivatives:
             fusion, make = self.fusion, functools.partial(Executable, tuner=self.tuner)

@@ -25,9 +25,9 @@ from fuser.passes import optimize
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
-from fuser.scheduling.cpu import schedule_for_cpu
+from fuser.scheduling.cpu.scheduler import schedule_for_cpu
 from fuser.scheduling.directed import Director
-from fuser.scheduling.gpu import schedule_for_gpu
+from fuser.scheduling.gpu.scheduler import schedule_for_gpu
 from fuser.scheduling.language.calls import Script
 from fuser.scheduling.loops import schedule_loop
 from fuser.scheduling.replay import guards_of, replay

@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks.accuracy.kernels import ElementwiseLoop, build_library
 from fuser.dtypes import DataType
 from fuser.ops.lower import lower_op
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 from fuser.targets import Cpu
 
 BOUND = 4

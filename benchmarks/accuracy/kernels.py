@@ -17,7 +17,7 @@ from fuser.kernel.expressions import Address, Load, Memory, Symbol
 from fuser.kernel.primitives import const, splat
 from fuser.kernel.statements import Kernel, Loop, Routine, Store
 from fuser.ops.values import Value, from_parts, parts
-from fuser.runtime import toolchain
+from fuser.runtime.building import toolchain
 from fuser.targets import Cpu
 
 Array = np.ndarray[Any, np.dtype[Any]]

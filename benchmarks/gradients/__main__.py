@@ -12,7 +12,7 @@ from benchmarks.gradients import programs, with_jax
 from benchmarks.jit.timing import race
 from benchmarks.numpy_set import NUMPY_SET
 from benchmarks.tables import duration, table
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 from fuser.tools.workloads import WORKLOADS
 from fuser.tools.workloads import programs as definitions
 

@@ -15,7 +15,7 @@ from benchmarks.jit import with_jax
 from benchmarks.jit.programs import PROGRAMS
 from benchmarks.jit.timing import race
 from benchmarks.tables import duration, table
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 
 
 def measure(name, cache):

@@ -7,7 +7,7 @@ import numpy as np
 
 import fuser
 from benchmarks.loops.programs import PROGRAMS
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 
 
 def first_call(steps):

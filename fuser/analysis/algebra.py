@@ -47,7 +47,7 @@ class Var(Atom):
 
 
 @dataclass(eq=False)
-class Leaf(Atom):
+class Fixed(Atom):
     """A scalar that is fixed for the whole call."""
 
     scalar: Scalar
@@ -249,9 +249,9 @@ class Algebra:
                 elif isinstance(node, ScalarOp) and node.op == "mul":
                     index = self._scalars[node.operands[0]] * self._scalars[node.operands[1]]
                     if sum(1 for _ in index.atoms) > 4 * MAX_TERMS:
-                        index = Index.of(Leaf(node))
+                        index = Index.of(Fixed(node))
                 else:
-                    leaf = Leaf(node)
+                    leaf = Fixed(node)
                     leaf.nonnegative = isinstance(node, Size)
                     index = Index.of(leaf)
                 self._scalars[node] = index

@@ -36,7 +36,7 @@ class Factor(NamedTuple):
     axes: tuple[int | None, ...]
 
 
-class Terms(NamedTuple):
+class Factoring(NamedTuple):
     """A reduction's operand, taken apart along two of the axes that it keeps."""
 
     sides: tuple[int, int]
@@ -55,7 +55,9 @@ def _depth_of(tensor: TensorView) -> int | None:
     return reduced[0] if len(reduced) == 1 else None
 
 
-def find_contractions(tensors: list[TensorView], assume: Assumptions) -> dict[TensorView, Terms]:
+def find_contractions(
+    tensors: list[TensorView], assume: Assumptions
+) -> dict[TensorView, Factoring]:
     """The reductions that are worth tiling, each along the last two axes that serve."""
     found = {}
     for tensor in tensors:
@@ -72,7 +74,7 @@ def find_contractions(tensors: list[TensorView], assume: Assumptions) -> dict[Te
     return found
 
 
-def _terms_along(tensor: TensorView, first: int, second: int, depth: int) -> Terms | None:
+def _terms_along(tensor: TensorView, first: int, second: int, depth: int) -> Factoring | None:
     """None if something that is read, or costly, varies along both."""
     factors: dict[Factor, None] = {}
     joining: dict[Factor, None] = {}
@@ -96,7 +98,7 @@ def _terms_along(tensor: TensorView, first: int, second: int, depth: int) -> Ter
     # A factor is packed once, for the one place that it is read from.
     if len({factor.tensor for factor in factors}) < len(factors):
         return None
-    return Terms((first, second), depth, tuple(factors), tuple(each.tensor for each in joining))
+    return Factoring((first, second), depth, tuple(factors), tuple(each.tensor for each in joining))
 
 
 def _operands(tensor: TensorView, along_root: tuple[int | None, ...]) -> Iterator[Factor]:

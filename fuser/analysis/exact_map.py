@@ -30,7 +30,7 @@ BACK_EDGE = "the back edge of a loop"
 _WRITE = "an in-place output"
 
 
-class Rule(enum.Enum):
+class Reason(enum.Enum):
     """Why an axis represents its group."""
 
     CONSTANT = "its extent is a constant"
@@ -56,17 +56,17 @@ class Pairing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class AxisGroup:
     # In the order of their axes' names.
     members: tuple[Member, ...]
     representative: Member
-    rule: Rule
+    rule: Reason
 
 
 @dataclass(frozen=True)
 class ExactMap:
     edges: tuple[Pairing, ...]
-    groups: tuple[Group, ...]
+    groups: tuple[AxisGroup, ...]
     # For each dynamic extent that gives way, its group's. Parts of that one may give way in turn.
     substitution: dict[Scalar, Scalar]
 
@@ -253,15 +253,15 @@ def _count_definitions(scalars: list[Scalar]) -> dict[Scalar, int]:
 
 def _choose(
     groups: Sequence[list[Member]], scalars: list[Scalar], dynamic: set[Scalar], by_name: bool
-) -> tuple[Group, ...]:
+) -> tuple[AxisGroup, ...]:
     """Give each group its best member.
 
     A member stands only once the groups of its extent's parts have chosen. That keeps the
     substitution acyclic even by name alone, where `i0` might else give way to `ceilDiv(i0, 1)`.
     """
     counts = _count_definitions(scalars)
-    last = Rule.NAME if by_name else Rule.SIMPLEST
-    rules = (Rule.CONSTANT, Rule.INPUT, last)
+    last = Reason.NAME if by_name else Reason.SIMPLEST
+    rules = (Reason.CONSTANT, Reason.INPUT, last)
 
     def rank(member: Member) -> tuple[int, int, int]:
         extent = member.axis.extent
@@ -284,7 +284,7 @@ def _choose(
     waiting = {scalar: len(operands_of(scalar)) for scalar in scalars}
     ready = [scalar for scalar in scalars if not waiting[scalar]]
     candidates: list[tuple[tuple[int, int, int], int, int]] = []
-    chosen: dict[int, Group] = {}
+    chosen: dict[int, AxisGroup] = {}
 
     def settle(scalar: Scalar) -> None:
         for user in users.pop(scalar, ()):
@@ -303,7 +303,7 @@ def _choose(
         (kind, _, _), number, place = heapq.heappop(candidates)
         if number not in chosen:
             members = groups[number]
-            chosen[number] = Group(tuple(members), members[place], rules[kind])
+            chosen[number] = AxisGroup(tuple(members), members[place], rules[kind])
             for member in members:
                 settle(member.axis.extent)
     return tuple(chosen[number] for number in range(len(groups)))

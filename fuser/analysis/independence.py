@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fuser.analysis.algebra import Index, Leaf
+from fuser.analysis.algebra import Fixed, Index
 from fuser.analysis.layout import is_view
 from fuser.analysis.ranges import Ranges
 from fuser.analysis.windows import Reach, Window, are_apart, window_of
@@ -174,4 +174,4 @@ class Independence:
 
 def _mentions(index: Index, counter: Scalar) -> bool:
     (name,) = variables_of(counter)
-    return any(isinstance(a, Leaf) and name in variables_of(a.scalar) for a in index.atoms)
+    return any(isinstance(a, Fixed) and name in variables_of(a.scalar) for a in index.atoms)

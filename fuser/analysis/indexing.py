@@ -109,7 +109,7 @@ def row_major(algebra: Algebra, axes: Iterable[IterDomain], position: Iterable[I
 
 
 @dataclass
-class Trace:
+class Footprint:
     """What computing some elements touches."""
 
     reads: list[Access] = field(default_factory=list)
@@ -119,9 +119,11 @@ class Trace:
     indices: list[Index] = field(default_factory=list)
 
 
-def trace(algebra: Algebra, starts: Iterable[Access], stop: Callable[[TensorView], bool]) -> Trace:
+def trace(
+    algebra: Algebra, starts: Iterable[Access], stop: Callable[[TensorView], bool]
+) -> Footprint:
     """Follow accesses back through the ops that define them, as far as the tensors at `stop`."""
-    found = Trace()
+    found = Footprint()
     pending = list(starts)[::-1]
     seen = set()
     while pending:
@@ -136,7 +138,7 @@ def trace(algebra: Algebra, starts: Iterable[Access], stop: Callable[[TensorView
     return found
 
 
-def step_back(algebra: Algebra, access: Access, found: Trace) -> list[Access]:
+def step_back(algebra: Algebra, access: Access, found: Footprint) -> list[Access]:
     """Note one computed element in `found`, and return the accesses that it needs."""
     tensor, position, conditions = access
     found.computed.append(access)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-from fuser.analysis.algebra import MAX_TERMS, Algebra, Atom, Index, Leaf
+from fuser.analysis.algebra import MAX_TERMS, Algebra, Atom, Fixed, Index
 from fuser.analysis.prover import DIVISIONS, is_op
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
@@ -83,7 +83,7 @@ class Ranges:
                     node.op, Index.__neg__
                 )(b)
             is_long = index is not None and sum(1 for _ in index.atoms) > MAX_TERMS
-            done[node] = Index.of(Leaf(node)) if is_long else index or self._algebra.scalar(node)
+            done[node] = Index.of(Fixed(node)) if is_long else index or self._algebra.scalar(node)
         return done[scalar]
 
     def lowest(self, index: Index, since: int = 0) -> Index | None:
@@ -194,7 +194,7 @@ class Ranges:
 
 
 def _scalar(atom: Atom) -> Scalar:
-    assert isinstance(atom, Leaf)
+    assert isinstance(atom, Fixed)
     return atom.scalar
 
 

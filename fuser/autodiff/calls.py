@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from fuser.autodiff import products
+from fuser.autodiff import factored
 from fuser.autodiff.draft import Draft, axes_like
 from fuser.autodiff.gradients import Gradients, Patch
 from fuser.autodiff.rules import refuse, summed_to
 from fuser.autodiff.steps import Bind, steps_of
-from fuser.ir import composites, flow, indexing, library, nodes, sizes, views
+from fuser.ir import composites, flow, library, lookups, nodes, sizes, views
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.reshape import reshape
 from fuser.ir.rewrite import rewrite
@@ -52,7 +52,7 @@ def _product(b: Draft, x: TensorView, y: TensorView) -> TensorView:
     """Of matrices. Where a column meets a row, or two vectors meet, it fuses instead."""
     if x.logical[-1].is_broadcast and y.logical[-2].is_broadcast:
         return b.fit(
-            value := (products.of(b, x) * products.of(b, b.with_rank(y, x.ndim))).value, value
+            value := (factored.of(b, x) * factored.of(b, b.with_rank(y, x.ndim))).value, value
         )
     return library.matmul(b, x, y)
 
@@ -100,7 +100,7 @@ def _linear(
 def _sort(gradients: Gradients, g: TensorView, _: TensorView, x: TensorView, dim: int) -> None:
     b = gradients.b
     order = b.fit(library.argsort(b, x, dim), g)
-    gradients.patch(x, Patch((), lambda old: indexing.scatter(b, old, order, g, dim, True, "sort")))
+    gradients.patch(x, Patch((), lambda old: lookups.scatter(b, old, order, g, dim, True, "sort")))
 
 
 def _solve(
@@ -110,19 +110,19 @@ def _solve(
     b = gradients.b
     of_y = library.solve(b, _swapped(b, a), g)
     gradients.add(y, b.fit(of_y, y))
-    gradients.add(a, -products.of(b, b.fit(_product(b, of_y, _swapped(b, x)), a)))
+    gradients.add(a, -factored.of(b, b.fit(_product(b, of_y, _swapped(b, x)), a)))
 
 
 def _inv(gradients: Gradients, g: TensorView, inverse: TensorView, a: TensorView) -> None:
     b, turned = gradients.b, _swapped(gradients.b, inverse)
     found = library.matmul(b, library.matmul(b, turned, g), turned)
-    gradients.add(a, -products.of(b, b.fit(found, a)))
+    gradients.add(a, -factored.of(b, b.fit(found, a)))
 
 
 def _slogdet(gradients: Gradients, g: TensorView, _: TensorView, a: TensorView) -> None:
     b = gradients.b
     turned = b.fit(_swapped(b, library.of_matrix(b, "inv", a)), a)
-    gradients.add(a, products.of(b, g).with_axes([-2, -1]) * products.of(b, turned))
+    gradients.add(a, factored.of(b, g).with_axes([-2, -1]) * factored.of(b, turned))
 
 
 def _cholesky(gradients: Gradients, g: TensorView, lower: TensorView, a: TensorView) -> None:

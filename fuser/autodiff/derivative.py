@@ -11,7 +11,7 @@ from fuser.autodiff.activity import active_values
 from fuser.autodiff.steps import steps_of
 from fuser.errors import NoDerivativeError
 from fuser.ir.nodes import Fusion, TensorView, Value
-from fuser.runtime import collector, locks
+from fuser.runtime.process import collector, locks
 
 Launch = Callable[[Sequence[Any]], list[Any]]
 

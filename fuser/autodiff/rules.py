@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
-from fuser.autodiff import products, windows
+from fuser.autodiff import factored, windows
 from fuser.autodiff.draft import Draft
+from fuser.autodiff.factored import Factored
 from fuser.autodiff.gradients import Gradients, Patch, spread
-from fuser.autodiff.products import Product
 from fuser.autodiff.steps import views_between
 from fuser.dtypes import DataType
 from fuser.errors import NoDerivativeError
-from fuser.ir import composites, control, flow, indexing, nodes, sizes, views
+from fuser.ir import composites, control, flow, lookups, nodes, sizes, views
 from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import TensorView, Value
 from fuser.ir.reshape import reshape
@@ -38,7 +38,7 @@ def pointwise(gradients: Gradients, result: TensorView | ScalarOp) -> None:
     assert rule is not None
     if name == "masked_mul":
         b.masked.add(operands[0])
-    found = rule(g, *(products.of(b, value) for value in (result, *operands)))
+    found = rule(g, *(factored.of(b, value) for value in (result, *operands)))
     axes = result.root if isinstance(result, TensorView) else ()
     for operand, term in zip(operands, found if operands[1:] else [found], strict=True):
         if term is not None and operand in gradients.active:
@@ -57,7 +57,7 @@ def view(gradients: Gradients, tensor: TensorView, in_loop: bool) -> None:
             gradients.patch(source, patch._replace(views=(tensor, *patch.views)))
         if not parts.terms:
             return
-        g = products.total(parts.terms)
+        g = factored.total(parts.terms)
     else:
         g = gradients.take_product(tensor)
     if tensor.op == nodes.View("broadcast"):
@@ -80,7 +80,7 @@ def _is_element(view: TensorView) -> bool:
 def update(gradients: Gradients, s: flow.Update) -> None:
     b, g, chain = gradients.b, gradients.take(s.result), views_between(s.base, s.target)
     g = b.fit(g, s.base)
-    part = products.of(b, windows.read(b, g, chain))
+    part = factored.of(b, windows.read(b, g, chain))
     if added := _added_to(s, chain):
         # The old values are still there, so their gradient stays as it is.
         sign, operand = added
@@ -98,8 +98,8 @@ def update(gradients: Gradients, s: flow.Update) -> None:
     written = b.fit(b.constant(True, DataType.Bool), s.target)
     for each in reversed(chain):
         written = windows.transposed(b, each, written)
-    kept = products.of(b, b.pointwise("logical_not", written))
-    gradients.add(s.base, products.of(b, g).only(kept))
+    kept = factored.of(b, b.pointwise("logical_not", written))
+    gradients.add(s.base, factored.of(b, g).only(kept))
 
 
 def _added_to(s: flow.Update, chain: Sequence[TensorView]) -> tuple[float, Value] | None:
@@ -136,7 +136,7 @@ def pad(gradients: Gradients, tensor: TensorView) -> None:
         is_filled = b.tensor(
             tensor.op, DataType.Bool, operands, domain.root, domain.transforms, domain.logical
         )
-        filled = products.of(b, g).only(products.of(b, is_filled))
+        filled = factored.of(b, g).only(factored.of(b, is_filled))
         gradients.add(filler, filled.summed_to(tensor.logical, filler))
 
 
@@ -179,13 +179,13 @@ def gather(gradients: Gradients, tensor: TensorView) -> None:
     }
 
     def added(old: TensorView) -> TensorView:
-        return indexing.scatter(b, old, index, g, dim, True, name)
+        return lookups.scatter(b, old, index, g, dim, True, name)
 
     if not doubtful:
         gradients.patch(source, Patch((), added))
         return
     zeros = b.stretch(b.fit(b.constant(0, g.dtype), source), source.ndim, doubtful)
-    gradients.add(source, products.of(b, added(zeros)).summed_to(zeros.logical, source))
+    gradients.add(source, factored.of(b, added(zeros)).summed_to(zeros.logical, source))
 
 
 def scatter(gradients: Gradients, tensor: TensorView) -> None:
@@ -194,20 +194,18 @@ def scatter(gradients: Gradients, tensor: TensorView) -> None:
     b, g, (base, index, values) = gradients.b, gradients.take(tensor), tensor.producers
 
     def picked(x: TensorView) -> TensorView:
-        return b.fit(indexing.gather(b, x, index, op.dim), values)
+        return b.fit(lookups.gather(b, x, index, op.dim), values)
 
     if values in gradients.active:
-        own = products.of(b, picked(g))
+        own = factored.of(b, picked(g))
         if not op.accumulate:
             places = b.fit(composites.positions(b, index, op.dim), index)
-            last = indexing.scatter(b, b.fit(ZERO, base), index, places, op.dim, False, op.name)
-            own = own.only(products.of(b, b.pointwise("eq", picked(last), places)))
+            last = lookups.scatter(b, b.fit(ZERO, base), index, places, op.dim, False, op.name)
+            own = own.only(factored.of(b, b.pointwise("eq", picked(last), places)))
         gradients.add(values, own)
     if base in gradients.active:
         zero = b.constant(0, g.dtype)
-        cleared = (
-            g if op.accumulate else indexing.scatter(b, g, index, zero, op.dim, False, op.name)
-        )
+        cleared = g if op.accumulate else lookups.scatter(b, g, index, zero, op.dim, False, op.name)
         gradients.add(base, cleared)
 
 
@@ -239,13 +237,13 @@ def reduce(gradients: Gradients, tensor: TensorView) -> None:
         after = composites.flip(b, _before(b, composites.flip(b, rows, [last]), last), [last])
         others = b.pointwise("mul", _before(b, rows, last), after)
         others = reshape(b, others, [x.shape[dim] for dim in order])
-        g *= products.of(b, views.permute(b, others, [*map(order.index, range(x.ndim))]))
+        g *= factored.of(b, views.permute(b, others, [*map(order.index, range(x.ndim))]))
     elif name != "sum":
         # Not the result itself: it may be stored, and `x` computed anew with other last bits.
         best = b.reduce(name, b.pointwise("stop_gradient", x), dims, keepdim=True)
         is_chosen = _is_chosen(b, x, best)
         count = b.reduce("sum", b.cast(is_chosen, x.dtype), dims, keepdim=True)
-        g = (g / products.of(b, count)).only(products.of(b, is_chosen))
+        g = (g / factored.of(b, count)).only(factored.of(b, is_chosen))
     gradients.add(source, g)
 
 
@@ -260,12 +258,12 @@ def scan(gradients: Gradients, tensor: TensorView) -> None:
     elif name == "prod":
         later = _discounted(b, g, x, dim)
         b.masked.update([later] * (g in b.masked))
-        gradients.add(source, products.of(b, later) * products.of(b, _before(b, x, dim)))
+        gradients.add(source, factored.of(b, later) * factored.of(b, _before(b, x, dim)))
     else:
         is_chosen = _is_chosen(b, x, b.scan(name, b.pointwise("stop_gradient", x), dim))
         places = b.pointwise("where", is_chosen, composites.positions(b, x, dim), 0)
         index = b.scan("max", b.fit(places, x), dim)
-        patch = Patch((), lambda old: indexing.scatter(b, old, index, g, dim, True, f"cum{name}"))
+        patch = Patch((), lambda old: lookups.scatter(b, old, index, g, dim, True, f"cum{name}"))
         gradients.patch(source, patch)
 
 
@@ -286,8 +284,8 @@ def _discounted(b: Draft, g: TensorView, x: TensorView, dim: int) -> TensorView:
     return result
 
 
-def summed_to(b: Draft, g: TensorView, axes: Sequence[IterDomain], x: TensorView) -> Product:
+def summed_to(b: Draft, g: TensorView, axes: Sequence[IterDomain], x: TensorView) -> Factored:
     """The gradient of `x`, whose leading axes a call has added or stretched to these."""
     wide = b.with_rank(x, len(axes))
     g = b.stretch(g, len(axes), dict(enumerate(axes)))
-    return products.of(b, g).summed_to(axes, wide).without_axes(range(len(axes) - x.ndim))
+    return factored.of(b, g).summed_to(axes, wide).without_axes(range(len(axes) - x.ndim))

@@ -18,10 +18,11 @@ from fuser.ir import library, sizes
 from fuser.ir.builder import Builder, user_line
 from fuser.ir.nodes import Attribute, TensorView, Value
 from fuser.ir.scalars import FALSE, TRUE, Number, Scalar
-from fuser.runtime import locks, registry
+from fuser.runtime.custom import registry
 from fuser.runtime.custom.context import Attributes, Context, blaming
 from fuser.runtime.custom.sizes import Size
 from fuser.runtime.custom.source import forget_if_edited
+from fuser.runtime.process import locks
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 

@@ -13,7 +13,7 @@ from fuser.errors import InputError, NoDerivativeError
 from fuser.frontends.jit.function import Jitted
 from fuser.frontends.trees import TREES
 from fuser.ir.lines import user_line
-from fuser.runtime import torch_tensors
+from fuser.runtime.arrays import torch_tensors
 
 if TYPE_CHECKING:
     from fuser.autodiff.derivative import Derivative
@@ -130,7 +130,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
-class Record(NamedTuple):
+class Kept(NamedTuple):
     """What a call leaves for its backward pass."""
 
     derivative: Derivative
@@ -156,7 +156,7 @@ class _Form:
 class Pullback:
     """It has its own copies of what it needs, and may be called any number of times."""
 
-    def __init__(self, kept: Record, outputs: Any, primals: Any) -> None:
+    def __init__(self, kept: Kept, outputs: Any, primals: Any) -> None:
         self._kept, self._outputs, self._primals = kept, outputs, primals
 
     def __call__(self, cotangent: Any) -> tuple[Any, ...]:
@@ -191,12 +191,12 @@ def _as_cotangent(leaf: Any, form: _Form) -> Any:
 
 
 def record(function: Any, has_aux: bool, /, *primals: Any) -> Any:
-    """Gives the value, the auxiliary one and a `Record`."""
+    """Gives the value, the auxiliary one and a `Kept`."""
     return _whole(function)(record, function, has_aux, *primals)
 
 
 def record_for_torch(function: Any, roles: str, /, *args: Any, **keywords: Any) -> Any:
-    """Gives the value, the outputs that have gradients, the written arguments and a `Record`.
+    """Gives the value, the outputs that have gradients, the written arguments and a `Kept`.
 
     `roles` has a letter for each argument: `g` needs a gradient, and `t` is any other tensor.
     """

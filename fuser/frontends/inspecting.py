@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuser.executable import Executable
-from fuser.runtime import locks
+from fuser.runtime.process import locks
 
 if TYPE_CHECKING:
     from fuser.tools.inspection import Report as Report

@@ -15,8 +15,8 @@ import sys
 from typing import Any
 
 from fuser.errors import InputError
-from fuser.runtime import locks
 from fuser.runtime.cuda.frameworks import Place
+from fuser.runtime.process import locks
 
 # A draw further into PyTorch's stream than this serves as a seed itself.
 _LOOKUP_DRAWS = 4096

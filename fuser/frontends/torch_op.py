@@ -25,7 +25,7 @@ from fuser.graphs import postorder
 from fuser.ir import evaluate_scalars
 from fuser.ir.scalars import Constant, Scalar, ScalarInput, ScalarOp, Size, Stride, operands_of
 from fuser.ir.sizes import INTEGER_ARITHMETIC
-from fuser.runtime import gradients
+from fuser.runtime.arrays import autograd
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -204,7 +204,7 @@ def _backward(ctx: Any, given: list[Any]) -> tuple[Any, ...]:
 
 
 def _refuse(cause: str, given: list[torch.Tensor]) -> torch.Tensor:
-    gradients.refuse(cause, given)
+    autograd.refuse(cause, given)
     return _zero(cause, given)
 
 

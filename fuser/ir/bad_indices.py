@@ -27,7 +27,7 @@ def explain(message: str, fusion: Fusion, inputs: Sequence[reference.Array | Num
             (values,) = reference.evaluate(alone, inputs)
         except FuserError:
             break  # a custom op with no reference, or an earlier bad index
-        limit = reference.Interpreter(alone, inputs).scalar(size).item()
+        limit = reference.Evaluator(alone, inputs).scalar(size).item()
         bad = values[(values >= limit) | (values < (-limit if wraps else 0))]
         if bad.size:
             return f"{start} {dim}: the index is {bad[0]}, and the size is {limit}."

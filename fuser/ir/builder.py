@@ -41,13 +41,13 @@ from fuser.ir.scalars import (
     variables_of,
 )
 from fuser.ir.sizes import SizeLike, compute, known
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 
 MAX_RANK = 32
 MAX_OPS = 100_000
 
 _MOVES = ("cast", "set", "segment_set", "stop_gradient", "where")
-_BOOL_RULES = (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL)
+_BOOL_RULES = (TypeRule.PREDICATE, TypeRule.COMPARE, TypeRule.LOGICAL)
 _COMPLEX = {DataType.Float: DataType.ComplexFloat, DataType.Double: DataType.ComplexDouble}
 # Ops whose result is not negative if no operand is.
 _KEEP_SIGN = ("minimum", "maximum", "div", "floor_divide", "ceildiv", "mod", "remainder")
@@ -353,7 +353,7 @@ class Builder:
         `cast` and the random rows need `dtype`.
         """
         row, given = OPS[name], (first, *rest)
-        typed = given[1:] if row.rule is Rule.WHERE else given
+        typed = given[1:] if row.rule is TypeRule.WHERE else given
         (common,) = {value.dtype for value in typed if isinstance(value, Value)}
         if common.category not in row.accepts or (common.is_float8 and name not in _MOVES):
             self.fail(f"{name} is not defined for {common!r}.")
@@ -520,12 +520,12 @@ class Builder:
         return new
 
 
-def _result_dtype(rule: Rule, operands: DataType) -> DataType:
+def _result_dtype(rule: TypeRule, operands: DataType) -> DataType:
     if rule in _BOOL_RULES:
         return DataType.Bool
-    if rule is Rule.COMPLEX:
+    if rule is TypeRule.COMPLEX:
         return _COMPLEX[operands]
-    return operands.real if rule is Rule.REAL else operands
+    return operands.real if rule is TypeRule.REAL else operands
 
 
 def _overflows(value: Constant, dtype: DataType) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fuser.dtypes import DataType
-from fuser.ir import indexing, nodes, sizes, views
+from fuser.ir import lookups, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.domains import AxisKind, IterDomain
 from fuser.ir.nodes import Attribute, TensorView, Value
@@ -218,7 +218,7 @@ def topk(
     fits = sizes.all_of(compute("ge", count, 0), compute("le", count, size))
     b.check(fits, "topk: k is {0}, but must be from 0 to the axis's size, {1}.", count, size)
     positions = argsort(b, source, dim, largest, count)
-    values = indexing.take_along_axis(b, source, positions, dim, "topk")
+    values = lookups.take_along_axis(b, source, positions, dim, "topk")
     if x.ndim == 0:
         return views.squeeze(b, values, [0], "topk"), views.squeeze(b, positions, [0], "topk")
     return values, positions

@@ -20,9 +20,9 @@ from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.printer import op_name
 from fuser.ir.scalars import Number, Scalar
 from fuser.ops.table import OPS
-from fuser.runtime import registry
+from fuser.runtime.building.toolchain import host_cpu
+from fuser.runtime.custom import registry
 from fuser.runtime.custom.context import Attributes, Context, describe_device
-from fuser.runtime.toolchain import host_cpu
 
 Array = np.ndarray[Any, np.dtype[Any]]
 _COMBINE: dict[str, np.ufunc] = {
@@ -35,7 +35,7 @@ _COMBINE: dict[str, np.ufunc] = {
 
 def evaluate(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Array]:
     """Return the results, and store the writes into `inputs`. Sums accumulate in float64."""
-    interpreter = Interpreter(fusion, inputs)
+    interpreter = Evaluator(fusion, inputs)
     values = Evaluation(fusion, interpreter).values
     for write in fusion.writes:
         interpreter.store(values[write.tensor], write.target)
@@ -50,7 +50,7 @@ def evaluate(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Array]:
 class Evaluation:
     """Follows the flow. `values` then has each tensor that an output needs."""
 
-    def __init__(self, fusion: Fusion, interpreter: Interpreter) -> None:
+    def __init__(self, fusion: Fusion, interpreter: Evaluator) -> None:
         self._interpreter = interpreter
         self.values: dict[TensorView, Any] = {}
         strict = (t for t in fusion.tensors() if isinstance(t.op, nodes.Gather) and t.op.strict)
@@ -145,7 +145,7 @@ def describe(fusion: Fusion, inputs: Sequence[Array | Number]) -> list[Argument]
     return arguments
 
 
-class Interpreter:
+class Evaluator:
     """The meaning of each op, for one call whose arguments pass the fusion's checks."""
 
     def __init__(self, fusion: Fusion, inputs: Sequence[Array | Number]) -> None:

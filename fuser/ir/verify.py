@@ -12,7 +12,7 @@ from fuser.ir.nodes import Fusion, TensorView
 from fuser.ir.printer import format_axis, op_name
 from fuser.ir.rewrite import axes_of, consumed, produced
 from fuser.ir.scalars import variables_of
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 
 
 def verify(fusion: Fusion, after: str) -> None:
@@ -76,7 +76,7 @@ def _operand_faults(fusion: Fusion, tensor: TensorView) -> Iterator[str]:
         yield f"is not argument {op.position}"
     if isinstance(op, nodes.Pointwise):
         row = OPS[op.name]
-        alike = dtypes[1:] if row.rule is Rule.WHERE else dtypes
+        alike = dtypes[1:] if row.rule is TypeRule.WHERE else dtypes
         if len(dtypes) != row.arity or len(set(alike)) != 1 or alike[0].category not in row.accepts:
             yield f"cannot take operands of {dtypes}"
     elif isinstance(op, nodes.Cat) and set(dtypes) != {tensor.dtype}:

@@ -13,7 +13,7 @@ from fuser.analysis.ranges import Ranges
 from fuser.dtypes import DataType
 from fuser.ir import scalars
 from fuser.ir.flow import Exit, Require
-from fuser.ir.indexing import checked_position
+from fuser.ir.lookups import checked_position
 from fuser.ir.scalars import ZERO, Scalar, Size
 from fuser.ir.sizes import known, product
 from fuser.kernel import statements as st
@@ -37,7 +37,7 @@ from fuser.kernel.primitives import (
 from fuser.kernel.statements import Origin, Statement
 from fuser.lowering.accumulators import lanes_function
 from fuser.lowering.frame import INDEX, Frame, recast
-from fuser.lowering.points import Point, Runs, Span, Vector
+from fuser.lowering.points import Point, RunCuts, Span, VectorTurn
 from fuser.lowering.routines import Lowered, finish, statements_of, walk_of_one_thread
 from fuser.lowering.values import choose, load, origin_of, part_offsets, store
 from fuser.ops.reducers import REDUCERS
@@ -397,7 +397,7 @@ class _Lowering:
 
         def in_lanes(count: Expr | None) -> st.Loop:
             assert loop.counter is not None
-            vector = Vector(span, lanes, Runs(variable, allowed=False), count)
+            vector = VectorTurn(span, lanes, RunCuts(variable, allowed=False), count)
             with frame.scope():
                 frame.bind(
                     loop.counter, add(recast(index, DataType.Int), lane(DataType.Int, lanes))

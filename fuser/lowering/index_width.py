@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fuser.analysis.algebra import Atom, Index, Leaf, Quotient, Sealed, Var
+from fuser.analysis.algebra import Atom, Fixed, Index, Quotient, Sealed, Var
 from fuser.dtypes import DataType
 from fuser.ir.nodes import Guard
 from fuser.ir.scalars import (
@@ -86,7 +86,7 @@ class _Bounds:
         return fold("add", terms, _number(0))
 
     def _atom(self, atom: Atom) -> Scalar:
-        if isinstance(atom, Leaf):
+        if isinstance(atom, Fixed):
             return _magnitude(atom.scalar)
         if isinstance(atom, Var):
             return self.of(atom.extent)
@@ -95,7 +95,7 @@ class _Bounds:
         if not isinstance(atom, Quotient):
             return _magnitude(self._frame.limits[atom])
         numerator, denominator = atom.parts
-        if len(denominator.terms) > 1 or not all(isinstance(a, Leaf) for a in denominator.atoms):
+        if len(denominator.terms) > 1 or not all(isinstance(a, Fixed) for a in denominator.atoms):
             return self._sum(numerator)
         # The bound of one term of scalars is its exact magnitude.
         divisor = apply("maximum", self._sum(denominator), _ONE)

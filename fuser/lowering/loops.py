@@ -16,7 +16,7 @@ from fuser.kernel.primitives import TRUE, add, const, div, eq, lt, prim, sub
 from fuser.kernel.statements import If, Let, Loop, Statement
 from fuser.lowering.frame import INDEX, Frame
 from fuser.lowering.pairs import interleaved
-from fuser.lowering.points import Point, Runs, Span, Vector
+from fuser.lowering.points import Point, RunCuts, Span, VectorTurn
 from fuser.lowering.staging import Staging
 from fuser.lowering.unrolling import ONE, unrolled
 from fuser.lowering.vector_loops import Body, VectorLoop
@@ -35,7 +35,7 @@ class Opened(NamedTuple):
     limit: Expr
     # The number of turns, if it is fixed.
     length: int | None
-    runs: Runs | None
+    runs: RunCuts | None
     point: Point
     body: Body
 
@@ -96,7 +96,7 @@ class Loops:
         step = point.algebra.extent(split.inner.extent) if split else algebra.ONE
         extent = point.algebra.extent(piece.whole.extent)
         # Variables are made from the outside in, and a run holds the loop that walks it.
-        runs = Runs(Var(extent)) if loop.lanes > 1 else None
+        runs = RunCuts(Var(extent)) if loop.lanes > 1 else None
         variable = self._variable(point, extent)
         index = Symbol(INDEX, 1, self._name(loop.axis if split else piece.whole, point))
         ends = (point.expression(piece.start), piece.stop)
@@ -159,7 +159,7 @@ class Loops:
             point.frame.name(span.start, f"{index.name}_start")
             point.frame.name(span.stop, f"{index.name}_stop")
         if runs:
-            vector = Vector(span, loop.lanes, runs)
+            vector = VectorTurn(span, loop.lanes, runs)
             return VectorLoop(index, point, vector, loop, rest).statements(length)
         if loop.parallel is Parallel.ABREAST:
             turn = Symbol(INDEX, 1, "u")

@@ -23,7 +23,7 @@ from fuser.lowering.points import Point
 from fuser.lowering.tiles import Kept
 from fuser.lowering.unrolling import ONE
 from fuser.lowering.values import (
-    Sources,
+    AtHand,
     Values,
     load,
     origin_of,
@@ -35,7 +35,7 @@ from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
 from fuser.scheduling.choices import round_up
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import points
+from fuser.scheduling.nesting import points
 from fuser.scheduling.schedule import Nest, Role, Schedule, Sink, reducer_of
 from fuser.segmentation.storage import Location, Storage
 
@@ -59,7 +59,7 @@ class NestLowering:
         storage: Storage,
         frame: Frame,
         loops: Loops,
-        sources: Sources,
+        sources: AtHand,
     ) -> None:
         self._nest, self._schedule, self._storage = nest, schedule, storage
         self._loops, self._sources = loops, sources

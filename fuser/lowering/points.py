@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fuser.analysis.algebra import Algebra, Atom, Datum, Index, Leaf, Quotient, Sealed, Var
+from fuser.analysis.algebra import Algebra, Atom, Datum, Fixed, Index, Quotient, Sealed, Var
 from fuser.analysis.indexing import Conditions, Position
 from fuser.dtypes import DataType
 from fuser.ir.domains import IterDomain
@@ -38,7 +38,7 @@ from fuser.segmentation.storage import Location
 
 
 @dataclass
-class Runs:
+class RunCuts:
     """Collects the places where the vector loop must be cut, while its body is lowered."""
 
     # Where the current run starts.
@@ -74,12 +74,12 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Vector:
+class VectorTurn:
     """The vector loop around a point."""
 
     span: Span
     lanes: int
-    runs: Runs
+    runs: RunCuts
     # How many lanes are in range, if not all.
     count: Expr | None = None
     # Which of the unrolled accumulators this turn uses.
@@ -101,7 +101,7 @@ class Point:
     starts: dict[IterDomain, Index] = field(default_factory=dict)
     # The value of each variable at lane 0, and the loop index that it follows.
     bound: dict[Var, tuple[Expr, Symbol]] = field(default_factory=dict)
-    vector: Vector | None = None
+    vector: VectorTurn | None = None
     # The innermost loop, and the innermost of those that are marked as a tile's.
     span: Span | None = None
     tile: Span | None = None
@@ -205,7 +205,7 @@ class Point:
                 self._settled[atom] = self._settle_atom(atom, self.vector)
         return index.replacing(self._settled.__getitem__)
 
-    def _settle_atom(self, atom: Atom, vector: Vector) -> Index:
+    def _settle_atom(self, atom: Atom, vector: VectorTurn) -> Index:
         if not isinstance(atom, Quotient) or vector.variable not in atom.variables:
             return Index.of(atom)
         numerator = atom.numerator.replacing(self._settled.__getitem__)
@@ -283,7 +283,7 @@ class Point:
         return self._atoms[atom]
 
     def _lower_atom(self, atom: Atom) -> Expr:
-        if isinstance(atom, Leaf):
+        if isinstance(atom, Fixed):
             return self.frame.extent(atom.scalar)
         if isinstance(atom, Var):
             value = self.bound[atom][0]

@@ -20,7 +20,7 @@ from fuser.lowering.loops import Loops
 from fuser.lowering.nests import NestLowering, SideBySideLowering
 from fuser.lowering.points import Point
 from fuser.lowering.polls import may_take_long, with_polls
-from fuser.lowering.values import Sources
+from fuser.lowering.values import AtHand
 from fuser.scheduling.schedule import Nest, Role, Schedule
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Storage
@@ -39,7 +39,7 @@ class Walk(NamedTuple):
     """How a target goes through a schedule."""
 
     loops: Loops
-    sources: Sources
+    sources: AtHand
     nests: Sequence[NestLowering]
     top: Point
 
@@ -59,7 +59,7 @@ def walk_of_one_thread(
 ) -> Walk:
     loops = Loops([schedule.outer, *(nest.domain for nest in schedule.every_nest)], *tasks)
     loops.name_extents(top.frame)
-    sources = Sources({t: storage.locations[t] for t in segment.inputs}, loops.staging)
+    sources = AtHand({t: storage.locations[t] for t in segment.inputs}, loops.staging)
     outer = schedule.outer.loops()
     kind = SideBySideLowering if outer and outer[-1].lanes > 1 else NestLowering
 

@@ -17,7 +17,7 @@ from fuser.analysis.indexing import (
 from fuser.analysis.signs import takes_nonpositive
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
-from fuser.ir.indexing import range_fault
+from fuser.ir.lookups import range_fault
 from fuser.ir.nodes import (
     Cat,
     Expand,
@@ -45,7 +45,7 @@ from fuser.scheduling.schedule import Tile, reducer_of
 from fuser.segmentation.storage import Location
 
 
-class Sources:
+class AtHand:
     """The values that a routine has at hand, and need not compute."""
 
     def __init__(self, stored: Mapping[TensorView, Location], staging: Staging) -> None:
@@ -100,7 +100,7 @@ def _needing(index: Index, value: Value, dtype: DataType) -> Value:
 class Values:
     """The values at one point."""
 
-    def __init__(self, point: Point, sources: Sources) -> None:
+    def __init__(self, point: Point, sources: AtHand) -> None:
         self._point, self._sources = point, sources
         self._known: dict[Access, Value] = {}
         # The integer values that are sums of loop indices and sizes.

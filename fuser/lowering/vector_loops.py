@@ -12,14 +12,14 @@ from fuser.kernel.primitives import TRUE, add, const, lt, prim, select, sub
 from fuser.kernel.statements import Let, Loop, Statement
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX
-from fuser.lowering.points import Point, Runs, Vector
+from fuser.lowering.points import Point, RunCuts, VectorTurn
 from fuser.lowering.unrolling import ONE, turn_index, unrolled
 from fuser.scheduling.loop_domain import LoopAxis
 
 Body = Callable[[Point], list[Statement]]
 
 
-def end_of_run(runs: Runs, run: Expr, stop: Expr) -> Expr:
+def end_of_run(runs: RunCuts, run: Expr, stop: Expr) -> Expr:
     stops = [stop, *(select(lt(run, at), at, stop) for at in runs.thresholds.values())]
     # A quotient by 0 never steps, and must not stall the loop.
     stops += [prim("max", at, add(run, 1)) for at in runs.steps.values()]
@@ -36,7 +36,7 @@ class VectorLoop:
     """Whole vectors and then a partial one, for each run of the loop."""
 
     def __init__(
-        self, index: Symbol, point: Point, vector: Vector, loop: LoopAxis, body: Body
+        self, index: Symbol, point: Point, vector: VectorTurn, loop: LoopAxis, body: Body
     ) -> None:
         self._index, self._vector, self._loop, self._body = index, vector, loop, body
         self._run = Symbol(INDEX, 1, "run")
@@ -52,8 +52,8 @@ class VectorLoop:
             ((condition, threshold),) = runs.thresholds.items()
             middle = prim("min", prim("max", threshold, start), stop)
             self._point.frame.name(middle, "middle")
-            before = self._loops(start, middle, Runs(runs.start, {condition: False}))
-            after = self._loops(middle, stop, Runs(runs.start, {condition: True}))
+            before = self._loops(start, middle, RunCuts(runs.start, {condition: False}))
+            after = self._loops(middle, stop, RunCuts(runs.start, {condition: True}))
             return before + after
 
         run, end = self._run, Symbol(INDEX, 1, "run_end")
@@ -61,7 +61,7 @@ class VectorLoop:
         return [statements.Runs(run, start, stop, end, body)]
 
     def _loops(
-        self, start: Expr, stop: Expr, runs: Runs, length: int | None = None
+        self, start: Expr, stop: Expr, runs: RunCuts, length: int | None = None
     ) -> list[Statement]:
         index, lanes, loop = self._index, self._vector.lanes, self._loop
         first_slot = const(0, INDEX) if loop.unroll > 1 else None

@@ -11,7 +11,7 @@ from fuser.kernel.primitives import const, convert
 from fuser.ops.complexes import Pair
 from fuser.ops.float8 import DECODERS
 from fuser.ops.formats import limits
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 from fuser.ops.terms import Term, narrow
 from fuser.ops.values import Complex, Value, constant
 
@@ -39,7 +39,7 @@ def lower_op(
         if not dtype.is_float8 and _holds(dtype, operand_dtypes[0]):
             dtype = dtype.compute
     op = OPS[name]
-    if op.rule is Rule.FULL_FLOAT and dtype.compute is not dtype:
+    if op.rule is TypeRule.FULL_FLOAT and dtype.compute is not dtype:
         raise DefinitionError(f"{name} takes Float or Double, not {dtype.name}.")
     real = op.lower_nonpositive if nonpositive else op.lower
     lower = op.lower_complex if operand_dtypes[-1].is_complex else real

@@ -13,7 +13,7 @@ from fuser.dtypes import Category, DataType
 from fuser.ops import references as ref
 
 
-class Rule(enum.Enum):
+class TypeRule(enum.Enum):
     """How the DSL picks an op's dtypes. To widen is to turn Half and BFloat16 into Float."""
 
     COMMON = "the common dtype, widened"
@@ -32,7 +32,7 @@ class Rule(enum.Enum):
 class Op(NamedTuple):
     name: str
     arity: int
-    rule: Rule
+    rule: TypeRule
     # The categories that operands may have once `rule` has converted them.
     accepts: frozenset[Category]
     reference: Callable[..., Any]
@@ -58,7 +58,7 @@ class Op(NamedTuple):
     def evaluate(self, *arrays: Any, dtype: DataType) -> ref.Array:
         """Compute a result of `dtype` in NumPy, from operands that are already converted."""
         operands = [_widened(np.asarray(array)) for array in arrays]
-        keywords = {"dtype": dtype} if self.rule is Rule.EXPLICIT else {}
+        keywords = {"dtype": dtype} if self.rule is TypeRule.EXPLICIT else {}
         with np.errstate(all="ignore"):
             return np.asarray(self.reference(*operands, **keywords)).astype(dtype.numpy)
 
@@ -77,7 +77,7 @@ def _lazy(path: str) -> Callable[..., Any]:
 def _row(
     name: str,
     arity: int,
-    rule: Rule,
+    rule: TypeRule,
     accepts: str,
     reference: Callable[..., Any],
     module: str,
@@ -91,7 +91,7 @@ def _row(
     """
     categories = frozenset(c for c in Category if c.name[0].lower() in accepts)
     function = f"{name}_" if name in ("abs", "complex", "pow", "round", "set") else name
-    if "f" in accepts and not flat and rule not in (COMPARE, PREDICATE, Rule.COMPLEX):
+    if "f" in accepts and not flat and rule not in (COMPARE, PREDICATE, TypeRule.COMPLEX):
         flags["derivative"] = _lazy(f"derivatives.{function}")
     if "c" in accepts:
         flags["lower_complex"] = _lazy(f"complexes.{function}")
@@ -100,8 +100,8 @@ def _row(
     )
 
 
-COMMON, FLOAT, KEEP, COMPARE = Rule.COMMON, Rule.FLOAT, Rule.KEEP, Rule.COMPARE
-PREDICATE, LOGICAL, EXPLICIT = Rule.PREDICATE, Rule.LOGICAL, Rule.EXPLICIT
+COMMON, FLOAT, KEEP, COMPARE = TypeRule.COMMON, TypeRule.FLOAT, TypeRule.KEEP, TypeRule.COMPARE
+PREDICATE, LOGICAL, EXPLICIT = TypeRule.PREDICATE, TypeRule.LOGICAL, TypeRule.EXPLICIT
 
 # fmt: off
 _ROWS = (
@@ -110,7 +110,7 @@ _ROWS = (
     _row("stop_gradient", 1, KEEP, "bifc", np.copy, "arithmetic", 0, exact=True, flat=True,
          same_as="set"),
     _row("cast", 1, EXPLICIT, "bifc", ref.cast, "casts", 1, public=False, typed=True, exact=True),
-    _row("where", 3, Rule.WHERE, "bifc", np.where, "arithmetic", 1, exact=True),
+    _row("where", 3, TypeRule.WHERE, "bifc", np.where, "arithmetic", 1, exact=True),
 
     _row("neg", 1, COMMON, "ifc", np.negative, "arithmetic", 1),
     _row("add", 2, COMMON, "bifc", np.add, "arithmetic", 1),
@@ -143,10 +143,10 @@ _ROWS = (
     _row("fmax", 2, COMMON, "bif", np.fmax, "arithmetic", 3, exact=True),
     _row("fmin", 2, COMMON, "bif", np.fmin, "arithmetic", 3, exact=True),
     _row("relu", 1, KEEP, "bif", lambda x: np.where(x < 0, 0, x), "arithmetic", 1, exact=True),
-    _row("abs", 1, Rule.REAL, "bifc", np.abs, "arithmetic", 1),
+    _row("abs", 1, TypeRule.REAL, "bifc", np.abs, "arithmetic", 1),
     _row("sign", 1, KEEP, "bifc", ref.sign, "arithmetic", 5, exact=True, flat=True),
     _row("copysign", 2, FLOAT, "f", np.copysign, "arithmetic", 3, exact=True),
-    _row("nextafter", 2, Rule.FULL_FLOAT, "f", np.nextafter, "arithmetic", 150),
+    _row("nextafter", 2, TypeRule.FULL_FLOAT, "f", np.nextafter, "arithmetic", 150),
     _row("ceil", 1, KEEP, "bif", ref.whole(np.ceil), "arithmetic", 1, exact=True, flat=True),
     _row("floor", 1, KEEP, "bif", ref.whole(np.floor), "arithmetic", 1, exact=True, flat=True),
     _row("round", 1, KEEP, "bif", ref.whole(np.rint), "arithmetic", 1, exact=True, flat=True),
@@ -210,10 +210,10 @@ _ROWS = (
     _row("erfcinv", 1, FLOAT, "f", ref.erfcinv, "special", 400),
     _row("lgamma", 1, FLOAT, "f", ref.lgamma, "special", 300),
 
-    _row("real", 1, Rule.REAL, "bifc", np.real, "arithmetic", 0, exact=True),
-    _row("imag", 1, Rule.REAL, "c", np.imag, "complexes", 0),
+    _row("real", 1, TypeRule.REAL, "bifc", np.real, "arithmetic", 0, exact=True),
+    _row("imag", 1, TypeRule.REAL, "c", np.imag, "complexes", 0),
     _row("conj", 1, KEEP, "bifc", np.conj, "arithmetic", 1, exact=True),
-    _row("complex", 2, Rule.COMPLEX, "f", ref.make_complex, "complexes", 0),
+    _row("complex", 2, TypeRule.COMPLEX, "f", ref.make_complex, "complexes", 0),
 
     # Operands are the seed, the offset and the element's row-major index.
     _row("random_uniform", 3, EXPLICIT, "i", ref.random_uniform, "philox", 110,

@@ -9,16 +9,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.graphs import postorder
-from fuser.ir import flow, indexing, sizes
+from fuser.ir import flow, lookups, sizes
 from fuser.ir.domains import Resize
 from fuser.ir.editor import Editor
 from fuser.ir.nodes import Fusion, Gather, Pointwise, Reduce, TensorView
 from fuser.ir.scalars import FALSE, ZERO
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 
 # No value of another operand lets lowering leave out an operand of these.
 _NEVER_FOLDED = ("cast", "set", "segment_set", "neg", "add", "sub")
-_ON_FLOATS = (Rule.COMMON, Rule.FLOAT, Rule.KEEP, Rule.REAL)
+_ON_FLOATS = (TypeRule.COMMON, TypeRule.FLOAT, TypeRule.KEEP, TypeRule.REAL)
 
 
 def check_unread_indices(fusion: Fusion) -> Fusion:
@@ -66,4 +66,4 @@ def _requirement(b: Editor, gather: TensorView) -> TensorView:
     wrong = apply("logical_or", apply("lt", index, 0), apply("ge", index, size))
     if (empty := sizes.is_empty(gather.shape)) is not FALSE:
         wrong = apply("logical_and", wrong, apply("logical_not", empty))
-    return indexing.refuse(b, wrong, indexing.range_fault(gather.op))
+    return lookups.refuse(b, wrong, lookups.range_fault(gather.op))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.plan import Buffer, Fetch, Launch, LibraryCall, Operand, Plan, Step
-from fuser.runtime.lifetimes import Lifetimes
+from fuser.runtime.loading.lifetimes import Lifetimes
 
 
 def reuse_in_loops(plan: Plan) -> Plan:

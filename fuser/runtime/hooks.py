@@ -10,8 +10,10 @@ import numpy as np
 from fuser import settings
 from fuser.dtypes import DataType
 from fuser.errors import InputError
-from fuser.runtime import _native, container, torch_tensors
+from fuser.runtime import _native
+from fuser.runtime.arrays import torch_tensors
 from fuser.runtime.cuda import frameworks
+from fuser.runtime.process import container
 
 
 def bind() -> None:

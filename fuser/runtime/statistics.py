@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from fuser.runtime import _native, locks
+from fuser.runtime import _native
+from fuser.runtime.process import locks
 
 _compilations = 0
 

@@ -1,1 +1,1 @@
-"""Gives a segment its loop domains. All tuning lives here."""
+"""Gives a segment its loop domains. All rules of thumb live here."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fuser.analysis.algebra import ZERO, Algebra, Index, Var
-from fuser.analysis.indexing import Access, Trace, row_major, trace
+from fuser.analysis.indexing import Access, Footprint, row_major, trace
 from fuser.ir.domains import IterDomain, Merge
 from fuser.ir.nodes import Reduce, Scan, TensorView
 from fuser.ir.scalars import ONE
@@ -40,7 +40,7 @@ class NestAccesses:
         return sum(tensor.dtype.itemsize for tensor, _ in self.stores)
 
 
-class Accesses:
+class Survey:
     """Surveys a schedule before its domains are transformed."""
 
     def __init__(self, schedule: Schedule, segment: Segment, storage: Storage) -> None:
@@ -108,7 +108,7 @@ class Accesses:
         return True
 
     def _survey(self, nest: Nest) -> NestAccesses:
-        own = Trace()
+        own = Footprint()
         starts: list[Access] = []
         stores = []
         for sink in nest.sinks:

@@ -9,10 +9,10 @@ from fuser.analysis import algebra
 from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import FALSE, TRUE, Scalar, ScalarOp, apply, integer
 from fuser.ir.sizes import all_of, ceil_div, compute, times
-from fuser.scheduling.accesses import Accesses
+from fuser.scheduling.accesses import Survey
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import reducing_nests
+from fuser.scheduling.nesting import reducing_nests
 from fuser.scheduling.schedule import JOINING, Nest, Role, Sink, is_float_sum, reducer_of
 from fuser.segmentation.segments import Segment
 
@@ -86,7 +86,7 @@ def merged(sketch: Sketch, *axes: IterDomain) -> IterDomain:
     return sketch.merge(*axes) if axes[1:] else axes[0]
 
 
-def merge_contiguous(sketch: Sketch, accesses: Accesses, alike: bool = False) -> None:
+def merge_contiguous(sketch: Sketch, accesses: Survey, alike: bool = False) -> None:
     for run in list(accesses.contiguous(alike)):
         sketch.merge(*run)
 
@@ -138,7 +138,7 @@ def adds_floats(nest: Nest) -> bool:
 
 
 def transposed_axis(
-    others: Sequence[IterDomain], last: IterDomain, accesses: Accesses, nest: int = 0
+    others: Sequence[IterDomain], last: IterDomain, accesses: Survey, nest: int = 0
 ) -> IterDomain | None:
     """The axis along which an array is contiguous, if that array is strided along the lanes."""
     accessed = accesses.nests[nest]

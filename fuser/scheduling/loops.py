@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuser.analysis.algebra import Leaf
+from fuser.analysis.algebra import Fixed
 from fuser.analysis.ranges import Ranges
 from fuser.ir.flow import Exit, Require
 from fuser.ir.scalars import (
@@ -24,10 +24,10 @@ from fuser.ir.scalars import (
 from fuser.ir.sizes import ceil_div, compute, product, times
 from fuser.ops.table import OPS
 from fuser.scheduling.choices import adds_floats, at_most, merge_contiguous, reduce_in_blocks
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.folds import folds_of
-from fuser.scheduling.nests import scatters_in_place
+from fuser.scheduling.nesting import scatters_in_place
 from fuser.scheduling.schedule import Role, Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.recomputation import cost_of
@@ -146,7 +146,7 @@ def _lane_bytes(steps: list[Step]) -> int:
     dtypes |= {node.dtype for node in nodes if node.dtype.real.is_float}
     floats = {dtype for dtype in dtypes if dtype.real.is_float} or dtypes
     widths = [dtype.real.itemsize for dtype in floats]
-    widths += [tuning.lane_bytes(step) for step in steps if isinstance(step, Segment)]
+    widths += [presets.lane_bytes(step) for step in steps if isinstance(step, Segment)]
     return max([4, *widths])
 
 
@@ -162,7 +162,7 @@ class _Lanes:
         if at_most(turns_of(loop), _SHORTEST_ROW):
             return False
         inside = list(st.walk(loop.body))
-        is_heavy = _cost(iter(inside)) >= tuning.HEAVY_COST
+        is_heavy = _cost(iter(inside)) >= presets.HEAVY_COST
         return self._fit(loop.body, is_heavy or any(isinstance(s, Repeat) for s in inside))
 
     def _varies(self, *scalars: Scalar) -> bool:
@@ -203,7 +203,7 @@ class _Lanes:
         assert counter.atom is not None
         stride, rest = offset.divided((counter.atom,))
         leaves = (atom for part in (stride, rest) for atom in part.nested_atoms())
-        if self._varies(*(atom.scalar for atom in leaves if isinstance(atom, Leaf))):
+        if self._varies(*(atom.scalar for atom in leaves if isinstance(atom, Fixed))):
             return False
         is_adjacent = stride.constant == 1 and not step.tensor.dtype.is_complex
         # Lanes that all write one element would have to agree on which of them is last.
@@ -233,7 +233,7 @@ def _rows(segment: Segment, storage: Storage, lanes: int, lane_bytes: int) -> li
         domain = nest.domain if nest and along_nest else sketch.outer
         own = lanes if domain.leaves and not at_most(domain.leaves[-1].extent, _SHORTEST_ROW) else 1
         if nest and adds_floats(nest):
-            block = tuning.BLOCK_STEPS * (own if along_nest else 1)
+            block = presets.BLOCK_STEPS * (own if along_nest else 1)
             reduce_in_blocks(sketch, nest.domain.leaves[-1], block)
         if own > 1:
             sketch.vectorize(domain.leaves[-1])
@@ -250,7 +250,7 @@ def _picoseconds(
         if isinstance(step, Segment):
             cost = 4 + sum(map(cost_of, step.anchors[0].ops))
             count = kernel.most(elements_of(step)) or integer(_GUESSED_TURNS)
-            terms.append(times(count, integer(2 * cost * tuning.PICOSECONDS_PER_OP)))
+            terms.append(times(count, integer(2 * cost * presets.PICOSECONDS_PER_OP)))
         elif isinstance(step, Repeat):
             turns = (step.counter and kernel.most(turns_of(step))) or integer(_GUESSED_TURNS)
             inner = each * 2 // lanes[step] if step in lanes else each

@@ -28,7 +28,7 @@ from fuser.scheduling.language.calls import (
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.language.tree import operands_of
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import scatter_steps, scatters_in_place
+from fuser.scheduling.nesting import scatter_steps, scatters_in_place
 from fuser.scheduling.schedule import Nest, Role, Schedule
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fuser.analysis.algebra import ZERO, Algebra, Index, Var
 from fuser.analysis.assumptions import Assumptions
-from fuser.analysis.contractions import Terms, find_contractions
-from fuser.analysis.indexing import Access, Position, Trace, aligned, is_unit, step_back, trace
+from fuser.analysis.contractions import Factoring, find_contractions
+from fuser.analysis.indexing import Access, Footprint, Position, aligned, is_unit, step_back, trace
 from fuser.analysis.layout import reshape_chain, view_chain
 from fuser.graphs import postorder
 from fuser.ir.domains import IterDomain
@@ -29,7 +29,7 @@ def space_of(tensor: TensorView) -> tuple[IterDomain, ...]:
 
 
 def first_accesses(
-    algebra: Algebra, tensor: TensorView, position: Position, found: Trace
+    algebra: Algebra, tensor: TensorView, position: Position, found: Footprint
 ) -> list[Access]:
     """What an anchor needs at one point of its space."""
     if isinstance(tensor.op, Reduce | Scan | Scatter | Call):
@@ -57,7 +57,7 @@ class Anchor:
     # What it computes that no other anchor does.
     ops: list[TensorView] = field(default_factory=list)
     # Set for a contraction. Its `order` then lacks the axis that it sums over.
-    terms: Terms | None = None
+    terms: Factoring | None = None
 
     @property
     def is_product(self) -> bool:
@@ -130,7 +130,10 @@ def _store_for_call(operand: TensorView, storage: Storage) -> TensorView:
 
 
 def describe_anchor(
-    tensor: TensorView, chosen: Container[TensorView], storage: Storage, terms: Terms | None = None
+    tensor: TensorView,
+    chosen: Container[TensorView],
+    storage: Storage,
+    terms: Factoring | None = None,
 ) -> Anchor:
     def stop(other: TensorView) -> bool:
         return other in chosen or isinstance(other.op, Input)
@@ -152,7 +155,7 @@ def describe_anchor(
     }
     indices = {number: Index.of(variable) for variable, number in variables.items()}
     position = tuple(indices.get(number, ZERO) for number in range(len(space)))
-    own = Trace()
+    own = Footprint()
     found = trace(algebra, first_accesses(algebra, tensor, position, own), stop)
 
     anchor = Anchor(tensor, ops=[*(each.tensor for each in reversed(found.computed)), tensor])

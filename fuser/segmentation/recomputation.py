@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
-from fuser.analysis.contractions import Terms
+from fuser.analysis.contractions import Factoring
 from fuser.analysis.indexing import is_unit
 from fuser.analysis.layout import is_view, view_chain
 from fuser.ir.evaluate_scalars import compute
@@ -73,7 +73,7 @@ def is_long_cat(tensor: TensorView) -> bool:
 
 
 def around_contractions(
-    tensors: list[TensorView], products: Mapping[TensorView, Terms]
+    tensors: list[TensorView], products: Mapping[TensorView, Factoring]
 ) -> set[TensorView]:
     """What contractions need as anchors. `tensors` has operands first.
 

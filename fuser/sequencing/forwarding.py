@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fuser.analysis.algebra import Index, Leaf
+from fuser.analysis.algebra import Fixed, Index
 from fuser.analysis.ranges import Ranges, as_scalar
 from fuser.dtypes import DataType
 from fuser.ir.flow import Exit, Require
@@ -77,5 +77,5 @@ class _Offsets:
         return as_scalar(rest + slope * self._polynomial(self._loop.start))
 
     def _changes(self, index: Index) -> bool:
-        leaves = (atom.scalar for atom in index.nested_atoms() if isinstance(atom, Leaf))
+        leaves = (atom.scalar for atom in index.nested_atoms() if isinstance(atom, Fixed))
         return any(not self._changing.isdisjoint(variables_of(leaf)) for leaf in leaves)

@@ -26,7 +26,7 @@ from fuser.sequencing.steps import Step, Swap
 
 
 @dataclass(eq=False)
-class Scope:
+class OpenBody:
     """A body whose steps are being written."""
 
     # What a write here may take over, and the part of that which was made here.
@@ -38,7 +38,7 @@ class Scope:
     skipped: range = range(0)
 
 
-class Memory:
+class Locator:
     def __init__(self, fusion: Fusion, storage: Storage, policy: Policy) -> None:
         self._storage, self._liveness, self._ranges = storage, policy.liveness, policy.ranges
         self._products, self.editor = policy.products_as_code, Editor(fusion, storage.names)
@@ -48,7 +48,7 @@ class Memory:
         # In a kernel, the tensors of rank 0 are scalars.
         self.scalars: dict[TensorView, Scalar] = {}
         self.in_kernel = False
-        self.scopes = [Scope(set())]
+        self.scopes = [OpenBody(set())]
         self.time = self.section = 0
         self.swapped: set[Allocation] = set()
         self.cuts: list[Cut] = []
@@ -61,7 +61,7 @@ class Memory:
         self.scopes[-1].steps += steps
 
     @contextlib.contextmanager
-    def inside(self, scope: Scope) -> Iterator[Scope]:
+    def inside(self, scope: OpenBody) -> Iterator[OpenBody]:
         self.scopes.append(scope)
         yield scope
         self.scopes.pop()

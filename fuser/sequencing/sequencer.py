@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fuser.analysis.layout import Layout, dense, layout_of_view, view_chain
 from fuser.dtypes import DataType
-from fuser.ir import flow, indexing, views
+from fuser.ir import flow, lookups, views
 from fuser.ir.evaluate_scalars import Evaluate
 from fuser.ir.nodes import (
     Expand,
@@ -29,7 +29,7 @@ from fuser.segmentation.segments import Cut
 from fuser.segmentation.storage import Allocation, Location, Storage
 from fuser.sequencing.forwarding import forward_elements
 from fuser.sequencing.liveness import is_returned_in_place
-from fuser.sequencing.memory import Memory, Scope, is_same_place, is_whole
+from fuser.sequencing.memory import Locator, OpenBody, is_same_place, is_whole
 from fuser.sequencing.policy import Policy
 from fuser.sequencing.steps import (
     Alias,
@@ -65,7 +65,7 @@ def sequence(
     overlaps, guards = may_overlap(written, layouts, evaluate, "another")
     while True:
         storage = Storage(fusion, layouts)
-        memory = Memory(fusion, storage, policy)
+        memory = Locator(fusion, storage, policy)
         sequencer = _Sequencer(fusion, storage, memory, policy)
         try:
             storage.results = sequencer.run(overlaps)
@@ -78,7 +78,7 @@ def sequence(
 
 
 class _Sequencer:
-    def __init__(self, fusion: Fusion, storage: Storage, memory: Memory, policy: Policy) -> None:
+    def __init__(self, fusion: Fusion, storage: Storage, memory: Locator, policy: Policy) -> None:
         self._fusion, self._storage, self._memory, self._policy = fusion, storage, memory, policy
         self._liveness, self._versions, self._editor = (
             policy.liveness,
@@ -90,7 +90,7 @@ class _Sequencer:
         self._names = itertools.count(max(names, default=-1) + 1)
         # The loop that is being written as a kernel, and the scope of what comes before it there.
         self.kernel: flow.Loop | None = None
-        self._before = Scope(set())
+        self._before = OpenBody(set())
 
     def run(self, overlaps: bool) -> list[Location]:
         """Gives the results."""
@@ -288,7 +288,7 @@ class _Sequencer:
         b, dim = self._editor, scatter.op.dim
         b.line = scatter.where
         places = b.broadcast(b.iota(scatter.shape[dim]), [n != dim for n in range(index.ndim)])
-        found = indexing.take_along_axis(b, places, index, dim, scatter.op.name)
+        found = lookups.take_along_axis(b, places, index, dim, scatter.op.name)
         return b.reduce("max", found, range(index.ndim))
 
     # Loops
@@ -305,7 +305,7 @@ class _Sequencer:
         first = loop.body[next(n for n, s in enumerate(loop.body) if isinstance(s, flow.Compute))]
         assert isinstance(first, flow.Compute)
         shared = set(memory.allocations)
-        self.kernel, self._before = loop, Scope(set(), first_section=first.section)
+        self.kernel, self._before = loop, OpenBody(set(), first_section=first.section)
         memory.in_kernel = True
         with memory.inside(self._before):
             repeat = self._repeat(loop, places, None)
@@ -373,7 +373,7 @@ class _Sequencer:
         inner = [self._named(carry.inner) for carry in scalars]
         for carry, place in places.items():
             memory.settle(_tensor(carry.inner), place)
-        with memory.inside(Scope({place.allocation for place in places.values()})) as body:
+        with memory.inside(OpenBody({place.allocation for place in places.values()})) as body:
             self._flow(loop.body)
             following = [self._held(self._scalar(carry.next)) for carry in scalars]
             count = len(body.steps)
@@ -445,7 +445,7 @@ class _Sequencer:
             ((branch.then, second), (branch.otherwise, range(0))), 1
         ):
             first = next(s.section for s in body if isinstance(s, flow.Compute))
-            arm = Scope(set(memory.scopes[-1].owned), first_section=first, skipped=skipped)
+            arm = OpenBody(set(memory.scopes[-1].owned), first_section=first, skipped=skipped)
             with memory.inside(arm):
                 self._flow(body)
                 given.append([self._held(self._scalar(choice[side])) for choice in scalars])

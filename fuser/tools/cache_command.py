@@ -7,7 +7,7 @@ import collections
 import shutil
 
 from fuser.errors import FuserError
-from fuser.runtime.cache import Cache
+from fuser.runtime.building.cache import Cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,8 +15,8 @@ import numpy as np
 
 from fuser import settings
 from fuser.errors import ToolchainError
-from fuser.runtime.container import usable_cpus
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building.toolchain import find_toolchain
+from fuser.runtime.process.container import usable_cpus
 
 _HUGE_PAGE = 2 << 20
 # Bytes moved between two readings of the clock, and in one trial of a way to move them.

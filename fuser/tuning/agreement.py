@@ -32,7 +32,7 @@ class Unclear(Exception):
     """Results differ, and nothing can tell whether rounding is the cause."""
 
 
-class Reference:
+class Expected:
     """`nudged` gives the default's results on slightly different inputs, or raises `Unclear`."""
 
     def __init__(

@@ -11,8 +11,9 @@ import numpy as np
 
 from fuser.arguments import TensorInfo
 from fuser.dtypes import DataType
-from fuser.runtime import _native, torch_tensors
-from fuser.runtime.inputs import describe
+from fuser.runtime import _native
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.arrays.inputs import describe
 from fuser.tuning.job import Job
 
 # A copy starts at the same place in a cache line as its original.

@@ -15,10 +15,11 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.plan import LibraryCall, Plan
-from fuser.runtime import library, loader
 from fuser.runtime._native import Launcher
-from fuser.runtime.clocks import with_ticks
-from fuser.runtime.toolchain import Toolchain
+from fuser.runtime.building.toolchain import Toolchain
+from fuser.runtime.custom import library
+from fuser.runtime.loading import loader
+from fuser.runtime.loading.clocks import with_ticks
 from fuser.tuning.arrays import Arrays, Copies, to_host
 from fuser.tuning.job import Job
 
@@ -31,7 +32,7 @@ _POISON = 0x55
 
 
 @dataclass(eq=False)
-class Trial:
+class Runnable:
     """A plan that is ready to run."""
 
     plan: Plan
@@ -69,7 +70,7 @@ class Bench:
         self._stand_ins.clear()
         self._copies, self._flushed = Copies(self._arrays, self._job, ()), None
 
-    def load(self, plan: Plan, spans: Sequence[slice] = ()) -> Trial:
+    def load(self, plan: Plan, spans: Sequence[slice] = ()) -> Runnable:
         """Compile it, with a clock around those spans of steps."""
         timed, owners = with_ticks(plan, spans)
         readings: list[list[Any]] = [[] for _ in spans]
@@ -89,7 +90,7 @@ class Bench:
             machine.link(variant, timed, functions)
         launcher = Launcher(_miss)
         launcher.add(variant)
-        return Trial(plan, launcher, readings)
+        return Runnable(plan, launcher, readings)
 
     def _stand_in(self, step: LibraryCall, _: Sequence[Any], results: Sequence[Any]) -> None:
         """A custom op may have effects, so made-up values take the place of its results."""
@@ -101,14 +102,14 @@ class Bench:
             if key in self._stand_ins:
                 result[...] = self._stand_ins[key]
 
-    def _call(self, trial: Trial, copies: Copies) -> list[Any]:
+    def _call(self, trial: Runnable, copies: Copies) -> list[Any]:
         for each in trial.readings:
             each.clear()
         if self._place:
             return trial.launcher.run_in(self._place, copies.inputs)
         return trial.launcher(copies.inputs)
 
-    def results(self, trial: Trial) -> list[Any]:
+    def results(self, trial: Runnable) -> list[Any]:
         """Its results and then the arguments that it writes, valid until the next call."""
         self._copies.restore()
         self._poison(trial.plan, self._call(trial, self._copies))
@@ -123,11 +124,11 @@ class Bench:
             if buffer.kind == "result" and size:
                 self._arrays.bytes_of(result, size)[...] = _POISON
 
-    def _on_host(self, trial: Trial, copies: Copies) -> list[Any]:
+    def _on_host(self, trial: Runnable, copies: Copies) -> list[Any]:
         results = self._call(trial, copies)
         return [*map(to_host, results), *(to_host(copies.inputs[n]) for n in self._written)]
 
-    def nudged_results(self, trial: Trial) -> list[Any]:
+    def nudged_results(self, trial: Runnable) -> list[Any]:
         """With each float of the arguments moved a few roundings toward zero, at random."""
         rng = np.random.default_rng(0)
 
@@ -142,7 +143,7 @@ class Bench:
         copies.change(nudge)
         return self._on_host(trial, copies)
 
-    def spans(self, trial: Trial) -> list[float]:
+    def spans(self, trial: Runnable) -> list[float]:
         """The seconds that one call spends in each span or, if it has none, in all."""
         self._copies.restore()
         if self._flushed is not None:
@@ -154,7 +155,7 @@ class Bench:
             for readings in trial.readings or [[start, self._now()]]
         ]
 
-    def sample(self, trial: Trial) -> float:
+    def sample(self, trial: Runnable) -> float:
         end, times = time.perf_counter() + SAMPLE_SECONDS, list[float]()
         while not times or (time.perf_counter() < end and len(times) < _MOST_CALLS):
             times.append(sum(self.spans(trial)))

@@ -13,14 +13,14 @@ from fuser.ir.nodes import Fusion, TensorView
 from fuser.pipeline import Compilation, compile_fusion, rescheduled
 from fuser.planning.outlines import Outline
 from fuser.planning.planner import CompiledKernel
-from fuser.runtime import collector, locks
+from fuser.runtime.process import collector, locks
 from fuser.scheduling.language.calls import Axis, Call, Script, format_script
 from fuser.segmentation.segments import Segment
 from fuser.settings import Options
 from fuser.targets import Target
 from fuser.tuning.edits import Edit
 from fuser.tuning.job import Job
-from fuser.tuning.records import Record
+from fuser.tuning.records import Winner
 
 LIBRARY = "products are library calls"
 
@@ -73,7 +73,7 @@ def automatic(job: Job, with_library: bool) -> Candidate:
     return Candidate(made, with_library)
 
 
-def rebuilt(job: Job, record: Record) -> Candidate:
+def rebuilt(job: Job, record: Winner) -> Candidate:
     candidate = automatic(job, record.with_library)
     for number, calls in record.scripts:
         candidate = candidate.edited(job, number, Edit("", _script(calls, {}), 0))
@@ -81,7 +81,7 @@ def rebuilt(job: Job, record: Record) -> Candidate:
 
 
 def spelled_out(
-    record: Record, fusion: Fusion, arguments: Sequence[Argument], target: Target
+    record: Winner, fusion: Fusion, arguments: Sequence[Argument], target: Target
 ) -> tuple[Options, dict[int, Script]]:
     """What makes `compile_fusion` give the winner. Each repeat has a script in its own names."""
     options, scripts = _options(record.with_library), {}

@@ -10,7 +10,7 @@ from fuser.graphs import postorder
 from fuser.ir.nodes import Fusion
 from fuser.ir.scalars import ScalarInput, operands_of
 from fuser.plan import Instruction, Plan, Register
-from fuser.runtime.registers import is_operation
+from fuser.runtime.loading.renumbering import is_operation
 
 # A program of registers. It holds if its last one is not zero.
 Test = tuple[Instruction, ...]

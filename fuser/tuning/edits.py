@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fuser.ir.domains import Split
 from fuser.ir.scalars import Number, Scalar
 from fuser.scheduling.language.calls import Axis, Call, Script
-from fuser.scheduling.nests import can_be_kept
+from fuser.scheduling.nesting import can_be_kept
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.segments import Segment
 from fuser.targets import Cpu, Target

@@ -8,7 +8,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.scalars import Number, Scalar, variables_of
 from fuser.ir.sizes import product
 from fuser.pipeline import Compilation
-from fuser.runtime import locks
+from fuser.runtime.process import locks
 from fuser.scheduling.language.calls import Script, format_script, with_numbers
 from fuser.scheduling.replay import guards_of, replay, script_of
 from fuser.scheduling.schedule import Schedule

@@ -11,9 +11,9 @@ from pathlib import Path
 from fuser.arguments import Argument
 from fuser.ir.nodes import Fusion
 from fuser.plan import Plan
-from fuser.runtime import torch_tensors
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.building.toolchain import Toolchain
 from fuser.runtime.cuda.frameworks import Place
-from fuser.runtime.toolchain import Toolchain
 from fuser.targets import Target
 
 # The lines of /proc/cpuinfo that name a processor, on x86 and on ARM.

@@ -37,7 +37,7 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class Record:
+class Winner:
     tuning: Tuning
     # The seconds that the search was given, or infinity if it needed no more.
     budget: float
@@ -51,10 +51,10 @@ class Record:
         return json.dumps(dataclasses.asdict(self)).encode()
 
     @staticmethod
-    def loads(text: bytes) -> Record:
+    def loads(text: bytes) -> Winner:
         fields = json.loads(text)
         tuning = fields.pop("tuning")
         tuning |= {name: tuple(tuning[name]) for name in ("changes", "bugs")}
         fields["scripts"] = tuple(map(tuple, fields["scripts"]))
         fields["serves"] = tuple(Instruction(op, tuple(rest)) for op, rest in fields["serves"])
-        return Record(Tuning(**tuning), **fields)
+        return Winner(Tuning(**tuning), **fields)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fuser.analysis.assumptions import Assumptions
 from fuser.graphs import postorder
 from fuser.ir.scalars import TRUE, Number, Scalar, ScalarOp
-from fuser.scheduling.cpu import schedule_for_cpu
+from fuser.scheduling.cpu.scheduler import schedule_for_cpu
 from fuser.scheduling.language.calls import with_numbers
 from fuser.scheduling.replay import script_of
 from fuser.scheduling.schedule import Schedule

@@ -15,19 +15,19 @@ from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Gather, Scatter
 from fuser.passes.products import is_matrix_product
 from fuser.plan import LibraryCall, Plan
-from fuser.runtime import backlog, kernels
-from fuser.runtime.interruptions import is_users
+from fuser.runtime.building import backlog, kernels
+from fuser.runtime.process.interruptions import is_users
 from fuser.scheduling.language.calls import format_script
 from fuser.tuning import race
-from fuser.tuning.agreement import Reference, Unclear
-from fuser.tuning.bench import SAMPLE_SECONDS, Bench, Trial, is_custom
+from fuser.tuning.agreement import Expected, Unclear
+from fuser.tuning.bench import SAMPLE_SECONDS, Bench, Runnable, is_custom
 from fuser.tuning.candidates import LIBRARY, Candidate, automatic
 from fuser.tuning.classes import served_by
 from fuser.tuning.edits import Edit
 from fuser.tuning.frontier import Frontier, is_worth_editing
 from fuser.tuning.job import Job
 from fuser.tuning.progress import Budget, bar
-from fuser.tuning.records import Record, Tuning
+from fuser.tuning.records import Tuning, Winner
 
 # The most rounds of an edit's race and of the last one, and the part of the budget for each.
 _ROUNDS, _PART = 40, 0.05
@@ -45,11 +45,11 @@ _FAR_AHEAD = 0.75
 _SPINNING_SECONDS = 0.12
 
 
-def search(job: Job, seconds: float) -> Record:
+def search(job: Job, seconds: float) -> Winner:
     lookups = any(isinstance(tensor.op, Gather | Scatter) for tensor in job.fusion.tensors())
     if any(map(is_custom, job.default.steps)) and (lookups or job.fusion.flow):
         note = "its indices or branches may need the results of a custom op, which is not run"
-        return Record(Tuning(note=note), math.inf)
+        return Winner(Tuning(note=note), math.inf)
     with contextlib.ExitStack() as stack:
         stack.enter_context(backlog.held())
         if place := job.place:
@@ -64,12 +64,12 @@ def search(job: Job, seconds: float) -> Record:
 
 class _Search:
     def __init__(
-        self, job: Job, bench: Bench, default: Trial, budget: Budget, show: Callable[[str], None]
+        self, job: Job, bench: Bench, default: Runnable, budget: Budget, show: Callable[[str], None]
     ) -> None:
         self._job, self._bench, self._default = job, bench, default
         self._budget, self._show = budget, show
         nudged = functools.partial(_nudged, job, bench, default)
-        self._reference = Reference(job.fusion, bench.results(default), nudged)
+        self._reference = Expected(job.fusion, bench.results(default), nudged)
         before = budget.spent
         bench.spans(default)
         # What a round of a race takes, and what the last candidate took.
@@ -78,7 +78,7 @@ class _Search:
         self._tried, self._bugs = 0, list[str]()
         self._is_cut_short = False
 
-    def run(self) -> Record:
+    def run(self) -> Winner:
         finalists: list[Candidate] = []
         if self._has_time():
             start = automatic(self._job, with_library=False)
@@ -97,7 +97,7 @@ class _Search:
                 winner, ratio = finalist, ratio * verdict.ratio
         return self._record(winner, ratio)
 
-    def _record(self, winner: Candidate | None, ratio: float) -> Record:
+    def _record(self, winner: Candidate | None, ratio: float) -> Winner:
         why = "the budget is too short" if self._is_cut_short else "no kernel is worth editing"
         tuning = Tuning(
             1 / ratio,
@@ -110,9 +110,9 @@ class _Search:
         )
         budget = self._budget.seconds if self._is_cut_short else math.inf
         if not winner:
-            return Record(tuning, budget)
+            return Winner(tuning, budget)
         serves = served_by(winner.made.plan)
-        return Record(tuning, budget, winner.with_library, winner.stored_scripts(), serves)
+        return Winner(tuning, budget, winner.with_library, winner.stored_scripts(), serves)
 
     def _rounds(self, most: int, part: float) -> int:
         return max(race.FEWEST_ROUNDS, min(most, int(part * self._budget.seconds / self._round)))
@@ -122,7 +122,7 @@ class _Search:
         self._is_cut_short |= self._budget.left < self._pace + last_race
         return not self._is_cut_short
 
-    def _race(self, holder: Trial, challenger: Trial, rounds: int) -> race.Verdict:
+    def _race(self, holder: Runnable, challenger: Runnable, rounds: int) -> race.Verdict:
         spins = not self._job.place and not self._job.uses_torch
         pause = _SPINNING_SECONDS * (spins and _calls(holder.plan) != _calls(challenger.plan))
         old, new = (functools.partial(self._bench.sample, each) for each in (holder, challenger))
@@ -178,7 +178,7 @@ class _Search:
         for n, edit in enumerate(batch):
             with self._reporting_edit(number, edit), contextlib.suppress(ScheduleError):
                 built[n] = best.edited(self._job, number, edit)
-        loaded: dict[Candidate, Trial | Exception] = {}
+        loaded: dict[Candidate, Runnable | Exception] = {}
 
         def load(candidate: Candidate) -> None:
             try:
@@ -205,7 +205,7 @@ class _Search:
         frontier.move_to(batch[n], ratio)
         return built[n]
 
-    def _agrees(self, trial: Trial) -> bool:
+    def _agrees(self, trial: Runnable) -> bool:
         self._tried += 1
         try:
             if difference := self._reference.difference(self._bench.results(trial)):
@@ -258,7 +258,7 @@ def _calls(plan: Plan) -> int:
     return sum(isinstance(s, LibraryCall) and s.name in ("matmul", "linear") for s in plan.steps)
 
 
-def _nudged(job: Job, bench: Bench, default: Trial) -> list[object]:
+def _nudged(job: Job, bench: Bench, default: Runnable) -> list[object]:
     """An index that a nudge takes out of range would stop a GPU for good."""
     lookups = (t for t in job.fusion.tensors() if isinstance(t.op, Gather | Scatter))
     behind = postorder((t.producers[1] for t in lookups), lambda tensor: tensor.producers)

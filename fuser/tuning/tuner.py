@@ -10,11 +10,13 @@ from fuser import settings
 from fuser.errors import InputError
 from fuser.ir.printer import format_fusion
 from fuser.plan import Plan
-from fuser.runtime import loader, locks, plan_json
-from fuser.runtime.cache import Cache, make_key
+from fuser.runtime.building import plan_json
+from fuser.runtime.building.cache import Cache, make_key
+from fuser.runtime.loading import loader
+from fuser.runtime.process import locks
 from fuser.tuning.classes import confined, opposite, served_by, size_class
 from fuser.tuning.job import Job
-from fuser.tuning.records import Record, Tuning
+from fuser.tuning.records import Tuning, Winner
 
 SECONDS = 10.0
 
@@ -31,19 +33,19 @@ class Tuner:
     # The outcome for each variant, in order.
     tunings: list[Tuning] = field(default_factory=list)
     # By key, for a cache that cannot be written or that has been cleared.
-    _records: dict[str, Record] = field(default_factory=dict)
+    _records: dict[str, Winner] = field(default_factory=dict)
 
     def search(self, job: Job, seconds: float | None) -> Tuning:
         """Tune on request. Later plans follow the outcome."""
         return self._record(job, 1.0, seconds).tuning
 
-    def plan_for(self, job: Job) -> tuple[Plan, Record | None]:
+    def plan_for(self, job: Job) -> tuple[Plan, Winner | None]:
         """With its record, if it is a winner."""
         try:
             record = self._record(job, self.share, None)
         except (InputError, MemoryError) as error:
             # If the call itself cannot run, it will say so.
-            record = Record(Tuning(note=f"a trial call failed. {error}".rstrip(".")), 0.0)
+            record = Winner(Tuning(note=f"a trial call failed. {error}".rstrip(".")), 0.0)
         self.tunings.append(record.tuning)
         in_class = size_class(job.fusion, job.arguments)
         if not record.serves:
@@ -53,14 +55,14 @@ class Tuner:
             return others, None
         return confined(_winning_plan(job, record), in_class, served_by(job.default)), record
 
-    def _record(self, job: Job, share: float, seconds: float | None) -> Record:
+    def _record(self, job: Job, share: float, seconds: float | None) -> Winner:
         seconds = settings.tune_seconds() if seconds is None else seconds
         budget = share * (self.usual if seconds is None else seconds)
         cache, key = Cache.current(), _key(job)
 
-        def known() -> Record | None:
+        def known() -> Winner | None:
             if key not in self._records and (text := cache.read(f"tuned/{key}")):
-                self._records[key] = Record.loads(text)
+                self._records[key] = Winner.loads(text)
             record = self._records.get(key)
             # Whoever sets a larger budget wants it spent.
             if record is None or (seconds is not None and budget > record.budget):
@@ -71,7 +73,7 @@ class Tuner:
             return record
         if not budget or (job.place and job.place.is_capturing):
             note = "a CUDA graph is being captured" if budget else "there is no time to search"
-            return self._records.get(key) or Record(Tuning(note=note), 0.0)
+            return self._records.get(key) or Winner(Tuning(note=note), 0.0)
         with cache.locked(key):
             if record := known():
                 return record
@@ -98,7 +100,7 @@ def _key(job: Job) -> str:
     return make_key(ops, kernels, served_by(job.default), sizes, job.device())
 
 
-def _winning_plan(job: Job, record: Record) -> Plan:
+def _winning_plan(job: Job, record: Winner) -> Plan:
     cache = Cache.current()
     name = f"tuned/{make_key(plan_json.dumps(job.default).decode(), record.dumps().decode())}"
     if text := cache.read(name):

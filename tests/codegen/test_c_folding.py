@@ -11,7 +11,7 @@ from fuser.dtypes import DataType
 from fuser.ops.lower import lower_op
 from fuser.ops.table import OPS
 from fuser.ops.values import constant
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 
 VALUES = [0.0, 1e-40, 0.25, 0.5, 1, 1.5, 2.5, 100.1, 16777217.5, 1e30, np.inf, np.nan]
 THROUGH = [

@@ -10,7 +10,7 @@ from fuser import settings
 from fuser.executable import describe
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.pipeline import compile_fusion
-from fuser.runtime import loader
+from fuser.runtime.loading import loader
 from fuser.tools.workloads import CORE, WORKLOADS
 
 SIZES = {1: [(1003,)], 2: [(37, 83), (150, 3)], 4: [(2, 3, 5, 38)]}

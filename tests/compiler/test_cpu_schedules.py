@@ -8,7 +8,7 @@ from compiling import assert_close, compiled, define, numpy_softmax, randn, soft
 
 import fuser
 from fuser.ir.sizes import known
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 
 SHAPES = [
     *[(0, 5), (5, 0), (2, 2), (9, 3), (16, 4), (17, 5), (33, 24), (31, 25), (65, 49)],
@@ -232,7 +232,7 @@ def test_results_large_enough_to_stream_are_right(name):
     program, reference = PROGRAMS[name]
     # An odd width leaves some rows aligned for streaming stores, and most not.
     x, y = randn(2100, 2049), randn(2100, 2049, seed=1)
-    assert x.nbytes > tuning.STREAMING_BYTES
+    assert x.nbytes > presets.STREAMING_BYTES
     results = define(program, x, y).execute([x, y])
     expected = reference(x.astype("f8"), y.astype("f8"))
     expected = expected if isinstance(expected, tuple) else (expected,)
@@ -243,7 +243,7 @@ def test_results_large_enough_to_stream_are_right(name):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
 def test_a_search_finds_the_first_of_equals_in_any_block(dtype, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "SEARCH_BLOCK", 64)
+    monkeypatch.setattr(presets, "SEARCH_BLOCK", 64)
     worst, best = (-(2**31), 7) if dtype is np.int32 else (-np.inf, np.nan)
     fd = define(lambda ops, x: ops.argmax(x, [1]), np.zeros((2, 2), dtype))
     for width in (5, 31, 200):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from fuser import DataType
-from fuser.analysis.algebra import ZERO, Algebra, Index, Leaf, Quotient, Sealed, Var
+from fuser.analysis.algebra import ZERO, Algebra, Fixed, Index, Quotient, Sealed, Var
 from fuser.ir.scalars import Size, apply, integer
 
 SIZES = [Size(DataType.Int, n, 0, n, None) for n in range(2)]
@@ -19,7 +19,7 @@ def value(index, given):
             return value(atom.numerator, given) // value(atom.denominator, given)
         if isinstance(atom, Sealed):
             return value(atom.index, given)
-        return given[atom.scalar if isinstance(atom, Leaf) else atom]
+        return given[atom.scalar if isinstance(atom, Fixed) else atom]
 
     return sum(factor * math.prod(map(of, atoms)) for atoms, factor in index.terms.items())
 

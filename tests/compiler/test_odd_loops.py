@@ -6,7 +6,7 @@ from compiling import assert_close, define, numpy_softmax, randn, softmax
 
 from fuser import FusionDefinition, pipeline
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import worth_keeping
+from fuser.scheduling.nesting import worth_keeping
 from fuser.scheduling.replay import new_sketch
 
 

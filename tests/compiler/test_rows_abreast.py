@@ -9,7 +9,7 @@ from compiling import assert_close, compiled, define, numpy_softmax, randn, soft
 import fuser
 from fuser.executable import describe
 from fuser.ir.evaluate_scalars import evaluator
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 
 # On both sides of each width at which bands start or stop, with every remainder of rows.
 SHAPES = [(3, 40), (4, 15), (5, 16), (6, 17), (7, 25), (8, 96), (9, 97), (131, 192), (132, 193)]
@@ -86,7 +86,7 @@ def test_a_row_has_the_same_bits_wherever_it_is_in_a_band():
 )
 def test_only_rows_that_fill_their_cache_lines_are_streamed(width, streams):
     x, bias = randn(9, width), randn(width)
-    with mock.patch.object(tuning, "STREAMING_BYTES", 64):
+    with mock.patch.object(presets, "STREAMING_BYTES", 64):
         fd = define(lambda ops, x, bias: (ops.tanh(x + bias), x * bias), x, bias)
         (schedule,) = picked(fd, x, bias)
         tanh, product = fd.execute([x, bias])
@@ -118,7 +118,7 @@ def test_streamed_vectors_land_in_order_at_any_alignment(dtype, shift):
 
     x, factor = (randn(1000) * 3).astype(dtype), np.arange(1000, dtype="f4") % 3
     actual, expected = (np.zeros(1001, dtype)[shift:][:1000] for _ in range(2))
-    with mock.patch.object(tuning, "STREAMING_BYTES", 64):
+    with mock.patch.object(presets, "STREAMING_BYTES", 64):
         pairs = fuser.jit(mixed)(actual, x, factor)
     np.testing.assert_array_equal(pairs, mixed(expected, x, factor))
     np.testing.assert_array_equal(actual, expected)

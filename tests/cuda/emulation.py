@@ -13,9 +13,11 @@ import pytest
 from fuser import DataType, executable
 from fuser.arguments import TensorInfo
 from fuser.errors import FuserError, InputError
-from fuser.runtime import _native, hooks, nvrtc, torch_tensors
+from fuser.runtime import _native, hooks
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.arrays.inputs import describe_each, flatten
+from fuser.runtime.building import nvrtc
 from fuser.runtime.cuda import device, frameworks
-from fuser.runtime.inputs import describe_each, flatten
 from fuser.targets import Gpu
 from tests.cuda.emulator import FailedAssertion
 from tests.cuda.mock_driver import Driver, module_of

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import fuser.runtime
-from fuser.runtime import nvrtc
+from fuser.runtime.building import nvrtc
 from fuser.targets import Gpu
 from tests.cuda.emulator import FailedAssertion, Module, build
 

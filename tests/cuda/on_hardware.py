@@ -12,8 +12,8 @@ from unittest import mock
 import numpy as np
 
 from fuser import executable
+from fuser.runtime.arrays.inputs import describe, flatten
 from fuser.runtime.cuda import device
-from fuser.runtime.inputs import describe, flatten
 from tests.cuda.emulation import NumPy, Result, _View
 
 

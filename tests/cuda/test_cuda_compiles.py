@@ -10,7 +10,7 @@ from fuser import settings
 from fuser.executable import describe
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.pipeline import compile_fusion
-from fuser.runtime import nvrtc
+from fuser.runtime.building import nvrtc
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
 from tests.cuda.emulator import build
@@ -51,7 +51,7 @@ def test_compiling_does_not_start_the_driver():
     source = '#include <cstdlib>\nextern "C" int cuInit(unsigned) { _Exit(7); }'
     driver = build(source, "-Wl,-soname,libcuda.so.1")
     script = (
-        "import ctypes, sys; ctypes.CDLL(sys.argv[1]); from fuser.runtime import nvrtc;"
+        "import ctypes, sys; ctypes.CDLL(sys.argv[1]); from fuser.runtime.building import nvrtc;"
         "nvrtc.compile('__global__ void nothing() {}', 90)"
     )
     assert subprocess.run([sys.executable, "-c", script, driver]).returncode == 0

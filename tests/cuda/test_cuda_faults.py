@@ -12,7 +12,7 @@ import pytest
 from fuser import DataType, FusionDefinition
 from fuser.errors import InputError
 from fuser.planning.planner import source_key
-from fuser.runtime import nvrtc
+from fuser.runtime.building import nvrtc
 from fuser.runtime.custom.source import Parameter, cuda_source
 from tests.compiler.compiling import define
 from tests.cuda.emulation import emulated

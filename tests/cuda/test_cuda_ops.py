@@ -8,7 +8,7 @@ from fuser.codegen.cuda import functions
 from fuser.executable import Executable
 from fuser.ir.builder import Builder
 from fuser.ops.table import OPS
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 from tests.compiler.compiling import define
 from tests.cuda.emulation import emulated
 from tests.ops.op_samples import DTYPES, operand_pairs

@@ -11,7 +11,8 @@ import pytest
 
 from fuser import DataType, FusionDefinition, executable
 from fuser.errors import InputError, ToolchainError
-from fuser.runtime import nvrtc, torch_tensors
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.building import nvrtc
 from fuser.runtime.cuda import device
 from tests.cuda.emulation import emulated
 from tests.cuda.mock_driver import FUNCTIONS, HEADER

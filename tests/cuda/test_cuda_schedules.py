@@ -8,7 +8,8 @@ from fuser.arguments import TensorInfo
 from fuser.frontends.dsl.definition import fusion_of
 from fuser.lowering import index_width
 from fuser.pipeline import compile_fusion
-from fuser.runtime import loader, nvrtc
+from fuser.runtime.building import nvrtc
+from fuser.runtime.loading import loader
 from fuser.targets import Gpu
 from fuser.tools.workloads import WORKLOADS
 from tests.compiler.compiling import assert_close, define, numpy_softmax, randn, softmax

@@ -12,7 +12,7 @@ import pytest
 import fuser
 from fuser import DataType, FusionDefinition
 from fuser.errors import DefinitionError, InputError, ToolchainError
-from fuser.runtime import nvrtc
+from fuser.runtime.building import nvrtc
 from fuser.runtime.cuda.device import cubin
 from tests.cuda.emulation import emulated
 

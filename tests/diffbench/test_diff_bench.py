@@ -16,7 +16,8 @@ import pytest
 from benchmarks.diffbench_calibration import slowed_sides, title_of
 from fuser.__main__ import main
 from fuser.errors import ToolchainError
-from fuser.runtime import _native, nvrtc
+from fuser.runtime import _native
+from fuser.runtime.building import nvrtc
 from fuser.tools.workloads import CORE
 
 ROOT = Path(__file__).parents[2]
@@ -357,7 +358,8 @@ def test_cuda_needs_no_gpu(diff_bench, monkeypatch):
 
 MOCK_GPU = """\
 import os, sys
-from fuser.runtime import _native, nvrtc
+from fuser.runtime import _native
+from fuser.runtime.building import nvrtc
 from fuser.tools.workloads import CORE
 from fuser.targets import Gpu
 from tests.cuda import mock_cupy

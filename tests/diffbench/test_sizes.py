@@ -12,7 +12,7 @@ from fuser.targets import Cpu, Gpu
 from fuser.tools.diffbench.resampling import Resampler
 from fuser.tools.diffbench.results import Noise, compare_outputs
 from fuser.tools.diffbench.sizes import choose_sizes
-from fuser.tools.diffbench.values import Store
+from fuser.tools.diffbench.values import ValueFolder
 from fuser.tools.workloads import CORE, SWEEP
 
 
@@ -42,7 +42,7 @@ def test_a_routine_that_no_call_reaches_is_named():
 
 @pytest.mark.parametrize("name", ["sweep/lookups", "sweep/strides"])
 def test_made_up_calls_keep_the_layout_and_stay_in_range(name, tmp_path):
-    (fd, inputs), store = SWEEP[name].call(), Store(tmp_path)
+    (fd, inputs), store = SWEEP[name].call(), ValueFolder(tmp_path)
     fd.execute(inputs)
     resampler = Resampler([*map(store.save, inputs, describe(inputs))], store, has_indices=True)
     calls = choose_sizes(fusion_of(fd), describe(inputs), Cpu("avx2")).calls
@@ -58,7 +58,7 @@ def test_made_up_calls_keep_the_layout_and_stay_in_range(name, tmp_path):
     [(3e-6, 2e-6, "within tolerance"), (3e-6, 1e-6, "different"), (0.5, 9.0, "different")],
 )
 def test_a_sum_that_cancels_may_move_only_as_rounding_would(head, nudged, verdict, tmp_path):
-    store = Store(tmp_path)
+    store = ValueFolder(tmp_path)
 
     def saved(value):
         array = np.float32([value])

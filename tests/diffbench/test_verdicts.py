@@ -7,12 +7,12 @@ from scipy import stats
 
 from fuser.executable import describe
 from fuser.tools.diffbench import formats, timing
-from fuser.tools.diffbench.comparison import Comparison, Outcome, Problem
+from fuser.tools.diffbench.comparison import Comparison, Outcome, Trouble
 from fuser.tools.diffbench.intervals import Spread, median_interval
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.results import compare_results
 from fuser.tools.diffbench.sessions import Subject
-from fuser.tools.diffbench.values import Store
+from fuser.tools.diffbench.values import ValueFolder
 
 F = np.float32
 
@@ -48,7 +48,7 @@ def record(store, inputs, outputs):
     ],
 )
 def test_results(base, head, verdict, tmp_path):
-    store = Store(tmp_path)
+    store = ValueFolder(tmp_path)
     records = (record(store, [2.5], [F([7]), output]) for output in (base, head))
     change = compare_results(*records, store, None)
     assert change.verdict == verdict
@@ -56,7 +56,7 @@ def test_results(base, head, verdict, tmp_path):
 
 
 def test_results_are_compared_only_for_equal_inputs(tmp_path):
-    store, x = Store(tmp_path), F([[1, 2], [3, 4]])
+    store, x = ValueFolder(tmp_path), F([[1, 2], [3, 4]])
     base = record(store, [x], [x])
     for inputs, verdict in [([np.asfortranarray(x)], "same bits"), ([x.T], "not compared")]:
         assert compare_results(base, record(store, inputs, [x]), store, None).verdict == verdict
@@ -71,7 +71,7 @@ def test_results_are_compared_only_for_equal_inputs(tmp_path):
     ],
 )
 def test_the_store_keeps_values_and_strides(values, tmp_path):
-    store = Store(tmp_path)
+    store = ValueFolder(tmp_path)
     for value, argument in zip(values, describe(values), strict=True):
         loaded = store.load(store.save(value, argument))
         np.testing.assert_array_equal(loaded, value, strict=True)
@@ -110,7 +110,7 @@ class Machine:
 
 def pairs_on(base, head, count=14):
     return [
-        timing.Pair(*(Subject(Record("f", []), side, n) for side in (base, head)))
+        timing.TimedPair(*(Subject(Record("f", []), side, n) for side in (base, head)))
         for n in range(count)
     ]
 
@@ -144,7 +144,7 @@ def test_names_stay_text_in_markdown():
     markdown_it = pytest.importorskip("markdown_it")
     name = "<script>a|b*/ `é` [x](y) \\"
     outcome = Outcome(name, None, Record(name, []), "head only")
-    problem = Problem("head", name, "```\n<script>")
+    problem = Trouble("head", name, "```\n<script>")
     comparison = Comparison(name, "b", "c", "M", 1, 0.05, False, [outcome], [problem])
     html = markdown_it.MarkdownIt().enable("table").render(formats.to_markdown(comparison))
     assert "<script>" not in html

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from bundles import STRICT, build, needs, run
 
-from fuser.runtime import toolchain
+from fuser.runtime.building import toolchain
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parents[1] / "examples" / "export"

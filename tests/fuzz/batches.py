@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from unittest import mock
 
-from fuser.runtime import kernels, toolchain
+from fuser.runtime.building import kernels, toolchain
 
 _FIRST_ROUTINE = re.compile(r"^static int32_t \w+\(", re.MULTILINE)
 _DEFINITION = re.compile(

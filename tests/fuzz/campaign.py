@@ -10,7 +10,7 @@ from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
 
 from fuser import FusionDefinition, settings
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 from tests.cuda.emulation import emulated
 from tests.cuda.on_hardware import on_hardware
 from tests.fuzz import compare, flows, products, sanitizers, schedules

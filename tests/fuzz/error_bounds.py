@@ -15,9 +15,9 @@ import numpy as np
 
 from fuser.graphs import postorder
 from fuser.ir import nodes
-from fuser.ir.reference import Interpreter
+from fuser.ir.reference import Evaluator
 from fuser.ir.scalars import ScalarOp, operands_of
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 
 # Four for the kernel and four for NumPy, doubled for the ops that are composed of others.
 ULPS = 16
@@ -46,7 +46,7 @@ class Ball(NamedTuple):
 
 def bounded(fusion, inputs):
     """A `Ball` for each tensor that an output needs. The inputs are left as they are."""
-    interpreter = Interpreter(fusion, inputs)
+    interpreter = Evaluator(fusion, inputs)
     outputs = [output.tensor for output in (*fusion.results, *fusion.writes)]
     balls = {}
 
@@ -203,7 +203,7 @@ def _propagated(row, dtype, operands, value, is_complex):
         unknown = unknown | (radius > np.abs(centre) / 8) | (blurred & ~np.isfinite(centre))
         for operand, error in zip(values, radii, strict=True):
             unknown = unknown | (error > np.abs(operand) / 16)
-        if row.name in _PERIODIC or (is_complex and row.rule is Rule.FLOAT):
+        if row.name in _PERIODIC or (is_complex and row.rule is TypeRule.FLOAT):
             unknown = unknown | (radii[0] > 1 / 16)
         if row.name in ("mod", "fmod", "remainder"):
             quotient = np.abs(values[0] / values[1])

@@ -9,7 +9,7 @@ import numpy as np
 
 from fuser import DataType, FusionDefinition
 from fuser.errors import DefinitionError
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 from tests.fuzz.draft import (
     DTYPES,
     FLOATS,
@@ -32,9 +32,9 @@ _COMMON_ROWS = [OPS[n] for n in ("add", "add", "sub", "mul", "mul", "maximum", "
 def elementwise(d):
     row = d.rng.choice(_ROWS if d.chance(0.7) and not d.is_structural else _COMMON_ROWS)
     x = d.tensor()
-    if x.dtype.category not in row.accepts and row.rule not in (Rule.FLOAT, Rule.LOGICAL):
+    if x.dtype.category not in row.accepts and row.rule not in (TypeRule.FLOAT, TypeRule.LOGICAL):
         x = d.converted(x, d.rng.choice([t for t in DTYPES if t.category in row.accepts]))
-    if row.rule is Rule.WHERE:
+    if row.rule is TypeRule.WHERE:
         other = d.partner(x.dims)
         threshold = d.number(other.dtype.real)
         condition = d.op("ne" if other.dtype.is_complex else "gt", other, threshold)
@@ -42,7 +42,7 @@ def elementwise(d):
         return d.op("where", condition, *d.rng.sample([x, second], 2))
     if row.arity == 1:
         return d.op(row.name, x)
-    dtype = x.dtype if d.chance(0.5) or row.rule is Rule.COMPLEX else None
+    dtype = x.dtype if d.chance(0.5) or row.rule is TypeRule.COMPLEX else None
     other = d.number(x.dtype) if d.chance(0.25) else d.partner(x.dims, dtype)
     return d.op(row.name, *d.rng.sample([x, other], 2))
 

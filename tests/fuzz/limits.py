@@ -5,13 +5,13 @@ from unittest import mock
 
 from fuser.lowering import flows, index_width
 from fuser.scheduling import loops
-from fuser.scheduling.cpu import tuning
-from fuser.scheduling.gpu import tuning as gpu
+from fuser.scheduling.cpu import presets
+from fuser.scheduling.gpu import presets as gpu
 from fuser.segmentation import groups, products
 from fuser.sequencing import policy
 
 _LOW = {
-    tuning: {
+    presets: {
         "STREAMING_BYTES": 64,
         "TASK_ELEMENTS": 256,
         "CHUNK_ELEMENTS": 64,

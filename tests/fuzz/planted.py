@@ -14,7 +14,7 @@ from fuser.passes import common_subexpressions, simplification
 from fuser.planning import planner, reuse
 from fuser.scheduling.language import loops
 from fuser.segmentation import in_place
-from fuser.sequencing.memory import Memory
+from fuser.sequencing.memory import Locator
 
 
 def _without_op(tensor, structure=common_subexpressions.structure):
@@ -62,7 +62,7 @@ BUGS = {
     # These three need --flows. A turn's reads are taken not to matter to the others.
     "independence": mock.patch.object(Independence, "_accesses", _only_writes),
     # A write takes over memory whose old values are still needed.
-    "overwritten": mock.patch.object(Memory, "_vacate", lambda *_: True),
+    "overwritten": mock.patch.object(Locator, "_vacate", lambda *_: True),
     # A temporary's memory is handed on in the last step that reads it.
     "reuse": mock.patch.object(reuse, "_is_free", lambda since, needed: since <= needed.start + 1),
     # The rest are for the sanitizers. The tail of a loop reads, or writes, one element too many.

@@ -6,7 +6,8 @@ import re
 import numpy as np
 
 from fuser import FusionDefinition
-from fuser.runtime import _native, toolchain
+from fuser.runtime import _native
+from fuser.runtime.building import toolchain
 from tests.fuzz import compare
 from tests.fuzz.batches import Builder
 from tests.fuzz.preload import COMPILER, HERE

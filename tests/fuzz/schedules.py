@@ -17,7 +17,7 @@ from fuser.errors import InputError
 from fuser.executable import describe
 from fuser.frontends.dsl.definition import fusion_of, with_random_state
 from fuser.ir.evaluate_scalars import evaluator
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 from fuser.scheduling.language.calls import Axis, Call, format_script, launches, with_numbers
 from fuser.scheduling.replay import guards_of, replay, script_of
 from fuser.targets import Gpu

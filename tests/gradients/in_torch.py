@@ -40,7 +40,7 @@ class Run:
     """The reference evaluator gives every value and decision. Floats gain a history."""
 
     def __init__(self, fusion, inputs, most_steps=1500):
-        self._numpy, self._steps = reference.Interpreter(fusion, inputs), most_steps
+        self._numpy, self._steps = reference.Evaluator(fusion, inputs), most_steps
         self._values = {}
         self.inputs = [
             torch.tensor(np.array(x), dtype=torch.float64, requires_grad=True)

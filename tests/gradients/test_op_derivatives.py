@@ -12,10 +12,16 @@ from fuser.dtypes import Category
 from fuser.executable import Executable
 from fuser.ir import reference
 from fuser.ir.builder import Builder
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 from tests.gradients.in_torch import function_of
 
-_NOT_REAL = (Rule.COMPARE, Rule.PREDICATE, Rule.COMPLEX, Rule.EXPLICIT, Rule.WHERE)
+_NOT_REAL = (
+    TypeRule.COMPARE,
+    TypeRule.PREDICATE,
+    TypeRule.COMPLEX,
+    TypeRule.EXPLICIT,
+    TypeRule.WHERE,
+)
 ROWS = [op for op in OPS.values() if Category.FLOAT in op.accepts and op.rule not in _NOT_REAL]
 SMOOTH = [-7.31, -2.63, -0.87, -0.23, 0.11, 0.59, 1.37, 1.83, 4.19, 23.7]
 KINKS = [-2.0, -1.0, 0.0, 0.5, 1.0, 2.0]

@@ -11,7 +11,7 @@ import pytest
 from fuser import FusionDefinition
 from fuser.tools.diffbench import page as diff_page
 from fuser.tools.diffbench.code_diff import compare_code
-from fuser.tools.diffbench.comparison import Comparison, Outcome, Problem
+from fuser.tools.diffbench.comparison import Comparison, Outcome, Trouble
 from fuser.tools.diffbench.records import KernelCode, Record
 from fuser.tools.diffbench.timing import TimeChange
 from fuser.tools.inspection.drawing import draw
@@ -151,7 +151,7 @@ def test_the_page_of_diff_bench(show):
     )
     slower = TimeChange(1.0, 1.5, 1.5, 1.4, 1.6, 24, "slower")
     outcome = Outcome(AWKWARD, base, head, *compare_code(base, head), call=slower)
-    problem = Problem("base", AWKWARD, "<script>alert(2)</script>")
+    problem = Trouble("base", AWKWARD, "<script>alert(2)</script>")
     comparison = Comparison(AWKWARD, "b", "c", "M", 1, 0.05, False, [outcome], [problem])
     page = show(diff_page.to_html(comparison), "dark")
     assert page.locator(".verdict").inner_text() == f"1 regression: {AWKWARD} runs 50% slower."

@@ -11,7 +11,7 @@ import fuser
 from fuser import DataType, FuserError, FusionDefinition
 from fuser.errors import ToolchainError
 from fuser.frontends.dsl.definition import executable_of
-from fuser.runtime import nvrtc
+from fuser.runtime.building import nvrtc
 from tests.cuda.emulation import emulated_place, run_emulated
 
 MATRIX = ((6, 40), "float32")

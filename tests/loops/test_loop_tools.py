@@ -10,7 +10,7 @@ import fuser
 from benchmarks.loops.programs import PROGRAMS
 from fuser.errors import FuserError, InputError
 from fuser.frontends.dsl.definition import executable_of
-from fuser.runtime.lifetimes import buffers_of
+from fuser.runtime.loading.lifetimes import buffers_of
 from tests.export.bundles import build
 from tests.loops.support import define, rng
 

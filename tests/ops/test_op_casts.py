@@ -10,7 +10,7 @@ from fuser.ops.formats import limits
 from fuser.ops.lower import lower_op
 from fuser.ops.table import OPS
 from fuser.ops.values import constant, parts
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 
 
 def values_of(dtype):

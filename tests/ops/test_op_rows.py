@@ -12,9 +12,9 @@ from benchmarks.accuracy.kernels import ElementwiseLoop
 from fuser.dtypes import Category, DataType
 from fuser.errors import DefinitionError
 from fuser.ops.lower import lower_op
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 from fuser.ops.values import constant
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 
 # These give IEEE's bits. So does every row that is marked exact, or has no float result.
 CORRECTLY_ROUNDED = {
@@ -26,21 +26,25 @@ EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin"}
 
 
 def result_dtype(op, dtype):
-    if op.rule in (Rule.PREDICATE, Rule.COMPARE, Rule.LOGICAL):
+    if op.rule in (TypeRule.PREDICATE, TypeRule.COMPARE, TypeRule.LOGICAL):
         return DataType.Bool
-    if op.rule is Rule.COMPLEX:
+    if op.rule is TypeRule.COMPLEX:
         return DataType.ComplexFloat if dtype is DataType.Float else DataType.ComplexDouble
-    return dtype.real if op.rule is Rule.REAL else dtype
+    return dtype.real if op.rule is TypeRule.REAL else dtype
 
 
 def rows_for(dtype):
     narrow = dtype.is_float and dtype.compute is not dtype
-    skipped = (Rule.EXPLICIT, Rule.FULL_FLOAT, Rule.COMPLEX) if narrow else (Rule.EXPLICIT,)
+    skipped = (
+        (TypeRule.EXPLICIT, TypeRule.FULL_FLOAT, TypeRule.COMPLEX)
+        if narrow
+        else (TypeRule.EXPLICIT,)
+    )
     return [op for op in OPS.values() if dtype.category in op.accepts and op.rule not in skipped]
 
 
 def pick(op, condition, a, b):
-    return [condition, a, b] if op.rule is Rule.WHERE else [a, b][: op.arity]
+    return [condition, a, b] if op.rule is TypeRule.WHERE else [a, b][: op.arity]
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import textwrap
 from pathlib import Path
 
 from fuser.dtypes import Category
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 
 PAGE = Path(__file__).parents[2] / "docs/ops.md"
 MARK = "<!-- The rest is written by `python tests/ops/test_ops_page.py`. -->\n"
@@ -14,7 +14,7 @@ def refreshed_page():
     groups = {}
     for op in sorted(OPS.values(), key=lambda op: op.name):
         if op.public:
-            key = (op.arity, list(Rule).index(op.rule), tuple(sorted(op.accepts)))
+            key = (op.arity, list(TypeRule).index(op.rule), tuple(sorted(op.accepts)))
             groups.setdefault(key, []).append(f"`{op.name}`")
     table = textwrap.dedent("""
         | Operands | Ops | Result dtype | Computes on |
@@ -24,7 +24,7 @@ def refreshed_page():
         kinds = (
             "all" if len(accepts) == len(Category) else ", ".join(c.name.lower() for c in accepts)
         )
-        table += f"| {arity} | {' '.join(names)} | {list(Rule)[rule].value} | {kinds} |\n"
+        table += f"| {arity} | {' '.join(names)} | {list(TypeRule)[rule].value} | {kinds} |\n"
     return PAGE.read_text().partition(MARK)[0] + MARK + table
 
 

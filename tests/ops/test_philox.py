@@ -9,7 +9,7 @@ from fuser.dtypes import DataType
 from fuser.ops.lower import lower_op
 from fuser.ops.references import philox
 from fuser.ops.table import OPS
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 
 INT = DataType.Int
 CASES = [

@@ -9,7 +9,7 @@ from fuser.dtypes import DataType
 from fuser.ops.formats import limits
 from fuser.ops.reducers import REDUCERS
 from fuser.ops.values import constant
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 
 
 def columns(dtype):

@@ -12,7 +12,7 @@ from benchmarks.accuracy.kernels import ElementwiseLoop
 from fuser.dtypes import DataType
 from fuser.ops.lower import lower_op
 from fuser.ops.table import OPS
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
 
 CPUS = exhaustive.checked_cpus()
 FLOATS = [DataType.Float, DataType.Double]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fuser import FusionDefinition
-from fuser.analysis.exact_map import Rule, exact_map
+from fuser.analysis.exact_map import Reason, exact_map
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.frontends.dsl.definition import executable_of
@@ -36,7 +36,7 @@ def test_a_constant_beats_an_input_with_a_smaller_name():
     with FusionDefinition() as fd:
         fd.add_output(fd.define_tensor([-1]) + fd.define_tensor([4]))
     group = group_of_output(fd, [ramp(4), ramp(4)])
-    assert (group.rule, repr(group.representative.tensor)) == (Rule.CONSTANT, "T1")
+    assert (group.rule, repr(group.representative.tensor)) == (Reason.CONSTANT, "T1")
     assert format_tensor(optimized(fd, [ramp(4), ramp(4)]).inputs[0]) == "T0[4]"
 
 
@@ -60,7 +60,7 @@ def summed_iotas(*lengths):
 
 def test_an_expression_of_constants_counts_as_a_constant():
     fusion = summed_iotas(apply("mul", 2, 3))
-    assert [group.rule for group in exact_map(fusion).groups] == [Rule.CONSTANT]
+    assert [group.rule for group in exact_map(fusion).groups] == [Reason.CONSTANT]
     assert format_tensor(replace_sizes(fusion).inputs[0]) == "T0[2 * 3]"
 
 
@@ -77,7 +77,7 @@ def test_an_input_axis_beats_a_scalar_input_with_a_smaller_name():
     with FusionDefinition() as fd:
         counted = fd.ops.iota(fd.define_scalar(dtype=DataType.Int))
         fd.add_output(counted + fd.define_tensor([-1]))
-    assert group_of_output(fd, [3, ramp(3)]).rule is Rule.INPUT
+    assert group_of_output(fd, [3, ramp(3)]).rule is Reason.INPUT
     fusion = stages(fd, [3, ramp(3)])["replace_sizes"]
     assert {format_scalar(t.shape[0]) for t in fusion.tensors()} == {"T1.size[0]"}
     assert format_scalar(fusion.inputs[0]) == "i0"
@@ -95,7 +95,7 @@ def test_of_equally_simple_extents_the_smallest_name_wins():
         m, n = fd.define_vector(2)
         first, second = fd.ops.iota(n + 1), fd.ops.iota(m + 2)
         fd.add_output(second + first)
-    assert group_of_output(fd, [1, 2]).rule is Rule.SIMPLEST
+    assert group_of_output(fd, [1, 2]).rule is Reason.SIMPLEST
     assert output_shape(fd, [1, 2]) == ["i1 + 1"]
 
 
@@ -118,7 +118,7 @@ def split_by_one():
 def test_i0_beats_its_ceildiv_by_one():
     group = group_of_output(split_by_one(), [5])
     assert {format_scalar(m.axis.extent) for m in group.members} == {"i0", "ceilDiv(i0, 1)"}
-    assert (group.rule, output_shape(split_by_one(), [5])) == (Rule.SIMPLEST, ["i0"])
+    assert (group.rule, output_shape(split_by_one(), [5])) == (Reason.SIMPLEST, ["i0"])
     np.testing.assert_array_equal(split_by_one().execute([5])[0], np.arange(5) * 2)
 
 
@@ -159,7 +159,7 @@ def test_flattened_tensors_take_the_shorter_product():
     assert output_shape(fd, inputs, representative="name") == [
         "T0.size[0] * T0.size[1] * T0.size[2]"
     ]
-    assert group_of_output(fd, inputs, representative="name").rule is Rule.NAME
+    assert group_of_output(fd, inputs, representative="name").rule is Reason.NAME
     np.testing.assert_array_equal(fd.execute(inputs)[0], ramp(24) * 2)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fuser import settings
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 
 
 @pytest.fixture(autouse=True)

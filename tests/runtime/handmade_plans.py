@@ -5,9 +5,9 @@ import hashlib
 from fuser import DataType
 from fuser.errors import InputError
 from fuser.plan import Buffer, Instruction, Launch, Operand, Parameter, Plan, SizeCheck, Source
-from fuser.runtime import loader
 from fuser.runtime._native import Launcher
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building.toolchain import find_toolchain
+from fuser.runtime.loading import loader
 
 HEAVY = 10**12  # a second of work, which deserves every thread
 

@@ -13,8 +13,8 @@ import pytest
 
 import fuser
 from fuser.errors import InternalError
-from fuser.runtime import backlog, compiler, kernels
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building import backlog, compiler, kernels
+from fuser.runtime.building.toolchain import find_toolchain
 from fuser.tools.workloads import CORE
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
@@ -24,7 +24,7 @@ LONG, SHORT = (9, 1000), (9, 3)
 
 SCRIPT = f"""
 import multiprocessing, os, sys, numpy as np, fuser
-from fuser.runtime import backlog
+from fuser.runtime.building import backlog
 from fuser.tools.workloads import CORE
 backlog._PAUSE_SECONDS = 1000
 LONG, SHORT = {LONG}, {SHORT}
@@ -33,7 +33,7 @@ def run(shape):
     inputs = CORE["softmax"].make_inputs(shape)
     np.testing.assert_allclose(fd.execute(inputs), CORE["softmax"].reference(inputs), rtol=1e-5)
 def report():
-    print(fuser.stats().compilations, "fuser.runtime.compiler" in sys.modules, flush=True)
+    print(fuser.stats().compilations, "fuser.runtime.building.compiler" in sys.modules, flush=True)
 """
 
 

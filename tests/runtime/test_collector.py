@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.runtime import collector
+from fuser.runtime.process import collector
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -40,7 +40,7 @@ def test_what_the_program_sets_during_a_pause_stays():
 def test_a_child_that_is_forked_during_a_pause_collects(run_python):
     script = """
 import gc, os
-from fuser.runtime import collector
+from fuser.runtime.process import collector
 gc.set_threshold(123)
 with collector.paused():
     if os.fork() == 0:

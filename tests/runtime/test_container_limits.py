@@ -4,7 +4,7 @@ import pytest
 from handmade_plans import empty_plan, launcher
 
 import fuser
-from fuser.runtime import container
+from fuser.runtime.process import container
 
 MIB = 2**20
 

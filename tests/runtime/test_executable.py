@@ -18,7 +18,7 @@ from fuser import DataType, pipeline
 from fuser.errors import InputError, InternalError
 from fuser.executable import Executable
 from fuser.ir.builder import Builder
-from fuser.runtime.cache import Cache
+from fuser.runtime.building.cache import Cache
 
 X = np.arange(6, dtype=np.float32)
 
@@ -156,7 +156,7 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_fork_waits_for_a_compile_that_logs(run_python):
     script = """
 import logging, threading, time
-from fuser.runtime import locks
+from fuser.runtime.process import locks
 def compile_and_log():
     with locks.no_fork:
         started.set()

@@ -12,7 +12,7 @@ SCRIPT = """
 import contextlib, os, resource, subprocess, numpy as np, fuser
 from pathlib import Path
 from fuser.errors import ToolchainError
-from fuser.runtime import kernels
+from fuser.runtime.building import kernels
 from handmade_plans import launcher, scale_plan
 
 CACHE = Path(os.environ["FUSER_CACHE_DIR"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building.toolchain import find_toolchain
 
 
 def test_a_kernel_clears_the_upper_halves_of_its_registers():

@@ -9,8 +9,8 @@ import pytest
 
 import fuser
 from fuser import pipeline
-from fuser.runtime import compiler, kernels
-from fuser.runtime.cache import Cache
+from fuser.runtime.building import compiler, kernels
+from fuser.runtime.building.cache import Cache
 from fuser.tools.workloads import CORE, WORKLOADS
 
 pytestmark = pytest.mark.usefixtures("cold_cache")

@@ -15,7 +15,8 @@ from handmade_plans import launcher, scale_plan
 import fuser
 from fuser import pipeline
 from fuser.errors import InternalError
-from fuser.runtime import _native, cache, compiler
+from fuser.runtime import _native
+from fuser.runtime.building import cache, compiler
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
 
@@ -87,7 +88,7 @@ def test_a_lock_that_goes_stale(failing, monkeypatch):
 def test_the_program_never_sees_a_compiler(run_python):
     script = """
     import os, signal
-    from fuser.runtime.compiler import Build
+    from fuser.runtime.building.compiler import Build
 
     signals = []
     signal.signal(signal.SIGCHLD, lambda *_: signals.append(1))
@@ -122,7 +123,7 @@ def test_openmps_binding_leaves_us_every_core(run_python, variable):
     import ctypes, os
     ctypes.CDLL({library!r})
     import numpy as np, fuser
-    from fuser.runtime.compiler import Build
+    from fuser.runtime.building.compiler import Build
 
     with fuser.FusionDefinition() as fd:
         fd.add_output(fd.ops.exp(fd.define_tensor([-1])))
@@ -136,7 +137,8 @@ def test_openmps_binding_leaves_us_every_core(run_python, variable):
 
 
 def test_a_killed_compiles_folder_is_removed(run_python, tmp_path):
-    start = "from fuser.runtime.compiler import Build; import os; build = Build([''], ['true']); "
+    start = "from fuser.runtime.building.compiler import Build; import os; "
+    start += "build = Build([''], ['true']); "
     for _ in range(2):
         run_python(start + "os._exit(0)", TMPDIR=str(tmp_path))
     old, recent = tmp_path.glob("fuser-*")

@@ -17,9 +17,9 @@ from handmade_plans import PlanWriter, launcher, scale_plan
 import fuser
 from fuser.__main__ import main
 from fuser.errors import InternalError, ToolchainError
-from fuser.runtime import cache, kernels
-from fuser.runtime.cache import Cache
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building import cache, kernels
+from fuser.runtime.building.cache import Cache
+from fuser.runtime.building.toolchain import find_toolchain
 from fuser.tools.workloads import CORE
 
 pytestmark = pytest.mark.usefixtures("cold_cache")
@@ -74,7 +74,7 @@ def test_key_covers_flags_and_compiler(tmp_path):
 
 def test_key_covers_own_source_and_templates(tmp_path, monkeypatch):
     (tmp_path / "runtime").mkdir()
-    monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "cache.py"))
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "runtime" / "building" / "cache.py"))
     templates = tmp_path / "codegen_templates"
     templates.mkdir()
     spec = type("Spec", (), {"origin": str(templates / "__init__.py")})

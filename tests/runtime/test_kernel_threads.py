@@ -21,7 +21,7 @@ from handmade_plans import (
 import fuser
 from fuser import DataType
 from fuser.errors import InputError
-from fuser.runtime import container
+from fuser.runtime.process import container
 
 TASKS = np.zeros(96, bool)
 WORK_PER_THREAD = 6 * 10**6  # as in threads.h

@@ -22,7 +22,7 @@ from fuser.arguments import TensorInfo
 from fuser.errors import InputError, InternalError
 from fuser.runtime import _native
 from fuser.runtime._native import Launcher
-from fuser.runtime.inputs import describe
+from fuser.runtime.arrays.inputs import describe
 
 F32 = DataType.Float
 X = np.arange(12, dtype=np.float32)

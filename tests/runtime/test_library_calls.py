@@ -5,7 +5,8 @@ from numpy.testing import assert_array_equal
 
 from fuser import DataType
 from fuser.plan import LibraryCall
-from fuser.runtime import plan_json, registry
+from fuser.runtime.building import plan_json
+from fuser.runtime.custom import registry
 
 pytestmark = pytest.mark.filterwarnings("error")
 DTYPES = [DataType(name) for name in ("float32", "float16", "bfloat16", "int64", "uint32", "bool")]

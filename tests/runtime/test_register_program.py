@@ -10,8 +10,9 @@ from handmade_plans import PlanWriter, buffer, launcher, register
 
 from fuser import DataType
 from fuser.errors import InternalError
-from fuser.runtime import _native, loader
-from fuser.runtime.registers import LEAVES
+from fuser.runtime import _native
+from fuser.runtime.loading import loader
+from fuser.runtime.loading.renumbering import LEAVES
 
 INTEGERS = [0, 1, -1, 2, 3, -7, 63, 64, 360, -135, 2**31, 2**63 - 1, -(2**63)]
 DOUBLES = [0.0, -0.0, 0.1, -2.5, 3.0, 1e300, -1e19, 2.0**63, math.inf, -math.inf, math.nan]

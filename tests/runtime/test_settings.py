@@ -3,7 +3,7 @@ import pytest
 import fuser
 from fuser import settings
 from fuser.errors import ToolchainError
-from fuser.runtime import toolchain
+from fuser.runtime.building import toolchain
 from fuser.settings import Options
 
 

@@ -5,7 +5,8 @@ from handmade_plans import PlanWriter, copy_plan, empty_plan, launcher, scale_pl
 import fuser
 from fuser import DataType
 from fuser.errors import InputError
-from fuser.runtime import _native, torch_tensors
+from fuser.runtime import _native
+from fuser.runtime.arrays import torch_tensors
 
 torch = pytest.importorskip("torch")
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from fuser.frontends.torch_backend import backend
 from fuser.ir.reference import evaluate
-from fuser.runtime.torch_tensors import as_numpy, as_tensor
+from fuser.runtime.arrays.torch_tensors import as_numpy, as_tensor
 
 
 class Evaluated:

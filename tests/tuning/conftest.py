@@ -1,6 +1,6 @@
 import pytest
 
-from fuser.runtime.cache import Cache
+from fuser.runtime.building.cache import Cache
 
 
 @pytest.fixture(autouse=True)

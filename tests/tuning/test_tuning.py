@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fuser
 from fuser.errors import FuserError, InputError
 from fuser.plan import LibraryCall
-from fuser.runtime.cache import Cache
+from fuser.runtime.building.cache import Cache
 from fuser.tuning import search
 from fuser.tuning.bench import Bench
 from tests.tuning.rigging import LONG, define, miscompiled, no_search, only, plan_of, rigged

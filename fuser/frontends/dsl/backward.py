@@ -10,7 +10,7 @@ from fuser.frontends.dsl.boundary import Boundary
 from fuser.frontends.dsl.recording import recorded
 from fuser.ir import nodes
 from fuser.ir.nodes import Fusion, TensorView, Value
-from fuser.runtime import collector, locks
+from fuser.runtime.process import collector, locks
 
 _call = recorded("")
 Chosen = Sequence[int | values.Val] | None

@@ -16,7 +16,7 @@ from fuser.executable import Executable, describe
 from fuser.frontends.dsl.backward import Backward, Chosen
 from fuser.frontends.dsl.boundary import Boundary
 from fuser.frontends.dsl.errors import ArgumentTypeError, EmptyFusionError, NoSavedInputsError
-from fuser.frontends.dsl.graph import Graph
+from fuser.frontends.dsl.fusion_view import FusionView
 from fuser.frontends.dsl.module import open_definitions
 from fuser.frontends.dsl.recording import attached, detached
 from fuser.frontends.dsl.repro import repro_script
@@ -28,9 +28,10 @@ from fuser.frontends.random_state import take_random_state
 from fuser.ir.builder import user_line
 from fuser.ir.directions import Directions
 from fuser.ir.nodes import Fusion
-from fuser.runtime import locks, torch_tensors
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.arrays.inputs import flatten, wrong_count
 from fuser.runtime.cuda.frameworks import find_place
-from fuser.runtime.inputs import flatten, wrong_count
+from fuser.runtime.process import locks
 from fuser.tuning.records import Tuning
 from fuser.tuning.tuner import Tuner, check_seconds
 
@@ -224,10 +225,10 @@ class FusionDefinition(Backward, Sources):
         return forward, backward
 
     @property
-    def fusion(self) -> Graph:
+    def fusion(self) -> FusionView:
         self._define()
         is_as_written = self._executable and not self._recording.has_schedule
-        return Graph(
+        return FusionView(
             fusion_of(self) if is_as_written else self._finish(),
             self._recording,
             lambda: example_source(executable_of(self)),

@@ -12,7 +12,7 @@ from fuser.frontends.dsl.base import OpsBase, op
 from fuser.frontends.dsl.errors import ArgumentTypeError
 from fuser.frontends.dsl.values import Operand
 from fuser.ir.nodes import TensorView, Value
-from fuser.ops.table import OPS, Op, Rule
+from fuser.ops.table import OPS, Op, TypeRule
 
 _FULL_FLOATS = (DataType.Float, DataType.Double)
 # Wrapping an operand of these would change more than the high bits of the result.
@@ -29,11 +29,11 @@ class ElementwiseOps(OpsBase):
 
     def _apply(self, row: Op, operands: list[Value]) -> Value:
         b, condition = self._builder, []
-        if row.rule is Rule.WHERE:
+        if row.rule is TypeRule.WHERE:
             condition, operands = operands[:1], operands[1:]
             if condition[0].dtype is not DataType.Bool:
                 b.fail(f"{row.name}: the condition must be Bool, not {condition[0].dtype!r}.")
-        if row.rule is Rule.COMPARE:
+        if row.rule is TypeRule.COMPARE:
             return self._compare(row.name, *operands)
         dtype = self._operand_dtype(row, operands)
         if row.name in _EXTREMES:
@@ -69,22 +69,22 @@ class ElementwiseOps(OpsBase):
 
     def _operand_dtype(self, row: Op, operands: list[Value]) -> DataType:
         common = promotion.common(operands)
-        if row.rule is Rule.COMPLEX:
+        if row.rule is TypeRule.COMPLEX:
             real, imag = operands
             if real.dtype is not imag.dtype:
                 self._builder.fail(f"{row.name}: the parts are {real.dtype!r} and {imag.dtype!r}.")
             if isinstance(real, TensorView) != isinstance(imag, TensorView):
                 self._builder.fail(f"{row.name} needs two tensors or two scalars.")
-        if row.rule is Rule.FULL_FLOAT and common not in _FULL_FLOATS:
+        if row.rule is TypeRule.FULL_FLOAT and common not in _FULL_FLOATS:
             self._builder.fail(f"{row.name} needs Float or Double operands, not {common!r}.")
         match row.rule:
-            case Rule.COMMON | Rule.COMPLEX:
+            case TypeRule.COMMON | TypeRule.COMPLEX:
                 return common.widened
-            case Rule.FLOAT:
+            case TypeRule.FLOAT:
                 return promotion.floating(common.widened)
-            case Rule.WHERE | Rule.FULL_FLOAT:
+            case TypeRule.WHERE | TypeRule.FULL_FLOAT:
                 return common
-            case Rule.LOGICAL:
+            case TypeRule.LOGICAL:
                 return DataType.Bool
             case _:
                 return operands[0].dtype

@@ -8,7 +8,7 @@ from fuser.dtypes import DataType
 from fuser.frontends.dsl.base import OpsBase, op
 from fuser.frontends.dsl.recording import recorded
 from fuser.frontends.dsl.values import Operand, Size, TensorView
-from fuser.ir import composites, indexing, nodes, sizes, views
+from fuser.ir import composites, lookups, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import Constant, Scalar
@@ -25,14 +25,14 @@ class LookupOps(OpsBase):
     def gather(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         """The result has the shape of `index`, which may be smaller than `arg` off `dim`."""
         x, where = self._tensor("gather", arg), self._tensor("gather", index)
-        return self._new_tensor(indexing.gather(self._builder, x, where, self._int("gather", dim)))
+        return self._new_tensor(lookups.gather(self._builder, x, where, self._int("gather", dim)))
 
     @_op_on_arg
     def take_along_axis(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
         """Off `dim`, the axes of `arg` and `index` match or broadcast."""
         name = "take_along_axis"
         x, where, dim = self._tensor(name, arg), self._tensor(name, index), self._int(name, dim)
-        return self._new_tensor(indexing.take_along_axis(self._builder, x, where, dim, strict=True))
+        return self._new_tensor(lookups.take_along_axis(self._builder, x, where, dim, strict=True))
 
     @op
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
@@ -40,14 +40,14 @@ class LookupOps(OpsBase):
         x, where, dim = self._tensor(name, arg), self._tensor(name, index), self._int(name, dim)
         if where.ndim > 1:
             b.fail(f"{name}: the index must have rank 0 or 1, not {where.ndim}.")
-        return self._new_tensor(indexing.take(b, x, b.with_rank(where, 1), dim, name, strict=True))
+        return self._new_tensor(lookups.take(b, x, b.with_rank(where, 1), dim, name, strict=True))
 
     @op
     def select(self, arg: TensorView, index: Size, dim: int) -> TensorView:
         """One position along `dim`, without that axis."""
         name = "select"
         x, where, dim = self._tensor(name, arg), self._whole(name, index), self._int(name, dim)
-        return self._new_tensor(indexing.select(self._builder, x, where, dim))
+        return self._new_tensor(lookups.select(self._builder, x, where, dim))
 
     @_op_on_arg
     def scatter(self, arg: TensorView, index: TensorView, src: Operand, dim: int) -> TensorView:
@@ -55,7 +55,7 @@ class LookupOps(OpsBase):
         name = "scatter"
         x, where, dim = self._tensor(name, arg), self._tensor(name, index), self._int(name, dim)
         values = self._value(name, src)
-        return self._new_tensor(indexing.scatter(self._builder, x, where, values, dim))
+        return self._new_tensor(lookups.scatter(self._builder, x, where, values, dim))
 
     @op
     def index_put_accumulate(
@@ -81,7 +81,7 @@ class LookupOps(OpsBase):
         count = sizes.product(where.shape)
         column = reshape(b, where, [count, *[1] * len(row)])
         where, values = views.expand(b, column, [count, *row]), reshape(b, values, [count, *row])
-        return indexing.scatter(b, x, where, values, 0, accumulate, name)
+        return lookups.scatter(b, x, where, values, 0, accumulate, name)
 
     @op
     def embedding_fwd(
@@ -99,7 +99,7 @@ class LookupOps(OpsBase):
         index, table = self._tensor(name, input), self._tensor(name, weight)
         if table.ndim != 2:
             b.fail(f"{name}: the weight must have rank 2, not {table.ndim}.")
-        rows = indexing.take(b, table, index, 0, name, strict=True)
+        rows = lookups.take(b, table, index, 0, name, strict=True)
         if max_norm is not None:
             rows = self._limit_norm(rows, max_norm, 2.0 if norm_type is None else norm_type)
         if rows.dtype.is_float and scale_grad_by_freq is not None:
@@ -148,10 +148,10 @@ def _share_gradients(
         return rows
     apply, flat = b.pointwise, reshape(b, index, [sizes.product(index.shape)])
     ones = views.full_like(b, flat, 1, DataType.Int)
-    counts = indexing.scatter(
+    counts = lookups.scatter(
         b, views.full(b, table.shape[:1], 0, DataType.Int), flat, ones, 0, True
     )
-    count = views.unsqueeze(b, indexing.take(b, counts, index, 0), [index.ndim])
+    count = views.unsqueeze(b, lookups.take(b, counts, index, 0), [index.ndim])
     fixed = apply("stop_gradient", rows)
     zero = apply("truediv", apply("sub", fixed, rows), b.cast(count, rows.dtype))
     is_shared = apply("logical_and", apply("isfinite", rows), b.cast(on, DataType.Bool))

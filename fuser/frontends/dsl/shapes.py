@@ -8,7 +8,7 @@ from typing import Any
 from fuser.frontends.dsl.base import OpsBase, op
 from fuser.frontends.dsl.recording import recorded
 from fuser.frontends.dsl.values import Operand, Scalar, Size, TensorView, Vector
-from fuser.ir import composites, indexing, nodes, scalars, sizes, views
+from fuser.ir import composites, lookups, nodes, scalars, sizes, views
 from fuser.ir.domains import AxisKind, Resize
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import FALSE, ZERO, apply
@@ -170,7 +170,7 @@ class ShapeOps(OpsBase):
         x = views.slice_axes(b, x, ranges)
         for dim, entry in reversed(axes):
             if dim not in ranges:
-                x = indexing.select(b, x, self._whole("an index", entry), dim)
+                x = lookups.select(b, x, self._whole("an index", entry), dim)
         flags = [entry is None for entry in entries if entry is None or isinstance(entry, slice)]
         return b.broadcast(x, flags)
 

@@ -17,8 +17,8 @@ from fuser.frontends import torch_op
 from fuser.frontends.dsl.definition import FusionDefinition, by_token, executable_of, fusion_of
 from fuser.frontends.torch_op import Output
 from fuser.ir.nodes import Input
-from fuser.runtime import gradients
-from fuser.runtime.inputs import flatten
+from fuser.runtime.arrays import autograd
+from fuser.runtime.arrays.inputs import flatten
 
 
 class Program:
@@ -49,7 +49,7 @@ class Program:
         # What was saved has no history, so a gradient's own gradient cannot go through it.
         has_saved = wanted == self._wanted and not torch.is_grad_enabled()
         name = _backward_name(source, wanted, has_saved)
-        floats = [each for each in given if gradients.is_float(each)]
+        floats = [each for each in given if autograd.is_float(each)]
         return list(torch_op.call(name, [*inputs, *saved * has_saved, *floats]))
 
     @property
@@ -152,7 +152,7 @@ def execute(token: str, inputs: Sequence[Any], device: object) -> list[Any]:
     results = torch_op.call(name, old, device, draws)
     for position, value in zip(written, results[len(results) - len(written) :], strict=True):
         with torch.set_grad_enabled(
-            torch.is_grad_enabled() and not gradients.is_parameter(flat[position])
+            torch.is_grad_enabled() and not autograd.is_parameter(flat[position])
         ):
             flat[position].copy_(value)
     return [results[n] if position < 0 else flat[position] for n, position in enumerate(same)]

@@ -16,8 +16,8 @@ from fuser.ir import nodes, reference
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion, Result, TensorView
 from fuser.ir.scalars import Scalar
-from fuser.runtime.inputs import as_plain
-from fuser.runtime.torch_tensors import as_numpy
+from fuser.runtime.arrays.inputs import as_plain
+from fuser.runtime.arrays.torch_tensors import as_numpy
 
 # The tolerance where nothing is reduced, and the absolute one for two million reduced elements.
 _TOLERANCES = {

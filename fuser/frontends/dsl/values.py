@@ -163,22 +163,22 @@ class TensorView(Val, Schedulable):
         self._ops._builder.fail("a tensor never changes. Write `x = x.at[key].set(values)`.")
 
     @property
-    def at(self) -> Parts:
+    def at(self) -> At:
         """`x.at[key].set(v)` and `x.at[key].add(v)` give `x` with that part changed."""
-        return Parts(self)
+        return At(self)
 
     __matmul__ = _binary("matmul")
 
 
-class Parts:
+class At:
     def __init__(self, tensor: TensorView) -> None:
         self._tensor = tensor
 
-    def __getitem__(self, key: Any) -> Part:
-        return Part(self._tensor, key if isinstance(key, tuple) else (key,))
+    def __getitem__(self, key: Any) -> AtKey:
+        return AtKey(self._tensor, key if isinstance(key, tuple) else (key,))
 
 
-class Part:
+class AtKey:
     def __init__(self, tensor: TensorView, key: tuple[Any, ...]) -> None:
         self._tensor, self._key = tensor, key
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from fuser.arguments import TensorInfo
-from fuser.runtime import inputs, torch_tensors
+from fuser.runtime.arrays import inputs, torch_tensors
 
 
 def is_on_device(value: Any) -> bool:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fuser.errors import SourceLine
-from fuser.frontends.jit import graph
+from fuser.frontends.jit import control_flow
+from fuser.frontends.jit.control_flow import RETURNED
 from fuser.frontends.jit.cpython.instructions import NULL
-from fuser.frontends.jit.graph import RETURNED
 from fuser.ir.scalars import TRUE, Scalar
 
 
@@ -53,7 +53,7 @@ class Frame:
         is_turn: bool = False,
     ) -> None:
         """`values` are the variables, and then the stack."""
-        self.raw, self.globals, self.code = code, space, graph.read(code)
+        self.raw, self.globals, self.code = code, space, control_flow.read(code)
         self.start = self.code.start if start is None else start
         self.graph = self.code.graph(self.start, is_turn)
         count = len(self.code.names)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, overload
 
 from fuser.errors import FuserError
 from fuser.frontends import inspecting
-from fuser.runtime import locks, torch_tensors
 from fuser.runtime._native import Dispatcher
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.process import locks
 from fuser.tuning.records import Tuning
 from fuser.tuning.tuner import Tuner
 
@@ -85,9 +86,11 @@ class Jitted(Dispatcher):
     def _new_tracer(self) -> Tracer:
         # Not imported with `fuser`, for the sake of those who use only the DSL.
         from fuser.frontends.jit.notes import Notes
-        from fuser.frontends.jit.running import Program, Tracer
+        from fuser.frontends.jit.running import FunctionState, Tracer
 
-        return Tracer(Program(Notes(self._is_strict), tuner=self._tuner), self, self.plain, None)
+        return Tracer(
+            FunctionState(Notes(self._is_strict), tuner=self._tuner), self, self.plain, None
+        )
 
     @property
     def tunings(self) -> list[Tuning]:

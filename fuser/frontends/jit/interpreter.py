@@ -17,17 +17,17 @@ from fuser.errors import DefinitionError
 from fuser.frontends.jit import calls
 from fuser.frontends.jit.arrays import MOST_UNROLLED, Array
 from fuser.frontends.jit.branches import fork, negated
+from fuser.frontends.jit.control_flow import RETURNED
 from fuser.frontends.jit.cpython import instructions
 from fuser.frontends.jit.cpython.instructions import ITERATOR_WIDTH, NULL, Instruction, Kind
 from fuser.frontends.jit.frames import Frame, Target
-from fuser.frontends.jit.graph import RETURNED
 from fuser.frontends.jit.loops import compile_loop
 from fuser.frontends.jit.models import consumers, containers, objects
 from fuser.frontends.jit.numbers import example
 from fuser.frontends.jit.trace import Refusal, Trace, refuse
 from fuser.frontends.jit.values import Box, Closure, Cursor, Generator, Unknown
 from fuser.ir.scalars import TRUE
-from fuser.runtime import interruptions
+from fuser.runtime.process import interruptions
 
 # A loop of so few turns, whatever the call, fuses as straight-line code.
 _MOST_FUSED_TURNS = 8

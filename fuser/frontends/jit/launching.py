@@ -20,7 +20,7 @@ from fuser.frontends.jit.trace import Refusal, Trace
 from fuser.ir import nodes, views
 from fuser.plan import Launch, LibraryCall, Plan, SizeCheck
 from fuser.runtime._native import Variant
-from fuser.runtime.library import MAY_RAISE
+from fuser.runtime.custom.library import MAY_RAISE
 
 
 class SharedMemory(Refusal):

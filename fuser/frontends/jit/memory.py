@@ -21,7 +21,7 @@ _AMBIGUOUS = (
 )
 
 
-class Origin(NamedTuple):
+class OuterArray(NamedTuple):
     """An array that the function did not make."""
 
     slot: Slot
@@ -41,7 +41,10 @@ class Memory(Cell):
     value: TensorView
 
     def __init__(
-        self, tensor: TensorView, order: tuple[int, ...] | None = None, origin: Origin | None = None
+        self,
+        tensor: TensorView,
+        order: tuple[int, ...] | None = None,
+        origin: OuterArray | None = None,
     ) -> None:
         super().__init__(tensor, 0 if origin else None)
         self._trace, self.order, self.origin = current(), order, origin

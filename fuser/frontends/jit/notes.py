@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fuser.errors import DefinitionError, SlowLoopWarning, SourceLine
-from fuser.frontends.jit import graph
+from fuser.frontends.jit import control_flow
 from fuser.frontends.jit.cpython import instructions
 
 
@@ -46,7 +46,7 @@ class Notes:
         self.add(where, f"{cause}. Python runs the rest of the function")
         if not instructions.IS_KNOWN or instructions.is_generator(code):
             return
-        read = graph.read(code)
+        read = control_flow.read(code)
         reached = read.graph(place)
         if (heads := [*reached.loops, *reached.ends]) and place not in reached.doomed:
             line = read.instructions[min(heads)].line

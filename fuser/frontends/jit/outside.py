@@ -14,12 +14,12 @@ import numpy as np
 from fuser.frontends.jit import devices
 from fuser.frontends.jit.arrays import MOST_UNROLLED, Array, constant, order_of
 from fuser.frontends.jit.cpython.instructions import NULL
-from fuser.frontends.jit.memory import Memory, Origin
+from fuser.frontends.jit.memory import Memory, OuterArray
 from fuser.frontends.jit.numbers import PYTHON_DTYPES, Number
 from fuser.frontends.jit.registry import IMPLEMENTATIONS, MODELS, special_rule
 from fuser.frontends.jit.script import ABSENT, Action, Slot, Test
 from fuser.frontends.jit.trace import Trace, lookup_dtype, refuse
-from fuser.frontends.jit.values import Box, Outer, Path, Span, Unknown
+from fuser.frontends.jit.values import Box, Outer, Path, Range, Unknown
 
 _BY_VALUE = (bool, np.bool_, str, bytes)
 _BY_IDENTITY = (
@@ -43,7 +43,7 @@ class History:
 
 
 @dataclass(eq=False)
-class Store:
+class Assignment:
     """An assignment that the call makes after its launch. `write` takes owner, key and value."""
 
     write: Any
@@ -66,7 +66,7 @@ class Outside:
         self._merges = merges
         self._known: dict[Slot, Any] = {}
         self._arrays: dict[int, Array] = {}
-        self.stores: dict[Hashable, list[Store]] = {}
+        self.stores: dict[Hashable, list[Assignment]] = {}
         # When each list and dict was made.
         self._births: dict[int, tuple[int, object]] = {}
 
@@ -112,7 +112,7 @@ class Outside:
             require(Test.HAS_TYPE, kind)
             if kind in (slice, range):
                 parts = [self.attribute(outer, name) for name in ("start", "stop", "step")]
-                return slice(*parts) if kind is slice else Span(*map(self.known, parts))
+                return slice(*parts) if kind is slice else Range(*map(self.known, parts))
             return (
                 tuple(self.items(outer)) if kind is tuple and len(value) <= MOST_UNROLLED else outer
             )
@@ -148,7 +148,9 @@ class Outside:
         array = Array(
             tensor,
             order_of(host),
-            Memory(tensor, order_of(host), Origin(slot, value, tensor, outer.value, outer.slot)),
+            Memory(
+                tensor, order_of(host), OuterArray(slot, value, tensor, outer.value, outer.slot)
+            ),
         )
         array.is_dense, array.slot = host.flags.c_contiguous or host.flags.f_contiguous, outer.slot
         self._trace.outer.append(array.memory)
@@ -222,7 +224,7 @@ class Outside:
             if self._trace.regions and box.value is NULL:
                 refuse(f"{key!r} is first assigned in a loop or a branch. Assign it before")
             self.stores.setdefault(key, []).append(
-                Store(write, owner, key, box, box.value, self._trace.tick())
+                Assignment(write, owner, key, box, box.value, self._trace.tick())
             )
         box.set(value)
 

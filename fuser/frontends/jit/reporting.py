@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from fuser.executable import Executable
 from fuser.frontends import inspecting
 from fuser.frontends.jit.notes import Note, Notes
-from fuser.frontends.jit.running import Program
+from fuser.frontends.jit.running import FunctionState
 from fuser.frontends.jit.tracing import Piece, trace_piece
 from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Fusion
-from fuser.runtime import locks
+from fuser.runtime.process import locks
 
 if TYPE_CHECKING:
     from fuser.frontends.jit.function import Jitted
@@ -29,7 +29,7 @@ def _events(
         return [piece]
     # What follows the first piece depends on what Python gives, so the function has to run.
     events: list[Piece | Note] = []
-    program = Program(Notes(False, events.append), history)
+    program = FunctionState(Notes(False, events.append), history)
     args, keywords = copy.deepcopy((args, keywords))
     program.point(plain.__code__, None)(plain, *args, **keywords)
     return events

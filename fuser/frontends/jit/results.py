@@ -28,7 +28,7 @@ from fuser.frontends.jit.values import (
     LastResult,
     Method,
     Outer,
-    Span,
+    Range,
     Super,
     Virtual,
     is_real,
@@ -56,7 +56,7 @@ def parts_of(value: Any) -> Sequence[Any]:
             return value.owner, value.function
         case Instance():
             return [*(value.items or ()), *(box.value for box in value.fields.values())]
-        case Span():
+        case Range():
             return value.start, value.stop, value.stride
         case Super():
             return value.kind, value.owner
@@ -187,8 +187,8 @@ class Results:
                 make(getattr, self.slot(value.owner), script.constant(value.function))
             case Method():
                 make(types.MethodType, self.slot(value.function), self.slot(value.owner))
-            case Span() | Super() | slice() if not is_real(value):
-                kinds = {Span: range, Super: super, slice: slice}
+            case Range() | Super() | slice() if not is_real(value):
+                kinds = {Range: range, Super: super, slice: slice}
                 make(kinds[type(value)], *map(self.slot, parts_of(value)))
             case _:
                 self._slots[id(value)] = script.constant(value), value

@@ -1,6 +1,6 @@
 """Runs a function piece by piece, with Python in between.
 
-A piece that does not end the function gives a `Way`, which leads to the `Point` of the next piece.
+A piece that does not end the function gives a `Way`, which leads to the next piece's `Resumption`.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from fuser.frontends.jit.outside import History
 from fuser.frontends.jit.script import Action, Slot, Test, Writer
 from fuser.frontends.jit.tracing import Cause, Piece, Plain, Start, trace_piece
 from fuser.frontends.jit.ways import TRANSIT, Rest, Return, State, Way, resumer_at
-from fuser.runtime import collector, locks, torch_tensors
 from fuser.runtime._native import Dispatcher, Script
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.process import collector, locks
 from fuser.tuning.tuner import Tuner
 
 _REMEMBERED_TRACES = 64
@@ -39,7 +40,7 @@ _MARGIN, _RETRIAL = 1, 64
 
 
 @dataclass(eq=False)
-class Program:
+class FunctionState:
     """All that is known of one jitted function, and of those that it calls between pieces."""
 
     notes: Notes
@@ -48,20 +49,20 @@ class Program:
         default_factory=lambda: collections.deque(maxlen=_REMEMBERED_TRACES)
     )
     # By code, which each point keeps alive.
-    _points: dict[tuple[int, Start | None], Point] = field(default_factory=dict)
+    _points: dict[tuple[int, Start | None], Resumption] = field(default_factory=dict)
     # Whether any call so far can have written to an argument.
     may_write: bool = False
     tuner: Tuner | None = None
 
-    def point(self, code: types.CodeType, start: Start | None) -> Point:
+    def point(self, code: types.CodeType, start: Start | None) -> Resumption:
         key = id(code), start
-        return self._points.get(key) or self._points.setdefault(key, Point(self, code, start))
+        return self._points.get(key) or self._points.setdefault(key, Resumption(self, code, start))
 
 
-class Point(Dispatcher):
+class Resumption(Dispatcher):
     """A place in some code, or with no `start` a call of it. It takes the function first."""
 
-    def __init__(self, program: Program, code: types.CodeType, start: Start | None) -> None:
+    def __init__(self, program: FunctionState, code: types.CodeType, start: Start | None) -> None:
         self.tracer = Tracer(program, self, None, start)
         self._code = code
 
@@ -74,7 +75,7 @@ class Tracer:
 
     def __init__(
         self,
-        program: Program,
+        program: FunctionState,
         dispatcher: Dispatcher,
         function: types.FunctionType | None,
         start: Start | None,

@@ -24,7 +24,7 @@ from fuser.frontends.jit.trace import Refusal, Trace, data_type, refuse, tracing
 from fuser.frontends.jit.values import Outer
 from fuser.ir.nodes import Fusion
 from fuser.ir.scalars import Overlap, apply
-from fuser.runtime import locks
+from fuser.runtime.process import locks
 
 
 def is_input(example: Any) -> bool:

@@ -23,7 +23,8 @@ from fuser.frontends.jit.tracing import Piece, trace_piece
 from fuser.frontends.torch_op import Output
 from fuser.ir.builder import user_line
 from fuser.ir.scalars import ScalarInput, variables_of, walk
-from fuser.runtime import gradients, locks, torch_tensors
+from fuser.runtime.arrays import autograd, torch_tensors
+from fuser.runtime.process import locks
 
 _PROCESS = uuid.uuid4()
 _INPUTS = (torch.Tensor, bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -36,7 +37,7 @@ def call(function: Jitted, args: Sequence[Any], keywords: dict[str, Any]) -> Any
     arrays = [_as_array(value, may_write=True) for value in values]
     given = {id(array): value for array, value in zip(arrays, values, strict=True)}
     cause, structure, written = "", [], list[int]()
-    if wanted := gradients.wanted(values, user_line()):
+    if wanted := autograd.wanted(values, user_line()):
         try:
             return _call_with_gradients(function, values, arrays, tuple(keywords), wanted)
         except FuserError as error:
@@ -49,7 +50,7 @@ def call(function: Jitted, args: Sequence[Any], keywords: dict[str, Any]) -> Any
         structure.append(spec)
         return [given[id(each)] if id(each) in given else _as_tensor(each) for each in leaves]
 
-    return tree_unflatten(gradients.run_without(run, values, written, cause), structure[0])
+    return tree_unflatten(autograd.run_without(run, values, written, cause), structure[0])
 
 
 def _roles(values: Sequence[Any], wanted: Sequence[int]) -> str:
@@ -75,9 +76,9 @@ def _call_with_gradients(
         for x, old in zip(inputs, given, strict=True)
     ]
     found, held = ([tensors[id(array)] for array in each] for each in (outputs, saved))
-    tied = gradients.attach(derivative, kept, [values[n] for n in wanted], found, held)
+    tied = autograd.attach(derivative, kept, [values[n] for n in wanted], found, held)
     for number, contents in zip(written, tied[len(tied) - len(written) :], strict=True):
-        gradients.assign(values[number], contents)
+        autograd.assign(values[number], contents)
     tensors |= zip(map(id, outputs), tied, strict=True)
     return tree_map(lambda x: tensors[id(x)] if id(x) in tensors else _as_tensor(x), value)
 
@@ -154,7 +155,7 @@ class Program:
         places = [n for n in range(len(inputs) + len(self._fixed)) if n not in self._fixed]
         roles = _roles(self._values(inputs), [places[number] for number in wanted])
         function = Jitted(functools.partial(pull_for_torch, self._function, roles))
-        floats = [each for each in given if gradients.is_float(each)]
+        floats = [each for each in given if autograd.is_float(each)]
         fixed = {n + len(floats): value for n, value in self._fixed.items()}
         program = Program(function, self._names, fixed, self._lasts)
         program.outputs([*floats, *inputs])  # which raises if there is no gradient

@@ -19,7 +19,7 @@ import numpy as np
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
-from fuser.frontends.jit.building import JitBuilder
+from fuser.frontends.jit.builder import JitBuilder
 from fuser.frontends.jit.script import Action, Slot, Writer
 from fuser.graphs import postorder
 from fuser.ir import evaluate_scalars, scalars

@@ -18,10 +18,10 @@ import numpy as np
 from fuser.errors import SourceLine
 from fuser.executable import Executable
 from fuser.frontends.jit import calls, devices, launching, rules  # noqa: F401
+from fuser.frontends.jit.control_flow import RETURNED
 from fuser.frontends.jit.cpython import instructions
 from fuser.frontends.jit.cpython.instructions import NULL
 from fuser.frontends.jit.frames import Frame
-from fuser.frontends.jit.graph import RETURNED
 from fuser.frontends.jit.interpreter import FAILURES, Interpreter
 from fuser.frontends.jit.numbers import Number, is_number
 from fuser.frontends.jit.outside import History, Outside

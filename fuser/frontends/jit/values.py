@@ -116,7 +116,7 @@ class Device(Virtual):
 
 
 @dataclass(eq=False)
-class Span(Virtual):
+class Range(Virtual):
     """A `range` whose bounds are not all constants."""
 
     start: Any
@@ -140,7 +140,7 @@ class Iterator(Virtual):
     item: Callable[[Any], Any]
     # Whether `item` takes a position that a kernel computes.
     is_computable: bool = True
-    span: Span | None = None
+    span: Range | None = None
     runs_code: bool = False
     is_taken: bool = False
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fuser.errors import SourceLine
-from fuser.frontends.jit import graph, raising
+from fuser.frontends.jit import control_flow, raising
 from fuser.frontends.jit.cpython import instructions, resuming
 from fuser.frontends.jit.cpython.instructions import ITERATOR_WIDTH, NULL, Kind
 from fuser.frontends.jit.models.objects import is_library
@@ -16,12 +16,12 @@ from fuser.frontends.jit.notes import StrictError
 from fuser.frontends.jit.tracing import Cause, Piece, Start
 
 if TYPE_CHECKING:
-    from fuser.frontends.jit.running import Point, Program
+    from fuser.frontends.jit.running import FunctionState, Resumption
 
 # The function, its variables and its stack.
 State = tuple[Any, ...]
 # The next point and its state, or else None and what gives the function's result.
-Next = tuple["Point | None", Any]
+Next = tuple["Resumption | None", Any]
 
 # What going from one piece to the next costs, in microseconds.
 TRANSIT = 2.0
@@ -40,7 +40,7 @@ class Rest:
 
 
 def resumer_at(code: types.CodeType, start: Start, raises: bool = False) -> Callable[..., Any]:
-    instruction = graph.read(code).instructions[start.place]
+    instruction = control_flow.read(code).instructions[start.place]
     assert instruction.offset is not None
     is_null = [kind is NULL for kind in start.layout]
     return resuming.resumer(code, instruction.offset, instruction.line, is_null, raises)
@@ -59,19 +59,20 @@ class Way:
 
     def __init__(
         self,
-        program: Program,
+        program: FunctionState,
         code: types.CodeType,
         start: Start,
         piece: Piece,
         earlier: Cause | None,
     ) -> None:
-        self._program, self._code, self._read, self._start = program, code, graph.read(code), start
+        self._program, self._code, self._start = program, code, start
+        self._read = control_flow.read(code)
         self.gain = self._own_gain = piece.gain
         self._cause = piece.cause
         self._instruction = self._read.instructions[start.place]
         self._successors = self._read.successors(start.place)
         self._caller = resuming.caller_at(code, self._instruction.line)
-        self._points: dict[int, Point] = {}
+        self._points: dict[int, Resumption] = {}
         self._resumer = functools.cache(functools.partial(resumer_at, code, start))
         self.follow = self._choose(piece.is_refused)
         self._take_note(piece.is_refused, earlier)
@@ -102,7 +103,7 @@ class Way:
         else:
             notes.add(cause.where, cause.text)
 
-    def _point(self, place: int, kept: int, state: State) -> Point:
+    def _point(self, place: int, kept: int, state: State) -> Resumption:
         """The first `kept` items of the state are as they were."""
         if place not in self._points:
             start, loops = self._start, self._read.graph().loops
@@ -146,7 +147,7 @@ class Way:
 
     def _jitted(
         self, function: Any, args: Sequence[Any]
-    ) -> tuple[Any, Sequence[Any], Point | None]:
+    ) -> tuple[Any, Sequence[Any], Resumption | None]:
         """A user's function may have parts that compile, though the whole of it does not."""
         is_bound = type(function) is types.MethodType
         plain = function.__func__ if is_bound else function

@@ -12,12 +12,12 @@ from fuser.errors import FuserError, InputError, NoDerivativeError, SourceLine
 from fuser.frontends import gradients
 from fuser.frontends.jit import raising
 from fuser.frontends.jit.notes import Notes
-from fuser.frontends.jit.running import Program, Tracer
+from fuser.frontends.jit.running import FunctionState, Tracer
 from fuser.frontends.jit.script import Action
 from fuser.frontends.jit.tracing import Cause, Plain, trace_piece
 from fuser.ir.lines import PACKAGE, user_line
-from fuser.runtime import collector, locks
 from fuser.runtime._native import Dispatcher, Script
+from fuser.runtime.process import collector, locks
 
 _LOOP_ADVICE = ". Call it before or after any loop"
 
@@ -26,7 +26,7 @@ class WholeTracer(Tracer):
     """The first value of a call is what it calls."""
 
     def __init__(self, dispatcher: Dispatcher, function: types.FunctionType) -> None:
-        super().__init__(Program(Notes(is_strict=True)), dispatcher, function, None)
+        super().__init__(FunctionState(Notes(is_strict=True)), dispatcher, function, None)
 
     def _trace(self, values: Sequence[Any], names: tuple[str, ...]) -> Script:
         with locks.no_fork, collector.paused():

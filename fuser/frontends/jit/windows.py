@@ -17,7 +17,7 @@ import numpy as np
 from fuser.analysis.ranges import Ranges
 from fuser.frontends.jit.script import Action, Slot, Writer
 from fuser.frontends.jit.trace import Trace
-from fuser.ir import composites, indexing, views
+from fuser.ir import composites, lookups, views
 from fuser.ir.builder import Builder
 from fuser.ir.domains import Resize
 from fuser.ir.nodes import TensorView
@@ -57,9 +57,9 @@ class Subscript:
         single = {dim: bounds.start for dim, bounds in self.ranges.items() if _is_single(bounds)}
         x = views.slice_axes(b, x, {d: r for d, r in self.ranges.items() if d not in single})
         for dim, start in single.items():
-            x = views.unsqueeze(b, indexing.select(b, x, b.extent("slice", start or 0), dim), [dim])
+            x = views.unsqueeze(b, lookups.select(b, x, b.extent("slice", start or 0), dim), [dim])
         for dim, position in reversed(self.positions.items()):
-            x = indexing.select(b, x, position.at, dim)
+            x = lookups.select(b, x, position.at, dim)
         return x
 
     def put(self, b: Builder, x: TensorView, value: TensorView) -> TensorView:
@@ -194,7 +194,7 @@ class Reshape:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Broadcast:
     """Its views are read-only."""
 
     shape: tuple[Scalar, ...]
@@ -211,7 +211,7 @@ def _permuted(array: Any, dims: tuple[int, ...]) -> Any:
     return array.permute(dims) if hasattr(array, "permute") else array.transpose(dims)
 
 
-Step = Subscript | Permute | NewAxes | Reshape | Stretch
+Step = Subscript | Permute | NewAxes | Reshape | Broadcast
 Window = tuple[Step, ...]
 
 
@@ -236,7 +236,7 @@ def put(b: Builder, x: TensorView, window: Window, value: TensorView) -> TensorV
     for step in window[:-1]:
         parents.append(step.read(b, parents[-1]))
     for step, parent in zip(reversed(window), reversed(parents), strict=False):
-        assert not isinstance(step, Stretch)
+        assert not isinstance(step, Broadcast)
         value = step.put(b, parent, value)
     return value
 

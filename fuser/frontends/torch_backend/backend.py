@@ -28,10 +28,10 @@ from fuser.frontends.torch_backend.products import choose_products
 from fuser.frontends.torch_backend.report import GraphReport, make_report
 from fuser.frontends.torch_backend.support import Obstacle, find_support
 from fuser.frontends.torch_backend.tidying import tidy
-from fuser.frontends.torch_backend.translation import Region, signature, translate
+from fuser.frontends.torch_backend.translation import FusedPart, signature, translate
 from fuser.frontends.torch_backend.workspace import free_arenas_with
 from fuser.frontends.torch_backend.wrapper import write_wrapper
-from fuser.runtime.container import usable_cpus
+from fuser.runtime.process.container import usable_cpus
 from fuser.tuning.tuner import Tuner
 
 Listener = Callable[[GraphReport], object]
@@ -116,7 +116,7 @@ def compile_graph(
     tidy(module.graph, support)
     choose_products(module.graph, support)
     steps = partition(module.graph, support)
-    executables = _compile_regions([step for step in steps if isinstance(step, Region)], tune)
+    executables = _compile_regions([step for step in steps if isinstance(step, FusedPart)], tune)
     # Dynamo guards what a forward graph takes. Saved tensors are as their ops left them.
     run, source = write_wrapper(module, support, steps, executables, kind != "backward")
     if replays:
@@ -130,7 +130,7 @@ def compile_graph(
     return run
 
 
-def _compile_regions(regions: Sequence[Region], tune: bool) -> dict[Region, Executable]:
+def _compile_regions(regions: Sequence[FusedPart], tune: bool) -> dict[FusedPart, Executable]:
     """Equal regions share an executable. The C compiler runs for several at once."""
     shared: dict[Hashable, Executable] = {}
     executables, pending = {}, []
@@ -151,7 +151,7 @@ def _compile_regions(regions: Sequence[Region], tune: bool) -> dict[Region, Exec
     return executables
 
 
-def _share_budget(executables: Mapping[Region, Executable]) -> None:
+def _share_budget(executables: Mapping[FusedPart, Executable]) -> None:
     """Each is tuned at its first call, before the others' times are known. So bytes stand in."""
     weights = collections.Counter[Executable]()
     for region, executable in executables.items():

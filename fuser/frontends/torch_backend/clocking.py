@@ -21,11 +21,11 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.report import GraphReport, line_of, name_of
 from fuser.frontends.torch_backend.support import Support, mutates
-from fuser.frontends.torch_backend.translation import Region
+from fuser.frontends.torch_backend.translation import FusedPart
 from fuser.frontends.torch_backend.watching import WatchedGraph, WatchedStep, observers
 from fuser.frontends.torch_backend.wrapper import write_wrapper
 from fuser.graphs import postorder
-from fuser.runtime.interruptions import ignoring
+from fuser.runtime.process.interruptions import ignoring
 
 Run = Callable[[list[Any]], Any]
 
@@ -39,9 +39,9 @@ def watched(
     module: GraphModule,
     support: Support,
     steps: Sequence[Step],
-    executables: Mapping[Region, Executable],
+    executables: Mapping[FusedPart, Executable],
 ) -> Run:
-    shown = [step for step in steps if isinstance(step, Region) or step in support.reasons]
+    shown = [step for step in steps if isinstance(step, FusedPart) or step in support.reasons]
     described = _describe(shown, support, executables)
     graph = WatchedGraph(report.kind, report.summary, described, list(report.notes))
     for observer in observers:
@@ -114,7 +114,7 @@ def _words(tensor: torch.Tensor) -> str:
 
 
 def _describe(
-    steps: Sequence[Step], support: Support, executables: Mapping[Region, Executable]
+    steps: Sequence[Step], support: Support, executables: Mapping[FusedPart, Executable]
 ) -> tuple[WatchedStep, ...]:
     makers: dict[Node, int] = {}
 
@@ -124,7 +124,7 @@ def _describe(
 
     described = []
     for number, step in enumerate(steps):
-        if isinstance(step, Region):
+        if isinstance(step, FusedPart):
             made, read, executable = [*step.outputs, *step.writes], step.inputs, executables[step]
             name, reason, where = executable.op_names, None, line_of(*reversed(step.nodes))
         else:

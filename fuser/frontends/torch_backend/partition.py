@@ -16,10 +16,10 @@ from torch.fx import Graph, Node
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import fake
 from fuser.frontends.torch_backend.support import Support, is_write, mutates
-from fuser.frontends.torch_backend.translation import Region
+from fuser.frontends.torch_backend.translation import FusedPart
 from fuser.graphs import postorder
 
-Step = Region | Node
+Step = FusedPart | Node
 
 
 def partition(graph: Graph, support: Support) -> list[Step]:
@@ -151,7 +151,7 @@ class _Partition:
             if each not in fused_writes
         ]
 
-    def _region(self, members: list[Node], writes: list[Node]) -> Region:
+    def _region(self, members: list[Node], writes: list[Node]) -> FusedPart:
         inside = {*members, *writes}
         outputs = [
             node
@@ -164,4 +164,4 @@ class _Partition:
 
         # This order follows the data alone, so it is the same in each layer of a model.
         values = [*outputs, *(node.all_input_nodes[1] for node in writes)]
-        return Region(postorder(values, operands), outputs, writes)
+        return FusedPart(postorder(values, operands), outputs, writes)

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fuser.frontends.torch_backend.fakes import SYMBOL_DTYPES, expression, hint
-from fuser.runtime.interruptions import is_interruption
+from fuser.runtime.process.interruptions import is_interruption
 
 aten = torch.ops.aten
 

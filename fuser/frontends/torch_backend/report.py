@@ -13,7 +13,7 @@ from fuser.errors import SourceLine
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.support import Support, wrapped_op
-from fuser.frontends.torch_backend.translation import Region
+from fuser.frontends.torch_backend.translation import FusedPart
 
 
 class Stayed(NamedTuple):
@@ -65,7 +65,7 @@ class GraphReport:
 def make_report(
     kind: str, support: Support, steps: Sequence[Step], distinct: int, source: str
 ) -> GraphReport:
-    regions = [step for step in steps if isinstance(step, Region)]
+    regions = [step for step in steps if isinstance(step, FusedPart)]
     computed = filter(support.is_computed, support.kinds)
     fused = sum(not fakes.is_getitem(node) and node not in support.parts for node in computed)
     fused += sum(len(region.writes) for region in regions)

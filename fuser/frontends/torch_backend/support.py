@@ -17,7 +17,7 @@ from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, fake, hin
 from fuser.frontends.torch_backend.refusals import eager_refusal
 from fuser.frontends.torch_backend.rules import RULES, Kind, UnsupportedError
 from fuser.frontends.torch_backend.subgraphs import bodies, graph_of, has_inner_rule, is_control
-from fuser.frontends.torch_backend.translation import Region, signature, translate
+from fuser.frontends.torch_backend.translation import FusedPart, signature, translate
 from fuser.graphs import postorder
 from fuser.ir.scalars import TRUE, integer
 from fuser.ir.sizes import product
@@ -252,7 +252,7 @@ def _only_moves(node: Node) -> bool:
 
 def _trial(node: Node, trials: dict[Hashable, str | None]) -> str | None:
     """Translate the op alone, to learn whether its rule takes these arguments, as eager must."""
-    region = Region([node])
+    region = FusedPart([node])
     key = signature(region)
     if key not in trials:
         try:

@@ -18,7 +18,7 @@ from fuser.dtypes import DataType
 from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import DTYPES, SYMBOL_DTYPES, expression, fake
 from fuser.frontends.torch_backend.rules import RULES, Kind, Site
-from fuser.frontends.torch_backend.rules.terms import Term
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.subgraphs import (
     build_control,
     build_inner,
@@ -37,7 +37,7 @@ _DESCRIPTIVE |= {"non_blocking", "requires_grad"}
 
 
 @dataclass(eq=False)
-class Region:
+class FusedPart:
     """The part of a graph that becomes one fusion."""
 
     # Operands come before their readers.
@@ -73,7 +73,7 @@ class Region:
         return fakes.tensors_of(fake(self.nodes[-1]))[0].device
 
 
-def translate(region: Region) -> Fusion:
+def translate(region: FusedPart) -> Fusion:
     b = Builder()
     b.line = fakes.user_line(region.nodes[-1])
     values: dict[Node, Any] = {}
@@ -150,7 +150,7 @@ def _build(b: Builder, node: Node, arguments: Sequence[Any]) -> Any:
 def _converted(b: Builder, value: Any, wanted: torch.Tensor | None) -> Any:
     if wanted is None:
         return None
-    value, dtype = value.value if isinstance(value, Term) else value, DTYPES[wanted.dtype]
+    value, dtype = value.value if isinstance(value, Formula) else value, DTYPES[wanted.dtype]
     if dtype.is_float8 and value.dtype is not dtype:
         # Eager goes through float32.
         value = b.cast(value, DataType.Float)
@@ -174,7 +174,7 @@ def _can_fail(node: Node) -> bool:
     return bool(rule and rule.kind is Kind.LOOKUP)
 
 
-def signature(region: Region) -> Hashable:
+def signature(region: FusedPart) -> Hashable:
     """Equal for regions that translate alike, such as those of a model's repeated layers."""
     symbols: dict[Any, str] = {}
 

@@ -21,10 +21,10 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import expression, fake
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.support import Support, only_reads
-from fuser.frontends.torch_backend.translation import Region
+from fuser.frontends.torch_backend.translation import FusedPart
 from fuser.graphs import postorder
 from fuser.runtime import pool
-from fuser.runtime.container import usable_cpus
+from fuser.runtime.process.container import usable_cpus
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ _LARGEST = 1 << 21
 _MOST_BYTES = 1 << 24
 
 
-class Block(NamedTuple):
+class Slab(NamedTuple):
     dtype: torch.dtype
     length: int
 
@@ -88,7 +88,7 @@ class Workspace:
     give_back = _idle.append
 
     def __init__(self) -> None:
-        self.blocks: list[Block] = []
+        self.blocks: list[Slab] = []
         self.places: dict[_Place, int] = {}
 
     def number(self, block: int, tensor: torch.Tensor) -> int:
@@ -128,7 +128,7 @@ def plan_workspace(steps: Sequence[Step], support: Support) -> tuple[Workspace, 
     times = {node: time for time, step in enumerate(steps) for node in _nodes(step)}
     workspace, homes = Workspace(), {}
     room = min(_MOST_BYTES, settings.pool_bytes(default=_MOST_BYTES))
-    free: dict[Block, list[int]] = collections.defaultdict(list)
+    free: dict[Slab, list[int]] = collections.defaultdict(list)
     ending: dict[int, list[int]] = collections.defaultdict(list)
     for time, step in enumerate(steps):
         for node in _results(step):
@@ -152,12 +152,12 @@ def is_static(tensor: torch.Tensor) -> bool:
 
 
 def _nodes(step: Step) -> list[Node]:
-    return step.nodes if isinstance(step, Region) else [step]
+    return step.nodes if isinstance(step, FusedPart) else [step]
 
 
 def _results(step: Step) -> list[Node]:
     """Those that the step can store where it is told to."""
-    if isinstance(step, Region):
+    if isinstance(step, FusedPart):
         return step.outputs if step.reads_tensors else []
     if step.target not in _PRODUCTS:
         return []
@@ -168,11 +168,11 @@ def _tensors(product: Node) -> list[Node]:
     return [node for node in product.all_input_nodes if isinstance(fake(node), torch.Tensor)]
 
 
-def _block(tensor: torch.Tensor) -> Block | None:
+def _block(tensor: torch.Tensor) -> Slab | None:
     if tensor.device.type != "cpu" or not is_static(tensor) or not fakes.is_dense(tensor):
         return None
     length = math.prod(map(expression, tensor.shape))
-    return Block(tensor.dtype, length) if 0 < length * tensor.dtype.itemsize <= _LARGEST else None
+    return Slab(tensor.dtype, length) if 0 < length * tensor.dtype.itemsize <= _LARGEST else None
 
 
 def sole_readers(node: Node, support: Support) -> list[Node]:

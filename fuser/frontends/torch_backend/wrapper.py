@@ -18,7 +18,7 @@ from fuser.frontends.torch_backend.fakes import expression, fake, layout
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.rules import Kind
 from fuser.frontends.torch_backend.support import Support, is_attention, is_product, may_move_inputs
-from fuser.frontends.torch_backend.translation import Region
+from fuser.frontends.torch_backend.translation import FusedPart
 from fuser.frontends.torch_backend.weights import WeightViews, reinterpret
 from fuser.frontends.torch_backend.workspace import is_static, plan_workspace, sole_readers
 from fuser.graphs import postorder
@@ -59,7 +59,7 @@ def write_wrapper(
     module: GraphModule,
     support: Support,
     steps: Sequence[Step],
-    executables: Mapping[Region, Executable],
+    executables: Mapping[FusedPart, Executable],
     guarded_inputs: bool,
     tick: Callable[[], None] | None = None,
 ) -> Wrapper:
@@ -71,12 +71,12 @@ def write_wrapper(
     def write(keeps: bool) -> Wrapper:
         writer = _Writer(module, support, steps, guarded_inputs, keeps)
         for step in steps:
-            if isinstance(step, Region):
+            if isinstance(step, FusedPart):
                 executable = executables[step]
                 writer.launch(step, executable, executable.launcher if tick else executable.launch)
             elif step.op == "call_function":
                 writer.call(step)
-            if tick and (isinstance(step, Region) or step in support.reasons):
+            if tick and (isinstance(step, FusedPart) or step in support.reasons):
                 writer.notify(tick)
         source = writer.finish(lambda: write(keeps=False))
         exec(compile(source, "<fuser graph>", "exec"), writer.namespace)
@@ -124,7 +124,7 @@ class _Writer:
         if guarded_inputs:
             self._exact.update(inputs)
 
-    def launch(self, region: Region, executable: Executable, function: Launch) -> None:
+    def launch(self, region: FusedPart, executable: Executable, function: Launch) -> None:
         arguments = self._text(region.inputs)
         if any(node in self._homes for node in region.outputs):
             function = self._fillers.setdefault(executable, _filler(function))

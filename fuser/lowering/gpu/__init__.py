@@ -18,7 +18,7 @@ from fuser.lowering.gpu.nests import ThreadNestLowering
 from fuser.lowering.gpu.scatters import ScatterLowering, is_scatter
 from fuser.lowering.routines import Lowered, Walk, frame_for, lower_walk
 from fuser.lowering.staging import SharedStaging
-from fuser.lowering.values import Sources
+from fuser.lowering.values import AtHand
 from fuser.scheduling.choices import opposite
 from fuser.scheduling.gpu.sketch import join_bytes
 from fuser.scheduling.schedule import Schedule
@@ -67,7 +67,7 @@ def _lower(
     frame = frame_for(schedule, segment, storage)
     frame.scratch_bytes = integer(join_bytes(schedule))
     inputs = {tensor: storage.locations[tensor] for tensor in segment.inputs}
-    sources = Sources(inputs, SharedStaging(schedule.tiles))
+    sources = AtHand(inputs, SharedStaging(schedule.tiles))
     sources.coarse = coarse_ops(inputs, segment.outputs)
     top = ThreadPoint(frame, Algebra(), DataType.Int32, alignment=alignment)
     holding = Holding(schedule, top, sources)

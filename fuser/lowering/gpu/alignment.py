@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fuser.analysis.algebra import Index, Leaf
+from fuser.analysis.algebra import Fixed, Index
 from fuser.dtypes import DataType
 from fuser.ir.scalars import FALSE, TRUE, ZERO, Constant, Misalignment, Scalar, fold, integer
 from fuser.ir.sizes import all_of, equal, product, times, value_of
 from fuser.kernel import primitives
 from fuser.kernel.expressions import Address, Expr, Memory
 from fuser.lowering.frame import Frame
-from fuser.lowering.points import Point, Vector
+from fuser.lowering.points import Point, VectorTurn
 from fuser.lowering.unrolling import ONE
 from fuser.scheduling.choices import is_multiple
 from fuser.segmentation.storage import Allocation
@@ -33,7 +33,7 @@ class Alignment:
     def assume_whole(self, extent: Scalar) -> None:
         self._multiples.append(extent)
 
-    def assume_uncut(self, vector: Vector) -> bool:
+    def assume_uncut(self, vector: VectorTurn) -> bool:
         """Whether some launches have each cut of the loop between two vectors. Assumes one."""
         indices = [*vector.runs.thresholds, *(p for atom in vector.runs.steps for p in atom.parts)]
         slopes = {index.divided((vector.variable,))[0].constant for index in indices}
@@ -43,7 +43,7 @@ class Alignment:
         self._multiples += [scalar for each in needs for scalar in each or ()]
         return True
 
-    def note(self, memory: Memory, offset: Index, vector: Vector) -> None:
+    def note(self, memory: Memory, offset: Index, vector: VectorTurn) -> None:
         is_run = vector.count is not None and vector.runs.allowed
         known, needs = self._arrays.get(memory, []), self._needs(offset, vector)
         self._arrays[memory] = None if is_run or known is None or needs is None else known + needs
@@ -63,12 +63,12 @@ class Alignment:
         whole = is_multiple(fold("bitwise_or", sizes, ZERO), self._lanes) if sizes else TRUE
         return all_of(whole, equal(fold("bitwise_or", addresses, ZERO), ZERO))
 
-    def _needs(self, index: Index, vector: Vector) -> list[Scalar] | None:
+    def _needs(self, index: Index, vector: VectorTurn) -> list[Scalar] | None:
         """The scalars that make each term a multiple, if scalars can."""
         needs = []
         for monomial, factor in index.terms.items():
             if factor % self._lanes and not {vector.variable, vector.runs.start} & {*monomial}:
-                leaves = [atom.scalar for atom in monomial if isinstance(atom, Leaf)]
+                leaves = [atom.scalar for atom in monomial if isinstance(atom, Fixed)]
                 if not leaves:
                     return None
                 size = product(leaves)

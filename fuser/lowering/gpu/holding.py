@@ -22,10 +22,10 @@ from fuser.kernel.uses import Used, used_by
 from fuser.lowering import unrolling
 from fuser.lowering.frame import INDEX
 from fuser.lowering.points import Point
-from fuser.lowering.values import Sources, load
+from fuser.lowering.values import AtHand, load
 from fuser.ops.values import Value, from_parts
 from fuser.scheduling.loop_domain import THREADS, LoopDomain
-from fuser.scheduling.nests import points
+from fuser.scheduling.nesting import points
 from fuser.scheduling.schedule import Schedule, Sink
 
 
@@ -49,7 +49,7 @@ class Ahead(NamedTuple):
 
 
 class Holding:
-    def __init__(self, schedule: Schedule, top: Point, sources: Sources) -> None:
+    def __init__(self, schedule: Schedule, top: Point, sources: AtHand) -> None:
         # Set by the loop whose body is being lowered.
         self.turn: InShared | Ahead | None = None
         self.kept: dict[Access, list[Memory]] = {}

@@ -28,7 +28,7 @@ from fuser.lowering.gpu.holding import (
     requests_and_rest,
 )
 from fuser.lowering.loops import Loops, Opened
-from fuser.lowering.points import Point, Runs, Vector
+from fuser.lowering.points import Point, RunCuts, VectorTurn
 from fuser.lowering.staging import Staging
 from fuser.lowering.unrolling import ONE
 from fuser.lowering.vector_loops import end_of_run
@@ -285,7 +285,7 @@ class ThreadLoops(Loops):
         index, lanes, runs = opened.symbol, opened.axis.lanes, opened.runs
         assert runs is not None
 
-        def lower(at: Symbol, vector: Vector) -> list[Statement]:
+        def lower(at: Symbol, vector: VectorTurn) -> list[Statement]:
             point = opened.point.binding(runs.start, at, at).binding(opened.span.variable, at, at)
             point.frame.name(vector.count, "count")
             return opened.body(replace(point, vector=vector))
@@ -293,15 +293,15 @@ class ThreadLoops(Loops):
         if self._alignment:
             self._alignment.assume_whole(opened.span.whole)
         runs.allowed = not self._schedule.held and not self._in_lockstep(opened)
-        vector = Vector(opened.span, lanes, runs, count)
+        vector = VectorTurn(opened.span, lanes, runs, count)
         plain = lower(index, vector)
         if not runs.steps and not runs.thresholds:
             return plain
         if self._alignment and self._alignment.assume_uncut(vector):
             return plain
-        run, end, cuts = Symbol(INDEX, 1, "run"), Symbol(INDEX, 1, "run_end"), Runs(runs.start)
+        run, end, cuts = Symbol(INDEX, 1, "run"), Symbol(INDEX, 1, "run_end"), RunCuts(runs.start)
         with self._in(None):
-            body = lower(run, Vector(opened.span, lanes, cuts, sub(end, run)))
+            body = lower(run, VectorTurn(opened.span, lanes, cuts, sub(end, run)))
         last = add(index, count or lanes)
         return [
             statements.Runs(run, index, last, end, (Let(end, end_of_run(cuts, run, last)), *body))

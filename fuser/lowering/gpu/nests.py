@@ -19,7 +19,7 @@ from fuser.lowering.gpu.holding import Holding, builtin
 from fuser.lowering.gpu.loops import ThreadLoops
 from fuser.lowering.nests import NestLowering, position_of
 from fuser.lowering.points import Point
-from fuser.lowering.values import Sources, Values, origin_of, store
+from fuser.lowering.values import AtHand, Values, origin_of, store
 from fuser.ops.reducers import State
 from fuser.ops.values import from_parts, parts
 from fuser.scheduling.gpu.sketch import threads_of
@@ -38,7 +38,7 @@ class ThreadNestLowering(NestLowering):
         storage: Storage,
         frame: Frame,
         loops: ThreadLoops,
-        sources: Sources,
+        sources: AtHand,
         holding: Holding,
     ) -> None:
         self._holding, self._threads = holding, threads_of(nest)

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 
 from fuser.errors import ToolchainError
 from fuser.plan import Source
-from fuser.runtime import _native, locks, nvrtc, statistics
-from fuser.runtime.cache import Cache, make_key
-from fuser.runtime.interruptions import is_users
+from fuser.runtime import _native, statistics
+from fuser.runtime.building import nvrtc
+from fuser.runtime.building.cache import Cache, make_key
+from fuser.runtime.process import locks
+from fuser.runtime.process.interruptions import is_users
 from fuser.targets import Gpu
 
 DRIVER = "libcuda.so.1"

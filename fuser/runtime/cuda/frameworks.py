@@ -17,10 +17,13 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.errors import InputError, ToolchainError
 from fuser.plan import Launch, LibraryCall, Plan, Step
-from fuser.runtime import _native, library, locks, torch_tensors
+from fuser.runtime import _native
 from fuser.runtime._native import Launcher, Variant
+from fuser.runtime.arrays import torch_tensors
 from fuser.runtime.cuda import device
 from fuser.runtime.cuda.device import Device
+from fuser.runtime.custom import library
+from fuser.runtime.process import locks
 from fuser.targets import Gpu
 
 Sizes = tuple[int, ...]

@@ -1,1 +1,1 @@
-"""What a custom op's rule and handlers are given, and how their answers join a plan."""
+"""Library calls and custom ops: their registry, and what their rules and handlers are given."""

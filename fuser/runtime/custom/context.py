@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, FuserError
-from fuser.runtime import registry
-from fuser.runtime.container import usable_cpus
+from fuser.runtime.custom import registry
 from fuser.runtime.custom.sizes import Size
-from fuser.runtime.interruptions import is_interruption
+from fuser.runtime.process.container import usable_cpus
+from fuser.runtime.process.interruptions import is_interruption
 from fuser.targets import Cpu, Gpu, Target
 
 T = TypeVar("T")

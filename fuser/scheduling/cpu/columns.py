@@ -16,7 +16,7 @@ from fuser.scheduling.choices import (
     round_up,
     take_turns,
 )
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.cpu.elements import pointwise
 from fuser.scheduling.cpu.mapper import (
     Mapper,
@@ -28,7 +28,7 @@ from fuser.scheduling.cpu.mapper import (
 )
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import row_width
+from fuser.scheduling.nesting import row_width
 from fuser.segmentation.groups import Kind
 
 
@@ -36,8 +36,8 @@ def columns(mapper: Mapper) -> list[CpuSketch]:
     """Walk down each column if the cache allows, and otherwise along the rows."""
     segment, direct = mapper.segment, mapper.plan("columns")
     rows, width = row_width(direct.nests), direct.outer.leaves[-1].extent
-    few = compute("le", rows, tuning.FEW_ROWS_IN_PASSES if segment.stages else tuning.FEW_ROWS)
-    fits = any_of(few, compute("le", times(rows, width), tuning.SMALL_MATRIX))
+    few = compute("le", rows, presets.FEW_ROWS_IN_PASSES if segment.stages else presets.FEW_ROWS)
+    fits = any_of(few, compute("le", times(rows, width), presets.SMALL_MATRIX))
 
     def staged(stage: int | None) -> list[CpuSketch]:
         own = Mapper(segment, mapper.storage, mapper.cpu, stage)
@@ -49,10 +49,10 @@ def columns(mapper: Mapper) -> list[CpuSketch]:
 def down_columns(sketch: CpuSketch) -> CpuSketch:
     for nest in sketch.nests:
         if adds_floats(nest):
-            reduce_in_blocks(sketch, nest.domain.leaves[-1], tuning.BLOCK_STEPS)
+            reduce_in_blocks(sketch, nest.domain.leaves[-1], presets.BLOCK_STEPS)
         elif len(nest.domain.leaves) == 1 and gains_from_order(nest):
             sketch.in_blocks(nest.domain.leaves[0])
-    vectorize_outer(sketch, integer(tuning.TASK_COLUMNS), abreast=True)
+    vectorize_outer(sketch, integer(presets.TASK_COLUMNS), abreast=True)
     return sketch
 
 
@@ -61,11 +61,11 @@ def _in_chunks(mapper: Mapper) -> list[CpuSketch]:
     sketch = mapper.plan_first_stage("chunks", in_memory=True)
     *batch, last = sketch.outer.leaves
     rows = sketch.nests[0].domain.leaves
-    tiles = ceil_div(last.extent, integer(tuning.COLUMN_TILE))
+    tiles = ceil_div(last.extent, integer(presets.COLUMN_TILE))
     other_tasks = product([*(axis.extent for axis in batch), tiles])
-    most = ceil_div(integer(tuning.MAX_CHUNKS), at_least_one(other_tasks))
-    size = tuning.chunk_rows(product([axis.extent for axis in rows]), last.extent, most)
-    size = round_up(size, tuning.ROWS_AT_ONCE)
+    most = ceil_div(integer(presets.MAX_CHUNKS), at_least_one(other_tasks))
+    size = presets.chunk_rows(product([axis.extent for axis in rows]), last.extent, most)
+    size = round_up(size, presets.ROWS_AT_ONCE)
     # Lanes cannot run across rows that take a division to find.
     narrow = mapper.is_narrow(last) if len(rows) == 1 else FALSE
     firsts = first_that_holds(
@@ -76,15 +76,15 @@ def _in_chunks(mapper: Mapper) -> list[CpuSketch]:
 
 def _wide(sketch: CpuSketch, size: Scalar) -> CpuSketch:
     *batch, last = sketch.outer.leaves
-    tiles, in_tile = sketch.split(last, tuning.COLUMN_TILE, "tile")
+    tiles, in_tile = sketch.split(last, presets.COLUMN_TILE, "tile")
     rows = _swap_rows_and_columns(sketch, in_tile)
-    chunk, in_block = chunks_of_blocks(sketch, rows, size, tuning.BLOCK_STEPS)
+    chunk, in_block = chunks_of_blocks(sketch, rows, size, presets.BLOCK_STEPS)
     make_tasks(sketch, *batch, chunk, tiles)
-    _, in_band = sketch.split(in_block, tuning.ROWS_AT_ONCE, "band")
+    _, in_band = sketch.split(in_block, presets.ROWS_AT_ONCE, "band")
     sketch.move(in_band, sketch.nests[0])
     sketch.parallelize(in_band, Parallel.TILE)
     sketch.vectorize(in_tile)
-    take_turns(sketch, in_band, tuning.copies(sketch.accesses.nests[0]))
+    take_turns(sketch, in_band, presets.copies(sketch.accesses.nests[0]))
     return sketch
 
 
@@ -92,7 +92,7 @@ def _narrow(mapper: Mapper, size: Scalar) -> CpuSketch:
     sketch = mapper.plan_first_stage("short_rows", in_memory=True)
     *batch, last = sketch.outer.leaves
     rows = _swap_rows_and_columns(sketch, last)
-    chunk, in_block = chunks_of_blocks(sketch, rows, size, tuning.BLOCK_STEPS * mapper.lanes)
+    chunk, in_block = chunks_of_blocks(sketch, rows, size, presets.BLOCK_STEPS * mapper.lanes)
     make_tasks(sketch, *batch, chunk)
     lay_side_by_side(sketch)
     vectors_abreast(sketch, in_block)

@@ -12,11 +12,11 @@ from fuser.scheduling.choices import (
     take_turns,
     transposed_axis,
 )
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.cpu.mapper import Mapper, short_axes, vectorize_outer
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import scatters_in_place
+from fuser.scheduling.nesting import scatters_in_place
 from fuser.scheduling.schedule import Role
 from fuser.segmentation.recomputation import MAX_INLINED_PIECES
 
@@ -26,9 +26,9 @@ def pointwise(mapper: Mapper) -> list[CpuSketch]:
     sketch = mapper.plan("elements")
     leaves = sketch.outer.leaves
     narrow = mapper.is_narrow(leaves[-1]) if len(leaves) > 1 else FALSE
-    if len(leaves) > 1 and sketch.accesses.nests[0].cost >= tuning.HEAVY_COST:
-        longest = min(tuning.HEAVY_NARROW_ROW, 3 * mapper.lanes - 1)
-        is_tall = compute("le", tuning.COPIES * mapper.lanes, leaves[-2].extent)
+    if len(leaves) > 1 and sketch.accesses.nests[0].cost >= presets.HEAVY_COST:
+        longest = min(presets.HEAVY_NARROW_ROW, 3 * mapper.lanes - 1)
+        is_tall = compute("le", presets.COPIES * mapper.lanes, leaves[-2].extent)
         narrow = any_of(narrow, all_of(compute("le", leaves[-1].extent, longest), is_tall))
     return first_that_holds(
         (narrow, lambda: _across(mapper)), (TRUE, lambda: _along(mapper, sketch))
@@ -36,19 +36,19 @@ def pointwise(mapper: Mapper) -> list[CpuSketch]:
 
 
 def _along(mapper: Mapper, sketch: CpuSketch) -> CpuSketch:
-    leaves, copies = sketch.outer.leaves, tuning.copies(sketch.accesses.nests[0])
+    leaves, copies = sketch.outer.leaves, presets.copies(sketch.accesses.nests[0])
     if leaves[1:] and (across := transposed_axis(leaves[:-1], leaves[-1], sketch.accesses)):
         return _in_tiles(mapper.plan("tiles"), leaves.index(across), copies)
     masked = len(leaves) == 1 and copies > 1
-    if vectors := vectorize_outer(sketch, integer(tuning.TASK_ELEMENTS), masked=masked):
+    if vectors := vectorize_outer(sketch, integer(presets.TASK_ELEMENTS), masked=masked):
         take_turns(sketch, vectors, copies)
     return sketch
 
 
 def _in_tiles(sketch: CpuSketch, across: int, copies: int) -> CpuSketch:
     *others, last = sketch.outer.leaves
-    tiles, columns = sketch.split(last, tuning.TILE_COLUMNS, "tile")
-    bands, rows = sketch.split(others.pop(across), tuning.TILE_ROWS, "band")
+    tiles, columns = sketch.split(last, presets.TILE_COLUMNS, "tile")
+    bands, rows = sketch.split(others.pop(across), presets.TILE_ROWS, "band")
     make_tasks(sketch, *others, bands, tiles)
     sketch.parallelize(rows, Parallel.TILE)
     take_turns(sketch, sketch.vectorize(columns)[0], copies)
@@ -60,7 +60,7 @@ def _across(mapper: Mapper) -> CpuSketch:
     *others, last = sketch.outer.leaves
     has_pieces = any(isinstance(tensor.op, Cat) for tensor in sketch.accesses.nests[0].ops)
     writes_out = has_pieces and at_most(last.extent, MAX_INLINED_PIECES)
-    tile, inside = integer(4 * tuning.TILE_COLUMNS), [*short_axes(sketch, others), last]
+    tile, inside = integer(4 * presets.TILE_COLUMNS), [*short_axes(sketch, others), last]
     vectorize_outer(sketch, tile, abreast=not writes_out, inside=inside)
     if writes_out:
         sketch.reorder(*(leaf for leaf in sketch.outer.leaves if leaf is not last))
@@ -79,5 +79,5 @@ def scatter(mapper: Mapper) -> list[CpuSketch]:
         updates.vectorize(leaves[-1])
     if scatters_in_place(mapper.segment, mapper.storage):
         return [updates]
-    vectorize_outer(base := mapper.plan("base"), integer(tuning.TASK_ELEMENTS))
+    vectorize_outer(base := mapper.plan("base"), integer(presets.TASK_ELEMENTS))
     return [base, updates]

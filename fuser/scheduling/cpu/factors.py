@@ -14,7 +14,7 @@ from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ZERO, Scalar, fold, integer
 from fuser.ir.sizes import ceil_div, product
 from fuser.scheduling.choices import round_up
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.segmentation.anchors import Anchor
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
@@ -68,11 +68,11 @@ def cost_of_lanes(
     costs = [product([round_up(along, lanes), across, deep])]
     for factor, is_load, contiguous, _ in readings:
         if {sides[0], depth} <= {*factor.axes}:
-            each = tuning.COPY_COST if sides[0] in contiguous else tuning.TRANSPOSE_COST
+            each = presets.COPY_COST if sides[0] in contiguous else presets.TRANSPOSE_COST
             costs.append(product([along, deep, integer(each)]))
         elif {sides[1], depth} <= {*factor.axes} and not (is_load and depth in contiguous):
-            each = tuning.TRANSPOSE_COST * (1 if contiguous & {sides[1], depth} else 4)
+            each = presets.TRANSPOSE_COST * (1 if contiguous & {sides[1], depth} else 4)
             costs.append(product([across, deep, panels, integer(each)]))
     if anchor.order[-1] != sides[0]:
-        costs.append(product([along, across, integer(tuning.TRANSPOSE_COST)]))
+        costs.append(product([along, across, integer(presets.TRANSPOSE_COST)]))
     return fold("add", costs, ZERO)

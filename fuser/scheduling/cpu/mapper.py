@@ -20,11 +20,11 @@ from fuser.scheduling.choices import (
     searches,
     take_turns,
 )
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.language.base import Partials
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import points, reducing_nests, row_width, worth_keeping
+from fuser.scheduling.nesting import points, reducing_nests, row_width, worth_keeping
 from fuser.scheduling.schedule import Nest, Role
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
@@ -40,7 +40,7 @@ class Mapper:
         self._whole, self._stage = whole, stage
         self.partials: dict[TensorView, Partials] = {}
         self._keep = worth_keeping(segment, {})
-        self._lane_bytes = tuning.lane_bytes(segment)
+        self._lane_bytes = presets.lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self._lane_bytes
 
     def start(self, name: str, **options: Any) -> CpuSketch:
@@ -60,7 +60,7 @@ class Mapper:
         return _prepared(sketch, streams=True)
 
     def is_narrow(self, axis: IterDomain) -> Scalar:
-        return compute("le", axis.extent, min(tuning.NARROW_ROW, self.lanes - 1))
+        return compute("le", axis.extent, min(presets.NARROW_ROW, self.lanes - 1))
 
     def second_stages(self) -> list[CpuSketch]:
         count = len(self.group.finishers)
@@ -72,10 +72,10 @@ class Mapper:
         sketch = self.start(name, finisher=finisher)
         sketch.combine(*reducing_nests(sketch.nests))
         vectorize_outer(
-            _prepared(sketch, streams=False), integer(tuning.TASK_COLUMNS), abreast=True
+            _prepared(sketch, streams=False), integer(presets.TASK_COLUMNS), abreast=True
         )
         for nest in filter(adds_floats, sketch.nests):
-            reduce_in_blocks(sketch, nest.domain.leaves[-1], tuning.FEWEST_CHUNKS)
+            reduce_in_blocks(sketch, nest.domain.leaves[-1], presets.FEWEST_CHUNKS)
         return sketch
 
 
@@ -83,7 +83,7 @@ def _prepared(sketch: CpuSketch, streams: bool) -> CpuSketch:
     turns = zip(sketch.nests, sketch.accesses.nests, strict=True)
     stored = [times(points(n.domain), integer(a.stored_bytes)) for n, a in turns if a.stores]
     stored_bytes = times(points(sketch.outer), fold("add", stored, ZERO))
-    if streams and (is_large := compute("lt", tuning.STREAMING_BYTES, stored_bytes)) is not FALSE:
+    if streams and (is_large := compute("lt", presets.STREAMING_BYTES, stored_bytes)) is not FALSE:
         sketch.launch(stream=is_large)
     merge_contiguous(sketch, sketch.accesses)
     return sketch
@@ -105,7 +105,9 @@ def vectorize_outer(
         return None
     *others, columns = leaves
     if others:
-        rows = tuning.rows_in(tuning.TASK_ELEMENTS, times(columns.extent, row_width(sketch.nests)))
+        rows = presets.rows_in(
+            presets.TASK_ELEMENTS, times(columns.extent, row_width(sketch.nests))
+        )
         others[-1], _ = sketch.split(others[-1], rows, "band")
     if not others or compute("le", columns.extent, tile) is not TRUE:
         tiles, columns = sketch.split(columns, tile, "tile")
@@ -128,7 +130,7 @@ def short_axes(sketch: CpuSketch, leaves: Sequence[IterDomain]) -> list[IterDoma
 def vectors_abreast(sketch: CpuSketch, axis: IterDomain) -> IterDomain:
     """With the nests inside the vector loop, several vectors share each nest's loops."""
     vectors, _ = sketch.vectorize(axis, masked=True)
-    take_turns(sketch, vectors, min(map(tuning.copies, sketch.accesses.nests)))
+    take_turns(sketch, vectors, min(map(presets.copies, sketch.accesses.nests)))
     return vectors
 
 

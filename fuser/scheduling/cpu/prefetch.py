@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from fuser.ir.domains import IterDomain
-from fuser.scheduling.accesses import Accesses, NestAccesses
+from fuser.scheduling.accesses import NestAccesses, Survey
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.schedule import Nest, Role, Sink
 
 
 def _row_inputs(
-    nest: Nest, accessed: NestAccesses, accesses: Accesses, rows: IterDomain
+    nest: Nest, accessed: NestAccesses, accesses: Survey, rows: IterDomain
 ) -> list[Sink]:
     """The inputs of which this nest reads a whole new row on each turn of the outer loops."""
     return [

@@ -14,7 +14,7 @@ from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import Scalar
 from fuser.ir.sizes import any_of, compute
 from fuser.scheduling.choices import adds_floats, make_tasks, reduce_in_blocks, take_turns
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.cpu.factors import Reading, cost_of_lanes, reading
 from fuser.scheduling.cpu.trees import TreeSketch
 from fuser.scheduling.language.tree import operands_of
@@ -32,7 +32,7 @@ from fuser.targets import Cpu
 def in_bands(segment: Segment, storage: Storage, cpu: Cpu, assume: Assumptions) -> TreeSketch:
     sketch = TreeSketch(segment, storage, cpu)
     sketch.plan("bands")
-    bands = _Bands(sketch, assume, tuning.REGISTER_VECTORS * cpu.registers // 32)
+    bands = _Bands(sketch, assume, presets.REGISTER_VECTORS * cpu.registers // 32)
     if segment.group.kind is Kind.ROWS:
         bands.of_rows()
     else:
@@ -44,7 +44,7 @@ class _Bands:
     def __init__(self, sketch: TreeSketch, assume: Assumptions, vectors: int) -> None:
         self._s, self._assume, self._vectors = sketch, assume, vectors
         self._segment, self._group = sketch.segment, sketch.group
-        self._rows = tuning.REGISTER_ROWS
+        self._rows = presets.REGISTER_ROWS
         self._in_tiles: set[TensorView] = set()
 
     def of_results(self, anchor: Anchor) -> None:
@@ -54,10 +54,10 @@ class _Bands:
         while self._vectors > 1 and self._holds(
             compute("le", along.extent, self._vectors // 2 * s.schedule.lanes), anchor, "slim"
         ):
-            self._vectors, self._rows = self._vectors // 2, tuning.SLIM_ROWS
+            self._vectors, self._rows = self._vectors // 2, presets.SLIM_ROWS
         batch = [root for root in s.outer.leaves if root not in (along, across)]
         bands, self._band = s.split(along, self._vectors * s.schedule.lanes, "band")
-        chunks, rows = s.split(across, tuning.PRODUCT_CHUNK, "chunk")
+        chunks, rows = s.split(across, presets.PRODUCT_CHUNK, "chunk")
         make_tasks(s, *batch, bands, chunks)
         self._contract(None, anchor, side, other, rows, rows)
         nest = self._in_blocks(None, rows, min(map(self._turns, self._segment.anchors)))
@@ -76,7 +76,7 @@ class _Bands:
             row = s.axes[anchor][inner[0]] if inner else None
             if row and anchor.is_product:
                 chunks = self._nest(None, row)
-                _, rows = s.split(row, tuning.ROW_CHUNK, "chunk")
+                _, rows = s.split(row, presets.ROW_CHUNK, "chunk")
                 self._contract(chunks, anchor, side, inner[0], rows, row)
                 if anchor.tensor in self._segment.outputs:
                     self._store(anchor, self._in_blocks(None, row))
@@ -110,12 +110,12 @@ class _Bands:
         s, tensor, depth = self._s, anchor.tensor, anchor.terms.depth
         axes = s.axes[anchor]
         parent = self._nest(parent, axes[depth])
-        _, steps = s.split(axes[depth], tuning.PRODUCT_STEPS, "layer")
+        _, steps = s.split(axes[depth], presets.PRODUCT_STEPS, "layer")
         is_narrow = any_of(
             compute("le", axes[side].extent, self._band.extent),
             compute("le", axes[other].extent, 2 * self._rows),
         )
-        is_thin = compute("le", axes[other].extent, tuning.PRODUCT_BLOCK)
+        is_thin = compute("le", axes[other].extent, presets.PRODUCT_BLOCK)
         across, along = list[Factor](), list[Factor]()
         for factor, is_load, contiguous, is_ours in self._readings(anchor):
             if {side, depth} <= {*factor.axes}:
@@ -131,7 +131,7 @@ class _Bands:
 
         if across:
             parent = self._nest(parent, rows)
-            _, rows = s.split(rows, tuning.PRODUCT_BLOCK)
+            _, rows = s.split(rows, presets.PRODUCT_BLOCK)
         for factor in across:
             s.cache(
                 factor.tensor, self._in_lanes(parent, steps, rows), [steps, rows], reader=tensor
@@ -154,7 +154,7 @@ class _Bands:
         vectors = self._in_lanes(None, self._band, turns=self._turns(anchor))
         s.compute(tensor, nest := self._nest(vectors, row))
         if adds_floats(nest):
-            reduce_in_blocks(s, row, tuning.BLOCK_STEPS)
+            reduce_in_blocks(s, row, presets.BLOCK_STEPS)
         after = self._nest(vectors)
         if any(read.tensor is tensor for each in self._segment.anchors for read in each.reads):
             s.cache(tensor, after, [self._band])
@@ -191,7 +191,7 @@ class _Bands:
     def _in_blocks(self, parent: Nest | None, axis: IterDomain, turns: int = 1) -> Nest:
         """Over an axis and the band, in blocks through which arrays can be transposed."""
         nest = self._in_lanes(parent, axis, self._band, turns=turns)
-        self._s.parallelize(self._s.split(axis, tuning.TRANSPOSED_ROWS)[1], Parallel.TILE)
+        self._s.parallelize(self._s.split(axis, presets.TRANSPOSED_ROWS)[1], Parallel.TILE)
         return nest
 
     def _store(self, anchor: Anchor, nest: Nest) -> None:
@@ -199,7 +199,7 @@ class _Bands:
             self._s.store(anchor.tensor, nest)
 
     def _turns(self, anchor: Anchor) -> int:
-        return self._vectors if sum(map(cost_of, anchor.ops)) < tuning.LONG_COST else 1
+        return self._vectors if sum(map(cost_of, anchor.ops)) < presets.LONG_COST else 1
 
     def _readings(self, anchor: Anchor) -> list[Reading]:
         stops = {*self._segment.inputs, *self._in_tiles}

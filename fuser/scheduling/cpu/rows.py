@@ -22,7 +22,7 @@ from fuser.scheduling.choices import (
     take_turns,
     transposed_axis,
 )
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.cpu.mapper import (
     Mapper,
     chunks_of_blocks,
@@ -34,7 +34,7 @@ from fuser.scheduling.cpu.mapper import (
 from fuser.scheduling.cpu.prefetch import prefetch_next_row
 from fuser.scheduling.cpu.sketch import CpuSketch
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import points, reducing_nests, row_width
+from fuser.scheduling.nesting import points, reducing_nests, row_width
 from fuser.scheduling.schedule import Nest, Role
 from fuser.segmentation import groups
 
@@ -48,11 +48,11 @@ def rows(mapper: Mapper) -> list[CpuSketch]:
     one_pass = first.has(Role.REDUCE) and not any(nest.domain.root for nest in later)
     width = row_width(sketch.nests)
     # A few long rows make too few tasks.
-    few = compute("lt", points(sketch.outer), tuning.FEW_ROWS)
+    few = compute("lt", points(sketch.outer), presets.FEW_ROWS)
     shared = all_of(few, compute("le", groups.LONG_ROW, width)) if one_pass else FALSE
     if shared is TRUE:
         return in_chunks(mapper)
-    limit = tuning.SHORT_SUM if one_pass and not searches(first) else tuning.SHORT_ROW
+    limit = presets.SHORT_SUM if one_pass and not searches(first) else presets.SHORT_ROW
     limit, suits_bands = _band_limits(mapper, sketch, limit)
     sketches = first_that_holds(
         (compute("le", width, limit), lambda: _across(mapper)),
@@ -85,7 +85,7 @@ def _transposed_rows(sketch: CpuSketch) -> IterDomain | None:
 
 def _can_run_abreast(nest: Nest, accessed: NestAccesses) -> bool:
     is_plain = not nest.has(Role.SCAN) and not searches(nest)
-    return is_plain and len(nest.domain.leaves) < 2 and tuning.copies(accessed) > 1
+    return is_plain and len(nest.domain.leaves) < 2 and presets.copies(accessed) > 1
 
 
 def _band_limits(mapper: Mapper, sketch: CpuSketch, short: int) -> tuple[int, Scalar]:
@@ -94,7 +94,7 @@ def _band_limits(mapper: Mapper, sketch: CpuSketch, short: int) -> tuple[int, Sc
     A row of a few vectors spends its time on loops and on joining lanes, unless others share them.
     """
     passes, has_columns = len(list(reducing_nests(sketch.nests))), bool(mapper.group.finishers)
-    transposed, longest = tuning.band_widths(passes, has_columns, mapper.lanes)
+    transposed, longest = presets.band_widths(passes, has_columns, mapper.lanes)
     nests = zip(sketch.nests, sketch.accesses.nests, strict=True)
     if (
         longest <= transposed
@@ -106,9 +106,9 @@ def _band_limits(mapper: Mapper, sketch: CpuSketch, short: int) -> tuple[int, Sc
     # A band past the end repeats the last row. That would count twice in a column's sum, and
     # would be most of the work for many short runs of rows.
     if has_columns:
-        fills = is_multiple(rows, tuning.ROWS_AT_ONCE)
+        fills = is_multiple(rows, presets.ROWS_AT_ONCE)
     else:
-        fills = compute("le", tuning.ROWS_AT_ONCE, rows) if others else TRUE
+        fills = compute("le", presets.ROWS_AT_ONCE, rows) if others else TRUE
     return transposed, all_of(compute("le", row_width(sketch.nests), longest), fills)
 
 
@@ -126,7 +126,7 @@ def _in_bands(mapper: Mapper) -> CpuSketch:
 
 def _run_abreast(sketch: CpuSketch, rows: IterDomain) -> IterDomain:
     """Give the bands. Their rows are too short for a sum to need blocks."""
-    bands, in_band = sketch.split(rows, tuning.ROWS_AT_ONCE, "band")
+    bands, in_band = sketch.split(rows, presets.ROWS_AT_ONCE, "band")
     sketch.unroll(in_band)
     for nest in sketch.nests:
         if nest.domain.leaves:
@@ -136,7 +136,7 @@ def _run_abreast(sketch: CpuSketch, rows: IterDomain) -> IterDomain:
 
 def _across(mapper: Mapper) -> CpuSketch:
     lay_side_by_side(sketch := mapper.plan("short_rows"))
-    tile = tuning.short_rows_in_tile(row_width(sketch.nests))
+    tile = presets.short_rows_in_tile(row_width(sketch.nests))
     vectorize_outer(sketch, tile, abreast=True, inside=short_axes(sketch, sketch.outer.leaves))
     return sketch
 
@@ -145,8 +145,8 @@ def with_columns(mapper: Mapper) -> list[CpuSketch]:
     """Each chunk of rows adds up its own columns, and a second stage joins the chunks."""
     sketch = mapper.plan("rows")
     width = row_width(sketch.nests)
-    size = tuning.chunk_rows(points(sketch.outer), width, integer(tuning.MAX_CHUNKS))
-    size = round_up(size, tuning.ROWS_AT_ONCE)
+    size = presets.chunk_rows(points(sketch.outer), width, integer(presets.MAX_CHUNKS))
+    size = round_up(size, presets.ROWS_AT_ONCE)
 
     def split(sketch: CpuSketch, block: int) -> IterDomain:
         chunk, in_block = chunks_of_blocks(
@@ -156,23 +156,23 @@ def with_columns(mapper: Mapper) -> list[CpuSketch]:
         return in_block
 
     def along() -> CpuSketch:
-        split(sketch, tuning.BLOCK_STEPS)
+        split(sketch, presets.BLOCK_STEPS)
         _vectorize_nests(sketch)
         return sketch
 
     def in_bands() -> CpuSketch:
         banded = _plan_bands(mapper)
-        _run_abreast(banded, split(banded, tuning.BLOCK_STEPS))
+        _run_abreast(banded, split(banded, presets.BLOCK_STEPS))
         return banded
 
     def across() -> CpuSketch:
         lay_side_by_side(short := mapper.plan("short_rows"))
-        vectors_abreast(short, split(short, tuning.BLOCK_STEPS * mapper.lanes))
+        vectors_abreast(short, split(short, presets.BLOCK_STEPS * mapper.lanes))
         return short
 
     # Lanes cannot run across rows that take a division to find.
     one_axis = len(sketch.outer.leaves) == 1
-    limit, suits_bands = _band_limits(mapper, sketch, tuning.SHORT_SUM)
+    limit, suits_bands = _band_limits(mapper, sketch, presets.SHORT_SUM)
     is_short = compute("le", width, limit) if one_axis else FALSE
     firsts = first_that_holds((is_short, across), (suits_bands, in_bands), (TRUE, along))
     return firsts + mapper.second_stages()
@@ -185,9 +185,9 @@ def in_chunks(mapper: Mapper) -> list[CpuSketch]:
     first, *rest = nest.domain.leaves
     width = product([axis.extent for axis in rest])
     across = rest and transposed_axis([first], rest[-1], sketch.accesses)
-    fewest = tuning.band_rows(width) if across else tuning.rows_in(tuning.CHUNK_ELEMENTS, width)
-    size = share(first.extent, integer(tuning.MAX_CHUNKS), fewest)
-    size = size if rest else round_up(size, tuning.TASK_ELEMENTS)
+    fewest = presets.band_rows(width) if across else presets.rows_in(presets.CHUNK_ELEMENTS, width)
+    size = share(first.extent, integer(presets.MAX_CHUNKS), fewest)
+    size = size if rest else round_up(size, presets.TASK_ELEMENTS)
     chunk, in_chunk = sketch.split(first, size, "chunk")
     sketch.rfactor(chunk)
     if across:
@@ -208,25 +208,25 @@ def _vectorize(sketch: CpuSketch, nest: Nest, accessed: NestAccesses) -> None:
     (*others, axis), lanes = nest.domain.leaves, sketch.schedule.lanes
     reductions = sum(sink.role in (Role.REDUCE, Role.PARTIAL) for sink in nest.sinks)
     accumulators = 1
-    if reductions and accessed.cost < tuning.LATENCY_BOUND_COST:
-        accumulators = max(1, tuning.ACCUMULATORS // (reductions + bool(searches(nest))))
+    if reductions and accessed.cost < presets.LATENCY_BOUND_COST:
+        accumulators = max(1, presets.ACCUMULATORS // (reductions + bool(searches(nest))))
     if at_most(axis.extent, accumulators * lanes):
         accumulators = 1
     # Shorter rows run abreast, so these have little left over after their whole turns.
     masked = _can_run_abreast(nest, accessed)
     if adds_floats(nest):
-        axis = reduce_in_blocks(sketch, axis, tuning.BLOCK_STEPS * lanes * accumulators)
+        axis = reduce_in_blocks(sketch, axis, presets.BLOCK_STEPS * lanes * accumulators)
     elif not others and searches(nest):
-        axis = reduce_in_blocks(sketch, axis, tuning.SEARCH_BLOCK)
+        axis = reduce_in_blocks(sketch, axis, presets.SEARCH_BLOCK)
     vectors, _ = sketch.vectorize(axis, masked=masked)
     if accumulators > 1:
         sketch.unroll(sketch.split(vectors, accumulators)[1])
     elif not nest.has(Role.SCAN):
-        take_turns(sketch, vectors, tuning.copies(accessed))
+        take_turns(sketch, vectors, presets.copies(accessed))
 
 
 def _transpose_in_bands(sketch: CpuSketch, axis: IterDomain, width: Scalar) -> IterDomain:
     """Take whole rows a band at a time, for the arrays that lie across them. Gives the bands."""
-    bands, in_band = sketch.split(axis, tuning.band_rows(width), "band")
+    bands, in_band = sketch.split(axis, presets.band_rows(width), "band")
     sketch.parallelize(in_band, Parallel.TILE)
     return bands

@@ -9,13 +9,13 @@ from fuser.ir.domains import IterDomain, Split
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import FALSE, ZERO, Scalar, fold, integer
 from fuser.ir.sizes import all_of, any_of, compute, equal, product, times
-from fuser.scheduling.accesses import Accesses
+from fuser.scheduling.accesses import Survey
 from fuser.scheduling.choices import is_multiple, searches
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.language.base import Partials, as_data
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, LoopAxis, LoopDomain, Parallel
-from fuser.scheduling.nests import points
+from fuser.scheduling.nesting import points
 from fuser.scheduling.schedule import Nest, Role
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
@@ -35,12 +35,12 @@ class CpuSketch(Sketch):
         self._vector_bytes, self._lane_bytes = vector_bytes, lane_bytes
 
     def _planned(self) -> None:
-        self.schedule.lane_bytes = self._lane_bytes or tuning.lane_bytes(self.segment)
+        self.schedule.lane_bytes = self._lane_bytes or presets.lane_bytes(self.segment)
         self.schedule.lanes = max(1, self._vector_bytes // self.schedule.lane_bytes)
 
     @cached_property
-    def accesses(self) -> Accesses:
-        return Accesses(self.schedule, self.segment, self.storage)
+    def accesses(self) -> Survey:
+        return Survey(self.schedule, self.segment, self.storage)
 
     def _start_loops(self) -> None:
         if self._has_loops:
@@ -48,11 +48,11 @@ class CpuSketch(Sketch):
         super()._start_loops()
         rows = points(self.outer)
         if self.nests[0].has(Role.SCATTER):
-            each = integer(tuning.SCATTER_OPS * tuning.PICOSECONDS_PER_OP)
+            each = integer(presets.SCATTER_OPS * presets.PICOSECONDS_PER_OP)
             self.schedule.work = times(product(self.segment.outputs[0].producers[1].shape), each)
             return
         turns = zip(self.nests, self.accesses.nests, strict=True)
-        work = (times(points(n.domain), integer(tuning.picoseconds(a))) for n, a in turns)
+        work = (times(points(n.domain), integer(presets.picoseconds(a))) for n, a in turns)
         self.schedule.work = times(rows, fold("add", work, ZERO))
 
     def _check_lanes(self, axis: IterDomain, lanes: int) -> None:
@@ -204,6 +204,6 @@ class CpuSketch(Sketch):
             if axis.extent is not points(self.outer):
                 # What a masked loop stores is never streamed.
                 step = loop.lanes * (max(loop.unroll, loop.copies) if loop.masked else 1)
-                is_long = compute("le", tuning.STREAMING_ROW, axis.extent)
+                is_long = compute("le", presets.STREAMING_ROW, axis.extent)
                 conditions[any_of(is_multiple(axis.extent, step), is_long)] = None
         return list(conditions)

@@ -7,7 +7,7 @@ from fuser.ir.domains import IterDomain, Merge, Split
 from fuser.ir.nodes import Expand, Pointwise, TensorView, View
 from fuser.ir.scalars import ZERO, fold, integer
 from fuser.ir.sizes import product
-from fuser.scheduling.cpu import tuning
+from fuser.scheduling.cpu import presets
 from fuser.scheduling.language.base import as_data
 from fuser.scheduling.language.tree import TreePrimitives, operands_of
 from fuser.scheduling.loop_domain import Parallel
@@ -277,5 +277,5 @@ def _alike(a: Sink, b: Sink) -> bool:
 
 def _picoseconds(anchor: Anchor) -> int:
     if anchor.is_product:
-        return tuning.PICOSECONDS_PER_TERM
-    return sum(map(cost_of, anchor.ops)) * tuning.PICOSECONDS_PER_OP
+        return presets.PICOSECONDS_PER_TERM
+    return sum(map(cost_of, anchor.ops)) * presets.PICOSECONDS_PER_OP

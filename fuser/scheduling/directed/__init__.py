@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fuser.errors import ScheduleError
 from fuser.graphs import postorder
 from fuser.ir.directions import Directions
-from fuser.scheduling.directed.forms import Terms
+from fuser.scheduling.directed.forms import AxisTerms
 from fuser.scheduling.directed.kernels import DirectedKernel, plain_sketches
 from fuser.scheduling.replay import finish_all
 from fuser.scheduling.schedule import Schedule
@@ -24,7 +24,7 @@ class Director:
     def __init__(self, directions: Directions, storage: Storage, target: Target) -> None:
         self._loops = {each.tensor: each for each in directions.tensors}
         self._is_plain, self._storage, self._target = directions.is_plain, storage, target
-        self._terms = Terms()
+        self._terms = AxisTerms()
         # By name, whether a tensor needs loops of its own.
         self.anchors = {name: each.place != "inlined" for name, each in self._loops.items()}
 

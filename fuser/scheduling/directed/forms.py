@@ -12,7 +12,7 @@ from fuser.segmentation.anchors import Anchor
 from fuser.segmentation.groups import Group
 
 
-class Term(NamedTuple):
+class AxisTerm(NamedTuple):
     """Root number `first` of the outer loops or a nest, a part of a split, or a merge."""
 
     kind: Literal["root", "outer", "inner", "merge"]
@@ -24,13 +24,13 @@ class Term(NamedTuple):
     is_counted: bool = False
 
 
-class Terms(list[Term]):
+class AxisTerms(list[AxisTerm]):
     """Equal terms have one number."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Term, int] = {}
+        self._numbers: dict[AxisTerm, int] = {}
 
-    def number(self, term: Term) -> int:
+    def number(self, term: AxisTerm) -> int:
         if term not in self._numbers:
             self._numbers[term] = len(self)
             self.append(term)
@@ -48,7 +48,7 @@ class Loop(NamedTuple):
         return self.kind in GRID or self.kind in BLOCK
 
 
-class Form(NamedTuple):
+class LoopForm(NamedTuple):
     label: str
     outer: list[Loop]
     nest: list[Loop]
@@ -64,26 +64,28 @@ def refusal(leaf: Leaf, reason: str) -> ScheduleError:
     return ScheduleError(f"{leaf.call}: {leaf.label} {reason}.", reason=f"{leaf.label} {reason}")
 
 
-def form_of(loops: TensorLoops, anchor: Anchor, group: Group, terms: Terms) -> Form:
+def form_of(loops: TensorLoops, anchor: Anchor, group: Group, terms: AxisTerms) -> LoopForm:
     """Axes of size 1 have no loops."""
     found: dict[IterDomain, int] = {}
     for in_nest, axes in ((False, group.outer[anchor]), (True, group.inner(anchor))):
         for number, axis in enumerate(axes):
-            found[loops.root[axis]] = terms.number(Term("root", number, None, in_nest))
+            found[loops.root[axis]] = terms.number(AxisTerm("root", number, None, in_nest))
     for step in loops.transforms:
         if isinstance(step, Split):
             if (source := found.get(step.source)) is not None:
                 is_counted = step.outer in loops.counted
                 factor = (step.outer if is_counted else step.inner).extent
                 rest = source, factor, terms[source].in_nest, is_counted
-                found[step.outer] = terms.number(Term("outer", *rest))
-                found[step.inner] = terms.number(Term("inner", *rest))
+                found[step.outer] = terms.number(AxisTerm("outer", *rest))
+                found[step.inner] = terms.number(AxisTerm("inner", *rest))
         elif step.outer in found and step.inner in found:
             first, second = found[step.outer], found[step.inner]
             if terms[first].in_nest != terms[second].in_nest:
                 reason = f"{loops.label} merges an axis along the rows with one across them"
                 raise ScheduleError(f"{loops.call}: {reason}.", reason=reason)
-            found[step.result] = terms.number(Term("merge", first, second, terms[first].in_nest))
+            found[step.result] = terms.number(
+                AxisTerm("merge", first, second, terms[first].in_nest)
+            )
         elif step.outer in found or step.inner in found:
             found[step.result] = found[step.outer if step.outer in found else step.inner]
     every = [Loop(found[f.axis], f.kind, f) for f in loops.leaves or () if f.axis in found]
@@ -93,7 +95,7 @@ def form_of(loops: TensorLoops, anchor: Anchor, group: Group, terms: Terms) -> F
         if terms[loop.term].in_nest or not all(terms[each.term].in_nest for each in later):
             raise refusal(loop.leaf, "is vectorized, so it must be the innermost loop")
     start = next((n for n, loop in enumerate(ordered) if terms[loop.term].in_nest), len(ordered))
-    return Form(
+    return LoopForm(
         loops.label,
         [loop for loop in every if not terms[loop.term].in_nest],
         [loop for loop in every if terms[loop.term].in_nest],

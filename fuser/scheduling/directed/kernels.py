@@ -12,7 +12,6 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import Scalar
 from fuser.ir.sizes import ceil_div, compute, known, product
-from fuser.scheduling import cpu, gpu
 from fuser.scheduling.choices import (
     adds_floats,
     at_least_one,
@@ -23,14 +22,16 @@ from fuser.scheduling.choices import (
     put_first,
     reduce_in_blocks,
 )
-from fuser.scheduling.cpu.tuning import BLOCK_STEPS
-from fuser.scheduling.directed.forms import Form, Loop, Terms, agreed, form_of, refusal
-from fuser.scheduling.gpu.tuning import WARP
+from fuser.scheduling.cpu import scheduler as cpu
+from fuser.scheduling.cpu.presets import BLOCK_STEPS
+from fuser.scheduling.directed.forms import AxisTerms, Loop, LoopForm, agreed, form_of, refusal
+from fuser.scheduling.gpu import scheduler as gpu
+from fuser.scheduling.gpu.presets import WARP
 from fuser.scheduling.language.base import Partials
 from fuser.scheduling.language.loops import MOST_UNROLLED
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, LoopDomain
-from fuser.scheduling.nests import read_again, scatters_in_place
+from fuser.scheduling.nesting import read_again, scatters_in_place
 from fuser.scheduling.replay import new_sketch
 from fuser.scheduling.schedule import JOINING, Nest, Role
 from fuser.segmentation.groups import Kind
@@ -63,7 +64,7 @@ class DirectedKernel:
         storage: Storage,
         target: Target,
         loops: Mapping[int, TensorLoops],
-        terms: Terms,
+        terms: AxisTerms,
     ) -> None:
         self._segment, self._storage, self._target, self._terms = segment, storage, target, terms
         self._given = {a: loops[a.tensor.name] for a in segment.anchors if a.tensor.name in loops}
@@ -185,14 +186,14 @@ class DirectedKernel:
             self._threads({domain: nested})
         self._spread({sketch.outer: axes}, {})
 
-    def _agreed(self, forms: list[Form], in_nest: bool) -> list[Loop]:
+    def _agreed(self, forms: list[LoopForm], in_nest: bool) -> list[Loop]:
         loops: list[Loop] | None = None
         for form in forms:
             own = form.nest if in_nest else form.outer
             loops = own if loops is None else agreed(loops, own, (forms[0].label, form.label))
         return loops or []
 
-    def _form_of(self, nest: Nest) -> Form:
+    def _form_of(self, nest: Nest) -> LoopForm:
         """That of its own tensors or else of others with the same shape."""
         group, shape = self._segment.group, [axis.extent for axis in nest.domain.root]
         alike = [
@@ -209,7 +210,9 @@ class DirectedKernel:
         if (self._forms and not forms) or len(blocks) > 1:
             reason = f"it has no one set of loops for {nest.sinks[0].tensor}"
             raise ScheduleError(self._explain(None, reason), reason=reason)
-        return Form("", [], self._agreed(forms, in_nest=True), next(iter(blocks), None), [], set())
+        return LoopForm(
+            "", [], self._agreed(forms, in_nest=True), next(iter(blocks), None), [], set()
+        )
 
     def _make(
         self, loops: list[Loop], roots: list[IterDomain], made: dict[int, IterDomain]

@@ -13,7 +13,7 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ZERO, Scalar, apply, integer
 from fuser.ir.sizes import times
-from fuser.scheduling.accesses import Accesses
+from fuser.scheduling.accesses import Survey
 from fuser.scheduling.choices import (
     adds_floats,
     at_least_one,
@@ -23,13 +23,13 @@ from fuser.scheduling.choices import (
     reduce_in_blocks,
     take_turns,
 )
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.scheduling.gpu.shapes import lanes_for, settled
 from fuser.scheduling.gpu.sketch import GpuSketch
 from fuser.scheduling.language.base import Partials
 from fuser.scheduling.language.sketch import online_sums
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
-from fuser.scheduling.nests import points
+from fuser.scheduling.nesting import points
 from fuser.scheduling.schedule import Nest, Role, Sink
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Storage
@@ -51,9 +51,9 @@ class Mapper:
         self._whole, self._stage = whole, stage
         self.partials: dict[TensorView, Partials] = {}
         self.lanes = lanes_for(segment)
-        self.row_threads = min(tuning.ROW_THREADS, gpu.max_block)
-        self.resident_threads = gpu.multiprocessors * tuning.RESIDENT_THREADS
-        self.max_blocks = min(tuning.MAX_BLOCKS, gpu.max_grid)
+        self.row_threads = min(presets.ROW_THREADS, gpu.max_block)
+        self.resident_threads = gpu.multiprocessors * presets.RESIDENT_THREADS
+        self.max_blocks = min(presets.MAX_BLOCKS, gpu.max_grid)
         self.early = {tensor: form.maximum for tensor, form in online_sums(segment).items()}
 
     def plan(self, name: str, **options: Any) -> GpuSketch:
@@ -63,14 +63,14 @@ class Mapper:
         sketch.plan(name, online=online, stage=self._stage, **options)
         return sketch
 
-    def survey(self, sketch: GpuSketch, alike: bool = False) -> Accesses:
+    def survey(self, sketch: GpuSketch, alike: bool = False) -> Survey:
         """Also merge the axes that are one in memory."""
-        accesses = Accesses(sketch.schedule, self.segment, self.storage)
+        accesses = Survey(sketch.schedule, self.segment, self.storage)
         merge_contiguous(sketch, accesses, alike)
         return accesses
 
     def streams(
-        self, sketch: GpuSketch, accesses: Accesses, nest: Nest, last: IterDomain
+        self, sketch: GpuSketch, accesses: Survey, nest: Nest, last: IterDomain
     ) -> Counter[TensorView]:
         """The nest's loads that lie along `last`, but for those that every row shares."""
         domains = (sketch.outer, nest.domain)
@@ -87,7 +87,7 @@ class Mapper:
         )
 
     def turns_ahead(
-        self, sketch: GpuSketch, accesses: Accesses, nest: Nest, last: IterDomain, wanted: int
+        self, sketch: GpuSketch, accesses: Survey, nest: Nest, last: IterDomain, wanted: int
     ) -> int:
         """How many turns a thread must take at once to ask for the bytes that are `wanted`."""
         streams = self.streams(sketch, accesses, nest, last)
@@ -96,10 +96,10 @@ class Mapper:
                 sketch.prefetch(tensor)
         each = self.lanes * sum(tensor.dtype.itemsize for tensor in streams.elements())
         cost = accesses.nests[sketch.nests.index(nest)].cost
-        most = min(tuning.MOST_AHEAD, max(1, tuning.MOST_UNROLLED_COST // max(1, cost)))
+        most = min(presets.MOST_AHEAD, max(1, presets.MOST_UNROLLED_COST // max(1, cost)))
         return min(most, -(-wanted // each)) if each else 1
 
-    def lead(self, sketch: GpuSketch, accesses: Accesses, nest: Nest) -> Sink | None:
+    def lead(self, sketch: GpuSketch, accesses: Survey, nest: Nest) -> Sink | None:
         """The array to align vectors in. A misaligned store costs more than a misaligned load."""
         last = (nest.domain.leaves or sketch.outer.leaves)[-1]
         accessed = accesses.nests[sketch.nests.index(nest)]
@@ -128,7 +128,7 @@ class Mapper:
         if lead is not None and has_lines:
             plain = is_multiple(last.extent, self.lanes)
             if not peel:
-                short = apply("lt", last.extent, tuning.FEWEST_TO_SHIFT * self.lanes)
+                short = apply("lt", last.extent, presets.FEWEST_TO_SHIFT * self.lanes)
                 plain = apply("logical_or", plain, short)
             most = settled(apply("where", plain, 0, self.lanes - 1))
         array, along = (lead.tensor, lead.axes) if lead and most is not ZERO else (None, ())
@@ -136,11 +136,11 @@ class Mapper:
         return merged(sketch, *others, vectors)
 
     def streaming_vectors(
-        self, sketch: GpuSketch, accesses: Accesses, nest: Nest, lead: Sink | None, peel: bool
+        self, sketch: GpuSketch, accesses: Survey, nest: Nest, lead: Sink | None, peel: bool
     ) -> IterDomain:
         """Vectorize a nest that reads its row from memory, a few vectors ahead."""
         last = nest.domain.leaves[-1]
-        turns = self.turns_ahead(sketch, accesses, nest, last, tuning.LOOP_BYTES_AHEAD)
+        turns = self.turns_ahead(sketch, accesses, nest, last, presets.LOOP_BYTES_AHEAD)
         take_turns(sketch, vectors := self.vectorize(sketch, nest.domain, lead, peel), turns)
         return vectors
 
@@ -148,7 +148,7 @@ class Mapper:
         """Give each turn of the axis a thread, or a few of them once the device is full."""
         if axis:
             take_turns(sketch, axis, turns)
-            distribute(sketch, axis, integer(tuning.BLOCK), Parallel.THREAD_X, over_tasks=True)
+            distribute(sketch, axis, integer(presets.BLOCK), Parallel.THREAD_X, over_tasks=True)
         if turns > 1:
             sketch.launch(turns=turns)
 
@@ -158,8 +158,8 @@ class Mapper:
             distribute(
                 sketch, merged(sketch, *leaves), block[1], Parallel.THREAD_Y, over_tasks=True
             )
-            is_short = apply("le", block[0], tuning.FEWEST_ON_ROW)
-            turns = settled(apply("where", is_short, tuning.SHORT_ROWS, 1))
+            is_short = apply("le", block[0], presets.FEWEST_ON_ROW)
+            turns = settled(apply("where", is_short, presets.SHORT_ROWS, 1))
         sketch.launch(most_threads=most, turns=turns)
 
     def steps(self, sketch: GpuSketch, vectors: Scalar, most: Scalar | int) -> Scalar:
@@ -169,7 +169,7 @@ class Mapper:
 
     def chunks_for(self, tasks: Scalar) -> Scalar:
         """How many chunks of each of these tasks fill the device."""
-        blocks = tuning.WAVES * self.resident_threads // tuning.BLOCK
+        blocks = presets.WAVES * self.resident_threads // presets.BLOCK
         return at_least_one(apply("div", blocks, at_least_one(tasks)))
 
 
@@ -188,11 +188,11 @@ def among_threads(
 ) -> None:
     """Deal out a row's vectors to a block's threads, of which a long row has the `most`."""
     if adds_floats(nest) and not nest.has(Role.SCAN):
-        vectors = reduce_in_blocks(sketch, vectors, tuning.BLOCK_STEPS * most)
+        vectors = reduce_in_blocks(sketch, vectors, presets.BLOCK_STEPS * most)
     distribute(sketch, vectors, threads, Parallel.THREAD_X)
 
 
 def alone(sketch: GpuSketch, nest: Nest, rows: IterDomain) -> None:
     """Let one thread walk down the rows."""
     if adds_floats(nest) and not nest.has(Role.SCAN):
-        reduce_in_blocks(sketch, rows, tuning.BLOCK_STEPS)
+        reduce_in_blocks(sketch, rows, presets.BLOCK_STEPS)

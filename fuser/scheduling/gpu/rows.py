@@ -8,16 +8,16 @@ from typing import NamedTuple
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ONE, TRUE, ZERO, Scalar, apply, fold, integer
 from fuser.ir.sizes import all_of, any_of, ceil_div, compute, times
-from fuser.scheduling.accesses import Accesses
+from fuser.scheduling.accesses import Survey
 from fuser.scheduling.choices import at_least_one, merged, share
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.scheduling.gpu.columns import combine_columns
 from fuser.scheduling.gpu.mapper import Mapper, among_threads, carried, distribute
 from fuser.scheduling.gpu.shapes import holds, power_of_two, row_block, settled, variants
 from fuser.scheduling.gpu.sketch import GpuSketch, held_bytes
 from fuser.scheduling.gpu.stages import are_few_and_long, rows_in_chunks
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import points, worth_keeping
+from fuser.scheduling.nesting import points, worth_keeping
 from fuser.scheduling.schedule import Sink
 from fuser.segmentation.recomputation import cost_of
 
@@ -45,7 +45,7 @@ def schedule_rows(mapper: Mapper) -> list[GpuSketch]:
         return variants(few, rows_in_chunks(mapper), [streamed.sketch])
     blocks = times(rows, held.sketch.schedule.cluster or ONE)
     is_worthwhile = any_of(
-        holds(("le", held.shared_bytes, tuning.HELD_BY_BLOCK)),
+        holds(("le", held.shared_bytes, presets.HELD_BY_BLOCK)),
         holds(("le", mapper.gpu.multiprocessors // 2, blocks)),
     )
     return variants(
@@ -66,7 +66,7 @@ def _streamed(mapper: Mapper) -> tuple[_Form, Scalar]:
             mapper.streaming_vectors(sketch, accesses, *pair, peel=True) for pair in leads.items()
         ]
     vectors = fold("maximum", dict.fromkeys(axis.extent for axis in axes), ONE)
-    steps = mapper.steps(sketch, vectors, tuning.ROW_STEPS)
+    steps = mapper.steps(sketch, vectors, presets.ROW_STEPS)
     block = row_block(vectors, steps, mapper.row_threads)
     for nest, axis in zip(nests, axes, strict=True):
         among_threads(sketch, nest, axis, block[0], mapper.row_threads)
@@ -100,7 +100,7 @@ def _held(mapper: Mapper) -> _Form | None:
     threads, rows = row_block(room, steps, mapper.row_threads)
     if parts is not ONE:
         alone = apply("eq", parts, 1)
-        threads = settled(apply("where", alone, threads, apply("maximum", threads, tuning.WARP)))
+        threads = settled(apply("where", alone, threads, apply("maximum", threads, presets.WARP)))
         rows = settled(apply("where", alone, rows, 1))
     for axis in axes:
         if parts is not ONE:
@@ -114,22 +114,22 @@ def _held(mapper: Mapper) -> _Form | None:
     return _Form(sketch, (threads, rows), times(length, integer(inputs + others)))
 
 
-def _share(mapper: Mapper, accesses: Accesses, vector_bytes: int, parts: Scalar) -> Scalar:
+def _share(mapper: Mapper, accesses: Survey, vector_bytes: int, parts: Scalar) -> Scalar:
     """The most vectors for a thread. Its joins cost the same whatever its share, so it takes more
     where they leave least time: with 16-bit data, with costly ops, and across a cluster."""
-    is_costly = sum(nest.cost for nest in accesses.nests) >= tuning.COSTLY_ROW
+    is_costly = sum(nest.cost for nest in accesses.nests) >= presets.COSTLY_ROW
     wanted = max(mapper.lanes, 8) if is_costly else mapper.lanes
-    most = max(2, tuning.HELD_BY_THREAD // vector_bytes)
+    most = max(2, presets.HELD_BY_THREAD // vector_bytes)
     return settled(apply("where", apply("eq", parts, 1), min(wanted, most), min(2 * wanted, most)))
 
 
 def _costly_rows(mapper: Mapper) -> list[TensorView]:
     """Shared memory is scarcer than arithmetic."""
     costs = {anchor.tensor: sum(map(cost_of, anchor.ops)) for anchor in mapper.segment.anchors}
-    return [t for t in worth_keeping(mapper.segment, mapper.early) if costs[t] >= tuning.KEEP_COST]
+    return [t for t in worth_keeping(mapper.segment, mapper.early) if costs[t] >= presets.KEEP_COST]
 
 
-def _input_bytes(mapper: Mapper, sketch: GpuSketch, accesses: Accesses) -> int:
+def _input_bytes(mapper: Mapper, sketch: GpuSketch, accesses: Survey) -> int:
     """What shared memory holds of inputs, for each element of a row."""
     inputs: Counter[TensorView] = Counter()
     for nest in sketch.passes:
@@ -137,7 +137,7 @@ def _input_bytes(mapper: Mapper, sketch: GpuSketch, accesses: Accesses) -> int:
     return sum(t.dtype.itemsize for t in inputs.elements() if not t.dtype.is_complex)
 
 
-def _leads(mapper: Mapper, sketch: GpuSketch, accesses: Accesses) -> list[Sink | None]:
+def _leads(mapper: Mapper, sketch: GpuSketch, accesses: Survey) -> list[Sink | None]:
     """One array for all the passes to align their vectors in, along the axes of each."""
     nests = sketch.passes
     for found in reversed(nests):
@@ -149,33 +149,33 @@ def _leads(mapper: Mapper, sketch: GpuSketch, accesses: Accesses) -> list[Sink |
 def _cluster(mapper: Mapper, rows: Scalar, vectors: Scalar, vector_bytes: int) -> Scalar:
     """The blocks on a row: enough to hold it, and more while multiprocessors would idle."""
     most = min(mapper.gpu.max_cluster, 1 << mapper.max_blocks.bit_length() - 1)
-    room = min(tuning.HELD_BY_BLOCK, mapper.gpu.shared_bytes - tuning.SPARE_SHARED_BYTES)
+    room = min(presets.HELD_BY_BLOCK, mapper.gpu.shared_bytes - presets.SPARE_SHARED_BYTES)
     needed = ceil_div(vectors, integer(max(1, room // vector_bytes)))
-    if compute("le", vectors, tuning.FEWEST_IN_PART) is TRUE and needed is ONE:
+    if compute("le", vectors, presets.FEWEST_IN_PART) is TRUE and needed is ONE:
         return ONE
     idle = apply("div", mapper.gpu.multiprocessors, at_least_one(rows))
-    useful = apply("minimum", idle, apply("div", vectors, tuning.FEWEST_IN_PART))
+    useful = apply("minimum", idle, apply("div", vectors, presets.FEWEST_IN_PART))
     return power_of_two(apply("maximum", needed, useful), most)
 
 
 def _fits(mapper: Mapper, form: _Form) -> Scalar:
-    return holds(("le", form.shared_bytes, mapper.gpu.shared_bytes - tuning.SPARE_SHARED_BYTES))
+    return holds(("le", form.shared_bytes, mapper.gpu.shared_bytes - presets.SPARE_SHARED_BYTES))
 
 
 def _beside_rows(mapper: Mapper, streamed: _Form, held: _Form | None) -> list[GpuSketch]:
     """A row's threads stay for a chunk of rows, and accumulate its columns."""
     # As many blocks as stay resident together, if each thread has 64 registers.
     best = held or streamed
-    blocks = apply("div", tuning.RESIDENT_THREADS // 2, times(*best.block))
+    blocks = apply("div", presets.RESIDENT_THREADS // 2, times(*best.block))
     if held:
-        room = apply("add", held.shared_bytes, tuning.SPARE_SHARED_BYTES // 2)
+        room = apply("add", held.shared_bytes, presets.SPARE_SHARED_BYTES // 2)
         blocks = apply("minimum", blocks, apply("div", mapper.gpu.shared_bytes, room))
     teams = times(times(at_least_one(blocks), best.block[1]), integer(mapper.gpu.multiprocessors))
     teams = at_least_one(apply("div", teams, best.sketch.schedule.cluster or ONE))
-    size = settled(share(points(best.sketch.outer), teams, integer(tuning.MOST_AHEAD)))
+    size = settled(share(points(best.sketch.outer), teams, integer(presets.MOST_AHEAD)))
     for sketch, block, _ in filter(None, (streamed, held)):
         chunk, in_chunk = sketch.split(merged(sketch, *sketch.outer.leaves), size, "chunk")
-        sketch.split(in_chunk, tuning.BLOCK_STEPS)
+        sketch.split(in_chunk, presets.BLOCK_STEPS)
         sketch.rfactor(chunk)
         distribute(sketch, chunk, block[1], Parallel.THREAD_Y, over_tasks=True)
         sketch.launch(most_threads=mapper.row_threads)

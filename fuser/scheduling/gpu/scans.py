@@ -8,13 +8,13 @@ from fuser.ir.nodes import Scan, TensorView
 from fuser.ir.scalars import apply, integer
 from fuser.ir.sizes import ceil_div
 from fuser.scheduling.choices import at_least_one, keep_only, share
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.scheduling.gpu.columns import read_ahead, thread_per_column
 from fuser.scheduling.gpu.mapper import Mapper, alone, among_threads, carried
 from fuser.scheduling.gpu.shapes import holds, row_block, settled, variants
 from fuser.scheduling.gpu.sketch import GpuSketch
 from fuser.scheduling.gpu.stages import are_few_and_long, block_per_chunk, cut_chunks
-from fuser.scheduling.nests import points
+from fuser.scheduling.nesting import points
 from fuser.scheduling.schedule import Nest, Role
 
 
@@ -25,10 +25,10 @@ def along_rows(mapper: Mapper) -> list[GpuSketch]:
     rows = points(sketch.outer)
     lead, roots = mapper.lead(sketch, accesses, nest), sketch.outer.root + nest.domain.root
     vectors = mapper.streaming_vectors(sketch, accesses, nest, lead, peel=False)
-    steps = mapper.steps(sketch, vectors.extent, tuning.SCAN_STEPS)
-    block = row_block(vectors.extent, steps, tuning.BLOCK)
-    among_threads(sketch, nest, vectors, block[0], tuning.BLOCK)
-    mapper.rows_over_grid(sketch, block, tuning.BLOCK)
+    steps = mapper.steps(sketch, vectors.extent, presets.SCAN_STEPS)
+    block = row_block(vectors.extent, steps, presets.BLOCK)
+    among_threads(sketch, nest, vectors, block[0], presets.BLOCK)
+    mapper.rows_over_grid(sketch, block, presets.BLOCK)
     sketch.launch(aligned=True)
     staged = []
     for stage, own in _stages(mapper):
@@ -37,7 +37,7 @@ def along_rows(mapper: Mapper) -> list[GpuSketch]:
         axis = mapper.streaming_vectors(stage, mapper.survey(stage), own, same, peel=False)
         block_per_chunk(mapper, stage, own, axis)
         staged.append(stage)
-    few = are_few_and_long(mapper, rows, vectors.extent, tuning.BLOCK)
+    few = are_few_and_long(mapper, rows, vectors.extent, presets.BLOCK)
     return variants(few, staged, [sketch])
 
 
@@ -46,8 +46,8 @@ def down_columns(mapper: Mapper) -> list[GpuSketch]:
     rows = points(direct.passes[0].domain)
     vectors = at_least_one(ceil_div(points(direct.outer), integer(mapper.lanes)))
     wanted = at_least_one(apply("div", mapper.resident_threads, vectors))
-    chunks = apply("minimum", wanted, tuning.MOST_COLUMN_CHUNKS)
-    size = settled(share(rows, chunks, integer(2 * tuning.BLOCK_STEPS)))
+    chunks = apply("minimum", wanted, presets.MOST_COLUMN_CHUNKS)
+    size = settled(share(rows, chunks, integer(2 * presets.BLOCK_STEPS)))
     staged = []
     for stage, own in _stages(mapper):
         read_ahead(mapper, stage, mapper.survey(stage))
@@ -56,7 +56,7 @@ def down_columns(mapper: Mapper) -> list[GpuSketch]:
             alone(stage, nest, nest.domain.leaves[0])
         mapper.over_grid(stage, mapper.vectorize(stage, stage.outer, None))
         staged.append(stage)
-    few = holds(("le", tuning.CHUNK_STEPS, wanted), ("le", tuning.LONG_COLUMN, rows))
+    few = holds(("le", presets.CHUNK_STEPS, wanted), ("le", presets.LONG_COLUMN, rows))
     return variants(few, staged, [direct])
 
 

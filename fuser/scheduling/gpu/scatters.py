@@ -6,11 +6,11 @@ from fuser.ir.nodes import Scatter, TensorView
 from fuser.ir.scalars import ONE, apply
 from fuser.ir.sizes import product
 from fuser.scheduling.choices import at_least_one, merged
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.scheduling.gpu.mapper import Mapper
 from fuser.scheduling.gpu.shapes import holds, power_of_two, variants
 from fuser.scheduling.gpu.sketch import GpuSketch
-from fuser.scheduling.nests import scatter_steps
+from fuser.scheduling.nesting import scatter_steps
 from fuser.scheduling.schedule import Role
 
 
@@ -19,9 +19,9 @@ def schedule_updates(mapper: Mapper) -> list[GpuSketch]:
     assert isinstance(tensor.op, Scatter)
     count = tensor.producers[1].shape[tensor.op.dim]
     many = holds(
-        ("le", tuning.MANY_UPDATES, count),
+        ("le", presets.MANY_UPDATES, count),
         ("lt", count, 2**31),
-        ("le", apply("div", product(tensor.shape), tuning.ELEMENTS_PER_UPDATE), count),
+        ("le", apply("div", product(tensor.shape), presets.ELEMENTS_PER_UPDATE), count),
     )
     # First, since the step `scatter` goes by the tallies once a launch has cleared some.
     in_order = _in_order(mapper, tensor, tensor.op.dim)
@@ -38,6 +38,6 @@ def _in_order(mapper: Mapper, tensor: TensorView, dim: int) -> GpuSketch:
     others = list(tensor.producers[1].shape)
     line = others.pop(dim)
     idle = apply("div", mapper.resident_threads // 4, at_least_one(product(others)))
-    useful = apply("minimum", idle, apply("div", line, tuning.WARP))
-    owners = power_of_two(useful, tuning.BLOCK)
+    useful = apply("minimum", idle, apply("div", line, presets.WARP))
+    owners = power_of_two(useful, presets.BLOCK)
     return mapper.plan("updates", step=Role.SCATTER, owners=None if owners is ONE else owners)

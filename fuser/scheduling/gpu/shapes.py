@@ -6,7 +6,7 @@ from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.scalars import FALSE, ONE, TRUE, Constant, Scalar, ScalarOp, apply, integer, walk
 from fuser.ir.sizes import all_of, ceil_div
 from fuser.scheduling.choices import S, only_if, opposite
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.segmentation.segments import Segment
 
 
@@ -36,7 +36,7 @@ def lanes_for(segment: Segment) -> int:
     ranks = [sum(extent is not ONE for extent in tensor.shape) for tensor in tensors]
     sizes = {t.dtype.itemsize for t, rank in zip(tensors, ranks, strict=True) if rank == max(ranks)}
     # A mask beside wider data does not set the width.
-    return max(2, tuning.VECTOR_BYTES // min(sizes - {1}, default=2))
+    return max(2, presets.VECTOR_BYTES // min(sizes - {1}, default=2))
 
 
 def power_of_two(count: Scalar, most: int) -> Scalar:
@@ -54,10 +54,10 @@ def row_block(vectors: Scalar, steps: Scalar, most: int) -> tuple[Scalar, Scalar
     """
     needed = ceil_div(vectors, steps)
     wanted = apply(
-        "maximum", needed, apply("minimum", apply("div", vectors, 2), tuning.FEWEST_ON_ROW)
+        "maximum", needed, apply("minimum", apply("div", vectors, 2), presets.FEWEST_ON_ROW)
     )
-    warps = apply("minimum", ceil_div(needed, integer(tuning.WARP)), most // tuning.WARP)
-    short, few = apply("le", needed, tuning.WARP), power_of_two(wanted, tuning.WARP)
-    threads = apply("where", short, few, apply("mul", warps, tuning.WARP))
-    rows = apply("where", short, ceil_div(integer(tuning.BLOCK // 2), few), 1)
+    warps = apply("minimum", ceil_div(needed, integer(presets.WARP)), most // presets.WARP)
+    short, few = apply("le", needed, presets.WARP), power_of_two(wanted, presets.WARP)
+    threads = apply("where", short, few, apply("mul", warps, presets.WARP))
+    rows = apply("where", short, ceil_div(integer(presets.BLOCK // 2), few), 1)
     return settled(threads), settled(rows)

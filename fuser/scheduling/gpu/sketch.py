@@ -8,12 +8,12 @@ from fuser.ir.scalars import ONE, Scalar, ScalarOp, apply, integer
 from fuser.ir.sizes import all_of, any_of, ceil_div, compute, equal, known, product, times
 from fuser.ops.reducers import State
 from fuser.scheduling.choices import at_most, is_multiple
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.scheduling.gpu.shapes import lanes_for, settled
 from fuser.scheduling.language.base import Partials, as_data
 from fuser.scheduling.language.sketch import Sketch
 from fuser.scheduling.loop_domain import THREADS, VECTORS, LoopAxis, LoopDomain, Parallel
-from fuser.scheduling.nests import per_chunk, points
+from fuser.scheduling.nesting import per_chunk, points
 from fuser.scheduling.schedule import JOINING, Held, Nest, Role, Schedule, reducer_of
 from fuser.segmentation.groups import Kind, paired_by
 from fuser.segmentation.segments import Segment
@@ -47,7 +47,7 @@ def join_bytes(schedule: Schedule) -> int:
     for nest in filter(threads_of, schedule.nests):
         places = schedule.max_threads
         if threads_of(nest) == [X] and not schedule.lockstep:
-            places = tuning.WARP
+            places = presets.WARP
         elif not set(VECTORS).isdisjoint(schedule.outer.parallel.values()):
             places *= schedule.lanes
         joined = (sink.tensor for sink in nest.sinks if sink.role in JOINING)
@@ -70,7 +70,7 @@ class GpuSketch(Sketch):
         self, segment: Segment, storage: Storage, partials: dict[TensorView, Partials], gpu: Gpu
     ) -> None:
         super().__init__(segment, storage, partials)
-        self._gpu, self._most_blocks = gpu, min(tuning.MAX_BLOCKS, gpu.max_grid)
+        self._gpu, self._most_blocks = gpu, min(presets.MAX_BLOCKS, gpu.max_grid)
 
     def _planned(self) -> None:
         self.schedule.lanes = lanes_for(self.segment)
@@ -184,8 +184,8 @@ class GpuSketch(Sketch):
             return
         if self.leaves_of(self.outer, *VECTORS):
             self.refuse(leaf, "has threads along x inside a vector loop" + _OR_LOCKSTEP)
-        is_part = all_of(compute("le", x, tuning.WARP), _is_power_of_two(x))
-        is_warps = all_of(is_multiple(x, tuning.WARP), equal(y, ONE))
+        is_part = all_of(compute("le", x, presets.WARP), _is_power_of_two(x))
+        is_warps = all_of(is_multiple(x, presets.WARP), equal(y, ONE))
         self.need(
             any_of(is_part, is_warps),
             leaf,
@@ -280,7 +280,7 @@ class GpuSketch(Sketch):
         for leaf in self.leaves_of(self.outer, Parallel.TILE):
             kinds = [self.outer.parallel.get(each) for each in self.outer.leaves]
             x, y = map(known, self.schedule.block)
-            is_square = x and x * self.schedule.lanes == y == tuning.TILE
+            is_square = x and x * self.schedule.lanes == y == presets.TILE
             splits = [
                 self.pieces_around(a, self.outer.leaves[:-1]) for a in (leaf, self.outer.leaves[-1])
             ]
@@ -293,10 +293,10 @@ class GpuSketch(Sketch):
             ):
                 self.refuse(
                     leaf,
-                    f"is a tile's loop, so the loops must be tasks, {tuning.TILE} rows, and as "
+                    f"is a tile's loop, so the loops must be tasks, {presets.TILE} rows, and as "
                     "many columns in a vector for each thread along x",
                 )
-            self.schedule.tiles = self._gpu.shared_bytes // (8 * (tuning.TILE + 2) ** 2)
+            self.schedule.tiles = self._gpu.shared_bytes // (8 * (presets.TILE + 2) ** 2)
 
     def _hold(self) -> None:
         schedule, passes = self.schedule, self.passes
@@ -328,11 +328,11 @@ class GpuSketch(Sketch):
         each = self._held_inputs + held_bytes(passes)
         schedule.held = Held(room, length, self._held_inputs)
         schedule.passed |= {room: "part_size", length: "held_size"}
-        most = self._gpu.shared_bytes - tuning.SPARE_SHARED_BYTES
+        most = self._gpu.shared_bytes - presets.SPARE_SHARED_BYTES
         fits = compute("le", times(length, integer(each)), most)
         self.need(fits, passes[0].domain.leaves[0], "is of a row too long for shared memory")
         if cluster := schedule.cluster:
-            is_alone = all_of(compute("le", tuning.WARP, x), equal(y, ONE))
+            is_alone = all_of(compute("le", presets.WARP, x), equal(y, ONE))
             suits = all_of(
                 compute("le", parts[0].extent, cluster),
                 compute("le", cluster, min(self._gpu.max_cluster, self._most_blocks)),
@@ -349,7 +349,7 @@ class GpuSketch(Sketch):
     def _find_grid(self) -> None:
         schedule, gpu = self.schedule, self._gpu
         if self._task_turns:
-            blocks = tuning.WAVES * gpu.multiprocessors * tuning.RESIDENT_THREADS // tuning.BLOCK
+            blocks = presets.WAVES * gpu.multiprocessors * presets.RESIDENT_THREADS // presets.BLOCK
             filling = apply("minimum", schedule.tasks, blocks)
             taken = ceil_div(schedule.tasks, self._task_turns)
             schedule.grid = settled(apply("maximum", filling, taken))

@@ -6,12 +6,12 @@ from fuser.ir.domains import IterDomain
 from fuser.ir.scalars import Scalar, integer
 from fuser.ir.sizes import ceil_div, times
 from fuser.scheduling.choices import keep_only, make_tasks, share
-from fuser.scheduling.gpu import tuning
+from fuser.scheduling.gpu import presets
 from fuser.scheduling.gpu.mapper import Mapper, among_threads, distribute
 from fuser.scheduling.gpu.shapes import holds, row_block, settled
 from fuser.scheduling.gpu.sketch import GpuSketch
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.nests import points, reducing_nests
+from fuser.scheduling.nesting import points, reducing_nests
 from fuser.scheduling.schedule import Nest, Role
 
 
@@ -19,7 +19,7 @@ def are_few_and_long(mapper: Mapper, rows: Scalar, vectors: Scalar, threads: int
     """Whether a block of these threads for each row would leave multiprocessors idle."""
     return holds(
         ("lt", rows, 2 * mapper.gpu.multiprocessors),
-        ("lt", tuning.LONG_ROW_STEPS * threads, vectors),
+        ("lt", presets.LONG_ROW_STEPS * threads, vectors),
     )
 
 
@@ -55,15 +55,15 @@ def rows_in_chunks(mapper: Mapper) -> list[GpuSketch]:
 
 def block_per_chunk(mapper: Mapper, sketch: GpuSketch, nest: Nest, vectors: IterDomain) -> Scalar:
     """Cut the nest's row into chunks, and give their number. The other passes combine chunks."""
-    outer, threads = sketch.outer, integer(tuning.BLOCK)
+    outer, threads = sketch.outer, integer(presets.BLOCK)
     steps = share(
         ceil_div(vectors.extent, threads),
         mapper.chunks_for(points(outer)),
-        integer(tuning.CHUNK_STEPS),
+        integer(presets.CHUNK_STEPS),
     )
     chunk, in_chunk = cut_chunks(sketch, vectors, settled(times(steps, threads)))
     make_tasks(sketch, *outer.leaves[1:], chunk)
-    among_threads(sketch, nest, in_chunk, threads, tuning.BLOCK)
+    among_threads(sketch, nest, in_chunk, threads, presets.BLOCK)
     for other in sketch.passes:
         if other is not nest:
             distribute(sketch, other.domain.leaves[0], threads, Parallel.THREAD_X)
@@ -78,7 +78,7 @@ def cut_chunks(sketch: GpuSketch, axis: IterDomain, size: Scalar) -> tuple[IterD
 
 def combine_rows(mapper: Mapper, sketch: GpuSketch, chunks: Scalar) -> None:
     mapper.survey(sketch)
-    block = row_block(chunks, integer(tuning.MOST_AHEAD), tuning.BLOCK)
+    block = row_block(chunks, integer(presets.MOST_AHEAD), presets.BLOCK)
     for nest in sketch.passes:
         distribute(sketch, nest.domain.leaves[0], block[0], Parallel.THREAD_X)
-    mapper.rows_over_grid(sketch, block, tuning.BLOCK)
+    mapper.rows_over_grid(sketch, block, presets.BLOCK)

@@ -13,7 +13,7 @@ from fuser.ir.sizes import any_of, as_scalar, compute, known, product
 from fuser.scheduling.language.base import Factor, Partials, as_data, primitive
 from fuser.scheduling.language.stages import StagePrimitives
 from fuser.scheduling.loop_domain import VECTORS, LoopAxis, LoopDomain, Parallel, has_spare_turns
-from fuser.scheduling.nests import (
+from fuser.scheduling.nesting import (
     can_be_kept,
     plan_nests,
     plan_scatter,

@@ -12,7 +12,7 @@ from fuser.ir.sizes import as_scalar, compute
 from fuser.scheduling.language.base import Factor, Partials, primitive
 from fuser.scheduling.language.loops import LoopPrimitives
 from fuser.scheduling.loop_domain import LoopDomain
-from fuser.scheduling.nests import per_chunk
+from fuser.scheduling.nesting import per_chunk
 from fuser.scheduling.schedule import Nest, Role, Sink
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.storage import Location, allocate

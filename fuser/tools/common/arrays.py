@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from fuser.arguments import TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
-from fuser.runtime.inputs import flatten
-from fuser.runtime.torch_tensors import as_numpy
+from fuser.runtime.arrays.inputs import flatten
+from fuser.runtime.arrays.torch_tensors import as_numpy
 
 Array = NDArray[Any]
 

@@ -18,8 +18,8 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InputError
 from fuser.executable import Executable, describe
 from fuser.ir.fingerprint import fingerprint
-from fuser.runtime import torch_tensors
-from fuser.runtime.inputs import flatten
+from fuser.runtime.arrays import torch_tensors
+from fuser.runtime.arrays.inputs import flatten
 from fuser.tools.common.arrays import memory_for, span_bytes, view_of
 from fuser.tools.common.scripts import summary
 

@@ -14,7 +14,7 @@ from fuser.tools.diffbench.timing import TimeChange
 BASE_ONLY, HEAD_ONLY, FAILED = "base only", "head only", "failed"
 
 
-class Problem(NamedTuple):
+class Trouble(NamedTuple):
     """`side` is base or head. `subject` is a fusion or a script, or None for the whole side."""
 
     side: str
@@ -47,7 +47,7 @@ class Comparison:
     floor: float
     fail_on_code_change: bool
     outcomes: list[Outcome] = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Trouble] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property

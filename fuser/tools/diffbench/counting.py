@@ -18,10 +18,11 @@ from typing import Any
 
 from fuser.errors import InternalError, ToolchainError
 from fuser.plan import Plan
-from fuser.runtime import backlog, loader, plan_json
 from fuser.runtime._native import Launcher
-from fuser.runtime.toolchain import find_toolchain, host_cpu
-from fuser.tools.diffbench.values import Store, Value
+from fuser.runtime.building import backlog, plan_json
+from fuser.runtime.building.toolchain import find_toolchain, host_cpu
+from fuser.runtime.loading import loader
+from fuser.tools.diffbench.values import Value, ValueFolder
 
 # callgrind writes its count, and starts anew, at each call of this. Nothing else makes one.
 _MARK = "getppid"
@@ -34,7 +35,7 @@ def countable_isa() -> str:
     return "avx2" if host_cpu().isa == "avx512" else host_cpu().isa
 
 
-def count(calls: Sequence[tuple[Plan, list[Value]]], store: Store, cache: str) -> list[int]:
+def count(calls: Sequence[tuple[Plan, list[Value]]], store: ValueFolder, cache: str) -> list[int]:
     """Each plan has been linked for its inputs, with this cache and `countable_isa`."""
     with tempfile.TemporaryDirectory() as name:
         job = Path(name, "job")
@@ -53,7 +54,7 @@ def count(calls: Sequence[tuple[Plan, list[Value]]], store: Store, cache: str) -
         return [int(re.findall(r"^totals: (\d+)", d.read_text(), re.MULTILINE)[0]) for d in dumps]
 
 
-def _main(job: Path, store: Store) -> None:
+def _main(job: Path, store: ValueFolder) -> None:
     calls: list[tuple[Launcher, list[Any]]] = []
     for text, values in json.loads(job.read_text()):
         plan, inputs = plan_json.loads(text.encode()), list(map(store.load, values))
@@ -76,4 +77,4 @@ def _miss(*_: object) -> None:
 
 
 if __name__ == "__main__":
-    _main(Path(sys.argv[1]), Store(Path(sys.argv[2])))
+    _main(Path(sys.argv[1]), ValueFolder(Path(sys.argv[2])))

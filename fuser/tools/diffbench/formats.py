@@ -16,7 +16,7 @@ from fuser.tools.common import words
 from fuser.tools.common.consoles import plain_text
 from fuser.tools.diffbench import tables
 from fuser.tools.diffbench.code_diff import Diff
-from fuser.tools.diffbench.comparison import Comparison, Outcome, Problem
+from fuser.tools.diffbench.comparison import Comparison, Outcome, Trouble
 from fuser.tools.diffbench.records import Record
 from fuser.tools.diffbench.values import argument_of
 
@@ -40,7 +40,7 @@ def _source_diffs(comparison: Comparison) -> Iterator[tuple[str, Diff]]:
         yield from ((f"{outcome.name}, {d.title}", d) for d in outcome.diffs if d.language != "ptx")
 
 
-def problem_title(problem: Problem) -> str:
+def problem_title(problem: Trouble) -> str:
     return (
         f"{problem.subject}, on {problem.side}" if problem.subject else f"The {problem.side} side"
     )
@@ -98,7 +98,7 @@ def _table(comparison: Comparison, width: int) -> Table:
 
 
 def to_markdown(comparison: Comparison) -> str:
-    def cell(of: tables.Cell) -> str:
+    def cell(of: tables.TableCell) -> str:
         text = f"**{_escaped(of.text)}**" if of.tone else _escaped(of.text)
         return "<br>".join([text, *of.detail.splitlines()])
 

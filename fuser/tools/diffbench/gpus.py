@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from fuser.arguments import TensorInfo
 from fuser.errors import InputError, ToolchainError
+from fuser.runtime.arrays.torch_tensors import as_tensor
 from fuser.runtime.cuda import device
-from fuser.runtime.torch_tensors import as_tensor
 from fuser.targets import Gpu
 from fuser.tools.common.arrays import Array, first_byte
 

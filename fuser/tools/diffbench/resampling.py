@@ -13,7 +13,7 @@ import numpy as np
 from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.tools.common.arrays import Array, span_bytes
-from fuser.tools.diffbench.values import Store, Value, argument_of, spelled
+from fuser.tools.diffbench.values import Value, ValueFolder, argument_of, spelled
 
 PLAIN, NEGATIVE, POSITIVE, SPECIAL = KINDS = ("plain", "negative", "positive", "special")
 # A larger array repeats. This is prime, so that the repeats never line up with rows.
@@ -29,7 +29,7 @@ def _random(count: int, seed: int) -> Array:
 
 
 class Resampler:
-    def __init__(self, inputs: Sequence[Value], store: Store, has_indices: bool) -> None:
+    def __init__(self, inputs: Sequence[Value], store: ValueFolder, has_indices: bool) -> None:
         self._store, self._has_indices = store, has_indices
         self._old = [argument_of(value) for value in inputs]
         self._pools = [np.ravel(store.load(value)) for value in inputs]
@@ -73,7 +73,7 @@ def _of_kind(block: Array, kind: str, dice: Array) -> Array:
     return block
 
 
-def nudged(inputs: Sequence[Value], store: Store, seed: int) -> list[Value]:
+def nudged(inputs: Sequence[Value], store: ValueFolder, seed: int) -> list[Value]:
     """The same, but for the last bits of each float32 and float64."""
 
     def nudge(value: Value, info: Any, rng: np.random.Generator) -> Value:

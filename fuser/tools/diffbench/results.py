@@ -12,7 +12,7 @@ from fuser.arguments import TensorInfo
 from fuser.tools.common import words
 from fuser.tools.common.arrays import DTYPES, Array
 from fuser.tools.diffbench.records import Record
-from fuser.tools.diffbench.values import Store, Value, argument_of, sample_of
+from fuser.tools.diffbench.values import Value, ValueFolder, argument_of, sample_of
 
 IDENTICAL, CLOSE, DIFFERENT, NOT_COMPARED = (
     "same bits",
@@ -56,7 +56,7 @@ def signature(inputs: list[Value]) -> list[object]:
 
 
 def compare_results(
-    base: Record, head: Record, store: Store, tolerance: float | None
+    base: Record, head: Record, store: ValueFolder, tolerance: float | None
 ) -> ResultChange:
     if base.outputs is None or head.outputs is None:
         return ResultChange(NOT_COMPARED, calls=0)
@@ -68,7 +68,7 @@ def compare_results(
 def compare_outputs(
     base: list[Value],
     head: list[Value],
-    store: Store,
+    store: ValueFolder,
     tolerance: float | None,
     noise: Noise | None = None,
 ) -> ResultChange:
@@ -82,7 +82,7 @@ def compare_outputs(
     return replace(change, calls=1)
 
 
-def _same_values(base: list[Value], head: list[Value], store: Store) -> bool:
+def _same_values(base: list[Value], head: list[Value], store: ValueFolder) -> bool:
     def same(old: Value, new: Value) -> bool:
         if "number" in old or "number" in new:
             return repr(old) == repr(new)  # NaN is itself
@@ -96,7 +96,12 @@ def _same_values(base: list[Value], head: list[Value], store: Store) -> bool:
 
 
 def _compare(
-    number: int, old: Value, new: Value, store: Store, tolerance: float | None, noise: Noise | None
+    number: int,
+    old: Value,
+    new: Value,
+    store: ValueFolder,
+    tolerance: float | None,
+    noise: Noise | None,
 ) -> ResultChange:
     name, dtype = f"Output {number}", DTYPES[old["dtype"]]
     if (old["dtype"], old["shape"]) != (new["dtype"], new["shape"]):

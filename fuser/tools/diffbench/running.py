@@ -21,7 +21,7 @@ from fuser.tools.diffbench.comparison import (
     HEAD_ONLY,
     Comparison,
     Outcome,
-    Problem,
+    Trouble,
 )
 from fuser.tools.diffbench.processes import ProcessError
 from fuser.tools.diffbench.records import WORKLOADS, Entry, KernelCode, MisuseError
@@ -34,16 +34,16 @@ from fuser.tools.diffbench.suites import DEFAULT, file_of, parse_suite, workload
 from fuser.tools.diffbench.timing import (
     INSTRUCTIONS,
     TIME,
-    Pair,
     Progress,
     TimeChange,
+    TimedPair,
     compile_once,
     count_instructions,
     time_calls,
     time_compiles,
 )
 from fuser.tools.diffbench.trials import Trials
-from fuser.tools.diffbench.values import Store
+from fuser.tools.diffbench.values import ValueFolder
 from fuser.tools.workloads import SWEEP
 
 
@@ -78,7 +78,7 @@ def compare(request: Request, progress: Progress = lambda *_: None) -> Compariso
 class _Run:
     def __init__(self, request: Request, folder: Path, progress: Progress) -> None:
         self._request, self._progress = request, progress
-        self._store = Store(folder / "arrays")
+        self._store = ValueFolder(folder / "arrays")
         self._repository = Repository.around(Path.cwd())
         specs = {"base": request.base, "head": request.head}
         self._sides = {
@@ -155,10 +155,10 @@ class _Run:
         return suite
 
     def _give_up(self, name: str, error: FuserError) -> None:
-        self._result.problems.append(Problem(name, None, str(error)))
+        self._result.problems.append(Trouble(name, None, str(error)))
         del self._sides[name]
 
-    def _measure(self, entry: Entry, cleanup: contextlib.ExitStack) -> list[Pair]:
+    def _measure(self, entry: Entry, cleanup: contextlib.ExitStack) -> list[TimedPair]:
         result = self._result
         subjects = self._collect(entry, cleanup)
         can_run = result.target == "c" or self._has_gpu(subjects)
@@ -206,7 +206,7 @@ class _Run:
                     return False
         return True
 
-    def _time_calls(self, pairs: list[Pair]) -> list[TimeChange | None]:
+    def _time_calls(self, pairs: list[TimedPair]) -> list[TimeChange | None]:
         result, measure = self._result, self._request.measure
         calls = time_calls(pairs, result.floor, result.threads, self._progress, result.target)
         unsure = {
@@ -268,10 +268,10 @@ class _Run:
                     continue
                 failure = str(error)
             if failure:
-                self._result.problems.append(Problem(name, entry.name, failure))
+                self._result.problems.append(Trouble(name, entry.name, failure))
         return subjects
 
-    def _share_inputs(self, pair: Pair) -> None:
+    def _share_inputs(self, pair: TimedPair) -> None:
         """Scripts may draw random inputs, so one side takes the other's where they fit."""
         if pair.live and len(pair.subjects) == 2:
             giver, taker = sorted(pair.subjects, key=lambda subject: subject.is_live)
@@ -284,7 +284,7 @@ class _Run:
     def _outcome(
         self,
         name: str,
-        pair: Pair,
+        pair: TimedPair,
         code: tuple[str, list[Diff]],
         results: ResultChange | None,
         call: TimeChange | None,
@@ -292,7 +292,7 @@ class _Run:
     ) -> Outcome:
         base, head = (subject.record if subject else None for subject in (pair.base, pair.head))
         errors = {"base": base and base.error, "head": head and head.error}
-        self._result.problems += [Problem(s, name, error) for s, error in errors.items() if error]
+        self._result.problems += [Trouble(s, name, error) for s, error in errors.items() if error]
         if any(errors.values()):
             return Outcome(name, base, head, FAILED)
         if not base or not head:
@@ -306,7 +306,7 @@ class _Run:
         return Outcome(name, base, head, *code, results, call, compile)
 
 
-_NONE = Pair(None, None)
+_NONE = TimedPair(None, None)
 _TOO_OLD = {"reason": "Its version of fuser compares only code for one."}
 _OTHER_MACHINE = "The snapshot was saved on another machine, so times are not compared."
 
@@ -323,7 +323,7 @@ def _saved_subjects(snapshot: Snapshot, entry: Entry) -> list[Subject]:
     ]
 
 
-def _pair(base: list[Subject], head: list[Subject]) -> list[Pair]:
+def _pair(base: list[Subject], head: list[Subject]) -> list[TimedPair]:
     """By name. Fusions of one name pair by their code, so that a new one displaces no other."""
     groups: dict[str, tuple[list[Subject], list[Subject]]] = {}
     for side, subjects in reversed(list(enumerate((base, head)))):
@@ -337,6 +337,8 @@ def _pair(base: list[Subject], head: list[Subject]) -> list[Pair]:
         )
         for first, second in pair_up(*keys):
             pairs.append(
-                Pair(None if first is None else old[first], None if second is None else new[second])
+                TimedPair(
+                    None if first is None else old[first], None if second is None else new[second]
+                )
             )
     return pairs

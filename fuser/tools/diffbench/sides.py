@@ -15,7 +15,7 @@ from fuser.tools.diffbench.processes import Child, Connection
 from fuser.tools.diffbench.records import WORKLOADS, Entry, MisuseError
 from fuser.tools.diffbench.repository import Repository
 from fuser.tools.diffbench.suites import file_of
-from fuser.tools.diffbench.values import Store
+from fuser.tools.diffbench.values import ValueFolder
 
 WORKING_TREE = "."
 _THREAD_LIMITS = ("FUSER_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -102,7 +102,7 @@ class LiveSide:
         found = (root for root in roots if (root / file_of(entry)).exists())
         return next(((os.path.join(root, entry.items[0]),) for root in found), None)
 
-    def connect(self, store: Store, threads: int, timeout: float) -> Connection:
+    def connect(self, store: ValueFolder, threads: int, timeout: float) -> Connection:
         scratch = Path(tempfile.mkdtemp(dir=self._folder / "tmp"))
         environment = os.environ | dict.fromkeys(_THREAD_LIMITS, str(threads))
         environment |= {"PYTHONPATH": self._import_path(), **self.spec.environment}

@@ -19,7 +19,7 @@ from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Call, Fusion, Input
 from fuser.ir.scalars import Constant, Number, Scalar, ScalarInput, variables_of, walk
 from fuser.pipeline import Compilation, compile_fusion
-from fuser.runtime.library import BUILT_IN
+from fuser.runtime.custom.library import BUILT_IN
 from fuser.scheduling.loop_domain import VECTORS
 from fuser.scheduling.schedule import Schedule
 from fuser.targets import Target
@@ -37,7 +37,7 @@ Place = tuple[int, int | None]
 Evaluate = Callable[[Scalar], Number]
 
 
-class Choice(NamedTuple):
+class SizeChoice(NamedTuple):
     # Arguments, and the kind of values that they get.
     calls: list[tuple[Sequence[Argument], str]]
     # The routines that neither these nor the given arguments run.
@@ -58,7 +58,7 @@ class _Draw(NamedTuple):
     paths: frozenset[tuple[str, Hashable]]
 
 
-def choose_sizes(fusion: Fusion, given: Sequence[Argument], target: Target) -> Choice:
+def choose_sizes(fusion: Fusion, given: Sequence[Argument], target: Target) -> SizeChoice:
     given = [replace(a, address=None) if isinstance(a, TensorInfo) else a for a in given]
     stages: dict[str, Fusion] = {}
     made = compile_fusion(
@@ -85,7 +85,7 @@ def choose_sizes(fusion: Fusion, given: Sequence[Argument], target: Target) -> C
         kinds = KINDS[1:] if _may_vary(fusion) and draw.elements <= _MOST_ELEMENTS else ()
         calls += [(draw.arguments, kind) for kind in kinds]
     missed = [name for name in judge.routines if name not in samples] if own or draws else []
-    return Choice(calls, missed)
+    return SizeChoice(calls, missed)
 
 
 def _may_vary(fusion: Fusion) -> bool:

@@ -16,7 +16,7 @@ from fuser.arguments import TensorInfo
 from fuser.tools.common.arrays import span_bytes
 from fuser.tools.diffbench.records import EVERY_OTHER, WORKLOADS, Entry, MisuseError, Record, expect
 from fuser.tools.diffbench.resampling import KINDS
-from fuser.tools.diffbench.values import Store, Value, argument_of
+from fuser.tools.diffbench.values import Value, ValueFolder, argument_of
 
 FORMAT = 2
 _MANIFEST = "manifest.json"
@@ -46,7 +46,7 @@ class Snapshot:
                     yield from (value for value in values if "sha256" in value)
 
 
-def save(snapshot: Snapshot, path: Path, store: Store) -> None:
+def save(snapshot: Snapshot, path: Path, store: ValueFolder) -> None:
     entries = [
         {**entry._asdict(), "fusions": [dataclasses.asdict(record) for record in records]}
         for entry, records in snapshot.entries.items()
@@ -63,7 +63,7 @@ def save(snapshot: Snapshot, path: Path, store: Store) -> None:
         partial.unlink(missing_ok=True)
 
 
-def load(path: Path, store: Store) -> Snapshot:
+def load(path: Path, store: ValueFolder) -> Snapshot:
     """Read it, and put its arrays into the store."""
     try:
         with zipfile.ZipFile(path) as archive:

@@ -19,7 +19,7 @@ _TONES = {
 }
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
     text: str = ""
     # good, bad, warn or nothing.
     tone: str = ""
@@ -27,8 +27,8 @@ class Cell(NamedTuple):
     detail: str = ""
 
 
-def _verdict(verdict: str, detail: str = "") -> Cell:
-    return Cell(verdict, _TONES.get(verdict, ""), detail)
+def _verdict(verdict: str, detail: str = "") -> TableCell:
+    return TableCell(verdict, _TONES.get(verdict, ""), detail)
 
 
 def figures(record: Record) -> dict[str, int | None]:
@@ -53,7 +53,7 @@ def estimates(record: Record) -> list[FunctionEstimate]:
     return [estimate for kernel in record.kernels for estimate in kernel.estimates]
 
 
-def _estimates(outcome: Outcome) -> Cell:
+def _estimates(outcome: Outcome) -> TableCell:
     def text(record: Record) -> str:
         return "; ".join(
             f"{e.function}: {e.instructions_per_byte:.1f} instructions a byte, "
@@ -63,18 +63,18 @@ def _estimates(outcome: Outcome) -> Cell:
         )
 
     sides = (text(record) for record in (outcome.base, outcome.head) if record)
-    return Cell(" → ".join(dict.fromkeys(filter(None, sides))))
+    return TableCell(" → ".join(dict.fromkeys(filter(None, sides))))
 
 
-def _results(outcome: Outcome) -> Cell:
+def _results(outcome: Outcome) -> TableCell:
     if not (change := outcome.results):
-        return Cell()
+        return TableCell()
     return _verdict(change.verdict, words.count(change.calls, "call") * bool(change.calls))
 
 
-def _time(change: TimeChange | None) -> Cell:
+def _time(change: TimeChange | None) -> TableCell:
     if change is None:
-        return Cell()
+        return TableCell()
     if change.measure == INSTRUCTIONS:
         counts = f"{change.base_instructions:,} → {change.head_instructions:,}"
         return _verdict(change.verdict, f"{change.ratio:.3f}× in instructions\n{counts}")
@@ -83,15 +83,15 @@ def _time(change: TimeChange | None) -> Cell:
     return _verdict(change.verdict, f"{ratio}\n{times}")
 
 
-_COLUMNS: dict[str, Callable[[Outcome], Cell]] = {
-    "Fusion": lambda outcome: Cell(outcome.name),
+_COLUMNS: dict[str, Callable[[Outcome], TableCell]] = {
+    "Fusion": lambda outcome: TableCell(outcome.name),
     "Code": lambda outcome: _verdict(outcome.code),
-    "Kernels": lambda outcome: Cell(_figure(outcome, "kernels")),
-    "Lines": lambda outcome: Cell(_figure(outcome, "lines")),
-    "Instructions": lambda outcome: Cell(_figure(outcome, "instructions")),
-    "Registers": lambda outcome: Cell(_figure(outcome, "registers")),
-    "Shared bytes": lambda outcome: Cell(_figure(outcome, "shared_bytes")),
-    "Spilled bytes": lambda outcome: Cell(_figure(outcome, "spill_bytes")),
+    "Kernels": lambda outcome: TableCell(_figure(outcome, "kernels")),
+    "Lines": lambda outcome: TableCell(_figure(outcome, "lines")),
+    "Instructions": lambda outcome: TableCell(_figure(outcome, "instructions")),
+    "Registers": lambda outcome: TableCell(_figure(outcome, "registers")),
+    "Shared bytes": lambda outcome: TableCell(_figure(outcome, "shared_bytes")),
+    "Spilled bytes": lambda outcome: TableCell(_figure(outcome, "spill_bytes")),
     "Estimated for an H100": _estimates,
     "Results": _results,
     "Kernel time": lambda outcome: _time(outcome.call),
@@ -112,7 +112,7 @@ def rows(comparison: Comparison) -> list[Outcome]:
     return [o for o in comparison.outcomes if not (o.name in SWEEP and is_unchanged(o))]
 
 
-def columns(comparison: Comparison) -> dict[str, list[Cell]]:
+def columns(comparison: Comparison) -> dict[str, list[TableCell]]:
     """Those that have anything in them."""
     filled = {title: list(map(cell, rows(comparison))) for title, cell in _COLUMNS.items()}
     return {title: cells for title, cells in filled.items() if any(cell.text for cell in cells)}

@@ -53,7 +53,7 @@ class TimeChange:
 
 
 @dataclass
-class Pair:
+class TimedPair:
     base: Subject | None
     head: Subject | None
 
@@ -69,7 +69,7 @@ class Pair:
 class _Series:
     """The times of one kind that a pair has gathered."""
 
-    def __init__(self, pair: Pair, field: str, floor: float) -> None:
+    def __init__(self, pair: TimedPair, field: str, floor: float) -> None:
         self.pair, self._field = pair, field
         self.floor = floor if len(pair.live) == 2 else max(floor, SNAPSHOT_FLOOR)
 
@@ -104,7 +104,7 @@ class _Series:
 
 
 def time_calls(
-    pairs: Sequence[Pair], floor: float, threads: int, progress: Progress, target: str = "c"
+    pairs: Sequence[TimedPair], floor: float, threads: int, progress: Progress, target: str = "c"
 ) -> list[TimeChange | None]:
     cpus = sorted(os.sched_getaffinity(0))
 
@@ -139,7 +139,7 @@ def time_calls(
 
 
 def count_instructions(
-    pairs: Sequence[Pair], changes: Sequence[TimeChange], floor: float
+    pairs: Sequence[TimedPair], changes: Sequence[TimeChange], floor: float
 ) -> list[TimeChange]:
     """Judge live pairs by their instructions. Raises `ProcessError` if a side cannot count."""
     sides = list(zip(*(pair.live for pair in pairs), strict=True))
@@ -193,7 +193,7 @@ def compile_once(subjects: Sequence[Subject]) -> None:
         record.compile_seconds.append(reply["seconds"])
 
 
-def time_compiles(pairs: Sequence[Pair], progress: Progress) -> list[TimeChange | None]:
+def time_compiles(pairs: Sequence[TimedPair], progress: Progress) -> list[TimeChange | None]:
     """Each live fusion has been compiled once already."""
     everything = [_Series(pair, "compile_seconds", COMPILE_FLOOR) for pair in pairs]
 

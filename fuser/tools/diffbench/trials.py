@@ -12,8 +12,8 @@ from fuser.tools.diffbench.records import EVERY_OTHER, Record, Trial
 from fuser.tools.diffbench.resampling import PLAIN, Resampler, nudged
 from fuser.tools.diffbench.results import DIFFERENT, NOT_COMPARED, ResultChange
 from fuser.tools.diffbench.sessions import Subject, ask, attempt
-from fuser.tools.diffbench.timing import Pair
-from fuser.tools.diffbench.values import Store, Value, argument_of
+from fuser.tools.diffbench.timing import TimedPair
+from fuser.tools.diffbench.values import Value, ValueFolder, argument_of
 
 # However few cores there are, tasks that are shared out must give the same results.
 _THREADS = 3
@@ -23,10 +23,12 @@ _NUDGES = 4
 
 
 class Trials:
-    def __init__(self, store: Store, target: str, tolerance: float | None, saves: bool) -> None:
+    def __init__(
+        self, store: ValueFolder, target: str, tolerance: float | None, saves: bool
+    ) -> None:
         self._store, self._target, self._tolerance, self._saves = store, target, tolerance, saves
 
-    def run(self, pair: Pair, is_code_same: bool) -> ResultChange | None:
+    def run(self, pair: TimedPair, is_code_same: bool) -> ResultChange | None:
         """The largest call has been run. Gives None unless both sides have the fusion."""
         change = self._largest(pair)
         is_settled = change is None or change.verdict in (DIFFERENT, NOT_COMPARED)
@@ -51,21 +53,21 @@ class Trials:
                 break
         return change and replace(change, unreached=tuple(records[-1].unreached))
 
-    def skip(self, pair: Pair) -> ResultChange | None:
+    def skip(self, pair: TimedPair) -> ResultChange | None:
         """Compare the largest call alone."""
         for subject in pair.subjects:
             if subject.session:
                 subject.record.trials, subject.record.unreached = [], [EVERY_OTHER]
         return self._largest(pair)
 
-    def _largest(self, pair: Pair) -> ResultChange | None:
+    def _largest(self, pair: TimedPair) -> ResultChange | None:
         if not (pair.base and pair.head) or pair.base.record.error or pair.head.record.error:
             return None
         base, head = pair.base.record, pair.head.record
         return results.compare_results(base, head, self._store, self._tolerance)
 
     def _planned(
-        self, pair: Pair, is_code_same: bool
+        self, pair: TimedPair, is_code_same: bool
     ) -> Iterator[tuple[Trial, Callable[[], list[Value]]]]:
         records = [subject.record for subject in pair.subjects]
         saved = [subject.record for subject in pair.subjects if not subject.session]
@@ -99,7 +101,11 @@ class Trials:
         return ((trial, functools.partial(inputs, trial)) for trial in usable.values())
 
     def _run(
-        self, pair: Pair, trial: Trial, inputs: list[Value], earlier: Sequence[dict[str, Trial]]
+        self,
+        pair: TimedPair,
+        trial: Trial,
+        inputs: list[Value],
+        earlier: Sequence[dict[str, Trial]],
     ) -> list[Trial]:
         """What each side gives. A snapshot may have nothing for these inputs."""
         replies = iter(self._attempt(pair.live, inputs, trial))
@@ -123,7 +129,7 @@ class Trials:
             for reply in attempt(live, "run", **fields)
         ]
 
-    def _judge(self, pair: Pair, base: Trial, head: Trial) -> ResultChange:
+    def _judge(self, pair: TimedPair, base: Trial, head: Trial) -> ResultChange:
         assert pair.base
         if base.error and (head.error or not base.error.startswith(_REFUSAL)):
             # What fails on base has no right answer, and may be no valid call.
@@ -140,7 +146,7 @@ class Trials:
         origin = "For" if head.values else "For the script's call on"
         return replace(change, detail=f"{origin} {arguments}{values}: {change.detail}")
 
-    def _compare(self, pair: Pair, largest: Record, base: Trial, head: Trial) -> ResultChange:
+    def _compare(self, pair: TimedPair, largest: Record, base: Trial, head: Trial) -> ResultChange:
         assert base.outputs is not None and head.outputs is not None
         outputs = base.outputs, head.outputs
         change = results.compare_outputs(*outputs, self._store, self._tolerance)

@@ -34,7 +34,7 @@ _LARGE_BYTES = 64 << 10
 _SAMPLED = 1024
 
 
-class Store:
+class ValueFolder:
     """A folder of such files, which both sides share."""
 
     def __init__(self, folder: Path) -> None:

@@ -34,9 +34,9 @@ from fuser.executable import Executable, describe
 from fuser.frontends.dsl.definition import executable_of
 from fuser.ir.fingerprint import fingerprint
 from fuser.ir.nodes import Call as LibraryCall
-from fuser.runtime import backlog
-from fuser.runtime.toolchain import host_cpu
-from fuser.runtime.torch_tensors import as_tensor
+from fuser.runtime.arrays.torch_tensors import as_tensor
+from fuser.runtime.building import backlog
+from fuser.runtime.building.toolchain import host_cpu
 from fuser.tools.common.arrays import row_major
 from fuser.tools.common.recording import Call, Recorder
 from fuser.tools.common.scripts import run_script, summary
@@ -45,7 +45,7 @@ from fuser.tools.diffbench.gpus import accelerator
 from fuser.tools.diffbench.records import WORKLOADS, FunctionEstimate, KernelCode, Trial
 from fuser.tools.diffbench.sizes import choose_sizes
 from fuser.tools.diffbench.suites import workloads_named
-from fuser.tools.diffbench.values import Store, Value, argument_of, spelled
+from fuser.tools.diffbench.values import Value, ValueFolder, argument_of, spelled
 from fuser.tools.inspection import inspect
 from fuser.tools.inspection.report import Kernel
 from fuser.tools.workloads import CORE, Check, Workload
@@ -71,7 +71,7 @@ class _Fusion:
 
 
 class Worker:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ValueFolder) -> None:
         self._store = store
         self._fusions: dict[int, _Fusion] = {}
         self._placed: list[Any] = []
@@ -384,7 +384,7 @@ def _no_collections() -> Iterator[None]:
 def main(descriptor: int, store: Path) -> None:
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
-    worker = Worker(Store(store))
+    worker = Worker(ValueFolder(store))
     # Snapshots get passed around, so the host's name is only hashed.
     host = hashlib.sha256(os.fsencode(platform.node())).hexdigest()[:8]
     machine = f"{host}, {platform.machine()}, {os.cpu_count()} cores"

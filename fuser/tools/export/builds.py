@@ -12,7 +12,7 @@ from fuser.errors import FuserError
 from fuser.ir import sizes
 from fuser.ir.nodes import TensorView, Value
 from fuser.plan import Launch, Source
-from fuser.runtime import nvrtc, toolchain
+from fuser.runtime.building import nvrtc, toolchain
 from fuser.runtime.cuda.device import cubin
 from fuser.targets import Cpu, Gpu, Target
 from fuser.tools.export.plans import describe_plan
@@ -61,7 +61,7 @@ def _words(value: Value) -> str:
     return f"{value.dtype.value} tensor of shape ({', '.join(shape)})"
 
 
-class Build:
+class BundleBuild:
     def __init__(
         self, isa: str, prefix: str, symbols: Mapping[str, str], exported: Mapping[str, Exported]
     ) -> None:

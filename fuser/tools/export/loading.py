@@ -18,10 +18,11 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import FuserError, InputError, InternalError, ToolchainError
 from fuser.frontends.random_state import take_random_state
-from fuser.runtime import _native, gradients, hooks, torch_tensors
+from fuser.runtime import _native, hooks
+from fuser.runtime.arrays import autograd, torch_tensors
+from fuser.runtime.arrays.inputs import describe, describe_each, flatten, wrong_count
+from fuser.runtime.building.kernels import Library
 from fuser.runtime.cuda.frameworks import Place, Sizes, find_place
-from fuser.runtime.inputs import describe, describe_each, flatten, wrong_count
-from fuser.runtime.kernels import Library
 from fuser.tools.export import abi
 from fuser.tools.export.abi import Status
 
@@ -145,7 +146,7 @@ class Fusion:
             return results
 
         cause = f"{self._symbol} is in a bundle. Export its backward() too."
-        return gradients.run_without(run, given, self._written, cause)
+        return autograd.run_without(run, given, self._written, cause)
 
     def _prepare(
         self, given: Sequence[Any], place: Place | None = None

@@ -13,8 +13,8 @@ from fuser.codegen.syntax import literal, string, wrapped
 from fuser.dtypes import DataType
 from fuser.plan import Instruction, Launch, Plan, Register, SizeCheck
 from fuser.runtime import _native
-from fuser.runtime.registers import VARIABLES, OperandKind, Operands
-from fuser.runtime.tables import NUMBER, BufferRow, StepKind, StepRow, Storage, Tables
+from fuser.runtime.loading.renumbering import VARIABLES, OperandKind, Operands
+from fuser.runtime.loading.tables import NUMBER, BufferRow, StepKind, StepRow, Storage, Tables
 from fuser.tools.export.variants import Variant
 
 _PIECE = 72

@@ -24,8 +24,9 @@ from fuser.ir.scalars import variables_of
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Plan, Register
 from fuser.planning.planner import guard_reasons
-from fuser.runtime import locks, registry
-from fuser.runtime.custom.binding import bind
+from fuser.runtime.custom import registry
+from fuser.runtime.loading.binding import bind
+from fuser.runtime.process import locks
 from fuser.segmentation.segments import Segment
 from fuser.targets import Gpu, Target
 from fuser.tools.common.arrays import describe_one, describe_shapes

@@ -17,9 +17,9 @@ from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.frontends.jit.function import Jitted
 from fuser.ir import sizes
 from fuser.ir.nodes import TensorView, Value
-from fuser.runtime import toolchain
+from fuser.runtime.building import toolchain
 from fuser.tools.export import abi
-from fuser.tools.export.builds import MACHINES, Build, target_named
+from fuser.tools.export.builds import MACHINES, BundleBuild, target_named
 from fuser.tools.export.variants import compile_variants
 
 _SPARE_ENTRIES = 16
@@ -47,7 +47,7 @@ def export(
     _check_folder(folder)
     symbols = _symbols(list(fusions), prefix)
     builds = [
-        Build(
+        BundleBuild(
             each,
             prefix,
             symbols,
@@ -162,7 +162,7 @@ def _described(value: Value) -> dict[str, object]:
     return {"dtype": value.dtype.value, "shape": shape}
 
 
-def _manifest(prefix: str, symbols: Mapping[str, str], builds: Sequence[Build]) -> object:
+def _manifest(prefix: str, symbols: Mapping[str, str], builds: Sequence[BundleBuild]) -> object:
     return {
         "kind": abi.KIND,
         "format": abi.FORMAT,

@@ -25,10 +25,11 @@ from fuser.kernel.expressions import Memory
 from fuser.pipeline import Compilation, compile_fusion
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.planner import CompiledKernel
-from fuser.runtime import loader, locks
-from fuser.runtime.custom.binding import bind
-from fuser.runtime.registry import NoKernelError
-from fuser.runtime.toolchain import host_cpu
+from fuser.runtime.building.toolchain import host_cpu
+from fuser.runtime.custom.registry import NoKernelError
+from fuser.runtime.loading import loader
+from fuser.runtime.loading.binding import bind
+from fuser.runtime.process import locks
 from fuser.scheduling.loops import LoopSchedule
 from fuser.scheduling.replay import code_of
 from fuser.scheduling.schedule import Schedule, format_schedule
@@ -45,7 +46,7 @@ from fuser.tools.inspection.stages import describe_exact_map, describe_stages
 from fuser.tools.inspection.timing import with_times
 from fuser.tools.inspection.variants import describe_variants
 from fuser.tuning.candidates import spelled_out
-from fuser.tuning.records import Record
+from fuser.tuning.records import Winner
 
 Measure = Callable[[Scalar], int]
 Step = CompiledKernel | segments.Segment
@@ -133,7 +134,7 @@ def inspect(
     )
 
 
-def _winner(executable: Executable, arguments: Sequence[Argument], target: Target) -> Record | None:
+def _winner(executable: Executable, arguments: Sequence[Argument], target: Target) -> Winner | None:
     """Of the tuned variant that is loaded for such a call."""
     for each in executable.variants:
         if each.winner and each.target == target:

@@ -15,22 +15,22 @@ _MOST_LANES = 20_000
 
 
 @dataclass(eq=False)
-class Box:
+class Rectangle:
     """`x` is its middle and `y` its top."""
 
     width: float
     layer: int
     x: float = 0
     y: float = 0
-    above: list[Box] = field(default_factory=list)
-    below: list[Box] = field(default_factory=list)
+    above: list[Rectangle] = field(default_factory=list)
+    below: list[Rectangle] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Drawing:
     width: int
     height: int
-    boxes: dict[str, Box]
+    boxes: dict[str, Rectangle]
     # The SVG path from each parent to each of its children.
     paths: dict[tuple[str, str], str]
 
@@ -39,14 +39,14 @@ def draw(
     parents: Mapping[str, Sequence[str]], widths: Mapping[str, float], height: int, spacing: int
 ) -> Drawing:
     """Each node of `parents` comes after its own. `spacing` is the room between two layers."""
-    boxes = {name: Box(widths[name], layer) for name, layer in _layers(parents).items()}
-    lanes: dict[tuple[str, int], Box] = {}
+    boxes = {name: Rectangle(widths[name], layer) for name, layer in _layers(parents).items()}
+    lanes: dict[tuple[str, int], Rectangle] = {}
     routes = {
         (parent, name): _route(parent, boxes[parent], boxes[name], lanes)
         for name in parents
         for parent in parents[name]
     }
-    rows: list[list[Box]] = [[] for _ in range(1 + max(box.layer for box in boxes.values()))]
+    rows: list[list[Rectangle]] = [[] for _ in range(1 + max(box.layer for box in boxes.values()))]
     for box in (*boxes.values(), *lanes.values()):
         rows[box.layer].append(box)
         box.y = _MARGIN + box.layer * (height + spacing)
@@ -77,13 +77,15 @@ def _layers(parents: Mapping[str, Sequence[str]]) -> dict[str, int]:
     return layers
 
 
-def _route(name: str, start: Box, end: Box, lanes: dict[tuple[str, int], Box]) -> list[Box]:
+def _route(
+    name: str, start: Rectangle, end: Rectangle, lanes: dict[tuple[str, int], Rectangle]
+) -> list[Rectangle]:
     """The edges that leave one node share its lanes, so each draws only what is new."""
     route = [end]
     if len(lanes) + end.layer - start.layer <= _MOST_LANES:
         for layer in range(end.layer - 1, start.layer, -1):
             is_old = (name, layer) in lanes
-            route.append(lanes.setdefault((name, layer), Box(_LANE_WIDTH, layer)))
+            route.append(lanes.setdefault((name, layer), Rectangle(_LANE_WIDTH, layer)))
             if is_old:
                 break
         else:
@@ -97,7 +99,7 @@ def _route(name: str, start: Box, end: Box, lanes: dict[tuple[str, int], Box]) -
     return route
 
 
-def _arrange(rows: list[list[Box]]) -> None:
+def _arrange(rows: list[list[Rectangle]]) -> None:
     """Sweep down and up, moving each box towards its neighbours in the row before."""
     for sweep in range(5):
         for row in reversed(rows) if sweep % 2 else rows:
@@ -109,7 +111,7 @@ def _arrange(rows: list[list[Box]]) -> None:
             _pack(row, [wishes[box] for box in row])
 
 
-def _pack(row: list[Box], wishes: list[float]) -> None:
+def _pack(row: list[Rectangle], wishes: list[float]) -> None:
     """Put boxes as near their wishes as they can be without touching (isotonic regression)."""
     steps = ((a.width + b.width) / 2 + _GAP for a, b in itertools.pairwise(row))
     offsets = list(itertools.accumulate(steps, initial=0.0))
@@ -125,7 +127,7 @@ def _pack(row: list[Box], wishes: list[float]) -> None:
         box.x = start + offset
 
 
-def _path(route: list[Box], height: int) -> str:
+def _path(route: list[Rectangle], height: int) -> str:
     steps = [f"M{route[0].x},{route[0].y + height}"]
     for upper, lower in itertools.pairwise(route):
         middle = (upper.y + height + lower.y) / 2

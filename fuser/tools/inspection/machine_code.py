@@ -15,12 +15,13 @@ from typing import NamedTuple
 from fuser.arguments import Argument
 from fuser.errors import ToolchainError
 from fuser.plan import Launch, Plan, Register, Source
-from fuser.runtime import kernels, loader, nvrtc
-from fuser.runtime.registers import Registers
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building import kernels, nvrtc
+from fuser.runtime.building.toolchain import find_toolchain
+from fuser.runtime.loading import loader
+from fuser.runtime.loading.renumbering import Renumbering
 from fuser.scheduling.loops import LoopSchedule
 from fuser.targets import Gpu
-from fuser.tools.inspection.estimates import Code, estimate, sass
+from fuser.tools.inspection.estimates import Compiled, estimate, sass
 from fuser.tools.inspection.report import Resources
 
 _INSTRUCTION = re.compile(r"^ +[0-9a-f]+:\t(.*)", re.MULTILINE)
@@ -41,14 +42,14 @@ def compile_to_ptx(
     """`launches` are those of the plan that have their functions in this source."""
     compiled, functions = _compiled(source, gpu.architecture)
     values = loader.evaluate(plan, arguments)
-    varying = Registers(plan).varying
+    varying = Renumbering(plan).varying
     running = {s.function: s for s in launches if values[s.when] or s.when in varying}
     resources = []
     for name, needs in sorted(compiled.functions.items()):
         launch, found = running.get(name), None
         shared = needs.shared_bytes + (int(values[launch.scratch]) if launch else 0)
         if launch and name in functions and _is_predictable(launch, varying):
-            code = Code(functions[name], compiled.ptx, needs.registers, shared)
+            code = Compiled(functions[name], compiled.ptx, needs.registers, shared)
             found = estimate(code, launch, plan, values, arguments)
         resources.append(Resources(name, needs.registers, shared, needs.spill_stores, found))
     return MachineCode(compiled.ptx, len(_PTX_INSTRUCTION.findall(compiled.ptx)), tuple(resources))

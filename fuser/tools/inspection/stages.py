@@ -67,7 +67,7 @@ def describe_exact_map(concretized: Fusion, representative: str) -> ExactMap:
     def member(of: analysis.Member) -> Member:
         return Member(str(of.tensor), axis_name(of.axis), extent(of.axis.extent))
 
-    def edges(group: analysis.Group) -> tuple[Edge, ...]:
+    def edges(group: analysis.AxisGroup) -> tuple[Edge, ...]:
         found = mapped.graph.edges([axis for _, axis in group.members], data=True)
         return tuple(Edge(axis_name(a), axis_name(b), data["op"]) for a, b, data in found)
 

@@ -15,10 +15,10 @@ import numpy as np
 from fuser.arguments import Argument, TensorInfo
 from fuser.errors import InternalError
 from fuser.plan import Plan
-from fuser.runtime import loader
 from fuser.runtime._native import Launcher
-from fuser.runtime.clocks import with_ticks
-from fuser.runtime.toolchain import find_toolchain
+from fuser.runtime.building.toolchain import find_toolchain
+from fuser.runtime.loading import loader
+from fuser.runtime.loading.clocks import with_ticks
 from fuser.tools.common.arrays import memory_for, view_of
 from fuser.tools.inspection.report import Kernel, Segment, Timing
 from fuser.tools.streaming import streaming_limit

@@ -13,7 +13,7 @@ from fuser.ir.nodes import Guard
 from fuser.ir.scalars import TRUE
 from fuser.pipeline import compile_fusion
 from fuser.plan import Plan
-from fuser.runtime import loader
+from fuser.runtime.loading import loader
 from fuser.targets import Target
 from fuser.tools.common import words
 from fuser.tools.inspection.report import Variant

@@ -14,7 +14,7 @@ import numpy as np
 
 import fuser
 from fuser import DataType
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 from fuser.tools.workloads.workload import Array
 
 _ROWS, _COLUMNS = 37, 45
@@ -79,7 +79,7 @@ def _matrices(*dtypes: str) -> Callable[[np.random.Generator], list[Array]]:
 def _every_op(fd: Any, x: Any, y: Any) -> Iterator[Any]:
     for op in OPS.values():
         if op.public and x.dtype().category in op.accepts and op.name != "segment_set":
-            operands = (x == y, x, y) if op.rule is Rule.WHERE else (x, y)[: op.arity]
+            operands = (x == y, x, y) if op.rule is TypeRule.WHERE else (x, y)[: op.arity]
             yield getattr(fd.ops, op.name)(*operands)
 
 

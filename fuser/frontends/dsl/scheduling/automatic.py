@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from fuser.errors import ScheduleError
 from fuser.frontends.dsl.scheduling.kinds import SchedulerType
-from fuser.frontends.dsl.scheduling.scripts import Launch
-from fuser.runtime import locks
+from fuser.frontends.dsl.scheduling.scripts import LaunchScript
+from fuser.runtime.process import locks
 
 if TYPE_CHECKING:
-    from fuser.frontends.dsl.graph import Graph
+    from fuser.frontends.dsl.fusion_view import FusionView
     from fuser.frontends.dsl.recording import Recording
 
 
@@ -30,19 +30,19 @@ class HeuristicParams:
 class Automatic:
     _recording: Recording
 
-    def plan(self, name: str, kernel: int = 0, **options: Any) -> Launch:
+    def plan(self, name: str, kernel: int = 0, **options: Any) -> LaunchScript:
         """Start a launch of the kernel with this number, as in the code that `inspect` prints."""
-        return Launch(self._recording, kernel, name, options)
+        return LaunchScript(self._recording, kernel, name, options)
 
     def find_compatible_schedulers(
-        self, fusion: Graph, inputs: Sequence[Any]
+        self, fusion: FusionView, inputs: Sequence[Any]
     ) -> list[SchedulerType]:
         """The kind of the fusion's one kernel, or nothing if it has several."""
         kind, _ = _automatic(fusion, inputs)
         return [kind] if kind else []
 
     def can_schedule(
-        self, fusion: Graph, scheduler_type: SchedulerType, inputs: Sequence[Any]
+        self, fusion: FusionView, scheduler_type: SchedulerType, inputs: Sequence[Any]
     ) -> tuple[bool, str]:
         kind, text = _automatic(fusion, inputs)
         if kind == scheduler_type:
@@ -50,7 +50,7 @@ class Automatic:
         return False, f"The fusion's kernel is of type {kind}." if kind else text
 
     def compute_heuristics(
-        self, fusion: Graph, scheduler_type: SchedulerType, inputs: Sequence[Any]
+        self, fusion: FusionView, scheduler_type: SchedulerType, inputs: Sequence[Any]
     ) -> HeuristicParams:
         fits, reason = self.can_schedule(fusion, scheduler_type, inputs)
         if not fits:
@@ -60,7 +60,10 @@ class Automatic:
         return HeuristicParams(SchedulerType(scheduler_type), _automatic(fusion, inputs)[1])
 
     def schedule(
-        self, fusion: Graph, scheduler_type: SchedulerType, inputs: Sequence[Any] | HeuristicParams
+        self,
+        fusion: FusionView,
+        scheduler_type: SchedulerType,
+        inputs: Sequence[Any] | HeuristicParams,
     ) -> HeuristicParams:
         """Let `manual_execute` take the automatic schedule."""
         if not isinstance(inputs, HeuristicParams):
@@ -73,7 +76,7 @@ class Automatic:
             self._recording.record("sched.automatic", lambda: None, (), {})
 
 
-def _automatic(fusion: Graph, inputs: Sequence[Any]) -> tuple[SchedulerType | None, str]:
+def _automatic(fusion: FusionView, inputs: Sequence[Any]) -> tuple[SchedulerType | None, str]:
     with locks.no_fork:
         from fuser.frontends.dsl.scheduling.heuristics import describe  # it brings the compiler
 

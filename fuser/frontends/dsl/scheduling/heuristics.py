@@ -11,8 +11,8 @@ from fuser.frontends.dsl.scheduling.kinds import SchedulerType
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion
 from fuser.pipeline import compile_fusion
+from fuser.runtime.building.toolchain import host_cpu
 from fuser.runtime.cuda.frameworks import find_place
-from fuser.runtime.toolchain import host_cpu
 from fuser.scheduling.loop_domain import Parallel
 from fuser.scheduling.replay import code_of
 from fuser.scheduling.schedule import Schedule

@@ -18,7 +18,7 @@ from fuser.ir.rewrite import consumed, produced
 from fuser.ir.scalars import ONE
 
 if TYPE_CHECKING:
-    from fuser.frontends.dsl.graph import Graph
+    from fuser.frontends.dsl.fusion_view import FusionView
 
 Pair = tuple[domains.IterDomain, domains.IterDomain]
 
@@ -43,7 +43,7 @@ class DisjointValSets:
 
 
 class ValGraph:
-    def __init__(self, graph: Graph, mode: IdMappingMode) -> None:
+    def __init__(self, graph: FusionView, mode: IdMappingMode) -> None:
         tensors, self._mode = graph._recording.tensors, mode
         self._tensors, self._steps = tensors, list[Transform]()
         names = {}
@@ -58,7 +58,7 @@ class ValGraph:
             self._sets._sets.union(a, b)
         self._close()
 
-    def _pairs(self, graph: Graph) -> Iterator[Pair]:
+    def _pairs(self, graph: FusionView) -> Iterator[Pair]:
         from fuser.analysis.exact_map import pairings  # too slow to import with `fuser`
 
         nodes = self._tensors.builder._tensors
@@ -111,7 +111,7 @@ def _loop_pairs(tensors: Tensors) -> Iterator[Pair]:
 
 
 class IdModel:
-    def __init__(self, fusion: Graph, *args: object, **kwargs: object) -> None:
+    def __init__(self, fusion: FusionView, *args: object, **kwargs: object) -> None:
         """nvFuser's other arguments say when graphs are built, and have no effect."""
         self._fusion, self._graphs = fusion, dict[IdMappingMode, ValGraph]()
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from fuser.errors import ScheduleError
 from fuser.frontends.dsl.scheduling.spreading import Match, match, read_twice
-from fuser.frontends.dsl.scheduling.tensors import Edge, Loops, Tensors
+from fuser.frontends.dsl.scheduling.tensors import Loops, Read, Tensors
 from fuser.graphs import postorder
 from fuser.ir import nodes
 from fuser.ir.directions import BLOCK, GRID, Directions, Leaf, Place, TensorLoops
@@ -91,7 +91,7 @@ class _Placer:
             loops: [edge for edge in edges if edge.reader.node.name in self._live]
             for loops, edges in tensors.readers().items()
         }
-        self._matches: dict[Loops, list[tuple[Edge, Match]]] = {
+        self._matches: dict[Loops, list[tuple[Read, Match]]] = {
             loops: [(edge, match(tensors, edge)) for edge in edges if edge.reader.call]
             for loops, edges in self._readers.items()
             if loops.call
@@ -140,7 +140,7 @@ class _Placer:
             for theirs in [found.leaves.get(leaf, leaf)]
         )
 
-    def _share_kinds(self, edge: Edge, leaves: Mapping[IterDomain, IterDomain]) -> None:
+    def _share_kinds(self, edge: Read, leaves: Mapping[IterDomain, IterDomain]) -> None:
         """A loop that two tensors share has the kind that either gave it."""
         ours, theirs = self._kinds[edge.producer], self._kinds[edge.reader]
         for a, b in leaves.items():

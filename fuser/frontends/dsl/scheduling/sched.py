@@ -23,8 +23,8 @@ from fuser.frontends.dsl.scheduling.spreading import (
 )
 from fuser.frontends.dsl.scheduling.tensors import (
     MOST_TRANSFORMS,
-    Edge,
     Loops,
+    Read,
     applied,
     has_no_loops,
 )
@@ -452,7 +452,7 @@ class Sched(Automatic):
             loops.inlined, loops.is_most_inlined = count, is_most
             loops.placed_by = self._tensors.call if loops.memory == "local" else loops.placed_by
 
-    def _deepest(self, loops: Loops, readers: Mapping[Loops, list[Edge]]) -> tuple[int, str]:
+    def _deepest(self, loops: Loops, readers: Mapping[Loops, list[Read]]) -> tuple[int, str]:
         """How many loops it can share, and why no more."""
         limits = [(len(loops.leaves), "")]
         twice = read_twice(readers, loops)

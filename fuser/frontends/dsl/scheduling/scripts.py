@@ -11,7 +11,7 @@ import numpy as np
 from fuser.errors import ScheduleError
 from fuser.frontends.dsl.errors import ArgumentTypeError
 from fuser.ir.builder import user_line
-from fuser.runtime import locks
+from fuser.runtime.process import locks
 from fuser.scheduling.language.calls import Axis, Call
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _plain(value: object) -> object:
     raise ArgumentTypeError(f"{user_line()}: a primitive cannot take a {type(value).__name__}.")
 
 
-class Launch:
+class LaunchScript:
     """It has a method for each primitive."""
 
     def __init__(self, recording: Recording, kernel: int, name: str, options: Mapping[str, Any]):

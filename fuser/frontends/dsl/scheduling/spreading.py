@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from fuser.frontends.dsl.scheduling.tensors import Edge, Loops, Tensors, applied, has_no_loops
+from fuser.frontends.dsl.scheduling.tensors import Loops, Read, Tensors, applied, has_no_loops
 from fuser.graphs import postorder
 from fuser.ir.directions import BLOCK, GRID
 from fuser.ir.domains import IterDomain, Merge, Resize, Split, Transform
@@ -115,7 +115,7 @@ class Match(NamedTuple):
     is_whole: bool
 
 
-def match(tensors: Tensors, edge: Edge) -> Match:
+def match(tensors: Tensors, edge: Read) -> Match:
     producer, reader, pairs = edge
     like = carry(tensors, reader, likeness_of(reader), {b: a for a, b in pairs.items()}, producer)
     leaves = {ours: theirs for ours, theirs in like.origins.items() if ours in producer.leaves}
@@ -140,7 +140,7 @@ def match(tensors: Tensors, edge: Edge) -> Match:
     return Match(leaves, common, is_whole)
 
 
-def read_twice(readers: Mapping[Loops, list[Edge]], loops: Loops) -> set[IterDomain]:
+def read_twice(readers: Mapping[Loops, list[Read]], loops: Loops) -> set[IterDomain]:
     """Its axes that are reduced, and read again along with the result."""
     if len({edge.reader for edge in readers[loops]}) < 2:
         return set()

@@ -75,7 +75,7 @@ class Loops:
         return [*(self.partial.chain() if self.partial else ()), self]
 
 
-class Edge(NamedTuple):
+class Read(NamedTuple):
     producer: Loops
     reader: Loops
     # Each of the producer's axes that lines up with a root axis of the reader.
@@ -125,12 +125,12 @@ class Tensors:
             name = self.redirects[reader, name]
         return name
 
-    def edges(self) -> Iterator[Edge]:
+    def edges(self) -> Iterator[Read]:
         every = self.builder._tensors
         for node in every:
             chain = self.of(node).chain()
             for partial, rest in itertools.pairwise(chain):
-                yield Edge(partial, rest, {axis: axis for axis in rest.base})
+                yield Read(partial, rest, {axis: axis for axis in rest.base})
             pairs: dict[int, list[tuple[IterDomain, IterDomain]]] = {}
             for number, theirs, ours in node.paired_axes():
                 pairs.setdefault(number, []).append((theirs, ours))
@@ -139,16 +139,16 @@ class Tensors:
                     actual = every[self.source(node.name, operand.name)]
                     same = dict(zip(operand.logical, actual.logical, strict=True))
                     lined_up = {same[theirs]: ours for theirs, ours in pairs.get(number, ())}
-                    yield Edge(self.of(actual), chain[0], lined_up)
+                    yield Read(self.of(actual), chain[0], lined_up)
 
-    def readers(self) -> dict[Loops, list[Edge]]:
+    def readers(self) -> dict[Loops, list[Read]]:
         """For every tensor, producers first."""
         edges = list(self.edges())
         producers: dict[Loops, list[Loops]] = {}
         for edge in edges:
             producers.setdefault(edge.reader, []).append(edge.producer)
         every = [self.of(node) for node in self.builder._tensors]
-        found: dict[Loops, list[Edge]] = {
+        found: dict[Loops, list[Read]] = {
             loops: [] for loops in postorder(every, lambda loops: producers.get(loops, ()))
         }
         for edge in edges:

@@ -24,7 +24,7 @@ from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.values import (
     Instance,
     Outer,
-    Span,
+    Range,
     Virtual,
     is_data,
     is_real,
@@ -48,7 +48,7 @@ def operand(value: Any) -> Any:
         return slice(*operand((value.start, value.stop, value.step)))
     if (items := items_of(value)) is not None:
         return (list if type_of(value) is list else tuple)(map(operand, items))
-    if type(value) is Span:
+    if type(value) is Range:
         return range(*numbers.fixed((value.start, value.stop, value.stride)))
     if isinstance(value, Virtual):
         value.refuse()
@@ -156,7 +156,7 @@ def get_item(container: Any, key: Any) -> Any:
         place = as_key(key)
         is_tuple = type(place) is slice and type_of(container) is not list
         return tuple(items[place]) if is_tuple else items[place]
-    if type(container) is Span:
+    if type(container) is Range:
         refuse("only Python can subscript a range")
     if is_data(container):
         return container[as_key(key)]
@@ -199,7 +199,7 @@ def length(value: Any) -> Any:
         return value.length()
     if is_outer(value, list, tuple) or (is_outer(value, dict) and not current().outside.stores):
         return Number(len(value.value), current().script.call(len, value.slot))
-    if type(value) is Span:
+    if type(value) is Range:
         return count_of(value)
     if type(value) is dict or is_outer(value, dict):
         return len(entries(value))
@@ -215,7 +215,7 @@ def condition(value: Any) -> bool | Scalar:
     if type(value) is Array:
         holds = scalars.as_condition(value)
         return bool(holds.value) if isinstance(holds, Constant) else holds
-    if type(value) is Span or is_outer(value, list, tuple, dict):
+    if type(value) is Range or is_outer(value, list, tuple, dict):
         return condition(length(value))
     if type(value) in (Outer, Instance):
         outside, kind = current().outside, type_of(value)
@@ -249,7 +249,7 @@ def condition_now(value: Any) -> bool:
     return holds if type(holds) is bool else refuse(NEEDS_VALUE)
 
 
-def count_of(span: Span) -> Any:
+def count_of(span: Range) -> Any:
     reach = span.stop if type(span.start) is int and not span.start else span.stop - span.start
     is_plain = type(span.stride) is int and span.stride == 1
     return call(max, reach if is_plain else -(-reach // span.stride), 0)

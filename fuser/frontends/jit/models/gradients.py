@@ -310,7 +310,7 @@ def _recorded(forward: _Pass, lent: Sequence[TensorView] | None) -> LastResult:
             found: list[Any] = launch(given, *rest)
             shared = {id(each) for each in found[:count] if lent is None}
             saved = [devices.copy(x) if id(x) in shared else x for x in found[count:]]
-            return [*found, gradients.Record(derivative, given, inputs, saved)]
+            return [*found, gradients.Kept(derivative, given, inputs, saved)]
 
         return derivative.forward, launch_and_record
 

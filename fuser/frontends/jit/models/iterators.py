@@ -36,7 +36,7 @@ from fuser.frontends.jit.values import (
     Instance,
     Iterator,
     Outer,
-    Span,
+    Range,
     Virtual,
 )
 
@@ -59,10 +59,10 @@ def _range(*bounds: Any) -> Any:
         current().b.require(call(operator.ne, stride, 0).loose(), "the step of a range is 0.")
     elif stride == 0:
         raise ValueError("range() arg 3 must not be zero")
-    return Span(start, stop, stride)
+    return Range(start, stop, stride)
 
 
-def _of_span(span: Span) -> Iterator:
+def _of_span(span: Range) -> Iterator:
     def item(position: Any) -> Any:
         offset = (
             position if type(span.stride) is int and span.stride == 1 else position * span.stride
@@ -88,8 +88,10 @@ def iterate(value: Any) -> Iterator:
     if type(value) is Iterator:
         taken: Iterator = take(value)
         return taken
-    if type(value) in (Span, range):
-        return _of_span(value if type(value) is Span else Span(value.start, value.stop, value.step))
+    if type(value) in (Range, range):
+        return _of_span(
+            value if type(value) is Range else Range(value.start, value.stop, value.step)
+        )
     if type(value) is Array:
         rows = value.length()
         return Iterator(lambda: rows, functools.partial(get_item, value))
@@ -161,7 +163,7 @@ def _reversed(sequence: Any) -> Iterator:
     inner = iterate(sequence)
     count = inner.count()
     if inner.span and type(inner.span.stride) is int and inner.span.stride == 1:
-        return _of_span(Span(inner.span.stop - 1, inner.span.start - 1, -1))
+        return _of_span(Range(inner.span.stop - 1, inner.span.start - 1, -1))
     return Iterator(lambda: count, lambda n: inner.item(count - 1 - n), inner.is_computable)
 
 
@@ -177,7 +179,7 @@ def _map(function: Any, *iterables: Any) -> Iterator:
 def _product(*iterables: Any, repeat: Any = 1) -> Iterator:
     # It takes all their items at once, so none may be changed or computed later.
     parts = [
-        iterate(each if type(known(each)) in (Span, range) else call(tuple, each))
+        iterate(each if type(known(each)) in (Range, range) else call(tuple, each))
         for each in iterables
     ]
     if as_key(repeat) < 0:

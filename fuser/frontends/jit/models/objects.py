@@ -34,7 +34,7 @@ from fuser.frontends.jit.values import (
     Namespace,
     Outer,
     Quiet,
-    Span,
+    Range,
     Super,
     Virtual,
     is_data,
@@ -73,7 +73,7 @@ def types_of(value: Any) -> frozenset[type]:
         if is_mapped or (current().b.is_on_device and not value.weak_type):
             refuse("Python needs the type of an array that is not NumPy's own")
         return value.types
-    kinds: dict[type, type] = {Selection: np.ndarray, Span: range, Closure: types.FunctionType}
+    kinds: dict[type, type] = {Selection: np.ndarray, Range: range, Closure: types.FunctionType}
     if type(value) in (Outer, Number):
         return frozenset([type(value.value)])
     if isinstance(value, Virtual) and type(value) not in (*kinds, Instance):
@@ -212,7 +212,7 @@ def _lookup(owner: Any, name: str) -> Any:
         return _of_stand_in(owner, name)
     if type(owner) in _OWN_METHODS or (type(owner) is Outer and type(owner.value) in _OWN_METHODS):
         return Method(owner, name) if hasattr(type_of(owner), name) else NULL
-    if type(owner) is Span and name in ("start", "stop", "step"):
+    if type(owner) is Range and name in ("start", "stop", "step"):
         return getattr(owner, "stride" if name == "step" else name)
     if type(owner) is Namespace:
         return _of_module(np, name)

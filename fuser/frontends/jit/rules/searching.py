@@ -12,7 +12,7 @@ from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.rules.ufuncs import operand, result_type
 from fuser.frontends.jit.trace import current, prefer_numpy, refuse
-from fuser.ir import indexing, sizes
+from fuser.ir import lookups, sizes
 
 # NumPy begins each search at the last answer, which beats ours on sorted points in a long table.
 _LONGEST_TABLE = 63
@@ -27,7 +27,7 @@ def _vector(name: str, value: Any) -> Array:
 
 def _at(x: Array, index: Any, name: str) -> Any:
     """`x[index]`, for an index that is never negative."""
-    return Array(indexing.take(current().b, x.read(), as_array(index).read(), 0, name))
+    return Array(lookups.take(current().b, x.read(), as_array(index).read(), 0, name))
 
 
 def _sorts_before(a: Any, b: Any) -> Any:
@@ -103,7 +103,7 @@ def _count(bins: Any, weights: Any, length: Any, name: str) -> Array:
     index, values = as_array(bins), np.broadcast_to(as_array(weights), bins.shape)
     zeros = np.zeros_like(values, shape=(length,))
     base, terms = as_array(zeros).read(), as_array(values).read()
-    return Array(indexing.scatter(current().b, base, index.read(), terms, 0, True, name))
+    return Array(lookups.scatter(current().b, base, index.read(), terms, 0, True, name))
 
 
 @implements(np.bincount)

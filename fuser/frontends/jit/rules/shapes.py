@@ -17,7 +17,7 @@ from fuser.frontends.jit.registry import implements
 from fuser.frontends.jit.rules.subscripts import with_new_axes
 from fuser.frontends.jit.rules.ufuncs import convert, filler, store
 from fuser.frontends.jit.trace import current, refuse
-from fuser.frontends.jit.windows import Permute, Reshape, Stretch
+from fuser.frontends.jit.windows import Broadcast, Permute, Reshape
 from fuser.ir import composites, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
@@ -139,7 +139,7 @@ implements(np.atleast_2d)(_at_least(2))
 
 @implements(np.broadcast_to)
 def _broadcast_to(array: Any, shape: Any) -> Array:
-    view = _as_ndarray(array).through(Stretch(tuple(map(as_size, as_shape(shape)))), None, False)
+    view = _as_ndarray(array).through(Broadcast(tuple(map(as_size, as_shape(shape)))), None, False)
     view.is_writable = False
     return view
 

@@ -16,7 +16,7 @@ from fuser.frontends.jit.rules.reductions import inexact
 from fuser.frontends.jit.rules.shapes import along, as_shape, moveaxis, read_only_twin
 from fuser.frontends.jit.rules.ufuncs import operand
 from fuser.frontends.jit.trace import current
-from fuser.ir import indexing
+from fuser.ir import lookups
 
 # A longer filter is a sum over windows, whose length is a run-time size.
 MAX_UNROLLED_TAPS = 16
@@ -96,7 +96,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
         if not 0 <= width <= windows.shape[dim]:
             raise ValueError("window shape cannot be negative, or larger than the array's")
         index = iota(windows.shape[dim] - width + 1)[:, None] + iota(width)
-        taken = indexing.windows(current().b, windows.read(), index.read(), dim)
+        taken = lookups.windows(current().b, windows.read(), index.read(), dim)
         windows = moveaxis(Array(taken), dim + 1, -1)
     return read_only_twin(source, windows.read())
 

@@ -23,7 +23,7 @@ from fuser.frontends.jit.rules.ufuncs import (
 )
 from fuser.frontends.jit.trace import current, refuse
 from fuser.frontends.jit.windows import WHOLE, NewAxes, Position, Subscript
-from fuser.ir import indexing, sizes, views
+from fuser.ir import lookups, sizes, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import ONE, ZERO, Scalar
@@ -149,7 +149,7 @@ class _Lookup(NamedTuple):
         return reshape(current().b, self.source.read(), [*shape[: self.dim], whole, *shape[end:]])
 
     def taken(self) -> TensorView:
-        return indexing.take(current().b, self.merged(), self.positions, self.dim, "indexing", True)
+        return lookups.take(current().b, self.merged(), self.positions, self.dim, "indexing", True)
 
 
 def _wrapped(index: Any, size: Scalar) -> Any:
@@ -262,7 +262,7 @@ def _scatter(x: Array, entries: list[Any], values: TensorView, accumulate: bool)
     index, values = (
         reshape(b, views.expand(b, t, shape, "assignment"), flat) for t in (index, values)
     )
-    new = indexing.scatter(b, base, index, values, dim, accumulate, "assignment")
+    new = lookups.scatter(b, base, index, values, dim, accumulate, "assignment")
     found.source.write(reshape(b, new, found.source.extents))
 
 
@@ -292,7 +292,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
         raise IndexError("`indices` must be an integer array")
     dim = normalize_axis_index(operator.index(axis), x.ndim)
     index = _wrapped(as_array(indices), x.extents[dim])
-    return Array(indexing.take_along_axis(current().b, x.read(), index, dim, strict=True))
+    return Array(lookups.take_along_axis(current().b, x.read(), index, dim, strict=True))
 
 
 @implements(np.unravel_index)
@@ -300,7 +300,7 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     """Looking up each position in a range refuses one that is too large."""
     b, flat = current().b, as_array(indices).astype(np.int64, casting="same_kind")
     every = b.iota(sizes.product(map(as_size, shape)))
-    rest: Any = arrays.result(indexing.take(b, every, flat.read(), 0, "unravel_index", True))
+    rest: Any = arrays.result(lookups.take(b, every, flat.read(), 0, "unravel_index", True))
     parts = []
     for size in reversed(shape):
         rest, part = np.divmod(rest, size)

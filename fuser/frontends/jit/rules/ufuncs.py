@@ -19,7 +19,7 @@ from fuser.frontends.jit.trace import current, data_type, refuse
 from fuser.ir import control, views
 from fuser.ir.nodes import TensorView, Value
 from fuser.ir.scalars import Constant
-from fuser.ops.table import OPS, Rule
+from fuser.ops.table import OPS, TypeRule
 
 
 def op(name: str, *operands: Any) -> Any:
@@ -28,7 +28,7 @@ def op(name: str, *operands: Any) -> Any:
 
 def _row(name: str) -> Callable[..., Any]:
     def build(*operands: Value) -> Any:
-        if OPS[name].rule is Rule.LOGICAL:
+        if OPS[name].rule is TypeRule.LOGICAL:
             operands = tuple(map(truth, operands))
         return op(name, *operands)
 

@@ -32,7 +32,7 @@ class Product(NamedTuple):
         return self.depth * self.columns * self.dtype.itemsize
 
 
-class Form(NamedTuple):
+class ProductForm(NamedTuple):
     name: str
     # (op, x, w, bias). It ends with the op that PyTorch runs.
     multiply: Callable[[Op, Any, Any, Any], Any]
@@ -68,13 +68,13 @@ def _widened(op: Op, *operands: Any) -> Any:
     return _eager(op, *(x if x is None else _cast(op, x, torch.float32) for x in operands))
 
 
-EAGER = Form("eager", _eager)
-ONEDNN = Form("oneDNN", _onednn)
+EAGER = ProductForm("eager", _eager)
+ONEDNN = ProductForm("oneDNN", _onednn)
 # For a CPU with no 16-bit arithmetic. The sum is rounded once, as in eager.
-WIDENED = Form("widened", _widened, lambda op, y, x: _cast(op, y, _tensor(x).dtype))
+WIDENED = ProductForm("widened", _widened, lambda op, y, x: _cast(op, y, _tensor(x).dtype))
 
 
-def forms_for(product: Product) -> list[Form]:
+def forms_for(product: Product) -> list[ProductForm]:
     """Eager's is first. The others are as accurate, and cost no more at other dynamic sizes."""
     if product.dtype in (torch.bfloat16, torch.float16):
         return [EAGER, WIDENED]

@@ -17,12 +17,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fuser.frontends.torch_backend.products.forms import (
     EAGER,
-    Form,
     Product,
+    ProductForm,
     forms_for,
 )
-from fuser.runtime.cache import Cache, make_key
-from fuser.runtime.interruptions import ignoring
+from fuser.runtime.building.cache import Cache, make_key
+from fuser.runtime.process.interruptions import ignoring
 
 Clock = Callable[[], float]
 
@@ -50,16 +50,16 @@ class Timer:
     def __init__(self, weight_bytes: int) -> None:
         self._bytes = min(weight_bytes, _MOST_MEMORY)
         self._memories: dict[torch.dtype, torch.Tensor] = {}
-        self._winners: dict[Product, Form] = {}
+        self._winners: dict[Product, ProductForm] = {}
         # For the report.
         self.notes: list[str] = []
 
-    def fastest(self, product: Product) -> Form:
+    def fastest(self, product: Product) -> ProductForm:
         if product not in self._winners:
             self._winners[product] = self._find(product)
         return self._winners[product]
 
-    def _find(self, product: Product) -> Form:
+    def _find(self, product: Product) -> ProductForm:
         cache, forms = Cache.current(), {form.name: form for form in forms_for(product)}
         entry = f"products/{make_key(repr(product), list(forms), _circumstances())}"
         if len(forms) == 1:
@@ -113,7 +113,9 @@ def _shrunk(product: Product) -> Product:
         sizes[longest] //= 2
 
 
-def _race_alone(product: Product, forms: Sequence[Form], memory: torch.Tensor) -> Form:
+def _race_alone(
+    product: Product, forms: Sequence[ProductForm], memory: torch.Tensor
+) -> ProductForm:
     """On a thread of its own. With no other to wait for, its CPU time ignores other programs."""
     torch.get_num_threads()  # PyTorch sets a thread's count at first use, and not again
     # Unlike `torch.set_num_threads`, these concern only the calling thread.
@@ -125,8 +127,8 @@ def _race_alone(product: Product, forms: Sequence[Form], memory: torch.Tensor) -
 
 
 def _race(
-    product: Product, forms: Sequence[Form], memory: torch.Tensor, clock: Clock
-) -> tuple[Form, bool]:
+    product: Product, forms: Sequence[ProductForm], memory: torch.Tensor, clock: Clock
+) -> tuple[ProductForm, bool]:
     """The winner, and whether each thread had a core throughout."""
     ones = functools.partial(torch.ones, dtype=product.dtype, device="cpu")
     x = _matrix(ones(product.rows * product.depth), product.rows, product.x_transposed)
@@ -135,7 +137,7 @@ def _race(
     for form in forms:
         _seconds(form, x, next(weights), bias, clock)  # a library may generate code for a new shape
 
-    times: dict[Form, list[float]] = {form: [] for form in forms}
+    times: dict[ProductForm, list[float]] = {form: [] for form in forms}
     start_waiting, start, start_running = _waiting(), clock(), time.thread_time()
     for rounds in range(1, _MOST_ROUNDS + 1):
         for form, each in times.items():
@@ -161,7 +163,7 @@ def _waiting() -> float:
     return total / 1e9
 
 
-def _handicap(form: Form) -> float:
+def _handicap(form: ProductForm) -> float:
     """Near ties go to eager's form, and then to one that leaves nothing to finish."""
     return _CLEAR_WIN ** ((form is not EAGER) + (form.finish is not None))
 
@@ -177,7 +179,7 @@ def _weights(product: Product, memory: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _seconds(
-    form: Form, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, clock: Clock
+    form: ProductForm, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, clock: Clock
 ) -> float:
     """Views are left out, since the wrapper makes them far quicker than this does."""
     seconds = 0.0

@@ -12,9 +12,9 @@ from torch.fx import Node
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.fakes import DTYPES, expression, fake
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, formula, rule
-from fuser.frontends.torch_backend.rules.terms import Term
-from fuser.ir import indexing, views
+from fuser.ir import lookups, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import ONE
 
@@ -33,7 +33,7 @@ _ROWS = {
 }
 
 
-def _row(name: str, first: Term, *rest: Term) -> Term:
+def _row(name: str, first: Formula, *rest: Formula) -> Formula:
     return first.apply(name, *rest)
 
 
@@ -44,7 +44,7 @@ def _comparison(name: str, site: Site, *operands: Any) -> Any:
     return _row(name, *(site.term(site.b.cast(value, common), common) for value in operands))
 
 
-def _predicate(name: str, site: Site, x: TensorView) -> Term:
+def _predicate(name: str, site: Site, x: TensorView) -> Formula:
     return site.own(x).apply(name)
 
 
@@ -80,49 +80,49 @@ def masked_fill(site: Site, x: TensorView, mask: TensorView, value: Any) -> Tens
     return where(site, mask, value, x)
 
 
-def _scaled(x: Term, factor: Term) -> Term:
+def _scaled(x: Formula, factor: Formula) -> Formula:
     return x if factor.fixed == 1 else x * factor
 
 
 @formula("add.Tensor add.Scalar")
-def add(x: Term, y: Term, alpha: Term) -> Term:
+def add(x: Formula, y: Formula, alpha: Formula) -> Formula:
     return x + _scaled(y, alpha)
 
 
 @formula("sub.Tensor sub.Scalar")
-def sub(x: Term, y: Term, alpha: Term) -> Term:
+def sub(x: Formula, y: Formula, alpha: Formula) -> Formula:
     return x - _scaled(y, alpha)
 
 
 @formula("rsub.Tensor rsub.Scalar")
-def rsub(x: Term, y: Term, alpha: Term) -> Term:
+def rsub(x: Formula, y: Formula, alpha: Formula) -> Formula:
     return sub(y, x, alpha)
 
 
 @formula("addcmul")
-def addcmul(x: Term, y: Term, z: Term, factor: Term) -> Term:
+def addcmul(x: Formula, y: Formula, z: Formula, factor: Formula) -> Formula:
     return x + _scaled(y, factor) * z
 
 
 @formula("prims::fma")
-def multiply_add(x: Term, y: Term, z: Term) -> Term:
+def multiply_add(x: Formula, y: Formula, z: Formula) -> Formula:
     """How Dynamo spells `lerp_` and `addcmul_`. The op table has no fused form."""
     return x * y + z
 
 
 @formula("addcdiv")
-def addcdiv(x: Term, y: Term, z: Term, factor: Term) -> Term:
+def addcdiv(x: Formula, y: Formula, z: Formula, factor: Formula) -> Formula:
     return x + _scaled(y, factor) / z
 
 
 @formula("lerp.Scalar lerp.Tensor")
-def lerp(start: Term, end: Term, weight: Term) -> Term:
+def lerp(start: Formula, end: Formula, weight: Formula) -> Formula:
     # From the nearer end, so that weights of 0 and 1 are exact.
     step = end - start
     return (weight.apply("abs") < 0.5).choose(start + weight * step, end - step * (1 - weight))
 
 
-def _factor(site: Site, value: Any) -> Term:
+def _factor(site: Site, value: Any) -> Formula:
     """The CPU's products and quotients do not round a second operand of one element to 16 bits."""
     if site.on_cpu and isinstance(value, TensorView) and set(value.shape) <= {ONE}:
         return site.term(value, site.dtype.widened)
@@ -130,23 +130,23 @@ def _factor(site: Site, value: Any) -> Term:
 
 
 @rule("mul.Tensor mul.Scalar")
-def multiply(site: Site, a: Any, b: Any) -> Term:
+def multiply(site: Site, a: Any, b: Any) -> Formula:
     return site.term(a) * _factor(site, b)
 
 
-def _divisor(site: Site, y: Term) -> Term:
+def _divisor(site: Site, y: Formula) -> Formula:
     """On the CPU, eager refuses an integer of 0."""
     is_empty = 0 in map(expression, fake(site.node).shape)
     if site.on_cpu and not site.dtype.is_float and not y.fixed and not is_empty:
         fault = "ZeroDivisionError: an integer is divided by zero"
         if isinstance(y.value, TensorView):
-            indexing.refuse(site.b, y.apply("eq", 0).value, fault)
+            lookups.refuse(site.b, y.apply("eq", 0).value, fault)
         else:
             site.b.check(y.apply("ne", 0).value, f"{fault}.")
     return y
 
 
-def _rest(name: str, site: Site, *operands: Any) -> Term:
+def _rest(name: str, site: Site, *operands: Any) -> Formula:
     """Numbers are rounded to 16 bits here, as in eager, for that can change the whole result."""
     x, y = (site.term(site.b.cast(value, site.dtype)) for value in operands)
     return x.apply(name, _divisor(site, y))
@@ -157,12 +157,12 @@ for _name in ("fmod", "remainder"):
 
 
 @rule("floor_divide", Kind.DIVISION)
-def floor_divide(site: Site, a: Any, b: Any) -> Term:
+def floor_divide(site: Site, a: Any, b: Any) -> Formula:
     return divide(site, a, b, "floor")
 
 
 @rule("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode", Kind.DIVISION)
-def divide(site: Site, a: Any, b: Any, rounding: str | None = None) -> Term:
+def divide(site: Site, a: Any, b: Any, rounding: str | None = None) -> Formula:
     x, y = site.term(a), _divisor(site, _factor(site, b))
     if rounding is None:
         return x / y
@@ -174,7 +174,7 @@ def divide(site: Site, a: Any, b: Any, rounding: str | None = None) -> Term:
 
 
 @formula("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def power(x: Term, exponent: Term) -> Term:
+def power(x: Formula, exponent: Formula) -> Formula:
     # The exponents for which PyTorch's kernel does not call pow either.
     match exponent.fixed:
         case 1:
@@ -195,18 +195,18 @@ def power(x: Term, exponent: Term) -> Term:
 
 
 @formula("clamp clamp.Tensor clamp_min clamp_min.Tensor hardtanh")
-def clamp(x: Term, low: Term | None, high: Term | None = None) -> Term:
+def clamp(x: Formula, low: Formula | None, high: Formula | None = None) -> Formula:
     x = x if low is None else x.apply("maximum", low)
     return x if high is None else x.apply("minimum", high)
 
 
 @formula("clamp_max clamp_max.Tensor")
-def clamp_max(x: Term, high: Term) -> Term:
+def clamp_max(x: Formula, high: Formula) -> Formula:
     return x.apply("minimum", high)
 
 
 @rule("nan_to_num")
-def nan_to_num(site: Site, x: TensorView, *replacements: Any) -> Term:
+def nan_to_num(site: Site, x: TensorView, *replacements: Any) -> Formula:
     y = values = site.own(clone(site, x))
     if x.dtype.is_float:
         largest = torch.finfo(fake(site.node).dtype).max
@@ -217,32 +217,32 @@ def nan_to_num(site: Site, x: TensorView, *replacements: Any) -> Term:
 
 
 @formula("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other")
-def xlogy(x: Term, y: Term) -> Term:
+def xlogy(x: Formula, y: Formula) -> Formula:
     return (x.apply("eq", 0) & y.apply("eq", y)).choose(0, x * y.apply("log"))
 
 
 @formula("sgn")
-def sgn(x: Term) -> Term:
+def sgn(x: Formula) -> Formula:
     return x.apply("sign")
 
 
 @formula("threshold_backward")
-def threshold_backward(grad: Term, x: Term, threshold: Term) -> Term:
+def threshold_backward(grad: Formula, x: Formula, threshold: Formula) -> Formula:
     return (x <= threshold).choose(0, grad)
 
 
 @formula("sigmoid_backward")
-def sigmoid_backward(grad: Term, y: Term) -> Term:
+def sigmoid_backward(grad: Formula, y: Formula) -> Formula:
     return grad * (1 - y) * y
 
 
 @formula("tanh_backward")
-def tanh_backward(grad: Term, y: Term) -> Term:
+def tanh_backward(grad: Formula, y: Formula) -> Formula:
     return grad * (1 - y * y)
 
 
 @formula("silu_backward")
-def silu_backward(grad: Term, x: Term) -> Term:
+def silu_backward(grad: Formula, x: Formula) -> Formula:
     gate = x.apply("sigmoid")
     return grad * gate * (1 + x * (1 - gate))
 
@@ -252,19 +252,19 @@ _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
-def _gelu_gate(x: Term, approximate: str) -> Term:
+def _gelu_gate(x: Formula, approximate: str) -> Formula:
     if approximate == "tanh":
         return (x * (_GELU_LINEAR + _GELU_CUBIC * (x * x))).apply("sigmoid")
     return 0.5 * (1 + (x * math.sqrt(0.5)).apply("erf"))
 
 
 @formula("gelu")
-def gelu(x: Term, approximate: str) -> Term:
+def gelu(x: Formula, approximate: str) -> Formula:
     return x * _gelu_gate(x, approximate)
 
 
 @formula("gelu_backward")
-def gelu_backward(grad: Term, x: Term, approximate: str) -> Term:
+def gelu_backward(grad: Formula, x: Formula, approximate: str) -> Formula:
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         slope = gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * (x * x))
@@ -274,5 +274,5 @@ def gelu_backward(grad: Term, x: Term, approximate: str) -> Term:
 
 
 @formula("native_dropout_backward")
-def dropout_backward(grad: Term, mask: Term, scale: Term) -> Term:
+def dropout_backward(grad: Formula, mask: Formula, scale: Formula) -> Formula:
     return grad * mask * scale

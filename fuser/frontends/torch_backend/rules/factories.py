@@ -8,8 +8,8 @@ from typing import Any
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.fakes import expression, fake
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
-from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import sizes, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import Scalar
@@ -44,12 +44,12 @@ rule("zero")(functools.partial(full_like, value=0))
 
 
 @rule("arange", Kind.FACTORY)
-def arange_to(site: Site, stop: Any) -> Term:
+def arange_to(site: Site, stop: Any) -> Formula:
     return arange(site, 0, stop)
 
 
 @rule("arange.start arange.start_step", Kind.FACTORY)
-def arange(site: Site, start: Any, stop: Any, step: Any = 1) -> Term:
+def arange(site: Site, start: Any, stop: Any, step: Any = 1) -> Formula:
     if site.dtype is DataType.Bool:
         raise UnsupportedError("eager has no range of bools")
     length = expression(fake(site.node).shape[0])
@@ -62,7 +62,7 @@ def arange(site: Site, start: Any, stop: Any, step: Any = 1) -> Term:
 
 
 @rule("prims::iota", Kind.FACTORY)
-def iota(site: Site, length: SizeLike, start: Any, step: Any) -> Term:
+def iota(site: Site, length: SizeLike, start: Any, step: Any) -> Formula:
     exact = not site.dtype.is_float or (_is_integer(start) and _is_integer(step))
     values = site.term(site.b.iota(length), DataType.Int if exact else DataType.Double)
     values = values if step == 1 else values * values.like(step)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fuser.dtypes import DataType
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
-from fuser.frontends.torch_backend.rules.terms import Term
-from fuser.ir import indexing, sizes, views
+from fuser.ir import lookups, sizes, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import ZERO
@@ -16,7 +16,7 @@ from fuser.ir.scalars import ZERO
 
 @rule("embedding", Kind.LOOKUP)
 def embedding(site: Site, weight: TensorView, index: TensorView, *_: Any) -> TensorView:
-    return indexing.take(site.b, weight, index, 0, "embedding", strict=True)
+    return lookups.take(site.b, weight, index, 0, "embedding", strict=True)
 
 
 def at_least_1d(site: Site, x: TensorView) -> TensorView:
@@ -26,7 +26,7 @@ def at_least_1d(site: Site, x: TensorView) -> TensorView:
 @rule("index_select", Kind.LOOKUP)
 def index_select(site: Site, x: TensorView, dim: int, index: TensorView) -> TensorView:
     b = site.b
-    taken = indexing.take(
+    taken = lookups.take(
         b, at_least_1d(site, x), at_least_1d(site, index), dim, "index_select", strict=True
     )
     return taken if x.ndim else views.squeeze(b, taken, [0])
@@ -36,7 +36,7 @@ def index_select(site: Site, x: TensorView, dim: int, index: TensorView) -> Tens
 def gather(site: Site, x: TensorView, dim: int, index: TensorView, _: bool) -> TensorView:
     if ZERO in index.shape:
         return views.full_like(site.b, index, 0, x.dtype)
-    taken = indexing.gather(site.b, at_least_1d(site, x), at_least_1d(site, index), dim)
+    taken = lookups.gather(site.b, at_least_1d(site, x), at_least_1d(site, index), dim)
     return taken if index.ndim else views.squeeze(site.b, taken, [0])
 
 
@@ -55,14 +55,14 @@ def merge_indexed(site: Site, x: TensorView, indices: Sequence[TensorView | None
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.dtype in (DataType.Bool, DataType.UInt8) for index in given.values()):
         raise UnsupportedError("its index is a mask")
-    flat: Term | None = None
+    flat: Formula | None = None
     for dim, index in given.items():
-        at, size = site.term(index, DataType.Int), Term(b, x.shape[dim])
-        indexing.note_lookup(b, "index", index, x.shape[dim], dim, wraps=True)
+        at, size = site.term(index, DataType.Int), Formula(b, x.shape[dim])
+        lookups.note_lookup(b, "index", index, x.shape[dim], dim, wraps=True)
         at = (at < 0).choose(at + size, at)
         if flat is not None:
             # Out of range on one axis must not land in range on the merged one.
-            rows = Term(b, sizes.product(x.shape[other] for other in given if other < dim))
+            rows = Formula(b, sizes.product(x.shape[other] for other in given if other < dim))
             valid = (at >= 0) & (at < size) & (flat >= 0) & (flat < rows)
             at = valid.choose(flat * size + at, -1)
         flat = at
@@ -79,4 +79,4 @@ def merge_indexed(site: Site, x: TensorView, indices: Sequence[TensorView | None
 @rule("index.Tensor _unsafe_index.Tensor", Kind.LOOKUP)
 def index(site: Site, x: TensorView, indices: Sequence[TensorView | None]) -> TensorView:
     merged, flat, dim, _ = merge_indexed(site, x, indices)
-    return indexing.take(site.b, merged, flat, dim, "index", strict=True)
+    return lookups.take(site.b, merged, flat, dim, "index", strict=True)

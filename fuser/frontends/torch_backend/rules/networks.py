@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.dtypes import DataType
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
-from fuser.frontends.torch_backend.rules.terms import Term
-from fuser.ir import composites, indexing, views
+from fuser.ir import composites, lookups, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
 from fuser.ir.sizes import compute
@@ -18,19 +18,19 @@ from fuser.ir.sizes import compute
 _NONE, _MEAN = 0, 1
 
 
-def _shifted(x: Term, dims: Sequence[int]) -> Term:
+def _shifted(x: Formula, dims: Sequence[int]) -> Formula:
     return x - x.reduce("max", dims)
 
 
 @rule("_softmax")
-def softmax(site: Site, x: TensorView, dim: int, _: bool) -> Term:
+def softmax(site: Site, x: TensorView, dim: int, _: bool) -> Formula:
     dims = site.dims(x, dim)
     e = _shifted(site.own(x), dims).apply("exp")
     return e / e.sum(dims)
 
 
 @rule("_safe_softmax")
-def safe_softmax(site: Site, x: TensorView, dim: int) -> Term:
+def safe_softmax(site: Site, x: TensorView, dim: int) -> Formula:
     """Attention's softmax: a row that is all masked out gives zeros."""
     x = site.b.cast(x, site.dtype)
     masked = site.own(x).reduce("max", site.dims(x, dim)).apply("eq", -math.inf)
@@ -38,34 +38,34 @@ def safe_softmax(site: Site, x: TensorView, dim: int) -> Term:
 
 
 @rule("_log_softmax")
-def log_softmax(site: Site, x: TensorView, dim: int, _: bool) -> Term:
+def log_softmax(site: Site, x: TensorView, dim: int, _: bool) -> Formula:
     dims = site.dims(x, dim)
     shifted = _shifted(site.own(x), dims)
     return shifted - shifted.apply("exp").sum(dims).apply("log")
 
 
 @rule("_softmax_backward_data")
-def softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: int) -> Term:
+def softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: int) -> Formula:
     g, y = site.own(grad), site.own(output)
     return y * (g - (g * y).sum(site.dims(output, dim)))
 
 
 @rule("_log_softmax_backward_data")
-def log_softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: int) -> Term:
+def log_softmax_backward(site: Site, grad: TensorView, output: TensorView, dim: int) -> Formula:
     g = site.own(grad)
     return g - site.own(output).apply("exp") * g.sum(site.dims(output, dim))
 
 
 def _normalize(
     site: Site, x: TensorView, dims: Sequence[int], weight: Any, bias: Any, epsilon: Any
-) -> list[Term]:
+) -> list[Formula]:
     """Gives the result, the mean, one over the deviation, and the sum of squared deviations."""
     b, values = site.b, site.own(x)
     count = values.like(composites.count(b, "norm", x, dims))
     # Divided first, so that the sum cannot overflow.
     estimate = (values * (1 / count)).sum(dims, False).value
     squares, mean = (
-        Term(b, v) for v in composites.deviations(b, values.value, dims, True, estimate)
+        Formula(b, v) for v in composites.deviations(b, values.value, dims, True, estimate)
     )
     scale = (squares / count + values.like(epsilon)).apply("rsqrt")
     y = (values - mean) * scale
@@ -75,7 +75,7 @@ def _normalize(
 
 def _normalize_backward(
     site: Site, grad: TensorView, x: TensorView, dims: Sequence[int], *statistics: Any
-) -> list[Term]:
+) -> list[Formula]:
     """The gradient of `x`, and the terms of those of the weight and the bias."""
     g = site.own(grad)
     mean, scale, weight = (each and g.like(each) for each in statistics)
@@ -86,7 +86,7 @@ def _normalize_backward(
 
 
 @rule("native_layer_norm")
-def layer_norm(site: Site, x: TensorView, shape: Sequence[Any], *rest: Any) -> list[Term]:
+def layer_norm(site: Site, x: TensorView, shape: Sequence[Any], *rest: Any) -> list[Formula]:
     return _normalize(site, x, range(x.ndim - len(shape), x.ndim), *rest)[:3]
 
 
@@ -98,7 +98,7 @@ def batch_norm(site: Site, x: TensorView, weight: Any, bias: Any, *rest: Any) ->
     dims = [0, *range(2, x.ndim)]
     weight, bias = (v and views.unsqueeze(b, v, dims) for v in (weight, bias))
     y, *statistics = _normalize(site, x, dims, weight, bias, epsilon)
-    mean, scale, squares = (Term(b, views.squeeze(b, each.value, dims)) for each in statistics)
+    mean, scale, squares = (Formula(b, views.squeeze(b, each.value, dims)) for each in statistics)
     share = y.like(momentum)
     latest = mean, squares / (y.like(composites.count(b, "batch_norm", x, dims)) - 1)
     pairs = zip(latest, running, strict=False)
@@ -142,20 +142,22 @@ def layer_norm_backward(
     scale: TensorView,
     weight: TensorView | None,
     *_: Any,
-) -> list[Term]:
+) -> list[Formula]:
     rows, dims = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
     first, *terms = _normalize_backward(site, grad, x, dims, mean, scale, weight)
     return [first, *(each.sum(rows, False) for each in terms)]
 
 
-def _classes(site: Site, target: TensorView, weight: Any, ignored: Any) -> tuple[Term, Term, Term]:
+def _classes(
+    site: Site, target: TensorView, weight: Any, ignored: Any
+) -> tuple[Formula, Formula, Formula]:
     """Which samples count, their classes, and their weights. Ignored ones get class 0."""
     classes = site.term(target, DataType.Int)
     counts = classes.apply("ne", classes.like(ignored))
     classes = counts.choose(classes, 0)
     if weight is None:
         return counts, classes, site.term(counts.value, site.dtype.widened)
-    weights = site.own(indexing.take(site.b, weight, classes.value, 0, "nll_loss", strict=True))
+    weights = site.own(lookups.take(site.b, weight, classes.value, 0, "nll_loss", strict=True))
     return counts, classes, counts.choose(weights, 0)
 
 
@@ -171,15 +173,15 @@ def _per_sample(site: Site, x: TensorView, target: TensorView) -> TensorView:
 @rule("nll_loss_forward nll_loss2d_forward", Kind.LOOKUP)
 def nll_loss(
     site: Site, x: TensorView, target: TensorView, weight: Any, reduction: int, ignored: Any
-) -> list[Term]:
+) -> list[Formula]:
     b, axis = site.b, _class_axis(x)
     counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
     column = views.unsqueeze(b, classes.value, [axis])
-    taken = indexing.take_along_axis(b, x, column, axis, "nll_loss", strict=True)
+    taken = lookups.take_along_axis(b, x, column, axis, "nll_loss", strict=True)
     picked = views.squeeze(b, taken, [axis])
     losses = counts.choose(-site.own(picked) * weights, 0)
     if reduction == _NONE and x.ndim > 1:
-        return [losses, Term(b, views.full(b, [], 0, site.dtype))]
+        return [losses, Formula(b, views.full(b, [], 0, site.dtype))]
     samples = range(x.ndim - 1)
     total, total_weight = losses.sum(samples, False), weights.sum(samples, False)
     return [total / total_weight if reduction == _MEAN else total, total_weight]
@@ -195,11 +197,11 @@ def nll_loss_backward(
     reduction: int,
     ignored: Any,
     total_weight: TensorView,
-) -> Term:
+) -> Formula:
     b, axis = site.b, _class_axis(x)
     counts, classes, weights = _classes(site, _per_sample(site, x, target), weight, ignored)
     g = site.own(grad) / site.own(total_weight) if reduction == _MEAN else site.own(grad)
     each = views.unsqueeze(b, counts.choose(-g * weights, 0).value, [axis])
     column = views.unsqueeze(b, classes.value, [axis])
-    is_target = Term(b, b.pointwise("eq", composites.positions(b, x, axis), column))
-    return is_target.choose(Term(b, each), 0)
+    is_target = Formula(b, b.pointwise("eq", composites.positions(b, x, axis), column))
+    return is_target.choose(Formula(b, each), 0)

@@ -16,10 +16,10 @@ from typing import Any
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.fakes import fake, memory_order, source, tensors_of
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Site, UnsupportedError, rule
 from fuser.frontends.torch_backend.rules.scatters import check_length
-from fuser.frontends.torch_backend.rules.terms import Term
-from fuser.ir import indexing, sizes, views
+from fuser.ir import lookups, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
@@ -44,26 +44,26 @@ class _Windows:
     padding: int = 0
     dilation: int = 1
 
-    def _number(self, value: SizeLike) -> Term:
-        return Term(self.b, sizes.as_scalar(value))
+    def _number(self, value: SizeLike) -> Formula:
+        return Formula(self.b, sizes.as_scalar(value))
 
-    def numbers(self, length: SizeLike, dim: int | None = None) -> Term:
+    def numbers(self, length: SizeLike, dim: int | None = None) -> Formula:
         """0, 1, 2, ... along this axis, or along `dim`."""
         after = range(1, -(dim or self.dim))
-        return Term(self.b, views.unsqueeze(self.b, self.b.iota(length), after))
+        return Formula(self.b, views.unsqueeze(self.b, self.b.iota(length), after))
 
-    def start(self, window: Term) -> Term:
+    def start(self, window: Formula) -> Formula:
         if self.width is None:
             return (window * self._number(self.size)).apply("div", self._number(self.count))
         return window * self.stride - self.padding
 
-    def stop(self, window: Term) -> Term:
+    def stop(self, window: Formula) -> Formula:
         if self.width is None:
             reach = (window + 1) * self._number(self.size)
             return reach.apply("ceildiv", self._number(self.count))
         return self.start(window) + self.dilation * (self.width - 1) + 1
 
-    def last_over(self, position: Term) -> Term:
+    def last_over(self, position: Formula) -> Formula:
         """The last window that starts at or before a position."""
         if self.width is None:
             reach = (position + 1) * self._number(self.count) - 1
@@ -101,7 +101,7 @@ class _Frame:
     def enter(self, x: TensorView) -> TensorView:
         return views.permute(self.b, x, self._order)
 
-    def leave(self, y: Term) -> TensorView:
+    def leave(self, y: Formula) -> TensorView:
         return views.permute(self.b, y.value, [*map(self._order.index, range(len(self._order)))])
 
     def fixed(self, x: TensorView, ceil: bool, *parts: Sequence[Any]) -> list[_Windows]:
@@ -138,7 +138,7 @@ def _is_small(axes: Sequence[_Windows]) -> bool:
 
 def _slices(
     b: Builder, x: TensorView, axes: Sequence[_Windows], fill: float
-) -> dict[tuple[int, ...], Term]:
+) -> dict[tuple[int, ...], Formula]:
     """For each place in a window, in row-major order: its offsets, and its values."""
     widths, spans = {}, {}
     for axis in axes:
@@ -152,7 +152,7 @@ def _slices(
         pairs = zip(axes, offsets, strict=True)
         ranges = {a.dim: Range(k, compute("add", spans[a], k), a.stride) for a, k in pairs}
         piece = views.slice_axes(b, padded, ranges, in_range=True)
-        places[offsets] = Term(b, reshape(b, piece, _pooled_shape(x, axes)))
+        places[offsets] = Formula(b, reshape(b, piece, _pooled_shape(x, axes)))
     return places
 
 
@@ -161,33 +161,33 @@ def _pooled_shape(x: TensorView, axes: Sequence[_Windows]) -> list[Scalar]:
     return [counts.get(dim, size) for dim, size in enumerate(x.shape, -x.ndim)]
 
 
-def _unfolded(x: TensorView, axis: _Windows, fill: float) -> Term:
+def _unfolded(x: TensorView, axis: _Windows, fill: float) -> Formula:
     """`x` with an axis of windows, and one of the places in each, in place of `axis`."""
     b, dim = axis.b, x.ndim + axis.dim
     if axis.tiles_the_axis:
-        return Term(
+        return Formula(
             b, reshape(b, x, [*x.shape[:dim], axis.count, axis.stride, *x.shape[dim + 1 :]])
         )
     window = axis.numbers(axis.count, -2)
     at = axis.start(window) + axis.numbers(axis.most_places, -1) * axis.dilation
-    inside = (at >= 0) & (at < Term(b, axis.size)) & (at < axis.stop(window))
+    inside = (at >= 0) & (at < Formula(b, axis.size)) & (at < axis.stop(window))
     return _taken(x, at, inside, axis.dim, fill)
 
 
-def _taken(x: TensorView, at: Term, inside: Term, dim: int, fill: float) -> Term:
+def _taken(x: TensorView, at: Formula, inside: Formula, dim: int, fill: float) -> Formula:
     b, rank = at.b, at.value.ndim
-    values = Term(b, indexing.take(b, x, inside.choose(at, 0).value, dim, "pool"))
+    values = Formula(b, lookups.take(b, x, inside.choose(at, 0).value, dim, "pool"))
     mask = views.unsqueeze(b, inside.value, range(rank, rank - dim - 1))
-    return Term(b, mask).choose(values, fill)
+    return Formula(b, mask).choose(values, fill)
 
 
-def _maxima(site: Site, x: TensorView, axes: Sequence[_Windows]) -> list[Term]:
+def _maxima(site: Site, x: TensorView, axes: Sequence[_Windows]) -> list[Formula]:
     """With their flat positions. As in eager, the first tie or the last NaN wins."""
     b, values = site.b, site.own(x).value
     lowest = limits(values.dtype)[0]
-    steps = [Term(b, sizes.product(a.size for a in axes[k + 1 :])) for k in range(len(axes))]
+    steps = [Formula(b, sizes.product(a.size for a in axes[k + 1 :])) for k in range(len(axes))]
 
-    def flat(positions: Sequence[Term]) -> Term:
+    def flat(positions: Sequence[Formula]) -> Formula:
         return functools.reduce(
             operator.add, (p * s for p, s in zip(positions, steps, strict=True))
         )
@@ -198,16 +198,16 @@ def _maxima(site: Site, x: TensorView, axes: Sequence[_Windows]) -> list[Term]:
     first = flat([(at < 0).choose(at.apply("remainder", a.dilation), at) for at, a in pairs])
     if _is_small(axes):
         corner = flat(starts)
-        best, offset = Term(b, b.constant(lowest, values.dtype)), first - corner
+        best, offset = Formula(b, b.constant(lowest, values.dtype)), first - corner
         for offsets, value in _slices(b, values, axes, lowest).items():
             wins = (value > best) | value.apply("isnan")
             best = wins.choose(value, best)
             offset = wins.choose(flat([corner.like(k) for k in offsets]), offset)
         return [best, corner + offset]
 
-    best = Term(b, values)
+    best = Formula(b, values)
     position = flat([axis.numbers(axis.size) for axis in axes])
-    position = Term(b, views.expand(b, position.value, values.shape))
+    position = Formula(b, views.expand(b, position.value, values.shape))
     for axis in reversed(axes):
         value, where = _unfolded(best.value, axis, lowest), _unfolded(position.value, axis, -1)
         top = value.reduce("max", [axis.dim])
@@ -215,7 +215,7 @@ def _maxima(site: Site, x: TensorView, axes: Sequence[_Windows]) -> list[Term]:
         tie = (value.apply("eq", top) & (where >= 0)).choose(-1 - where, limits(DataType.Int)[0])
         rank = value.apply("isnan").choose(where, tie).reduce("max", [axis.dim], False)
         best, position = (
-            Term(b, views.squeeze(b, top.value, [axis.dim])),
+            Formula(b, views.squeeze(b, top.value, [axis.dim])),
             (rank < 0).choose(-1 - rank, rank),
         )
     return [best, position]
@@ -249,23 +249,25 @@ def max_pool_backward(site: Site, grad: TensorView, x: TensorView, *rest: Any) -
 
     g = merged(site.own(grad).value)
     zeros = views.full(b, merged(x).shape, 0, g.dtype)
-    y = indexing.scatter(b, zeros, merged(rest[-1]), g, dim, True, "max_pool")
-    return frame.leave(Term(b, reshape(b, y, frame.enter(x).shape)))
+    y = lookups.scatter(b, zeros, merged(rest[-1]), g, dim, True, "max_pool")
+    return frame.leave(Formula(b, reshape(b, y, frame.enter(x).shape)))
 
 
-def _divided(x: Term, axes: Sequence[_Windows], with_padding: bool, divisor: Any) -> Term:
+def _divided(x: Formula, axes: Sequence[_Windows], with_padding: bool, divisor: Any) -> Formula:
     """By the number of places in each window. Integers truncate."""
     if divisor is not None:
         return x.apply("div", x.like(divisor))
     counts = []
     for axis in axes:
         window, margin = axis.numbers(axis.count), axis.padding * with_padding
-        stop = axis.stop(window).apply("minimum", Term(axis.b, compute("add", axis.size, margin)))
+        stop = axis.stop(window).apply(
+            "minimum", Formula(axis.b, compute("add", axis.size, margin))
+        )
         counts.append(x.like((stop - axis.start(window).apply("maximum", -margin)).value))
     return x.apply("div", functools.reduce(operator.mul, counts))
 
 
-def _averages(site: Site, x: TensorView, axes: Sequence[_Windows], *division: Any) -> Term:
+def _averages(site: Site, x: TensorView, axes: Sequence[_Windows], *division: Any) -> Formula:
     total = site.own(x)
     if _is_small(axes):
         total = functools.reduce(operator.add, _slices(site.b, total.value, axes, 0).values())
@@ -275,7 +277,7 @@ def _averages(site: Site, x: TensorView, axes: Sequence[_Windows], *division: An
     return _divided(total, axes, *division)
 
 
-def _spread(site: Site, grad: TensorView, axes: Sequence[_Windows], *division: Any) -> Term:
+def _spread(site: Site, grad: TensorView, axes: Sequence[_Windows], *division: Any) -> Formula:
     """Each position gathers from the windows over it, one axis at a time."""
     b = site.b
     total = _divided(site.own(reshape(b, grad, _pooled_shape(grad, axes))), axes, *division)
@@ -286,12 +288,12 @@ def _spread(site: Site, grad: TensorView, axes: Sequence[_Windows], *division: A
             continue
         position = axis.numbers(axis.size, -2)
         window = axis.last_over(position) - axis.numbers(axis.most_over_one_place, -1)
-        inside = (window >= 0) & (window < Term(b, axis.count)) & (position < axis.stop(window))
+        inside = (window >= 0) & (window < Formula(b, axis.count)) & (position < axis.stop(window))
         total = _taken(total.value, window, inside, axis.dim, 0).sum([axis.dim], False)
     return total
 
 
-def _shifted(g: Term, axis: _Windows, back: int) -> Term:
+def _shifted(g: Formula, axis: _Windows, back: int) -> Formula:
     """At each position, the value of the window that is `back` before the last one over it."""
     b, x, dim = axis.b, g.value, g.value.ndim + axis.dim
     shape = [*x.shape[: dim + 1], axis.stride, *x.shape[dim + 1 :]]
@@ -300,7 +302,7 @@ def _shifted(g: Term, axis: _Windows, back: int) -> Term:
     before = back * axis.stride - axis.padding
     after = compute("sub", compute("sub", axis.size, length), before)
     moved = views.pad(b, reshape(b, repeated, shape), {dim: (before, after)})
-    y = Term(b, reshape(b, moved, [*shape[:dim], axis.size, *shape[dim + 1 :]]))
+    y = Formula(b, reshape(b, moved, [*shape[:dim], axis.size, *shape[dim + 1 :]]))
     if (back + 1) * axis.stride <= (axis.width or 0):
         return y
     position = axis.numbers(axis.size)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Site, UnsupportedError, rule
-from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import library
 from fuser.ir.nodes import TensorView
 
@@ -18,11 +18,11 @@ def product(site: Site, x: TensorView, y: TensorView) -> TensorView:
 @rule("addmm baddbmm addmv")
 def product_and_bias(
     site: Site, bias: TensorView, x: TensorView, y: TensorView, beta: Any, alpha: Any
-) -> Term:
+) -> Formula:
     """The product is not rounded to 16 bits before the sum."""
     if not all(isinstance(factor, int | float) and factor for factor in (alpha, beta)):
         raise UnsupportedError("a factor that may be 0 would hide a NaN")
-    total = Term(site.b, product(site, *(_wide(site, t) for t in (x, y))))
+    total = Formula(site.b, product(site, *(_wide(site, t) for t in (x, y))))
     added = site.term(bias)
     return (total if alpha == 1 else total * alpha) + (added if beta == 1 else added * beta)
 

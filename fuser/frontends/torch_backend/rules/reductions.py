@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuser.dtypes import DataType
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.registry import Site, UnsupportedError, rule
-from fuser.frontends.torch_backend.rules.terms import Term
 from fuser.ir import composites, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.scalars import Scalar
@@ -16,24 +16,26 @@ from fuser.ir.scalars import Scalar
 Dims = int | Sequence[int] | None
 
 
-def _operand(site: Site, x: TensorView) -> Term:
+def _operand(site: Site, x: TensorView) -> Formula:
     """PyTorch converts to the result's dtype before it reduces."""
     return site.own(site.b.cast(x, site.dtype))
 
 
-def _reduce(name: str, site: Site, x: TensorView, dims: Dims = None, keep: bool = False) -> Term:
+def _reduce(name: str, site: Site, x: TensorView, dims: Dims = None, keep: bool = False) -> Formula:
     return _operand(site, x).reduce(name, site.dims(x, dims), keep)
 
 
-def _position(name: str, site: Site, x: TensorView, dim: int | None, keep: bool) -> Term:
+def _position(name: str, site: Site, x: TensorView, dim: int | None, keep: bool) -> Formula:
     return site.own(x).reduce(f"arg{name}", site.dims(x, dim), keep)
 
 
-def _with_position(name: str, site: Site, x: TensorView, dim: int, keep: bool) -> list[Term]:
+def _with_position(name: str, site: Site, x: TensorView, dim: int, keep: bool) -> list[Formula]:
     return [_reduce(name, site, x, dim, keep), _position(name, site, x, dim, keep)]
 
 
-def _logical(name: str, site: Site, x: TensorView, dims: Dims = None, keep: bool = False) -> Term:
+def _logical(
+    name: str, site: Site, x: TensorView, dims: Dims = None, keep: bool = False
+) -> Formula:
     # Unlike other reductions, these take an empty list of axes to mean none.
     axes = [] if dims == [] else site.dims(x, dims)
     return site.term(x, DataType.Bool).reduce(name, axes, keep)
@@ -66,33 +68,33 @@ rule("cumprod")(functools.partial(_scan, "prod"))
 
 
 @rule("mean mean.dim")
-def mean(site: Site, x: TensorView, dims: Dims = None, keep: bool = False) -> Term:
+def mean(site: Site, x: TensorView, dims: Dims = None, keep: bool = False) -> Formula:
     return site.term(x, site.dtype.widened).mean(site.dims(x, dims), keep)
 
 
 @rule("var_mean.correction")
-def var_mean(site: Site, x: TensorView, dims: Dims, correction: Any, keep: bool) -> list[Term]:
+def var_mean(site: Site, x: TensorView, dims: Dims, correction: Any, keep: bool) -> list[Formula]:
     if isinstance(correction, Scalar):
         raise UnsupportedError("its correction is dynamic")
     correction = 1 if correction is None else correction
     values = _doubled(site, site.own(x).value)
     pair = composites.var_mean(site.b, values, site.dims(x, dims), correction, keep)
-    return [Term(site.b, value) for value in pair]
+    return [Formula(site.b, value) for value in pair]
 
 
 @rule("std_mean.correction")
-def std_mean(site: Site, *arguments: Any) -> list[Term]:
+def std_mean(site: Site, *arguments: Any) -> list[Formula]:
     variance, centre = var_mean(site, *arguments)
     return [variance.apply("sqrt"), centre]
 
 
 @rule("var.correction")
-def var(site: Site, *arguments: Any) -> Term:
+def var(site: Site, *arguments: Any) -> Formula:
     return var_mean(site, *arguments)[0]
 
 
 @rule("std.correction")
-def std(site: Site, *arguments: Any) -> Term:
+def std(site: Site, *arguments: Any) -> Formula:
     return std_mean(site, *arguments)[0]
 
 
@@ -106,7 +108,7 @@ def logsumexp(site: Site, x: TensorView, dims: Dims, keep: bool) -> TensorView:
 
 
 @rule("linalg_vector_norm")
-def vector_norm(site: Site, x: TensorView, order: Any, dims: Dims, keep: bool) -> Term:
+def vector_norm(site: Site, x: TensorView, order: Any, dims: Dims, keep: bool) -> Formula:
     axes, values = site.dims(x, dims), _operand(site, x)
     if order == 2:
         return (values * values).sum(axes, keep).apply("sqrt")

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.fakes import DTYPES, fake, tensors_of
-from fuser.frontends.torch_backend.rules.terms import Term
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import TensorView
 
@@ -56,7 +56,7 @@ class Site:
         """Of the op's first result."""
         return DTYPES[tensors_of(fake(self.node))[0].dtype]
 
-    def term(self, value: Any, dtype: DataType | None = None) -> Term:
+    def term(self, value: Any, dtype: DataType | None = None) -> Formula:
         """`value` promoted to `dtype`, by default the result's, and widened for arithmetic.
 
         As in PyTorch, a number or a tensor of rank 0 is not rounded to 16 bits on the way.
@@ -64,13 +64,13 @@ class Site:
         dtype = dtype or self.dtype
         if isinstance(value, TensorView) and value.ndim:
             value = self.b.cast(value, dtype)
-        return Term(self.b, self.b.cast(value, dtype.widened))
+        return Formula(self.b, self.b.cast(value, dtype.widened))
 
     @property
     def on_cpu(self) -> bool:
         return tensors_of(fake(self.node))[0].device.type == "cpu"
 
-    def own(self, x: TensorView) -> Term:
+    def own(self, x: TensorView) -> Formula:
         """`x` widened for arithmetic, with no promotion."""
         return self.term(x, x.dtype)
 
@@ -100,7 +100,7 @@ def rule(names: str, kind: Kind = Kind.COMPUTE) -> Callable[[F], F]:
 
 
 def formula(names: str) -> Callable[[F], F]:
-    """A rule that gets no site, and each tensor and number as a `Term` of the result's dtype."""
+    """A rule that gets no site, and each tensor and number as a `Formula` of the result's dtype."""
 
     def register(function: F) -> F:
         def build(site: Site, *arguments: Any) -> Any:

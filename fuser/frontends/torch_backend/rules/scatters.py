@@ -7,10 +7,10 @@ from typing import Any
 
 from fuser.dtypes import DataType
 from fuser.frontends.torch_backend.fakes import fake, hint
+from fuser.frontends.torch_backend.rules.formulas import Formula
 from fuser.frontends.torch_backend.rules.lookups import at_least_1d, merge_indexed
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
-from fuser.frontends.torch_backend.rules.terms import Term
-from fuser.ir import indexing, sizes, views
+from fuser.ir import lookups, sizes, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import ZERO
@@ -39,7 +39,7 @@ def _put(
         return site.b.pointwise("set", x)
     x = site.own(x).value if adds else x
     values = site.b.cast(site.b.cast(values, site.dtype), x.dtype)
-    return indexing.scatter(site.b, x, index, values, dim, adds, op)
+    return lookups.scatter(site.b, x, index, values, dim, adds, op)
 
 
 def put_slices(
@@ -111,8 +111,8 @@ def index_copy(site: Site, x: TensorView, dim: int, index: TensorView, values: A
 @rule("index_fill.int_Scalar index_fill.int_Tensor", Kind.LOOKUP)
 def index_fill(site: Site, x: TensorView, dim: int, index: TensorView, value: Any) -> TensorView:
     at, size = site.term(index, DataType.Int), at_least_1d(site, x).shape[dim]
-    indexing.note_lookup(site.b, "index_fill", index, size, dim, wraps=True)
-    wrapped = (at < 0).choose(at + Term(site.b, size), at).value
+    lookups.note_lookup(site.b, "index_fill", index, size, dim, wraps=True)
+    wrapped = (at < 0).choose(at + Formula(site.b, size), at).value
     return _along(site, x, dim, wrapped, value, False, "index_fill")
 
 
@@ -143,7 +143,7 @@ def embedding_backward(
     b, g, at = site.b, site.own(grad), site.term(index, DataType.Int)
     if padding != -1:
         is_padding = at.apply("eq", at.like(padding)).value
-        g = Term(b, views.unsqueeze(b, is_padding, [-1])).choose(0, g)
+        g = Formula(b, views.unsqueeze(b, is_padding, [-1])).choose(0, g)
     zeros = views.full(b, [rows, grad.shape[-1]], 0, site.dtype)
     total = put_slices(site, zeros, index, g.value, 0, True, "embedding")
     if not by_frequency:

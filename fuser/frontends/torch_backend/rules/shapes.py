@@ -7,7 +7,7 @@ from typing import Any
 
 from fuser.frontends.torch_backend.fakes import expression, fake, source
 from fuser.frontends.torch_backend.rules.registry import Kind, Site, UnsupportedError, rule
-from fuser.ir import composites, indexing, views
+from fuser.ir import composites, lookups, views
 from fuser.ir.nodes import TensorView
 from fuser.ir.reshape import reshape
 from fuser.ir.scalars import ONE, ZERO
@@ -75,7 +75,7 @@ def slice_(site: Site, x: TensorView, dim: int, start: Any, stop: Any, step: Any
 
 @rule("select.int", Kind.VIEW)
 def select(site: Site, x: TensorView, dim: int, index: SizeLike) -> TensorView:
-    return indexing.select(site.b, x, index, dim)
+    return lookups.select(site.b, x, index, dim)
 
 
 @rule("unbind.int", Kind.VIEW)

@@ -31,7 +31,7 @@ _SAMPLED_BLOCKS = 7
 _CACHED_RATIO = 16
 
 
-class Code(NamedTuple):
+class Compiled(NamedTuple):
     function: Function
     ptx: str
     registers: int
@@ -39,7 +39,7 @@ class Code(NamedTuple):
 
 
 def estimate(
-    code: Code,
+    code: Compiled,
     launch: Launch,
     plan: Plan,
     values: Sequence[Any],

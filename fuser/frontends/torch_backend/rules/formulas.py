@@ -10,15 +10,15 @@ from fuser.ir.builder import Builder
 from fuser.ir.scalars import Constant, Number
 
 
-def _operator(name: str) -> Callable[[Term, Term | float], Term]:
+def _operator(name: str) -> Callable[[Formula, Formula | float], Formula]:
     return lambda self, other: self.apply(name, other)
 
 
-def _reflected(name: str) -> Callable[[Term, float], Term]:
+def _reflected(name: str) -> Callable[[Formula, float], Formula]:
     return lambda self, other: self.like(other).apply(name, self)
 
 
-class Term:
+class Formula:
     """The operands of an op have one dtype, which Python numbers take."""
 
     def __init__(self, b: Builder, value: Any) -> None:
@@ -29,27 +29,27 @@ class Term:
         """The number, if this is a constant."""
         return self.value.value if isinstance(self.value, Constant) else None
 
-    def like(self, number: Any) -> Term:
-        return Term(self.b, self.b.cast(number, self.value.dtype))
+    def like(self, number: Any) -> Formula:
+        return Formula(self.b, self.b.cast(number, self.value.dtype))
 
-    def apply(self, name: str, *others: Term | float) -> Term:
+    def apply(self, name: str, *others: Formula | float) -> Formula:
         """A row of the op table."""
-        operands = [other.value if isinstance(other, Term) else other for other in others]
-        return Term(self.b, self.b.pointwise(name, self.value, *operands))
+        operands = [other.value if isinstance(other, Formula) else other for other in others]
+        return Formula(self.b, self.b.pointwise(name, self.value, *operands))
 
-    def choose(self, then: Term | float, otherwise: Term | float) -> Term:
+    def choose(self, then: Formula | float, otherwise: Formula | float) -> Formula:
         return self.apply("where", then, otherwise)
 
-    def reduce(self, name: str, dims: Sequence[int], keepdim: bool = True) -> Term:
-        return Term(self.b, self.b.reduce(name, self.value, dims, keepdim))
+    def reduce(self, name: str, dims: Sequence[int], keepdim: bool = True) -> Formula:
+        return Formula(self.b, self.b.reduce(name, self.value, dims, keepdim))
 
-    def sum(self, dims: Sequence[int], keepdim: bool = True) -> Term:
+    def sum(self, dims: Sequence[int], keepdim: bool = True) -> Formula:
         return self.reduce("sum", dims, keepdim)
 
-    def mean(self, dims: Sequence[int], keepdim: bool = True) -> Term:
-        return Term(self.b, composites.mean(self.b, self.value, dims, keepdim))
+    def mean(self, dims: Sequence[int], keepdim: bool = True) -> Formula:
+        return Formula(self.b, composites.mean(self.b, self.value, dims, keepdim))
 
-    def __neg__(self) -> Term:
+    def __neg__(self) -> Formula:
         return self.apply("neg")
 
     __add__, __radd__ = _operator("add"), _reflected("add")

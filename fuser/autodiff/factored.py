@@ -35,17 +35,17 @@ class Factor(NamedTuple):
         return frozenset(d for d, axis in enumerate(axes_like(self.value)) if not axis.is_broadcast)
 
 
-def of(b: Draft, value: Value) -> Product:
+def of(b: Draft, value: Value) -> Factored:
     """Narrow floats are widened."""
     value = b.cast(value, value.dtype.widened)
     is_number = isinstance(value, Constant) and value.dtype.is_float
     if isinstance(value, Constant) and is_number and 1 / _MODEST < abs(value.value) < _MODEST:
-        return Product(b, value.dtype, value.value.real)
-    return Product(b, value.dtype, 1.0, (Factor(value),))
+        return Factored(b, value.dtype, value.value.real)
+    return Factored(b, value.dtype, 1.0, (Factor(value),))
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Factored:
     """The rules of `ops/derivatives.py` compute with these."""
 
     b: Draft
@@ -53,48 +53,48 @@ class Product:
     coefficient: float = 1.0
     factors: tuple[Factor, ...] = ()
 
-    def _lifted(self, other: Product | float) -> Product:
-        if isinstance(other, Product):
+    def _lifted(self, other: Factored | float) -> Factored:
+        if isinstance(other, Factored):
             return other
         return of(self.b, self.b.constant(other, self.dtype))
 
-    def __mul__(self, other: Product | float) -> Product:
+    def __mul__(self, other: Factored | float) -> Factored:
         left, right = self, self._lifted(other)
         is_modest = 1 / _MODEST < abs(left.coefficient * right.coefficient) < _MODEST
         if not is_modest or len(left.factors) + len(right.factors) > _MOST_FACTORS:
-            left, right = (Product(x.b, x.dtype, 1.0, (Factor(x.value),)) for x in (left, right))
+            left, right = (Factored(x.b, x.dtype, 1.0, (Factor(x.value),)) for x in (left, right))
         coefficient = left.coefficient * right.coefficient
         return replace(self, coefficient=coefficient, factors=left.factors + right.factors)
 
-    def __truediv__(self, other: Product | float) -> Product:
+    def __truediv__(self, other: Factored | float) -> Factored:
         divisor = self._lifted(other)
         factors = tuple(Factor(value, not divides) for value, divides in divisor.factors)
         return self * replace(divisor, coefficient=1 / divisor.coefficient, factors=factors)
 
-    def __rtruediv__(self, other: float) -> Product:
+    def __rtruediv__(self, other: float) -> Factored:
         return self._lifted(other) / self
 
-    def __neg__(self) -> Product:
+    def __neg__(self) -> Factored:
         return replace(self, coefficient=-self.coefficient)
 
-    def __add__(self, other: Product | float) -> Product:
+    def __add__(self, other: Factored | float) -> Factored:
         return self.op("add", other)
 
-    def __sub__(self, other: Product | float) -> Product:
+    def __sub__(self, other: Factored | float) -> Factored:
         return self.op("sub", other)
 
-    def __rsub__(self, other: float) -> Product:
+    def __rsub__(self, other: float) -> Factored:
         return self._lifted(other) - self
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def op(self, name: str, *others: Product | float) -> Product:
+    def op(self, name: str, *others: Factored | float) -> Factored:
         if name == "set":
             return of(self.b, self.value)
-        operands = (each.value if isinstance(each, Product) else each for each in others)
+        operands = (each.value if isinstance(each, Factored) else each for each in others)
         return of(self.b, self.b.pointwise(name, self.value, *operands))
 
-    def only(self, condition: Product) -> Product:
+    def only(self, condition: Factored) -> Factored:
         chosen = self.b.pointwise("where", condition.value, self.value, 0)
         self.b.masked.add(chosen)
         return of(self.b, chosen)
@@ -118,7 +118,10 @@ class Product:
         if guards and not guards[0].divides and len(factors) > 1:
             narrow = tuple(f for f in factors if f.width <= guards[0].width)
             if wide := tuple(f for f in factors if f not in narrow):
-                guard, rest = replace(self, factors=narrow).value, Product(b, self.dtype, 1.0, wide)
+                guard, rest = (
+                    replace(self, factors=narrow).value,
+                    Factored(b, self.dtype, 1.0, wide),
+                )
             else:
                 factors.remove(guards[0])
                 guard, rest = guards[0].value, replace(self, factors=tuple(factors))
@@ -149,7 +152,7 @@ class Product:
 
         return chained([*wide, Factor(chained(narrow))] if narrow else wide)
 
-    def map(self, change: Callable[[TensorView], TensorView]) -> Product:
+    def map(self, change: Callable[[TensorView], TensorView]) -> Factored:
         """Change the axes of each factor that has any."""
         factors = (
             Factor(change(value), divides) if axes_like(value) else Factor(value, divides)  # type: ignore[arg-type]
@@ -157,10 +160,10 @@ class Product:
         )
         return replace(self, factors=tuple(factors))
 
-    def with_axes(self, dims: Sequence[int]) -> Product:
+    def with_axes(self, dims: Sequence[int]) -> Factored:
         return self.map(lambda x: views.unsqueeze(self.b, x, dims))
 
-    def without_axes(self, dims: Collection[int]) -> Product:
+    def without_axes(self, dims: Collection[int]) -> Factored:
         def squeezed(x: TensorView) -> TensorView:
             new = {dim for dim, axis in enumerate(x.logical) if axis not in x.root}
             if x.op == nodes.View("broadcast") and new == set(dims):
@@ -169,7 +172,7 @@ class Product:
 
         return self.map(squeezed)
 
-    def summed_to(self, axes: Sequence[IterDomain], operand: Value) -> Product:
+    def summed_to(self, axes: Sequence[IterDomain], operand: Value) -> Factored:
         """The gradient of an operand that was stretched to these axes."""
         own = axes_like(operand)
         summed = [
@@ -188,7 +191,7 @@ class Product:
 
     def _summed(
         self, axes: Sequence[IterDomain], summed: list[int], doubtful: dict[int, IterDomain]
-    ) -> Product:
+    ) -> Factored:
         b = self.b
 
         def is_constant(factor: Factor) -> bool:
@@ -207,7 +210,7 @@ class Product:
             return [factor]
 
         factors = [each for factor in self.factors for each in opened(factor)]
-        inside = Product(b, self.dtype, 1.0, tuple(f for f in factors if not is_constant(f)))
+        inside = Factored(b, self.dtype, 1.0, tuple(f for f in factors if not is_constant(f)))
         total = b.stretch(inside.value, len(axes), {d: axes[d] for d in (*summed, *doubtful)})
         if summed:
             b.sums.add(total := b.reduce("sum", total, summed))
@@ -231,7 +234,7 @@ def _reusing(b: Draft, factors: list[Factor]) -> list[Factor]:
     return factors
 
 
-def total(terms: Sequence[Product]) -> Product:
+def total(terms: Sequence[Factored]) -> Factored:
     """Their sum, with each factor that several have taken out of those."""
     first, *others = terms
     if not others:
@@ -241,16 +244,16 @@ def total(terms: Sequence[Product]) -> Product:
     if shared is None or counts[shared] < 2 or len(terms) > _MOST_FACTORED_TERMS:
         return _added(terms)
 
-    def without(term: Product) -> Product:
+    def without(term: Factored) -> Factored:
         place = term.factors.index(shared)
         return replace(term, factors=term.factors[:place] + term.factors[place + 1 :])
 
-    common = Product(first.b, first.dtype, 1.0, (shared,))
+    common = Factored(first.b, first.dtype, 1.0, (shared,))
     joined = common * total([without(term) for term in terms if shared in term.factors])
     return total([joined, *(term for term in terms if shared not in term.factors)])
 
 
-def _addends(term: Product, width: frozenset[int]) -> Sequence[Product]:
+def _addends(term: Factored, width: frozenset[int]) -> Sequence[Factored]:
     """A sum with one narrow part is taken apart, so that it can join the other narrow ones."""
     match term.factors:
         case [Factor(TensorView(op=nodes.Pointwise("add")) as x, False)]:
@@ -261,7 +264,7 @@ def _addends(term: Product, width: frozenset[int]) -> Sequence[Product]:
     return [term]
 
 
-def _added(terms: Sequence[Product]) -> Product:
+def _added(terms: Sequence[Factored]) -> Factored:
     b, dtype = terms[0].b, terms[0].dtype
     if not any(term.factors for term in terms):
         return of(b, b.constant(sum(term.coefficient for term in terms), dtype))
@@ -281,4 +284,4 @@ def _added(terms: Sequence[Product]) -> Product:
     )
     if b.masked.issuperset(values):
         b.masked.add(value)
-    return Product(b, dtype, scale, (Factor(value),))
+    return Factored(b, dtype, scale, (Factor(value),))

@@ -17,8 +17,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fuser import settings
-from fuser.runtime import locks
-from fuser.runtime.interruptions import ignoring
+from fuser.runtime.process import locks
+from fuser.runtime.process.interruptions import ignoring
 
 _FORMAT = "fuser-v1"
 _CHECKSUM_BYTES = 32
@@ -27,7 +27,7 @@ _LOCK_SECONDS = 60
 
 
 def _digest_own_source() -> str:
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     spec = find_spec("fuser.codegen_templates")
     assert spec and spec.origin, "fuser is not installed"
     digest = hashlib.sha256()

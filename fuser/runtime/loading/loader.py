@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from fuser.arguments import Argument, TensorInfo
 from fuser.plan import Instruction, Launch, LibraryCall, Plan, SizeCheck, Step
-from fuser.runtime import _native, kernels, library
+from fuser.runtime import _native
 from fuser.runtime._native import Variant
-from fuser.runtime.registers import VARIABLES, Operands
-from fuser.runtime.tables import Tables, dtype_code
-from fuser.runtime.toolchain import Toolchain
+from fuser.runtime.building import kernels
+from fuser.runtime.building.toolchain import Toolchain
+from fuser.runtime.custom import library
+from fuser.runtime.loading.renumbering import VARIABLES, Operands
+from fuser.runtime.loading.tables import Tables, dtype_code
 
 if TYPE_CHECKING:
     from fuser.runtime.cuda.frameworks import Place

@@ -12,7 +12,7 @@ from fuser.ir.nodes import Fusion
 from fuser.ir.printer import format_fusion
 
 
-class Graph:
+class FusionView:
     def __init__(
         self,
         fusion: Fusion,
@@ -55,7 +55,9 @@ class Graph:
     def __eq__(self, other: object) -> bool:
         """Whether the two graphs are the same, wherever they were written."""
         return (
-            self._structure() == other._structure() if isinstance(other, Graph) else NotImplemented
+            self._structure() == other._structure()
+            if isinstance(other, FusionView)
+            else NotImplemented
         )
 
     def __hash__(self) -> int:

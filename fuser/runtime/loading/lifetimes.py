@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from fuser.graphs import UnionFind
 from fuser.plan import Fetch, Jump, Launch, LibraryCall, Plan, Register, Step, Swap
-from fuser.runtime.registers import require
+from fuser.runtime.loading.renumbering import require
 
 
 def buffers_of(step: Step) -> list[int]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from fuser.errors import InputError, NoDerivativeError
-from fuser.runtime import torch_tensors
+from fuser.runtime.arrays import torch_tensors
 
 
-class Derivative(Protocol):
+class Pullable(Protocol):
     varies: list[bool]
 
     def pull(
@@ -43,7 +43,7 @@ def wanted(inputs: Sequence[Any], where: object) -> tuple[int, ...]:
 
 
 def attach(
-    derivative: Derivative,
+    derivative: Pullable,
     inputs: Sequence[Any],
     sources: Sequence[Any],
     outputs: Sequence[Any],
@@ -66,7 +66,7 @@ def assign(tensor: Any, value: Any) -> None:
 
 
 def run_with(
-    derivative: Derivative,
+    derivative: Pullable,
     forward: Callable[[list[Any]], list[Any]],
     inputs: Sequence[Any],
     positions: Sequence[int],

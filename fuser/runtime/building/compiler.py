@@ -16,9 +16,11 @@ from pathlib import Path
 
 from fuser.errors import DefinitionError, InternalError, ToolchainError
 from fuser.plan import Source
-from fuser.runtime import _native, backlog, locks
-from fuser.runtime.interruptions import ignoring, is_users
-from fuser.runtime.toolchain import Toolchain
+from fuser.runtime import _native
+from fuser.runtime.building import backlog
+from fuser.runtime.building.toolchain import Toolchain
+from fuser.runtime.process import locks
+from fuser.runtime.process.interruptions import ignoring, is_users
 
 _Command = Sequence[str | Path]
 

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from fuser.runtime import container, locks
-from fuser.runtime.interruptions import ignoring
+from fuser.runtime.process import container, locks
+from fuser.runtime.process.interruptions import ignoring
 
 T = TypeVar("T")
 # Its argument says whether somebody is waiting for it.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fuser.runtime import _native
-from fuser.runtime.interruptions import ignoring
+from fuser.runtime.process.interruptions import ignoring
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")

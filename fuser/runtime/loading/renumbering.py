@@ -35,7 +35,7 @@ def is_operation(op: str) -> bool:
     return op not in CONSTANTS and op not in LEAVES and op not in VARIABLES
 
 
-class Registers:
+class Renumbering:
     """Renumbers the program: constants, leaves, what the guards need, the rest, and what varies."""
 
     def __init__(self, plan: Plan) -> None:
@@ -111,7 +111,7 @@ class Registers:
 class Staleness:
     """Follows the steps in order, and knows which of the registers that vary are up to date."""
 
-    def __init__(self, registers: Registers, program: tuple[Instruction, ...]) -> None:
+    def __init__(self, registers: Renumbering, program: tuple[Instruction, ...]) -> None:
         self._registers, self._program = registers, program
         self._fresh: set[Register] = set()
 

@@ -11,7 +11,7 @@ from fuser.arguments import Argument, TensorInfo
 from fuser.dtypes import DataType
 from fuser.errors import InputError
 from fuser.runtime import _native
-from fuser.runtime.torch_tensors import as_numpy
+from fuser.runtime.arrays.torch_tensors import as_numpy
 
 
 def flatten(inputs: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, InputError
-from fuser.runtime import _native, locks
+from fuser.runtime import _native
+from fuser.runtime.process import locks
 
 TARGETS = ("c", "cuda", "python")
 

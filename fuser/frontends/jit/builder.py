@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from fuser.dtypes import DataType
-from fuser.ir import control, flow, indexing, library, nodes, sizes, views
+from fuser.ir import control, flow, library, lookups, nodes, sizes, views
 from fuser.ir.builder import Builder
 from fuser.ir.nodes import Fusion, TensorView, Value
 from fuser.ir.order import needs_order, shorten
@@ -68,7 +68,7 @@ class JitBuilder(Builder):
             # A kernel that fails would stop the device, so the host waits for the answer instead.
             self.check(self.as_scalar(self.reduce("min", holds, range(holds.ndim))), fault)
         elif isinstance(holds, TensorView) and (holds.ndim or not self.order.is_nested):
-            indexing.refuse(self, self.pointwise("logical_not", holds), fault)
+            lookups.refuse(self, self.pointwise("logical_not", holds), fault)
         else:
             self.check(self.as_scalar(holds), fault)
 

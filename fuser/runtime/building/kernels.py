@@ -18,10 +18,12 @@ from pathlib import Path
 from fuser import settings
 from fuser.errors import FuserError, ToolchainError
 from fuser.plan import Source
-from fuser.runtime import _native, backlog, container, locks, statistics
-from fuser.runtime.cache import Cache, make_key
-from fuser.runtime.interruptions import is_users
-from fuser.runtime.toolchain import Toolchain
+from fuser.runtime import _native, statistics
+from fuser.runtime.building import backlog
+from fuser.runtime.building.cache import Cache, make_key
+from fuser.runtime.building.toolchain import Toolchain
+from fuser.runtime.process import container, locks
+from fuser.runtime.process.interruptions import is_users
 
 # Shared libraries of one source, each under the names of the functions that it leaves out.
 Parts = dict[frozenset[str], bytes]
@@ -57,7 +59,7 @@ class Library:
         return _native.find_symbol(self._handle, name)
 
 
-class Kernel:
+class Loaded:
     """What this process has loaded of one source."""
 
     def __init__(self) -> None:
@@ -73,7 +75,7 @@ class Kernel:
     def lacks(self, names: Set[str]) -> bool:
         return bool(frozenset(names).intersection(*self._libraries))
 
-    def function(self, name: str) -> tuple[int, Kernel] | None:
+    def function(self, name: str) -> tuple[int, Loaded] | None:
         for omitted, library in list(self._libraries.items()):
             if name not in omitted:
                 return library.function(name), self
@@ -107,7 +109,7 @@ class _Entry:
 
     def compile(self, omitted: frozenset[str], processes: int) -> Parts:
         with locks.no_fork:
-            from fuser.runtime.compiler import compile_library
+            from fuser.runtime.building.compiler import compile_library
 
         return {omitted: compile_library(self.source, self.toolchain, processes, omitted)}
 
@@ -133,9 +135,9 @@ class _Entry:
                     self.write(parts)
 
 
-_loaded: weakref.WeakValueDictionary[tuple[Path, str], Kernel] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple[Path, str], Loaded] = weakref.WeakValueDictionary()
 # These outlive their variants, for definitions that are made afresh in a loop.
-_recent: collections.deque[Kernel] = collections.deque(maxlen=64)
+_recent: collections.deque[Loaded] = collections.deque(maxlen=64)
 
 
 def load(
@@ -143,7 +145,7 @@ def load(
     needed: Sequence[Set[str]],
     toolchain: Toolchain,
     started: Started | None,
-) -> list[Kernel]:
+) -> list[Loaded]:
     """Give a kernel for each source, with at least the functions that are `needed` of it.
 
     Those that must be compiled are compiled side by side.
@@ -153,8 +155,8 @@ def load(
     wanted: dict[_Entry, set[str]] = {}
     for entry, names in zip(entries, needed, strict=True):
         wanted.setdefault(entry, set()).update(names or entry.source.function_names)
-    with locks.exclusive(Kernel):
-        kernels = {e: _loaded.setdefault((cache.root, e.key), Kernel()) for e in wanted}
+    with locks.exclusive(Loaded):
+        kernels = {e: _loaded.setdefault((cache.root, e.key), Loaded()) for e in wanted}
     absent = [entry for entry, names in wanted.items() if kernels[entry].lacks(names)]
     for entry in absent:
         kernels[entry].add(entry.read())
@@ -189,7 +191,7 @@ def contents(source: Source, toolchain: Toolchain) -> bytes:
 
 
 def _build(
-    entry: _Entry, kernel: Kernel, needed: Set[str], sources: int, started: Started | None
+    entry: _Entry, kernel: Loaded, needed: Set[str], sources: int, started: Started | None
 ) -> None:
     """`sources` counts all that are being compiled, which share the cores."""
     with entry.cache.locked(entry.key):

@@ -27,10 +27,10 @@ from fuser.plan import (
     Source,
     Step,
 )
-from fuser.runtime import library, loader, registry
-from fuser.runtime.custom import source
+from fuser.runtime.custom import library, registry, source
 from fuser.runtime.custom.context import Attributes, Buffer, Number, blaming, describe_device
 from fuser.runtime.custom.sizes import Size
+from fuser.runtime.loading import loader
 from fuser.targets import Cpu, Target
 
 # In picoseconds: a guess at the time that a kernel takes for each element that it is given.

@@ -14,9 +14,9 @@ import numpy as np
 
 from fuser.errors import InputError
 from fuser.plan import Array, LibraryCall
-from fuser.runtime import registry
+from fuser.runtime.arrays.torch_tensors import as_numpy, is_tensor
+from fuser.runtime.custom import registry
 from fuser.runtime.custom.context import Attributes, Context, describe_device
-from fuser.runtime.torch_tensors import as_numpy, is_tensor
 from fuser.targets import Target
 
 Function = Callable[[Sequence[Any], Sequence[Any]], None]

@@ -18,7 +18,7 @@ _READS = (Kind.LOAD, Kind.TAKE, Kind.DELETE, Kind.MAKE_CELL, Kind.LOAD_CELL, Kin
 _BINDS = (Kind.STORE, Kind.TAKE, Kind.DELETE, Kind.MAKE_CELL)
 
 
-class Code:
+class Bytecode:
     """A place is the number of an instruction. A set of variables is an integer of their bits."""
 
     def __init__(self, code: types.CodeType) -> None:
@@ -31,7 +31,7 @@ class Code:
         # A formula in a string may name any variable.
         self.has_formulas = not instructions.TAKE_FORMULAS.isdisjoint(code.co_names)
         self._cells |= (1 << len(self.names)) - 1 if self.has_formulas else 0
-        self._graphs: dict[tuple[int, bool], Graph] = {}
+        self._graphs: dict[tuple[int, bool], ControlFlow] = {}
         self.start = self.landing(0)
 
     def landing(self, place: int) -> int:
@@ -75,7 +75,7 @@ class Code:
         each = map(self.instructions.__getitem__, places)
         return _union(1 << i.argument for i in each if i.kind in _BINDS)
 
-    def graph(self, start: int | None = None, is_turn: bool = False) -> Graph:
+    def graph(self, start: int | None = None, is_turn: bool = False) -> ControlFlow:
         """What can be reached from `start` without going round a loop that it lies in.
 
         With `is_turn`, that goes for a loop that begins there too.
@@ -84,12 +84,12 @@ class Code:
         if key not in self._graphs:
             loops = {} if key == (self.start, False) else self.graph().loops
             around = (h for h, body in loops.items() if start in body and (is_turn or h != start))
-            self._graphs[key] = Graph(self, key[0], frozenset(around))
+            self._graphs[key] = ControlFlow(self, key[0], frozenset(around))
         return self._graphs[key]
 
 
-class Graph:
-    def __init__(self, code: Code, start: int, ends: frozenset[int]) -> None:
+class ControlFlow:
+    def __init__(self, code: Bytecode, start: int, ends: frozenset[int]) -> None:
         self.ends = ends
         edges: dict[int, list[int]] = {}
 
@@ -161,10 +161,10 @@ def _union(sets: Iterable[int]) -> int:
     return functools.reduce(int.__or__, sets, 0)
 
 
-_codes: weakref.WeakKeyDictionary[types.CodeType, Code] = weakref.WeakKeyDictionary()
+_codes: weakref.WeakKeyDictionary[types.CodeType, Bytecode] = weakref.WeakKeyDictionary()
 
 
-def read(code: types.CodeType) -> Code:
+def read(code: types.CodeType) -> Bytecode:
     if code not in _codes:
-        _codes[code] = Code(code)
+        _codes[code] = Bytecode(code)
     return _codes[code]

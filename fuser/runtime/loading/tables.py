@@ -25,8 +25,15 @@ from fuser.plan import (
     Swap,
 )
 from fuser.runtime import _native
-from fuser.runtime.lifetimes import Lifetimes, buffers_of
-from fuser.runtime.registers import VARIABLES, Numbers, Operands, Registers, Staleness, require
+from fuser.runtime.loading.lifetimes import Lifetimes, buffers_of
+from fuser.runtime.loading.renumbering import (
+    VARIABLES,
+    Numbers,
+    Operands,
+    Renumbering,
+    Staleness,
+    require,
+)
 
 NUMBER = -1
 
@@ -77,7 +84,7 @@ def dtype_code(dtype: DataType) -> int:
 class Tables:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.registers = Registers(plan)
+        self.registers = Renumbering(plan)
         for parameter in plan.parameters:
             require(parameter.rank is not None or not parameter.written, parameter)
         self.parameters = [

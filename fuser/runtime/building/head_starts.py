@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from fuser.errors import ToolchainError
 from fuser.plan import Source
-from fuser.runtime import backlog, kernels
-from fuser.runtime.toolchain import Toolchain
+from fuser.runtime.building import backlog, kernels
+from fuser.runtime.building.toolchain import Toolchain
 
 if TYPE_CHECKING:
-    from fuser.runtime.compiler import Build
+    from fuser.runtime.building.compiler import Build
 
 
 class HeadStarts(contextlib.ExitStack):
@@ -32,7 +32,7 @@ class HeadStarts(contextlib.ExitStack):
         return self._free_cores() > 1 and backlog.has_room()
 
     def start(self, part: Source) -> None:
-        from fuser.runtime.compiler import start_library
+        from fuser.runtime.building.compiler import start_library
 
         with contextlib.suppress(ToolchainError):
             build = start_library(part, self._toolchain, self._free_cores())

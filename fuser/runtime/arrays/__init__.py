@@ -1,0 +1,1 @@
+"""Reads the arguments of a call, and ties torch's tensors into autograd."""

@@ -1,0 +1,1 @@
+"""From a plan to the tables that the executor runs, linked to their code."""

@@ -1,0 +1,1 @@
+"""The process as a whole: its threads, forks, signals, collector and limits."""
