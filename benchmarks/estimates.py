@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fuser
+from fuser.tools.inspection.contents import Estimate
 from fuser.tools.inspection.estimates import FEWEST_BYTES_IN_FLIGHT, MOST_INSTRUCTIONS_PER_BYTE
-from fuser.tools.inspection.report import Estimate
 from fuser.tools.workloads import WORKLOADS, Operand, Shape, Workload
 
 PAGE = Path(__file__).parents[1] / "docs" / "cuda.md"

@@ -7,12 +7,11 @@ from fuser._version import __version__
 from fuser.dtypes import DataType
 from fuser.errors import FuserError, NoDerivativeError, ScheduleError, SlowLoopWarning
 from fuser.frontends.custom import custom_op
+from fuser.frontends.dsl import schedule
 from fuser.frontends.dsl.definition import FusionDefinition
 from fuser.frontends.dsl.layouts import compute_tensor_descriptor
-from fuser.frontends.dsl.recording import BroadcastOp, ReshapeOp, SqueezeOp
-from fuser.frontends.dsl.scheduling import idm, schedule
-from fuser.frontends.dsl.scheduling.axes import IterDomain, Merge, Split
-from fuser.frontends.dsl.scheduling.kinds import (
+from fuser.frontends.dsl.loops.axes import IterDomain, Merge, Split
+from fuser.frontends.dsl.loops.kinds import (
     CacheOp,
     IdMappingMode,
     LoadStoreOpType,
@@ -20,6 +19,8 @@ from fuser.frontends.dsl.scheduling.kinds import (
     ParallelType,
     SchedulerType,
 )
+from fuser.frontends.dsl.recording import BroadcastOp, ReshapeOp, SqueezeOp
+from fuser.frontends.dsl.scheduling import idm
 from fuser.frontends.dsl.values import Scalar, TensorView, Val, Vector
 from fuser.frontends.dsl.values import TensorView as Tensor
 from fuser.frontends.dsl.versions import version

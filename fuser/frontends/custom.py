@@ -69,6 +69,9 @@ class RuleContext:
 class CustomOp:
     """Call it on a fusion's values, inside a jitted function, or on arrays."""
 
+    # How the interpreter of `jit`, which this file imports, knows one.
+    is_custom_op = True
+
     def __init__(self, rule: Callable[..., Mapping[str, Any]]) -> None:
         self.name: str = getattr(rule, "__name__", repr(rule))
         if not (self.name.isascii() and self.name.isidentifier()):

@@ -14,9 +14,9 @@ from fuser.tools.diffbench.code_diff import compare_code
 from fuser.tools.diffbench.comparison import Comparison, Outcome, Trouble
 from fuser.tools.diffbench.records import KernelCode, Record
 from fuser.tools.diffbench.timing import TimeChange
+from fuser.tools.inspection.contents import Graph, GraphStep
 from fuser.tools.inspection.drawing import draw
 from fuser.tools.inspection.page import render_page
-from fuser.tools.inspection.report import Graph, GraphStep
 
 AWKWARD = '<script>alert("é")\'&amp;'
 SCRIPT = """\

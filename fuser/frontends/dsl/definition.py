@@ -17,14 +17,15 @@ from fuser.frontends.dsl.backward import Backward, Chosen
 from fuser.frontends.dsl.boundary import Boundary
 from fuser.frontends.dsl.errors import ArgumentTypeError, EmptyFusionError, NoSavedInputsError
 from fuser.frontends.dsl.fusion_view import FusionView
+from fuser.frontends.dsl.loops.placing import directed
 from fuser.frontends.dsl.module import open_definitions
 from fuser.frontends.dsl.recording import attached, detached
 from fuser.frontends.dsl.repro import repro_script
 from fuser.frontends.dsl.scheduling.automatic import HeuristicParams
-from fuser.frontends.dsl.scheduling.placing import directed
 from fuser.frontends.dsl.scheduling.sched import Sched
 from fuser.frontends.dsl.sources import KernelExecutor, Sources, example_source
 from fuser.frontends.random_state import take_random_state
+from fuser.frontends.tokens import new_token
 from fuser.ir.builder import user_line
 from fuser.ir.directions import Directions
 from fuser.ir.nodes import Fusion
@@ -66,16 +67,12 @@ class FusionDefinition(Backward, Sources):
         self._has_run_schedule = False
         self._recording.owner = weakref.ref(self)
         self._saved_inputs: tuple[Argument, ...] | None = None
-        self._take_token()
-
-    def _take_token(self) -> None:
-        """Dynamo guards on it, so that another graph, or more of this one, is traced anew."""
-        self._token = f"definition {next(_tokens)}"
-        by_token[self._token] = self
+        self._token = new_token("definition", self)
 
     def __enter__(self) -> Self:
         if self._recording.steps:
-            self._take_token()
+            # More of the graph must be traced anew.
+            self._token = new_token("definition", self)
         self._recording.is_open = True
         open_definitions.set((*open_definitions.get(), self.ops))
         self._executable = self._launch = None
@@ -235,6 +232,15 @@ class FusionDefinition(Backward, Sources):
             lambda inputs: with_random_state(self, inputs, draw=False),
         )
 
+    def _current(self) -> Executable:
+        return executable_of(self)
+
+    def _plain_copy(self) -> FusionDefinition:
+        """It does not grow with this one, and it pickles even if a subclass does not."""
+        plain = FusionDefinition.__new__(FusionDefinition)
+        plain.__setstate__(FusionDefinition.__getstate__(self) | {"extra": {}})
+        return plain
+
     def _executable_and(self, inputs: Sequence[Any] | None) -> tuple[Executable, list[Any]]:
         executable = executable_of(self)
         return executable, [] if inputs is None else with_random_state(self, inputs, draw=False)
@@ -308,10 +314,6 @@ class FusionDefinition(Backward, Sources):
         self._recording.scripts = copy.deepcopy(state.get("scripts", {}))
         self._has_run_schedule = state.get("has_run_schedule", False)
         vars(self).update(attached(state["extra"], values))
-
-
-by_token: weakref.WeakValueDictionary[str, FusionDefinition] = weakref.WeakValueDictionary()
-_tokens = itertools.count()
 
 
 def _as_op(token: str, inputs: Sequence[Any], device: object) -> list[Any]:

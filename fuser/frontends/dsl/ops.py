@@ -10,6 +10,7 @@ from fuser.frontends.dsl.base import op
 from fuser.frontends.dsl.control import ControlOps
 from fuser.frontends.dsl.factories import FactoryOps
 from fuser.frontends.dsl.reductions import ReductionOps
+from fuser.frontends.dsl.scheduling.sched import Sched
 from fuser.frontends.dsl.values import Operand, TensorView
 from fuser.ir import composites, library, views
 from fuser.ir.scalars import FALSE, ZERO, Constant
@@ -17,6 +18,10 @@ from fuser.ir.scalars import FALSE, ZERO, Constant
 
 class Ops(ControlOps, ReductionOps, FactoryOps):
     """The operations of one definition."""
+
+    @property
+    def _sched(self) -> Sched:
+        return Sched(self)
 
     @op
     def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:

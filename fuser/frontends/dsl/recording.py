@@ -16,7 +16,7 @@ import numpy as np
 from fuser.dtypes import DataType
 from fuser.errors import SourceLine
 from fuser.frontends.dsl.errors import ArgumentTypeError
-from fuser.frontends.dsl.scheduling.tensors import Tensors
+from fuser.frontends.dsl.loops.tensors import Tensors
 from fuser.frontends.dsl.values import TensorView, Val, Vector
 from fuser.ir.builder import Builder, user_line
 from fuser.scheduling.language.calls import Call, format_script

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,11 +14,14 @@ from fuser.dtypes import DataType
 from fuser.errors import DefinitionError, InputError
 from fuser.executable import check_arguments
 from fuser.frontends import torch_op
-from fuser.frontends.dsl.definition import FusionDefinition, by_token, executable_of, fusion_of
+from fuser.frontends.tokens import by_token
 from fuser.frontends.torch_op import Output
 from fuser.ir.nodes import Input
 from fuser.runtime.arrays import autograd
 from fuser.runtime.arrays.inputs import flatten
+
+if TYPE_CHECKING:
+    from fuser.frontends.dsl.definition import FusionDefinition
 
 
 class Program:
@@ -39,7 +42,7 @@ class Program:
         self._fd, self._source, self._wanted = fd, source, wanted
 
     def saved(self) -> range:
-        counts = (len(fusion_of(fd).results) for fd in (self._source or self._fd, self._fd))
+        counts = (len(fd._current().fusion.results) for fd in (self._source or self._fd, self._fd))
         return range(*counts)
 
     def backward(
@@ -54,10 +57,10 @@ class Program:
 
     @property
     def where(self) -> object:
-        return executable_of(self._fd).where
+        return self._fd._current().where
 
     def _outputs(self, shape_of: Any) -> list[Output]:
-        executable = executable_of(self._fd)
+        executable = self._fd._current()
         fusion = executable.fusion
         outputs = [
             Output(r.tensor.dtype, shape_of(r.tensor), r.stride_order) for r in fusion.results
@@ -66,7 +69,7 @@ class Program:
         return outputs + [Output(each.dtype, shape_of(each)) for each in written]
 
     def outputs(self, inputs: list[Any]) -> list[Output]:
-        fusion = executable_of(self._fd).fusion
+        fusion = self._fd._current().fusion
         inputs = inputs + [0, 0] * bool(self._fd._recording.builder.random_draws)
         check_arguments(fusion, [*map(_described, inputs)])
         evaluate = torch_op.evaluator(inputs)
@@ -80,7 +83,7 @@ class Program:
         return self._outputs(lambda tensor: [*map(evaluate, tensor.shape)])
 
     def run(self, inputs: list[Any], device: torch.device | None) -> list[torch.Tensor]:
-        written = executable_of(self._fd).written
+        written = self._fd._current().written
         inputs = [each.clone() if n in written else each for n, each in enumerate(inputs)]
         has_tensors = any(isinstance(each, torch.Tensor) for each in inputs)
         results = (
@@ -122,11 +125,8 @@ def _describe(token: str, wanted: tuple[int, ...]) -> _Description:
 
 @functools.lru_cache(maxsize=256)
 def _description(token: str, wanted: tuple[int, ...]) -> _Description:
-    fd = by_token[token]
-    executable = executable_of(fd)
-    # A plain copy, since the definition may grow, and a subclass may not pickle.
-    plain = FusionDefinition.__new__(FusionDefinition)
-    plain.__setstate__(FusionDefinition.__getstate__(fd) | {"extra": {}})
+    fd: FusionDefinition = by_token[token]
+    executable, plain = fd._current(), fd._plain_copy()
     fusion = executable.fusion
     stored = {
         w.tensor: w.target.op.position for w in fusion.writes if isinstance(w.target.op, Input)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from fuser.dtypes import Category, DataType
-from fuser.frontends.dsl.scheduling.methods import Schedulable
+from fuser.frontends.dsl.loops.methods import Schedulable
 from fuser.ir import nodes, printer, scalars
 from fuser.ir.scalars import Number
 

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from fuser.frontends.custom import CustomOp
 from fuser.frontends.gradients import Gradient
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array
@@ -197,7 +196,7 @@ def _object(run: Run, callee: Any, args: Sequence[Any], keywords: dict[str, Any]
         return trace.call(part("__wrapped__"), args, keywords)
     if kind is Gradient:
         return gradients.call_object(callee, args, keywords)
-    if kind is CustomOp:
+    if hasattr(kind, "is_custom_op"):
         trace.script.require(callee.slot, Test.IS, callee.value)
         return _apply(
             functools.partial(IMPLEMENTATIONS["custom op"], callee.value), None, args, keywords

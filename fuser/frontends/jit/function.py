@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
 from fuser.errors import FuserError
 from fuser.frontends import inspecting
+from fuser.frontends.tokens import new_token
 from fuser.runtime._native import Dispatcher
 from fuser.runtime.arrays import torch_tensors
 from fuser.runtime.process import locks
@@ -26,10 +25,6 @@ if TYPE_CHECKING:
 _PICKLE_FORMAT = 3
 _OF_FUNCTIONS = ("__code__", "__defaults__", "__kwdefaults__")
 
-# Dynamo guards on a function's token.
-by_token: weakref.WeakValueDictionary[str, Jitted] = weakref.WeakValueDictionary()
-_tokens = itertools.count()
-
 
 class Jitted(Dispatcher):
     """A function that `fuser.jit` has decorated."""
@@ -41,8 +36,7 @@ class Jitted(Dispatcher):
         self, function: Callable[..., Any], strict: bool = False, tune: bool = False
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._token, self._is_strict = f"jit {next(_tokens)}", strict
-        by_token[self._token] = self
+        self._token, self._is_strict = new_token("jit", self), strict
         self._tracer: Tracer | None = None
         self._tuner = Tuner() if tune else None
 

@@ -18,8 +18,9 @@ from fuser.errors import DefinitionError, FuserError, InputError
 from fuser.frontends import torch_op
 from fuser.frontends.gradients import pull_for_torch, record_for_torch
 from fuser.frontends.jit.arrays import Array
-from fuser.frontends.jit.function import Jitted, by_token
+from fuser.frontends.jit.function import Jitted
 from fuser.frontends.jit.tracing import Piece, trace_piece
+from fuser.frontends.tokens import by_token
 from fuser.frontends.torch_op import Output
 from fuser.ir.builder import user_line
 from fuser.ir.scalars import ScalarInput, variables_of, walk

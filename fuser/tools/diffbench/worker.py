@@ -47,7 +47,7 @@ from fuser.tools.diffbench.sizes import choose_sizes
 from fuser.tools.diffbench.suites import workloads_named
 from fuser.tools.diffbench.values import Value, ValueFolder, argument_of, spelled
 from fuser.tools.inspection import inspect
-from fuser.tools.inspection.report import Kernel
+from fuser.tools.inspection.contents import Kernel
 from fuser.tools.workloads import CORE, Check, Workload
 
 # A sample is the quickest of several batches of calls, as noise only ever adds time.

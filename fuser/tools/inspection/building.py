@@ -39,9 +39,10 @@ from fuser.sequencing.steps import KernelLoop, Put, walk
 from fuser.targets import Cpu, Gpu, Target
 from fuser.tools.common import words
 from fuser.tools.common.arrays import describe_shapes
+from fuser.tools.inspection.contents import Cut, Kernel, Op, Routine, Segment
 from fuser.tools.inspection.loops import describe_loops, format_loop_schedule
 from fuser.tools.inspection.machine_code import compile_to_ptx, disassemble
-from fuser.tools.inspection.report import Cut, Kernel, Op, Report, Routine, Segment
+from fuser.tools.inspection.report import Report
 from fuser.tools.inspection.stages import describe_exact_map, describe_stages
 from fuser.tools.inspection.timing import with_times
 from fuser.tools.inspection.variants import describe_variants

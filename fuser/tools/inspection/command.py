@@ -21,10 +21,11 @@ from fuser.tools.common.recording import Recorder
 from fuser.tools.common.scripts import input_file, output_file, run_script
 from fuser.tools.common.words import numbered
 from fuser.tools.inspection.building import inspect
+from fuser.tools.inspection.contents import Graph
 from fuser.tools.inspection.graphs import describe_graphs, watching_graphs
 from fuser.tools.inspection.journal import REQUESTS_TO_STOP, Journal
 from fuser.tools.inspection.page import render_page
-from fuser.tools.inspection.report import JSON_FORMAT, Graph, Report
+from fuser.tools.inspection.report import JSON_FORMAT, Report
 from fuser.tools.inspection.terminal import render, render_graph
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.tools.common.words import count, duration, size
-from fuser.tools.inspection.report import Kernel, Loop, Stretch
+from fuser.tools.inspection.contents import Kernel, Loop, Stretch
 
 
 def kernel_facts(kernel: Kernel) -> list[str]:

@@ -11,7 +11,7 @@ from fuser.frontends.torch_backend import watching
 from fuser.frontends.torch_backend.watching import WatchedGraph
 from fuser.ir.fingerprint import fingerprint
 from fuser.tools.common import words
-from fuser.tools.inspection.report import Graph, GraphStep
+from fuser.tools.inspection.contents import Graph, GraphStep
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from fuser.scheduling.loops import LoopSchedule
 from fuser.scheduling.schedule import format_schedule
 from fuser.segmentation.segments import Segment
 from fuser.sequencing.steps import KernelLoop, Repeat, Steps, bodies, loops_in
-from fuser.tools.inspection.report import Loop
+from fuser.tools.inspection.contents import Loop
 
 
 def describe_loops(made: Compilation, numbers: Sequence[int | None]) -> Iterator[Loop]:

@@ -21,8 +21,8 @@ from fuser.runtime.loading import loader
 from fuser.runtime.loading.renumbering import Renumbering
 from fuser.scheduling.loops import LoopSchedule
 from fuser.targets import Gpu
+from fuser.tools.inspection.contents import Resources
 from fuser.tools.inspection.estimates import Compiled, estimate, sass
-from fuser.tools.inspection.report import Resources
 
 _INSTRUCTION = re.compile(r"^ +[0-9a-f]+:\t(.*)", re.MULTILINE)
 _PTX_INSTRUCTION = re.compile(r"^\s+[@a-z].*;", re.MULTILINE)

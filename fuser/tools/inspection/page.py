@@ -12,10 +12,10 @@ import networkx as nx
 from markupsafe import Markup
 
 from fuser.tools.common.markup import fill, highlighted
+from fuser.tools.inspection.contents import Contents, Graph, GraphStep, Group, Op
 from fuser.tools.inspection.drawing import Drawing, draw
 from fuser.tools.inspection.facts import kernel_facts, loop_facts, stretch_facts
 from fuser.tools.inspection.graphs import graph_facts, rows_of
-from fuser.tools.inspection.report import Graph, GraphStep, Group, Op, Report
 
 _OP_HEIGHT = 42
 _AXIS_HEIGHT = 36
@@ -46,7 +46,10 @@ class GroupPicture:
 
 
 def render_page(
-    title: str, reports: Sequence[Report], errors: Sequence[str] = (), graphs: Sequence[Graph] = ()
+    title: str,
+    reports: Sequence[Contents],
+    errors: Sequence[str] = (),
+    graphs: Sequence[Graph] = (),
 ) -> str:
     views = [_View(report) for report in reports if report.ops]
     values = {"title": title, "views": views, "errors": errors, "kernel_facts": kernel_facts}
@@ -73,7 +76,7 @@ class _GraphView:
 class _View:
     op_height, axis_height = _OP_HEIGHT, _AXIS_HEIGHT
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Contents) -> None:
         self.report = report
         self.nodes = {op.tensor: _op_node(op) for op in report.ops}
         self.drawing = draw(

@@ -11,7 +11,7 @@ from fuser.analysis import exact_map as analysis
 from fuser.ir.nodes import Fusion
 from fuser.ir.printer import axis_name, format_fusion, format_scalar
 from fuser.tools.common import words
-from fuser.tools.inspection.report import Edge, ExactMap, Group, Member, Stage
+from fuser.tools.inspection.contents import Edge, ExactMap, Group, Member, Stage
 
 _DEFINES = re.compile(r"\w+ (T\d+)\[")
 

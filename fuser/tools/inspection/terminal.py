@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fuser.tools.common import words
+from fuser.tools.inspection.contents import Contents, Graph, Kernel
 from fuser.tools.inspection.facts import kernel_facts, loop_facts, stretch_facts
 from fuser.tools.inspection.graphs import graph_facts, rows_of
-from fuser.tools.inspection.report import Graph, Kernel, Report
 
 _BAR_WIDTH = 10
 _CHANGE_STYLES = {"-": "red", "+": "green"}
@@ -42,7 +42,7 @@ def _heading(name: str) -> RenderableType:
 
 
 def render(
-    report: Report, whole_ir: bool = False, whole_source: bool = False, brief: bool = False
+    report: Contents, whole_ir: bool = False, whole_source: bool = False, brief: bool = False
 ) -> RenderableType:
     calls = len(report.segments) - len(report.kernels)
     totals = words.count(len(report.kernels), "kernel")
@@ -86,7 +86,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
-def _passes(report: Report, whole_ir: bool) -> Iterator[RenderableType]:
+def _passes(report: Contents, whole_ir: bool) -> Iterator[RenderableType]:
     for number, stage in enumerate(report.stages):
         yield Text.assemble((stage.name, "bold"), f": {stage.summary}")
         if whole_ir or number == 0:
@@ -95,7 +95,7 @@ def _passes(report: Report, whole_ir: bool) -> Iterator[RenderableType]:
             yield from (_indented(line, _CHANGE_STYLES[line[0]]) for line in stage.changes)
 
 
-def _exact_map(report: Report) -> Table:
+def _exact_map(report: Contents) -> Table:
     rows = (
         (
             words.some([f"{member.tensor}.{member.axis}" for member in group.members]),
@@ -108,7 +108,7 @@ def _exact_map(report: Report) -> Table:
     return _table(["Axes", "Extents", "Representative", "Because"], rows)
 
 
-def _segments(report: Report) -> Iterator[RenderableType]:
+def _segments(report: Contents) -> Iterator[RenderableType]:
     rows = (
         (
             "library" if segment.kernel is None else f"kernel {segment.kernel}",
@@ -148,7 +148,7 @@ def _code(source: str, language: str) -> RenderableType:
     return Padding(text, (0, 0, 0, 2), expand=False)
 
 
-def _variants(report: Report) -> RenderableType:
+def _variants(report: Contents) -> RenderableType:
     if not report.variants:
         return Text("None has been compiled yet.")
     rows = (

@@ -20,7 +20,7 @@ from fuser.runtime.building.toolchain import find_toolchain
 from fuser.runtime.loading import loader
 from fuser.runtime.loading.clocks import with_ticks
 from fuser.tools.common.arrays import memory_for, view_of
-from fuser.tools.inspection.report import Kernel, Segment, Timing
+from fuser.tools.inspection.contents import Kernel, Segment, Timing
 from fuser.tools.streaming import streaming_limit
 
 _FEWEST_CALLS = 7

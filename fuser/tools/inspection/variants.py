@@ -16,7 +16,7 @@ from fuser.plan import Plan
 from fuser.runtime.loading import loader
 from fuser.targets import Target
 from fuser.tools.common import words
-from fuser.tools.inspection.report import Variant
+from fuser.tools.inspection.contents import Variant
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Manual scheduling: each tensor has loops, which become the fusion's `Directions`."""
+"""`fd.sched` and `idm`: the calls that change tensors' loops, or ask about them."""

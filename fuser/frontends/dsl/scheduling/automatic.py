@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fuser.errors import ScheduleError
-from fuser.frontends.dsl.scheduling.kinds import SchedulerType
+from fuser.frontends.dsl.fusion_view import FusionView
+from fuser.frontends.dsl.loops.kinds import SchedulerType
+from fuser.frontends.dsl.recording import Recording
 from fuser.frontends.dsl.scheduling.scripts import LaunchScript
 from fuser.runtime.process import locks
-
-if TYPE_CHECKING:
-    from fuser.frontends.dsl.fusion_view import FusionView
-    from fuser.frontends.dsl.recording import Recording
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fuser import settings
 from fuser.executable import check_arguments
-from fuser.frontends.dsl.scheduling.kinds import SchedulerType
+from fuser.frontends.dsl.loops.kinds import SchedulerType
 from fuser.ir.evaluate_scalars import evaluator
 from fuser.ir.nodes import Fusion
 from fuser.pipeline import compile_fusion

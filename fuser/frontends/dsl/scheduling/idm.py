@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from fuser.errors import DefinitionError
-from fuser.frontends.dsl.scheduling.axes import IterDomain, format_axis
-from fuser.frontends.dsl.scheduling.kinds import IdMappingMode
-from fuser.frontends.dsl.scheduling.spreading import match
-from fuser.frontends.dsl.scheduling.tensors import Tensors
+from fuser.frontends.dsl.fusion_view import FusionView
+from fuser.frontends.dsl.loops.axes import IterDomain, format_axis
+from fuser.frontends.dsl.loops.kinds import IdMappingMode
+from fuser.frontends.dsl.loops.spreading import match
+from fuser.frontends.dsl.loops.tensors import Tensors
 from fuser.graphs import UnionFind
 from fuser.ir import domains
 from fuser.ir.builder import user_line
 from fuser.ir.domains import Merge, Resize, Split, Transform
 from fuser.ir.rewrite import consumed, produced
 from fuser.ir.scalars import ONE
-
-if TYPE_CHECKING:
-    from fuser.frontends.dsl.fusion_view import FusionView
 
 Pair = tuple[domains.IterDomain, domains.IterDomain]
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from fuser.errors import ScheduleError
+from fuser.frontends.dsl.base import OpsBase
 from fuser.frontends.dsl.errors import ArgumentTypeError
-from fuser.frontends.dsl.recording import source
-from fuser.frontends.dsl.scheduling import axes
-from fuser.frontends.dsl.scheduling.automatic import Automatic
-from fuser.frontends.dsl.scheduling.kinds import CacheOp, LoadStoreOpType, MemoryType, ParallelType
-from fuser.frontends.dsl.scheduling.spreading import (
+from fuser.frontends.dsl.loops import axes
+from fuser.frontends.dsl.loops.kinds import CacheOp, LoadStoreOpType, MemoryType, ParallelType
+from fuser.frontends.dsl.loops.spreading import (
     Likeness,
     carry,
     likeness_of,
@@ -21,13 +20,15 @@ from fuser.frontends.dsl.scheduling.spreading import (
     read_twice,
     spread,
 )
-from fuser.frontends.dsl.scheduling.tensors import (
+from fuser.frontends.dsl.loops.tensors import (
     MOST_TRANSFORMS,
     Loops,
     Read,
     applied,
     has_no_loops,
 )
+from fuser.frontends.dsl.recording import source
+from fuser.frontends.dsl.scheduling.automatic import Automatic
 from fuser.frontends.dsl.values import TensorView
 from fuser.graphs import postorder
 from fuser.ir.builder import user_line
@@ -37,9 +38,6 @@ from fuser.ir.printer import op_name
 from fuser.ir.rewrite import consumed
 from fuser.ir.scalars import integer
 from fuser.ir.sizes import known
-
-if TYPE_CHECKING:
-    from fuser.frontends.dsl.ops import Ops
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Selected = Sequence[TensorView]
@@ -72,7 +70,7 @@ def _call(method: Method) -> Method:
 
 
 class Sched(Automatic):
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: OpsBase) -> None:
         self._ops, self._recording, self._tensors = ops, ops._recording, ops._recording.tensors
 
     def _refuse(self, reason: str) -> NoReturn:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fuser.errors import ScheduleError
 from fuser.frontends.dsl.errors import ArgumentTypeError
+from fuser.frontends.dsl.recording import Recording
 from fuser.ir.builder import user_line
 from fuser.runtime.process import locks
 from fuser.scheduling.language.calls import Axis, Call
-
-if TYPE_CHECKING:
-    from fuser.frontends.dsl.recording import Recording
-
 
 _MOST_ROOTS = 10_000
 

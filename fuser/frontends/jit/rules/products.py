@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fuser.dtypes import DataType
-from fuser.frontends.custom import CustomOp
 from fuser.frontends.jit import arrays, numbers
 from fuser.frontends.jit.arrays import Array, as_array
 from fuser.frontends.jit.registry import implements
@@ -24,7 +23,7 @@ def _require_equal(ours: Any, theirs: Any) -> None:
 
 
 @implements("custom op")
-def _custom_call(op: CustomOp, /, *operands: Any, **attributes: Any) -> Any:
+def _custom_call(op: Any, /, *operands: Any, **attributes: Any) -> Any:
     def operand(value: Any) -> Any:
         if not numbers.is_number(value):
             return as_array(value).read()

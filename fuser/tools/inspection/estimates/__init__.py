@@ -12,9 +12,9 @@ import numpy as np
 from fuser.arguments import Argument, TensorInfo
 from fuser.plan import Launch, Plan
 from fuser.targets import Gpu
+from fuser.tools.inspection.contents import Estimate
 from fuser.tools.inspection.estimates.sass import WORD, Function
 from fuser.tools.inspection.estimates.threads import ARRAY_BITS, WARP, Array, Threads
-from fuser.tools.inspection.report import Estimate
 
 # An H100 issues 10 instructions for each byte that it can move. A kernel should use two thirds.
 MOST_INSTRUCTIONS_PER_BYTE = 20 / 3

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NoReturn
 
 from fuser.errors import ScheduleError
-from fuser.frontends.dsl.scheduling.spreading import Match, match, read_twice
-from fuser.frontends.dsl.scheduling.tensors import Loops, Read, Tensors
+from fuser.frontends.dsl.loops.spreading import Match, match, read_twice
+from fuser.frontends.dsl.loops.tensors import Loops, Read, Tensors
 from fuser.graphs import postorder
 from fuser.ir import nodes
 from fuser.ir.directions import BLOCK, GRID, Directions, Leaf, Place, TensorLoops

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from fuser.frontends.dsl.scheduling.tensors import Loops, Read, Tensors, applied, has_no_loops
+from fuser.frontends.dsl.loops.tensors import Loops, Read, Tensors, applied, has_no_loops
 from fuser.graphs import postorder
 from fuser.ir.directions import BLOCK, GRID
 from fuser.ir.domains import IterDomain, Merge, Resize, Split, Transform

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fuser.frontends.dsl.scheduling.kinds import ParallelType
-from fuser.frontends.dsl.scheduling.tensors import Loops
+from fuser.frontends.dsl.loops.kinds import ParallelType
+from fuser.frontends.dsl.loops.tensors import Loops
 from fuser.ir import domains, printer
 from fuser.ir.rewrite import consumed, produced
 
@@ -45,7 +45,7 @@ class IterDomain:
         return ParallelType(self._loops.kind(self._axis))
 
     def parallelize(self, parallel_type: ParallelType) -> None:
-        sched = self._tensor._sched
+        sched = self._tensor._ops._sched
         sched.parallelize(self._tensor, sched._position(self._tensor, self), parallel_type)
 
     def definition(self) -> Transform | None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from fuser.frontends.dsl.scheduling.axes import IterDomain, format_axis
-from fuser.frontends.dsl.scheduling.kinds import MemoryType
-from fuser.frontends.dsl.scheduling.tensors import Loops
+from fuser.frontends.dsl.loops.axes import IterDomain, format_axis
+from fuser.frontends.dsl.loops.kinds import MemoryType
+from fuser.frontends.dsl.loops.tensors import Loops
 from fuser.ir import domains
 
 if TYPE_CHECKING:
     from fuser.frontends.dsl.ops import Ops
-    from fuser.frontends.dsl.scheduling.sched import Sched
     from fuser.frontends.dsl.values import TensorView
 
 
@@ -20,12 +19,6 @@ class Schedulable:
     _ops: Ops
     # Set for a partial result, which is no value of the fusion.
     _partial: Loops | None = None
-
-    @property
-    def _sched(self) -> Sched:
-        from fuser.frontends.dsl.scheduling.sched import Sched  # which needs the handles
-
-        return Sched(self._ops)
 
     @property
     def _self(self) -> TensorView:
@@ -42,7 +35,7 @@ class Schedulable:
         return f"[{', '.join(format_axis(self._loops, leaf) for leaf in self._loops.leaves)}]"
 
     def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:
-        self._sched.split(self._self, axis, factor, *[False] * (not inner_split))
+        self._ops._sched.split(self._self, axis, factor, *[False] * (not inner_split))
         return self._self
 
     def inner_split(self, axis: int, factor: int) -> TensorView:
@@ -52,24 +45,24 @@ class Schedulable:
         return self.split(axis, factor, inner_split=False)
 
     def merge(self, axis_o: int, axis_i: int | None = None) -> TensorView:
-        self._sched.merge(self._self, axis_o, *([] if axis_i is None else [axis_i]))
+        self._ops._sched.merge(self._self, axis_o, *([] if axis_i is None else [axis_i]))
         return self._self
 
     def reorder(self, old2new: Mapping[int, int]) -> TensorView:
-        self._sched.reorder(self._self, old2new)
+        self._ops._sched.reorder(self._self, old2new)
         return self._self
 
     def rfactor(self, axes: Sequence[int]) -> TensorView:
-        return self._sched.rfactor(self._self, axes)
+        return self._ops._sched.rfactor(self._self, axes)
 
     def cache_after(self, *args: Any, **kwargs: Any) -> TensorView:
-        return self._sched.cache_after(self._self, *args, **kwargs)
+        return self._ops._sched.cache_after(self._self, *args, **kwargs)
 
     def cache_before(self, *args: Any, **kwargs: Any) -> TensorView:
-        return self._sched.cache_before(self._self, *args, **kwargs)
+        return self._ops._sched.cache_before(self._self, *args, **kwargs)
 
     def set_memory_type(self, memory_type: MemoryType) -> None:
-        self._sched.set_memory_type(self._self, memory_type)
+        self._ops._sched.set_memory_type(self._self, memory_type)
 
     def set_allocation_domain(
         self, new_allocation_domain: Sequence[IterDomain], new_contiguity: object = True
@@ -80,16 +73,16 @@ class Schedulable:
             a for a in new_allocation_domain if not (isinstance(a, IterDomain) and a.is_reduction())
         ]
         order = [logical.index(axis) if axis in logical else None for axis in axes]
-        self._sched.set_allocation_domain(self._self, order)
+        self._ops._sched.set_allocation_domain(self._self, order)
 
     def swizzle(self, *axes: object) -> None:
-        self._sched._missing("swizzle")
+        self._ops._sched._missing("swizzle")
 
     def swizzle1d(self, *axes: object) -> None:
-        self._sched._missing("swizzle1d")
+        self._ops._sched._missing("swizzle1d")
 
     def axis(self, index: int) -> IterDomain:
-        return self._axes([self._sched._looked_up(self._self, index)])[0]
+        return self._axes([self._ops._sched._looked_up(self._self, index)])[0]
 
     def get_loop_domain(self) -> list[IterDomain]:
         return self._axes(self._loops.leaves)
