@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import fuser
 from fuser.errors import InputError, InternalError
 from fuser.executable import Executable
-from fuser.frontends.torch_backend import weights, workspace
+from fuser.frontends.torch_backend import workspace
 from fuser.ir.builder import Builder
 from tests.torch_backend.harness import Evaluated, assert_matches, compiled
 
@@ -202,24 +202,19 @@ def test_parameters_that_change():
         model[0].weight.data = torch.randn(8, 8)
         model[2].weight.mul_(3)
         assert_matches(ours(x), model(x))
-        for _ in range(6):  # past the number of loans
+        for _ in range(6):
             model[2].weight.data = torch.randn(8, 8)
             assert_matches([ours(x), ours(x)], [model(x)] * 2)
 
 
 @evaluated
-def test_views_of_weights_last_and_hold_no_memory(monkeypatch):
-    made = []
-    of = weights.WeightViews.of
-    monkeypatch.setattr(weights.WeightViews, "of", lambda *a: made.append(of(*a)) or made[-1])
+def test_a_graph_holds_no_memory_of_weights():
     layer, x = torch.nn.Linear(8, 6).requires_grad_(False), torch.randn(4, 8)
     ours, _ = compiled(layer, fullgraph=True)
     for _ in range(2):
         for _ in range(3):
             layer.weight.add_(1)
             assert_matches(ours(x), layer(x))
-        assert made[1][0] is made[2][0]
-        made.clear()
         storage = weakref.ref(layer.weight.untyped_storage())
         layer.weight.data = torch.randn(7, 8)[1:]
         gc.collect()
@@ -233,7 +228,7 @@ def test_layers_that_share_a_graph():
     with torch.no_grad():
         for layer in layers * 3:
             assert_matches(ours(layer, x), layer(x).relu())
-    assert len(reports) == 1 and "WEIGHT_VIEWS" in reports[0].source
+    assert len(reports) == 1
 
 
 @evaluated
@@ -250,19 +245,15 @@ def test_weights_whose_storage_is_resized():
 def test_a_weight_that_is_replaced_during_a_call(monkeypatch):
     """As by another thread."""
     layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.randn(4, 8)
-    launch, alive = Evaluated.launch, []
+    launch = Evaluated.launch
 
     def replace_and_launch(*arguments):
-        if len(alive) >= 2:
-            storage = weakref.ref(layer.weight.untyped_storage())
-            layer.weight.data = layer.weight.clone()
-        alive.append(len(alive) < 2 or storage() is not None)
+        layer.weight.data = layer.weight.clone()
         return launch(*arguments)
 
     monkeypatch.setattr(Evaluated, "launch", replace_and_launch)
     ours, _ = compiled(lambda x: layer(x.relu()), fullgraph=True)
     assert_matches([ours(x) for _ in range(3)], [layer(x.relu())] * 3)
-    assert alive == [True] * 3
 
 
 @evaluated

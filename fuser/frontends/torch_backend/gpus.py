@@ -12,7 +12,6 @@ from torch.fx import GraphModule
 
 from fuser.errors import ToolchainError
 from fuser.frontends.torch_backend.fakes import fake, tensors_of
-from fuser.frontends.torch_backend.wrapper import held_inputs
 
 Run = Callable[[list[Any]], Any]
 
@@ -75,7 +74,7 @@ def _replayed(run: Run, kind: str, module: GraphModule, index: int) -> Run:
 
     # These inputs are read where they lie. The others are copied into the graph's own memory.
     fixed: Sequence[int] = (
-        range(utils.count_tangents(module)) if kind == "backward" else held_inputs()
+        range(utils.count_tangents(module)) if kind == "backward" else _held_inputs()
     )
     constants = [getattr(module, n.target, None) for n in module.graph.find_nodes(op="get_attr")]
     return compile_fx.cudagraphify(
@@ -98,3 +97,9 @@ def _backward(run: Run, index: int, inputs: list[Any]) -> Any:
     if manager := get_manager(index, create_if_none_exists=False):
         manager.set_to_running_backward()
     return run(inputs)
+
+
+def _held_inputs() -> list[int]:
+    """The positions of the inputs that a module holds, in the forward graph being compiled."""
+    context = torch._guards.TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []

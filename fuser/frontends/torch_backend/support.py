@@ -297,13 +297,6 @@ def _leave_gapped_results(graph: Graph, support: Support) -> None:
             observed.update(() if is_write(node) else node.all_input_nodes)
 
 
-def may_move_inputs(node: Node) -> bool:
-    """Whether it could give an input other memory, as `set_` does, and any custom op might."""
-    if mutates(node):
-        return not is_write(node)
-    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "mkldnn", "fuser")
-
-
 def is_write(node: Node) -> bool:
     """Whether this is how AOTAutograd stores a new value into an input."""
     return node.target is torch.ops.aten.copy_.default and fakes.source(node).op == "placeholder"

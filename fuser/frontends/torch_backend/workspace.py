@@ -132,7 +132,7 @@ def plan_workspace(steps: Sequence[Step], support: Support) -> tuple[Workspace, 
     ending: dict[int, list[int]] = collections.defaultdict(list)
     for time, step in enumerate(steps):
         for node in _results(step):
-            if not (block := _block(fake(node))) or not (readers := sole_readers(node, support)):
+            if not (block := _block(fake(node))) or not (readers := _sole_readers(node, support)):
                 continue
             if not free[block]:
                 if block.size > room:
@@ -175,7 +175,7 @@ def _block(tensor: torch.Tensor) -> Slab | None:
     return Slab(tensor.dtype, length) if 0 < length * tensor.dtype.itemsize <= _LARGEST else None
 
 
-def sole_readers(node: Node, support: Support) -> list[Node]:
+def _sole_readers(node: Node, support: Support) -> list[Node]:
     """Of the node or its views. Empty if one of them could return, change or hold its memory."""
     views = postorder([node], lambda each: [*filter(support.is_repeated, each.users)])
     readers = [user for each in views for user in each.users if not support.is_repeated(user)]

@@ -17,10 +17,9 @@ from fuser.frontends.torch_backend import fakes
 from fuser.frontends.torch_backend.fakes import expression, fake, layout
 from fuser.frontends.torch_backend.partition import Step
 from fuser.frontends.torch_backend.rules import Kind
-from fuser.frontends.torch_backend.support import Support, is_attention, is_product, may_move_inputs
+from fuser.frontends.torch_backend.support import Support, is_attention, is_product
 from fuser.frontends.torch_backend.translation import FusedPart
-from fuser.frontends.torch_backend.weights import WeightViews, reinterpret
-from fuser.frontends.torch_backend.workspace import is_static, plan_workspace, sole_readers
+from fuser.frontends.torch_backend.workspace import is_static, plan_workspace
 from fuser.graphs import postorder
 from fuser.runtime._native import Launcher
 
@@ -37,6 +36,8 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     ),
 }
 _assert_layout = torch._C._dynamo.guards.assert_size_stride
+# (base, sizes, strides, further offset) gives a tensor on the base's memory, with no dispatch.
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 class BadIndexError(InputError, IndexError):
@@ -102,8 +103,6 @@ class _Writer:
         self._symbols: dict[Any, str] = {}
         self._lines: list[_Line] = []
         self._used: list[str] = []
-        # Each view that can last between calls, and the parameter behind it.
-        self._weights: dict[Node, Node] = {}
         # Variables with no `del`.
         self._lasting: set[str] = set()
         self._workspace, self._homes = plan_workspace(steps if keeps else [], support)
@@ -115,7 +114,6 @@ class _Writer:
         inputs = [node for node in self._graph.nodes if node.op == "placeholder"]
         self._first = [f"[{', '.join(map(self._define, inputs))}] = inputs", "inputs.clear()"]
         self._used.clear()
-        self._parameters = _parameters(inputs) if guarded_inputs and keeps else set()
         for node in inputs:
             if isinstance(fake(node), torch.SymInt):
                 self._symbols[expression(fake(node))] = self._names[node]
@@ -157,13 +155,11 @@ class _Writer:
         """`write_plain` gives a wrapper that keeps nothing between calls."""
         output = self._graph.output_node()
         self._make_views(output)
-        if self._weights or self._homes:
+        if self._homes:
             # A dispatch mode may hold on to any tensor it sees, or answer an op without running it.
             modes = self._global(torch._C._len_torch_dispatch_stack, "count_modes")
             plain = self._global(write_plain().function, "run_plainly")
             self._first.insert(0, f"if {modes}(): return {plain}(inputs)")
-        if self._weights:
-            self._first.append(self._fetch_weights())
         if count := len(self._workspace.places):
             names = ", ".join(map(_kept, range(count)))
             self._first.append(f"[{names}], Arena = {self._global(self._workspace.take, 'take')}()")
@@ -207,9 +203,6 @@ class _Writer:
                 self._keep(node, base)
             elif node not in self._returned and layout(fake(node)) == layout(fake(base)):
                 self._names[node] = self._names[base]
-            elif self._can_borrow(node, base):
-                self._weights[node] = base
-                self._lasting.add(self._define(node))
             else:
                 self._view(node, base)
 
@@ -218,24 +211,7 @@ class _Writer:
         offset = expression(view.storage_offset()) - expression(fake(base).storage_offset())
         sizes, strides = self._sizes(view.shape), self._sizes(view.stride())
         arguments = f"{self._text(base)}, {sizes}, {strides}, {self._size(offset)}"
-        self._emit(f"{self._define(node)} = {self._global(reinterpret, 'view')}({arguments})")
-
-    def _can_borrow(self, node: Node, base: Node) -> bool:
-        view = fake(node)
-        if base not in self._parameters or view.device.type != "cpu":
-            return False
-        is_fixed = (
-            is_static(view) and is_static(fake(base)) and 0 not in map(expression, view.shape)
-        )
-        return is_fixed and bool(sole_readers(node, self._support))
-
-    def _fetch_weights(self) -> str:
-        views = WeightViews()
-        for node, base in self._weights.items():
-            views.add(fake(node), fake(base))
-        bases = ", ".join(self._names[base] for base in self._weights.values())
-        names = ", ".join(self._names[node] for node in self._weights)
-        return f"[{names}], Storages = {self._global(views.of, 'weight_views')}({bases})"
+        self._emit(f"{self._define(node)} = {self._global(_reinterpret, 'view')}({arguments})")
 
     def _shortcut(self, node: Node) -> Node | None:
         """The base of a chain of views, if one step from it can stand for the chain."""
@@ -328,20 +304,6 @@ class _Writer:
         ):
             return repr(value)
         return self._global(value, type(value).__name__)
-
-
-def held_inputs() -> list[int]:
-    """The positions of the inputs that a module holds, in the forward graph being compiled."""
-    context = torch._guards.TracingContext.try_get()
-    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
-
-
-def _parameters(inputs: Sequence[Node]) -> set[Node]:
-    """The inputs that a module holds, unless an op could move one to other memory."""
-    if not inputs or any(map(may_move_inputs, inputs[0].graph.nodes)):
-        return set()
-    held = set(held_inputs())
-    return {node for position, node in enumerate(inputs) if position in held}
 
 
 def _as_eager(error: InputError) -> InputError:
