@@ -28,7 +28,7 @@ MUTATIONS = {
     "first_block": (_LOWER + "nests.py", "select(is_first, i, load(point, a))", "splat(i, point.lanes)"),
     "scatter_overwrites": (_LOWER + "nests.py", "if tensor.op.accumulate:", "if False:"),
     "strict_comparison": (_LOWER + "values.py", ' - int(name in ("lt", "gt"))', ' - int(name in ("lt", "gt", "le", "ge"))'),
-    "rows_share_scratch": (_LOWER + "values.py", "offset += point.known[rows] * point.algebra.extent(room)", "offset += point.known[rows] * 32"),
+    "rows_share_scratch": (_LOWER + "tiles.py", "offset += point.known[rows] * point.algebra.extent(room)", "offset += point.known[rows] * 32"),
     "last_tie_wins": ("fuser/ops/reducers.py", "Term(b[-1]) < Term(a[-1])", "Term(b[-1]) > Term(a[-1])"),
     "minimum_drops_nan": ("fuser/ops/reducers.py", '_or_nan(primitive("min", x, best), x)', 'primitive("min", x, best)'),
     # Schedules

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,6 @@ from fuser.autodiff.steps import (
     gives,
     leaves,
     prune,
-    scalars_first,
     takes,
 )
 from fuser.ir import flow
@@ -25,20 +23,6 @@ from fuser.ir.scalars import ZERO, Constant, Scalar, ScalarOp, Size
 
 if TYPE_CHECKING:
     from fuser.autodiff.sweep import Sweep
-
-
-def recall(
-    b: Draft, steps: Sequence[Step], stored: Collection[Value], read: Callable[[Value], None]
-) -> None:
-    """Add the steps, and have `read` define each stored value anew. `prune` drops the old ones."""
-    own = {value for step in steps for value in gives(step)}
-    for value in scalars_first(value for value in stored if value not in own):
-        read(value)
-    for step in steps:
-        b.add(step)
-        for value in gives(step):
-            if value in stored:
-                read(value)
 
 
 def reverse_branch(outer: Sweep, branch: flow.Branch) -> None:
@@ -78,7 +62,7 @@ def reverse_branch(outer: Sweep, branch: flow.Branch) -> None:
             b.add(Bind(value, b.fit(final, value) if isinstance(value, TensorView) else final))
 
         with b.listing() as again:
-            recall(b, whole, finals, read)
+            b.add_and_visit(whole, finals, read)
         forward.append(sweep.forward(body, stored))
         backward.append(as_flow([*again, *steps]))
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from fuser.autodiff.steps import Step
+from fuser.autodiff.steps import Step, gives, scalars_first
 from fuser.dtypes import DataType
 from fuser.ir import flow, nodes, views
 from fuser.ir.builder import Builder
@@ -69,6 +69,22 @@ class Draft(Builder):
     def add(self, *steps: Step) -> None:
         for step in steps:
             self.order.add(step)
+
+    def add_and_visit(
+        self, steps: Sequence[Step], values: Collection[Value], visit: Callable[[Value], None]
+    ) -> None:
+        """Add the steps, and visit each value as soon as it is defined.
+
+        A visit may define it anew. `prune` then drops the old definition.
+        """
+        own = {value for step in steps for value in gives(step)}
+        for value in scalars_first(value for value in values if value not in own):
+            visit(value)
+        for step in steps:
+            self.add(step)
+            for value in gives(step):
+                if value in values:
+                    visit(value)
 
     def offer(self, steps: Iterable[Step]) -> None:
         """Let what follows use these, where it would build the same again."""

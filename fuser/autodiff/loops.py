@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fuser.autodiff.branches import recall
 from fuser.autodiff.costs import NEVER
 from fuser.autodiff.draft import axes_like
 from fuser.autodiff.steps import (
@@ -189,7 +188,7 @@ class _Reversal:
                 b.add(
                     Bind(loop.counter, row if bounds[0] is ZERO else apply("add", bounds[0], row))
                 )
-            recall(b, self._whole, held, read)
+            b.add_and_visit(self._whole, held, read)
             for own, given in zip(self._entering, carried, strict=True):
                 b.add(Bind(own, b.fit(given, own)))
             b.add(*self._backward)

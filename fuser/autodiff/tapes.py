@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fuser.autodiff.draft import Draft, axes_like
-from fuser.autodiff.steps import Bind, Step, gives, scalars_first
+from fuser.autodiff.steps import Bind, Step
 from fuser.ir import control, flow, nodes, views
 from fuser.ir.domains import AxisKind
 from fuser.ir.nodes import TensorView, Value
@@ -115,14 +115,7 @@ class Turns:
             ):
                 b.add(Bind(value, tape.read(held[tape], row)))
 
-        own = {value for step in body for value in gives(step)}
-        for value in scalars_first(value for value in tapes if value not in own):
-            write(value)
-        for step in body:
-            b.add(step)
-            for value in gives(step):
-                if value in tapes:
-                    write(value)
+        b.add_and_visit(body, tapes, write)
 
 
 _IN_MEMORY = (nodes.Given, nodes.View, nodes.Expand, nodes.Scatter)

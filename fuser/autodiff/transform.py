@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from fuser.analysis.ranges import Ranges
 from fuser.autodiff.activity import active_values
-from fuser.autodiff.branches import recall
 from fuser.autodiff.costs import NEVER, Prices
 from fuser.autodiff.draft import Draft
 from fuser.autodiff.emission import emit
@@ -162,7 +161,7 @@ def backward(
     forward = _spliced(steps, derived.replaced)
     if saved is not None:
         with b.listing() as again:
-            recall(b, forward, held, lambda v: b.add(Bind(v, b.fit(held[v], v))))  # type: ignore[index]
+            b.add_and_visit(forward, held, lambda v: b.add(Bind(v, b.fit(held[v], v))))  # type: ignore[index]
         needed = prune([*again, *derived.backward], derived.gradients).steps
     else:
         needed = [*forward, *derived.backward]

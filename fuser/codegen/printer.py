@@ -93,8 +93,16 @@ class Rendered(NamedTuple):
     tensors: dict[int, tuple[int, ...]]
     # The lines of each routine, from its comment on.
     spans: dict[str, range]
-    # For a C unit, the name of each routine and its number of lines.
+    # The name of each routine and its number of lines.
     functions: tuple[tuple[str, int], ...] = ()
+
+    def with_routine(self, name: str, source: str, body: Sequence[Line]) -> Rendered:
+        text = f"{self.text}\n{source}\n"
+        span = range(self.text.count("\n") + 2, text.count("\n") + 1)
+        first = text.count("\n", 0, text.rindex("\n".join(line.text for line in body))) + 1
+        tensors = {n: line.tensors for n, line in enumerate(body, first) if line.tensors}
+        functions = (*self.functions, (name, len(body)))
+        return Rendered(text, self.tensors | tensors, self.spans | {name: span}, functions)
 
 
 class Printer:

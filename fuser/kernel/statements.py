@@ -1,6 +1,6 @@
 """The statements of a kernel.
 
-Lowering leaves their values as a DAG. `placement` then binds each shared or invariant value with
+Lowering leaves their values as a DAG. Code generation binds each shared or invariant value with
 a `Let` in the outermost block that can hold it, which leaves plain trees to print.
 """
 

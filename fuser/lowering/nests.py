@@ -175,7 +175,8 @@ class NestLowering:
         """Clear the accumulators of the column reductions."""
 
         def clear(sink: Sink, point: Point) -> list[Statement]:
-            return self._write_columns(sink, Reduction(sink.tensor).identity, self._padded(point))
+            padded = self._padded(point, self._accumulators(sink, point)[0])
+            return self._write_columns(sink, Reduction(sink.tensor).identity, padded)
 
         return self._over_columns(point, clear, padded=True)
 
@@ -272,9 +273,14 @@ class NestLowering:
         offset = row_major(point.algebra, root, (point.known[axis] for axis in root))
         return [point.address(memory, offset) for memory in self._columns[sink.tensor]]
 
-    def _padded(self, point: Point) -> Point:
-        """For whole vectors of a row in scratch. The spare lanes may be those of the next row."""
-        return replace(point, vector=point.vector and replace(point.vector, count=None))
+    def _padded(self, point: Point, address: Address) -> Point:
+        """For whole vectors of a row in scratch. The spare lanes may be those of the next row.
+
+        A row's padding has room only for lanes that are side by side.
+        """
+        if point.vector is None or address.stride is not ONE:
+            return point
+        return replace(point, vector=replace(point.vector, count=None))
 
     def _read_columns(self, sink: Sink, point: Point) -> State:
         return tuple(load(point, address) for address in self._accumulators(sink, point))
@@ -291,16 +297,17 @@ class NestLowering:
         elif sink.role is Role.ACCUMULATE:
             reduction = Reduction(tensor)
             element = reduction.masked(point, self._element(sink, point, values))
-            padded = self._padded(point)
+            padded = self._padded(point, self._accumulators(sink, point)[0])
             state = reduction.combine(self._read_columns(sink, padded), element)
             return self._write_columns(sink, state, padded)
         else:
             stored = parts(values.of(Access(tensor, position)))
             if sink.role is Role.KEEP:
                 addresses = self._rows[tensor].addresses(point, position)
-                # A row's padding has room only for lanes that are side by side, in order.
-                if not sink.tile and self._nest.is_row_major and addresses[0].stride is ONE:
-                    addresses = [Address(a.memory, a.offset, ONE, None, a.guard) for a in addresses]
+                # Out of order, the spare lanes would spoil a row that is written already.
+                if not sink.tile and self._nest.is_row_major:
+                    padded = self._padded(point, addresses[0])
+                    addresses = self._rows[tensor].addresses(padded, position)
             elif staged := self._staged(tensor, position, point):
                 addresses = [staged]
             else:

@@ -12,12 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser.analysis.algebra import Index
+from fuser.analysis.assumptions import Assumptions
 from fuser.analysis.prover import is_op
 from fuser.analysis.ranges import Ranges, as_scalar
 from fuser.dtypes import DataType
 from fuser.ir import flow
 from fuser.ir.evaluate_scalars import Evaluate
-from fuser.ir.nodes import Fusion, Guard
+from fuser.ir.nodes import Fusion
 from fuser.ir.rewrite import rewrite
 from fuser.ir.scalars import (
     FALSE,
@@ -38,14 +39,13 @@ def hoist_checks(fusion: Fusion, evaluate: Evaluate) -> Fusion:
     hoister = _Hoister(fusion.flow, evaluate)
     fusion = rewrite(fusion, scalar=hoister.rule)
     program = flow.map_statements(fusion.flow, hoister.statement)
-    return replace(fusion, flow=program, guards=(*fusion.guards, *hoister.guards.values()))
+    return replace(fusion, flow=program, guards=(*fusion.guards, *hoister.assume.guards))
 
 
 class _Hoister:
     def __init__(self, program: flow.Flow, evaluate: Evaluate) -> None:
         self.rule = rewriter(self._settled)
-        self.guards: dict[Scalar, Guard] = {}
-        self._evaluate, self._ranges = evaluate, Ranges(program, self.rule)
+        self.assume, self._ranges = Assumptions(evaluate), Ranges(program, self.rule)
         self._arms = {
             final: (then, otherwise)
             for s in flow.statements(program)
@@ -86,7 +86,8 @@ class _Hoister:
 
     def _unproved(self, condition: Scalar) -> Scalar:
         if not variables_of(condition):
-            return TRUE if self._assume(condition, "a check in a loop or a branch") else condition
+            holds = self.assume.holds(condition, "a check in a loop or a branch", "in order")
+            return TRUE if holds else condition
         if is_op(condition, "logical_and"):
             return all_of(*map(self._unproved, operands_of(condition)))
         if is_op(condition, "logical_or"):
@@ -113,19 +114,8 @@ class _Hoister:
         ends = (end(side) for side in sides for end in (ranges.lowest, ranges.highest))
         if sides[0] != sides[1] and not all(ends):
             return False
-        return self._assume(
-            all_of(_nonnegative(gap), ranges.unwrapped()), "a loop's range of indices"
-        )
-
-    def _assume(self, condition: Scalar, subject: str) -> bool:
-        if condition is TRUE or not self._evaluate:
-            return condition is TRUE
-        if holds := bool(self._evaluate(condition)):
-            guard = Guard(condition, f"{subject} is in order")
-        else:
-            guard = Guard(apply("logical_not", condition), f"{subject} must be checked there")
-        self.guards.setdefault(guard.condition, guard)
-        return holds
+        in_range = all_of(_nonnegative(gap), ranges.unwrapped())
+        return self.assume.holds(in_range, "a loop's range of indices", "in order")
 
 
 def _nonnegative(index: Index) -> Scalar:

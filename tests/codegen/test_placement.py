@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from machines import HOST, Call, at, index, load, routine, size
 
+from fuser.codegen.placement import place
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.graphs import postorder
 from fuser.kernel.expressions import Const, Element, Load, Memory, Prim, Space, Symbol, Variable
-from fuser.kernel.placement import place
 from fuser.kernel.primitives import add, const, convert, lt, mul, prim, sub
 from fuser.kernel.statements import Assign, Declare, If, Let, Loop, Runs, Store
 

@@ -5,9 +5,9 @@ import pytest
 from compiling import assert_close, define, numpy_softmax, randn, softmax
 
 from fuser import DataType, FuserError, FusionDefinition
+from fuser.codegen import placement
 from fuser.executable import check_arguments
 from fuser.frontends.dsl.definition import fusion_of
-from fuser.kernel import placement
 from fuser.pipeline import compile_fusion
 from fuser.settings import Options
 from fuser.targets import Cpu, Gpu

@@ -5,11 +5,11 @@ from __future__ import annotations
 from fuser.codegen.c.dialect import C
 from fuser.codegen.c.types import storage
 from fuser.codegen.definitions import fill
+from fuser.codegen.placement import place
 from fuser.codegen.printer import Line, Printer, Rendered
 from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Memory, Space, Symbol
-from fuser.kernel.placement import place
 from fuser.kernel.statements import Kernel, Routine
 from fuser.targets import Cpu
 
@@ -30,21 +30,10 @@ def render_with_map(kernel: Kernel, cpu: Cpu) -> Rendered:
         helpers=definitions.helpers,
         shuffles=any("__builtin_shufflevector" in part for part in parts),
     )
-    tensors: dict[int, tuple[int, ...]] = {}
-    spans = {}
+    rendered = Rendered(text, {}, {})
     for routine, (source, lines) in zip(kernel.routines, routines, strict=True):
-        start = text.count("\n") + 2
-        text += "\n" + source + "\n"
-        spans[routine.name] = range(start, text.count("\n") + 1)
-        first = text.count("\n", 0, text.rindex(_joined(lines))) + 1
-        tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
-    named = zip(kernel.routines, routines, strict=True)
-    functions = tuple((each.name, len(lines)) for each, (_, lines) in named)
-    return Rendered(text, tensors, spans, functions)
-
-
-def _joined(lines: list[Line]) -> str:
-    return "\n".join(line.text for line in lines)
+        rendered = rendered.with_routine(routine.name, source, lines)
+    return rendered
 
 
 def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
@@ -79,7 +68,7 @@ def _routine(routine: Routine, dialect: C) -> tuple[str, list[Line]]:
         parameters=wrapped(list(passed), COLUMNS - 25 - len(routine.name)) or "void",
         arguments=wrapped(list(passed.values()), COLUMNS - 20 - len(routine.name), indent=8),
         unused=unused,
-        body=_joined(printer.lines),
+        body="\n".join(line.text for line in printer.lines),
         checked=dialect.checked,
         polled=dialect.polled,
         streamed=dialect.accesses.streamed,

@@ -9,12 +9,12 @@ from fuser.codegen.c.expansions import any_lane, bitcast, by_halves, expand, hal
 from fuser.codegen.c.instructions import instruction
 from fuser.codegen.c.types import Types
 from fuser.codegen.definitions import Definitions, fill
+from fuser.codegen.placement import place_function
 from fuser.codegen.printer import Dialect, Printer, Verbatim
 from fuser.codegen.syntax import COLUMNS, Code, call, comment, listed, suffix, wrapped
 from fuser.dtypes import DataType
 from fuser.errors import InternalError
 from fuser.kernel.expressions import Expr, Function, Prim, Symbol
-from fuser.kernel.placement import place_function
 from fuser.kernel.primitives import both, const, extract, lt, negate, select, splat
 
 _PARAMETERS = {

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from fuser.codegen.cuda.dialect import Cuda
 from fuser.codegen.definitions import fill
+from fuser.codegen.placement import place
 from fuser.codegen.printer import Line, Printer, Rendered
 from fuser.codegen.syntax import COLUMNS, comment, wrapped
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Join, Memory, Prim
-from fuser.kernel.placement import place
 from fuser.kernel.statements import Kernel, Routine
 from fuser.kernel.uses import used_by
 
@@ -29,15 +29,10 @@ def render_with_map(kernel: Kernel) -> Rendered:
         declarations=definitions.declarations,
         helpers=definitions.helpers,
     )
-    tensors: dict[int, tuple[int, ...]] = {}
-    spans = {}
+    rendered = Rendered(text, {}, {})
     for routine, (source, lines) in zip(kernel.routines, routines, strict=True):
-        start = text.count("\n") + 2
-        text += "\n" + source + "\n"
-        spans[routine.name] = range(start, text.count("\n") + 1)
-        first = text.count("\n") - len(lines)
-        tensors |= {n: line.tensors for n, line in enumerate(lines, first) if line.tensors}
-    return Rendered(text, tensors, spans)
+        rendered = rendered.with_routine(routine.name, source, lines)
+    return rendered
 
 
 def _routine(routine: Routine, dialect: Cuda) -> tuple[str, list[Line]]:

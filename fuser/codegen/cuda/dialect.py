@@ -11,6 +11,7 @@ from fuser.codegen.cuda.memory import Accesses
 from fuser.codegen.cuda.scalars import Scalars
 from fuser.codegen.cuda.unit import Unit
 from fuser.codegen.definitions import fill
+from fuser.codegen.placement import place_function
 from fuser.codegen.printer import Printer, Show, Verbatim
 from fuser.codegen.syntax import (
     OPERATORS,
@@ -27,7 +28,6 @@ from fuser.codegen.syntax import (
 )
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Apply, Const, Expr, Function, Join, Load, Memory, Prim, Space
-from fuser.kernel.placement import place_function
 from fuser.kernel.primitives import splat
 from fuser.kernel.statements import Effect, Fail, Failure, Poll, Prefetch, Routine, Store, Transpose
 

@@ -62,7 +62,6 @@ class Piece:
     # None if the piece needs no launch.
     executable: Executable | None = None
     inputs: list[Any] = dataclasses.field(default_factory=list)
-    input_slots: list[Slot] = dataclasses.field(default_factory=list)
     # If the function returns: the slot of its result, and the result with stand-ins for arrays.
     result: Slot = -1
     returned: Any = None
@@ -213,7 +212,6 @@ def _finish(
         script,
         frame.line(frame.start),
         inputs=trace.values,
-        input_slots=trace.slots,
         has_effects=bool(stores),
     )
     piece.gain, piece.has_loop = trace.work + _LOOP * trace.has_loop, trace.has_loop

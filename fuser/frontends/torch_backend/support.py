@@ -98,24 +98,22 @@ def find_support(graph: Graph, obstacle: Obstacle | None = None, is_body: bool =
                 support.kinds[node] = support.kinds[fakes.source(node)]
         elif node in missized:
             support.reasons[node] = _missing_rule(node) or _DEPENDS_ON_DATA
-        elif is_control(node):
-            reason = (
-                _unreadable(node, obstacle) or _unfit_body(node, obstacle) or _trial(node, trials)
-            )
-            if reason:
-                support.reasons[node] = reason
-            else:
-                support.kinds[node] = Kind.LOOKUP
         elif is_product(node) and not (is_body or _is_worth_fusing(node)):
             support.reasons[node] = "a matrix product"
-        elif reason := _missing_rule(node) or _unreadable(node, obstacle) or _trial(node, trials):
-            if not _is_about_sizes(node):
+        elif reason := _obstacle_to(node, obstacle) or _trial(node, trials):
+            if is_control(node) or not _is_about_sizes(node):
                 support.reasons[node] = reason
         else:
-            support.kinds[node] = RULES[str(node.target)].kind
+            support.kinds[node] = Kind.LOOKUP if is_control(node) else RULES[str(node.target)].kind
     _leave_copies_of_storage(graph, support)
     _leave_gapped_results(graph, support)
     return support
+
+
+def _obstacle_to(node: Node, obstacle: Obstacle | None) -> str | None:
+    if is_control(node):
+        return _unreadable(node, obstacle) or _unfit_body(node, obstacle)
+    return _missing_rule(node) or _unreadable(node, obstacle)
 
 
 def _is_worth_fusing(node: Node) -> bool:

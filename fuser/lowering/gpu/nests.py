@@ -179,7 +179,7 @@ class ThreadNestLowering(NestLowering):
             return [self._holding.address(memory) for memory in self._held[sink]]
         return self._in_chunk(self._schedule.spilled[sink.tensor], sink, point)
 
-    def _padded(self, point: Point) -> Point:
+    def _padded(self, point: Point, address: Address) -> Point:
         return point
 
     def _write(self, sink: Sink, point: Point, values: Values) -> list[Statement]:

@@ -108,7 +108,10 @@ class Cache:
 
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
-        """Keep out other threads and processes. The system unlocks for a process that dies."""
+        """Keep out other threads and processes. The system unlocks for a process that dies.
+
+        `filelock` would leave a file for each key, and add an audit hook to the user's process.
+        """
         path = self.root / "locks" / key
         with locks.exclusive(path), contextlib.ExitStack() as cleanup:
             with ignoring(OSError):
