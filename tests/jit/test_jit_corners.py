@@ -5,6 +5,7 @@ import fractions
 import gc
 import inspect
 import math
+import re
 import types
 import weakref
 
@@ -45,6 +46,8 @@ COMPILED = [
     "return x[x > 0].max(), i[i > 0].min()",
     "return np.float_power(x * 0 - np.inf, 0.5)",
     "return sum([1e100, 1.0, -1e100])",
+    "return math.floor(i[1] + np.int64(5)), math.ceil(f[0]), math.trunc(x[0, 0]), round(f[1])",
+    "for k in range(len(x)):\n    with np.errstate(all='ignore'): x[k] /= 0",
 ]
 PARTLY_IN_PYTHON = [
     "y = x.T * 1\nfor _ in x: y = np.ascontiguousarray(y) * 2\ny.reshape(-1)[0] = 99\nreturn y",
@@ -61,6 +64,7 @@ PARTLY_IN_PYTHON = [
     "try: int('a')\nexcept ValueError as e: return str(e), type(e) is ValueError",
     "return 5 in Odd((1, 2)), np.isscalar(fractions.Fraction(1))",
     "return int(i[0] + np.int64(2**53)) > 2.0**53",
+    "return math.floor(i[0] + np.int64(2**53)), math.ceil(i[0] - np.int64(2**60))",
 ]
 
 
@@ -83,6 +87,31 @@ def test_it_raises_what_numpy_does(text):
         function_of(text)(*ARGUMENTS)
     with pytest.raises(theirs.type), interpreted():
         fuser.jit(function_of(text))(*ARGUMENTS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("x[:] = x", "x[1] = x[1]", "y = np.broadcast_to(f * 2, (2, 3))\ny[...] = y"),
+        *("return math.trunc(f[0])", "return math.trunc(i[0])", "return round(f[0] > 0)"),
+        "e = np.errstate(all='ignore')\nwith e: y = x + 1\nwith e: return y",
+        "e = np.errstate(all='ignore')\nfor _ in x:\n    with e: f = f + 1\nreturn f",
+    ],
+)
+def test_it_raises_even_where_the_result_would_be_clear(text):
+    arguments = np.broadcast_to(ARGUMENTS[0], (3, 4)), *ARGUMENTS[1:]
+    with pytest.raises((ValueError, TypeError)) as theirs:
+        function_of(text)(*arguments)
+    with pytest.raises(theirs.type, match=re.escape(str(theirs.value))):
+        fuser.jit(function_of(text))(*arguments)
+
+
+@pytest.mark.parametrize("copy", ["x[:]", "tuple(x)", "x + ()", "x * 1", "x[1:]", "(*x,)"])
+@pytest.mark.parametrize("given", [(1, 2), ("a", None), ()])
+def test_a_tuple_may_be_its_own_copy(copy, given):
+    function = function_of(f"return {copy} is x, {copy}")
+    ours, theirs = (each(given, 0, 0) for each in (fuser.jit(function), function))
+    assert ours == theirs and (ours[1] is given) == (theirs[1] is given)
 
 
 def test_the_order_of_a_strided_argument_is_guarded():

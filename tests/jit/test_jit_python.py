@@ -146,6 +146,23 @@ def test_an_error_or_a_warning_of_a_call_points_to_the_users_line():
     assert lines == [first + 2]
 
 
+@pytest.mark.parametrize("level", [2, 3, 1000])
+def test_a_warning_can_point_to_a_caller(level):
+    def inner(x):
+        warnings.warn("careful", stacklevel=level)
+        return np.exp(x) + 1
+
+    def outer(x):
+        return inner(np.sin(x) * 2)
+
+    jitted, places = fuser.jit(outer), []
+    for function in outer, jitted, jitted:
+        with pytest.warns(UserWarning) as caught:
+            function(random(100_000))
+        places.append((caught[0].filename, caught[0].lineno))
+    assert places == places[:1] * 3
+
+
 def noisy_walk(x, steps):
     for _ in range(steps):
         x = x * 0.5 + np.random.default_rng(0).normal()
@@ -277,7 +294,6 @@ def test_a_numba_function_in_a_closure():
     "function",
     [
         lambda a, b: np.einsum("ij,jk,kl->il", a, a, a, optimize=True),
-        lambda a, b: np.convolve(b, a.ravel()),
         lambda a, b: np.interp(b, np.sort(b), b),
         lambda a, b: np.sin(b[b > 1.9]).sum(),
         lambda a, b: np.argsort(b),
@@ -285,6 +301,10 @@ def test_a_numba_function_in_a_closure():
 )
 def test_numpy_keeps_what_it_does_better(function):
     assert in_python(check(function, random(9, 9), random(200), whole=False))
+
+
+def test_a_long_convolution_compiles():
+    check(lambda a, b: np.convolve(a, b), random(200), random(81))
 
 
 def test_compiled_first_calls_from_many_threads():

@@ -139,7 +139,7 @@ def _method(method: Method, args: Sequence[Any], keywords: dict[str, Any]) -> An
         return current().call(name, [method.owner, *args], keywords)
     owner = known(method.owner)
     if type(owner) is Quiet:
-        return None
+        return owner.enter() if name == "__enter__" else None
     if type(owner) is np.ufunc:
         rule = lambda *a, **options: ufuncs.dispatch(owner, name, a, options)  # noqa: E731
         return _apply(rule, getattr(owner, name), args, keywords)

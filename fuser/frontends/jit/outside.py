@@ -65,6 +65,7 @@ class Outside:
         # Whether an array that is met twice is one stand-in, at the cost of a guard.
         self._merges = merges
         self._known: dict[Slot, Any] = {}
+        self._tuples: dict[int, tuple[tuple[Any, ...], Outer]] = {}
         self._arrays: dict[int, Array] = {}
         self.stores: dict[Hashable, list[Assignment]] = {}
         # When each list and dict was made.
@@ -82,6 +83,10 @@ class Outside:
         if value.slot not in self._known:
             self._known[value.slot] = self._resolve(value)
         return self._known[value.slot]
+
+    def original(self, value: Any) -> Any:
+        """The outer tuple that a known one stands for, as `t[:]` does. Anything else stays."""
+        return self._tuples[id(value)][1] if id(value) in self._tuples and value else value
 
     def used(self, outer: Outer) -> Any:
         return self._known.get(outer.slot)
@@ -113,9 +118,10 @@ class Outside:
             if kind in (slice, range):
                 parts = [self.attribute(outer, name) for name in ("start", "stop", "step")]
                 return slice(*parts) if kind is slice else Range(*map(self.known, parts))
-            return (
-                tuple(self.items(outer)) if kind is tuple and len(value) <= MOST_UNROLLED else outer
-            )
+            if kind is not tuple or len(value) > MOST_UNROLLED:
+                return outer
+            value = tuple(self.items(outer))
+            self._tuples[id(value)] = value, outer
         return value
 
     def _array(self, outer: Outer) -> Any:

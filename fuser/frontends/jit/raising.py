@@ -5,10 +5,13 @@ from __future__ import annotations
 import dis
 import functools
 import re
+import sys
 import traceback
+import warnings
 from typing import Any
 
 from fuser.errors import InputError, SourceLine
+from fuser.ir.lines import PACKAGE
 
 # Tests set this, so that a fault of the compiler is not made good by Python.
 IS_DEBUGGING = False
@@ -48,3 +51,14 @@ def as_ours(error: BaseException) -> BaseException:
     where = next(lines, None)
     ours = _made(type(error), (f"{where}: {error}" if where else str(error),))
     return ours.with_traceback(error.__traceback__)
+
+
+def warn(message: Any, category: Any = None, stacklevel: int = 1, *rest: Any, **more: Any) -> None:
+    """`warnings.warn`, but the frames between a jitted function and its caller do not count."""
+    frame, level, left = sys._getframe(1), 2, stacklevel - 1
+    while left > 0 and frame.f_back:
+        frame, level = frame.f_back, level + 1
+        path = frame.f_code.co_filename
+        # A first call comes by way of Dynamo, if that is imported.
+        left -= not path.startswith(PACKAGE) and not path.endswith("_dynamo/eval_frame.py")
+    warnings.warn(message, category, level + max(left, 0), *rest, **more)

@@ -127,6 +127,7 @@ class Results:
         return self._script.emit(Action.TUPLE, None, *map(self.slot, values))
 
     def slot(self, value: Any) -> Slot:
+        value = self._trace.outside.original(value)
         if type(value) in (Outer, Number):
             return int(value.slot)
         if id(value) not in self._slots:

@@ -15,7 +15,7 @@ import numpy as np
 
 from fuser.frontends.jit.numbers import Traced
 from fuser.frontends.jit.script import Slot
-from fuser.frontends.jit.trace import Cell, Refusal, current, refuse
+from fuser.frontends.jit.trace import Cell, Refusal, Region, current, refuse
 
 # Where a number was found, if not in an argument.
 Path = tuple[Any, ...] | None
@@ -103,6 +103,14 @@ class Super(Virtual):
 @dataclass(eq=False)
 class Quiet(Virtual):
     """An `np.errstate` that raises nothing, and so changes no value."""
+
+    # The loops and branches that it was made in, or None once it has been entered.
+    regions: list[Region] | None
+
+    def enter(self) -> None:
+        if self.regions != current().regions:
+            refuse("an `np.errstate` may be entered twice, which NumPy does not allow")
+        self.regions = None
 
 
 @dataclass(eq=False)

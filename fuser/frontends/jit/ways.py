@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -129,7 +130,7 @@ class Way:
         function, args, keywords = self._instruction.call(state)
         if self._read.has_formulas and instructions.reads_callers_frame(function):
             return self._give_up(state)
-        point = None
+        point, function = None, raising.warn if function is warnings.warn else function
         if self._cause and type(function) in (types.FunctionType, types.MethodType):
             function, args, point = self._jitted(function, args)
         caller = types.FunctionType(self._caller, state[0].__globals__)

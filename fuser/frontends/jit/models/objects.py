@@ -178,7 +178,7 @@ def is_same(ours: Any, theirs: Any) -> bool:
 def _as_outer(value: Any) -> Any:
     if type(value) is Array and value.slot is not None and value.memory.origin:
         return Outer(value.slot, value.memory.origin.given)
-    return value
+    return current().outside.original(value)
 
 
 models(operator.is_not)(lambda ours, theirs: not is_same(ours, theirs))
@@ -445,17 +445,21 @@ def _errstate(**modes: Any) -> Quiet:
     np.errstate(**{name: known(mode) for name, mode in modes.items()})
     if not all(known(mode) in ("ignore", "warn") for mode in modes.values()):
         refuse("under `np.errstate`, only NumPy can tell when to raise")
-    return Quiet()
+    return Quiet(list(current().regions))
 
 
 @models(operations.get_special)
 def _get_special(manager: Any, name: str) -> Method:
-    return (
-        Method(manager, name) if type(manager) is Quiet else refuse("`with` runs a manager's code")
-    )
+    if type(manager) is not Quiet:
+        refuse("`with` runs a manager's code")
+    return Method(manager, name)
 
 
-models(operations.enter)(lambda manager: (_get_special(manager, "__exit__"), None))
+@models(operations.enter)
+def _enter(manager: Any) -> tuple[Method, None]:
+    end = _get_special(manager, "__exit__")
+    manager.enter()
+    return end, None
 
 
 @models(operations.load_module)

@@ -236,9 +236,15 @@ def _real(x: Any) -> Any:
     return _as(x, DataType.Double)
 
 
-def _whole(rounding: str) -> Callable[[Array], Array]:
+def _whole(rounding: str, method: str) -> Callable[[Array], Array]:
     def whole(x: Array) -> Array:
+        # Most of NumPy's types lack the method. `floor` and `ceil` then go by way of a float.
+        is_missing = not all(hasattr(kind, method) for kind in types_of(x))
+        if is_missing and rounding not in ("floor", "ceil"):
+            refuse(f"a number may have no `{method}`")
         if x.read().dtype.category <= DataType.Int.category:
+            if is_missing and x.dtype.itemsize == 8:
+                _require(op("lt", op("abs", _real(x)), 2.0**53), _TOO_LARGE)
             if x.dtype == np.uint64:
                 _require(op("lt", x.loose(), LARGEST), _TOO_LARGE)
             return scalar(_as(x, DataType.Int), [int], bound=min(bound_of(x), 2 * LARGEST))
@@ -249,13 +255,9 @@ def _whole(rounding: str) -> Callable[[Array], Array]:
     return whole
 
 
-for _original, _name in (
-    (int, "trunc"),
-    (math.trunc, "trunc"),
-    (math.floor, "floor"),
-    (math.ceil, "ceil"),
-):
-    _of_scalars(_original)(_whole(_name))
+_of_scalars(int)(_whole("trunc", "__int__"))
+for _name in "trunc", "floor", "ceil":
+    _of_scalars(getattr(math, _name))(_whole(_name, f"__{_name}__"))
 _of_scalars(operator.index)(lambda x: scalar(x.as_size(), [int], bound=bound_of(x)))
 _of_scalars(float)(lambda x: scalar(_real(x), [float]))
 implements(divmod)(lambda x, y: (x // y, x % y))
@@ -265,7 +267,7 @@ implements(pow)(lambda x, y: x**y)
 @_of_scalars(round)
 def _round(x: Any, digits: Any = None) -> Any:
     if digits is None:
-        return _whole("round")(x)
+        return _whole("round", "__round__")(x)
     if type(x) is not Array or x.python_types:
         refuse("Python rounds to a number of digits in decimal. Use np.round")
     return np.round(x, digits)

@@ -232,8 +232,9 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
         view = _basic(x, entries)
         if not view.ndim and not any(e is ... for e in entries) and np.ndim(example(value)):
             refuse("one element is assigned an array")
-        # `x[i] += y` ends by assigning the view to itself.
-        if type(value) is not Array or (value.memory, value.window) != (view.memory, view.window):
+        # `x[i] += y` ends by assigning the view to itself. A first write finds what is read-only.
+        is_same = type(value) is Array and (value.memory, value.window) == (x.memory, view.window)
+        if not (is_same and view.is_writable and x.memory.first_write is not None):
             view.write(as_tensor(convert(value, x.dtype)))
         return
     stored = as_tensor(convert(value, x.dtype))
