@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -132,7 +133,8 @@ def compile_fusion(
 
     kernels = _Kernels(storage, target, evaluate, sizes, share and len(work) > 1, compiler, general)
     numbers = {s: n for n, s in enumerate(s for s in work if not _is_call(s))}
-    own = _given_schedules(fusion, scripts or {}, list(numbers), storage, target)
+    choices = (*fusion.guards, *order.guards)
+    own = _given_schedules(fusion, scripts or {}, list(numbers), storage, target, choices)
     steps = [
         s if isinstance(s, Segment) and _is_call(s) else kernels.of(s, own.get(numbers[s]))
         for s in work
@@ -179,6 +181,7 @@ def _given_schedules(
     work: list[Segment | KernelLoop],
     storage: Storage,
     target: Target,
+    choices: Sequence[Guard],
 ) -> dict[int, list[Schedule]]:
     schedules = {}
     if fusion.directions:
@@ -189,15 +192,33 @@ def _given_schedules(
                 schedules[number] = directed
     for number, script in scripts.items():
         segment = work[number] if 0 <= number < len(work) else None
-        if not isinstance(segment, Segment):
-            why = "is a loop" if segment else f"is not among the {len(work)} that these inputs need"
-            raise ScheduleError(f"{script[0].place if script else ''}kernel {number} {why}.")
-        schedules[number] = replay(script, segment, storage, target)
+        with _blaming_sizes(choices):
+            if not isinstance(segment, Segment):
+                why = "a loop" if segment else f"not among the {len(work)} that these inputs need"
+                raise ScheduleError(f"{script[0].place if script else ''}kernel {number} is {why}.")
+            schedules[number] = replay(script, segment, storage, target)
         if fusion.directions and script is fusion.directions.scripts.get(number):
             # A user's name may be a keyword of C, or that of another launch.
             for place, each in enumerate(schedules[number]):
                 each.name = f"launch{place}_{each.name}"
     return schedules
+
+
+@contextlib.contextmanager
+def _blaming_sizes(choices: Sequence[Guard]) -> Iterator[None]:
+    """A script that is refused may have been written for the kernels of other sizes."""
+    try:
+        yield
+    except ScheduleError as error:
+        reasons = (guard.reason for guard in choices)
+        own = (each for each in reasons if each.startswith(("the product ", "the contraction ")))
+        if subject := next(own, "").rpartition(" is ")[0]:
+            error.args = (
+                f"{error}\nSizes decide which kernels {subject} becomes, and a schedule fits only "
+                "the kernels that it was written for. If it was printed for other sizes, inspect "
+                "these for another, or pass override_user_schedule=True.",
+            )
+        raise
 
 
 def _straight_line(

@@ -114,6 +114,12 @@ class CustomOp:
         It is NumPy code, and may call custom ops. Of several results it gets two tuples.
         """
         self._check_present()
+        if self._has_derivative:
+            # Gradients that are compiled already would go on with the old one.
+            raise DefinitionError(
+                f"{user_line()}: {self.name} has a derivative already. To change it, remove() the "
+                "op and define it again."
+            )
         with locks.no_fork:
             from fuser.autodiff.calls import SUPPLIED
             from fuser.frontends.jit.supplied import trace_derivative

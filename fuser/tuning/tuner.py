@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import numbers
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fuser import settings
 from fuser.errors import InputError
@@ -85,10 +87,11 @@ class Tuner:
         return record
 
 
-def check_seconds(seconds: object) -> None:
-    is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
-    if seconds is not None and not (is_number and 0 <= seconds < math.inf):  # type: ignore[operator]
+def as_seconds(seconds: Any) -> float | None:
+    is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
+    if seconds is not None and not (is_number and 0 <= seconds < math.inf):
         raise InputError(f"seconds is {seconds!r}, but must be a finite number, at least 0.")
+    return None if seconds is None else float(seconds)
 
 
 def _key(job: Job) -> str:

@@ -173,3 +173,14 @@ def test_an_illegal_tree_is_refused(primitive, change, message):
     given = fusion_of(fd), describe([x, y]), Cpu("avx2"), settings.options()
     with pytest.raises(ScheduleError, match=message):
         compile_fusion(*given, scripts={0: tuple(script)})
+
+
+@pytest.mark.parametrize(("printed", "given"), [(128, 1), (1, 128), (128, 0)])
+def test_a_pasted_schedule_at_sizes_of_another_class_names_the_product(printed, given):
+    first, second = ([randn(rows, 96), randn(96, 128)] for rows in (printed, given))
+    fd = define(lambda ops, x, w: ops.relu(x @ w), randn(2, 2), randn(2, 2))
+    exec(fd.inspect(first).kernels[0].code, {"fd": fd})
+    cause = r"<string>:\d+: .*\nSizes decide which kernels the product at .*contractions.py:\d+ "
+    with pytest.raises(ScheduleError, match=cause):
+        fd.execute(second)
+    assert fd.inspect(first).kernels

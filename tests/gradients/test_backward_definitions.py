@@ -159,6 +159,8 @@ def test_a_custom_op_supplies_its_derivative(scaled):
 )
 def test_a_wrong_derivative_is_refused(scaled, rule, message):
     scaled.derivative(rule)
+    with pytest.raises(fuser.FuserError, match="has a derivative already"):
+        scaled.derivative(rule)
     with pytest.raises(fuser.FuserError, match=message):
         evaluate(define(lambda _, x: scaled(x, 1.0, power=2)[0], 1).backward(), W, W)
 

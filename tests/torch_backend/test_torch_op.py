@@ -98,6 +98,13 @@ def test_a_dual_tensor_is_refused():
             SQUARE.execute([forward_ad.make_dual(torch.ones(1), torch.ones(1))])
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
+def test_torch_func_is_refused(transform):
+    for function in fuser.jit(lambda x: np.sin(x).sum()), lambda x: SQUARE.execute([x])[0].sum():
+        with pytest.raises(FuserError, match=r"torch\.func|wrapped tensor"):
+            transform(function)(torch.ones(2) if transform is torch.func.grad else torch.ones(2, 2))
+
+
 def test_writes_under_autograd():
     w, state = torch.nn.Parameter(torch.ones(3)), torch.zeros(3)
     assert ACCUMULATE.execute([w, torch.ones(3)])[0] is w

@@ -141,6 +141,10 @@ def test_a_bad_budget_is_refused(seconds):
         fuser.jit(tune=30)
 
 
+def test_a_budget_may_be_a_number_of_numpys():
+    assert doubled().tune([X], np.float32(1e-6)).note == "the budget is too short"
+
+
 def test_a_gain_that_is_noise_does_not_win():
     noise = itertools.cycle([0.8, 1.1, 0.9, 0.95, 1.2])
     with rigged("turns", seconds=noise.__next__):

@@ -34,7 +34,7 @@ from fuser.runtime.arrays.inputs import flatten, wrong_count
 from fuser.runtime.cuda.frameworks import find_place
 from fuser.runtime.process import locks
 from fuser.tuning.records import Tuning
-from fuser.tuning.tuner import Tuner, check_seconds
+from fuser.tuning.tuner import Tuner, as_seconds
 
 # Format 2 adds the steps of loops, branches and indexed writes; 3, schedules and gradients.
 _PICKLE_FORMAT = 3
@@ -170,7 +170,7 @@ class FusionDefinition(Backward, Sources):
 
         An outcome that is in the cache needs no search. The inputs stay as they are.
         """
-        check_seconds(seconds)
+        seconds = as_seconds(seconds)
         current = executable_of(self)
         if self._recording.is_open:
             raise DefinitionError(f"{user_line()}: call tune after the `with` block.")

@@ -72,7 +72,7 @@ def _storage_fields(torch: Any) -> tuple[int, int, int]:
     def words(storage: Any) -> list[int]:
         return list((ctypes.c_int64 * 10).from_address(storage._cdata))
 
-    with torch.utils._python_dispatch._disable_current_modes():
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableFuncTorch():
         borrowed = torch.from_numpy(np.empty(300, np.uint8)).untyped_storage()
     storages = (
         torch.UntypedStorage(100, device="cpu"),
@@ -158,6 +158,8 @@ def as_numpy(value: Any) -> Any:
     if not is_tensor(value):
         return value
     torch = sys.modules["torch"]
+    if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        raise InputError("A fusion cannot run under vmap or torch.func. Use torch.autograd.")
     tensor = value.detach().cpu().resolve_conj().resolve_neg()
     dtype = DataType(str(tensor.dtype).removeprefix("torch."))
     if not dtype.is_in_numpy:

@@ -56,7 +56,7 @@ class LoopPrimitives(Base):
     ) -> tuple[IterDomain, IterDomain]:
         domain = self._serial(axis)
         if axis is self.schedule.chunk and not self.is_gpu:
-            self.refuse(axis, "numbers the partial results. Split before rfactor")
+            self.refuse(axis, "numbers partial results, so on a CPU it is split before rfactor")
         outer, inner = self._axis(ceil_div(reach, factor), axis), self._axis(factor, axis)
         self._made[outer] = self._made[inner] = split = Split(axis, outer, inner)
         domain.transforms.append(split)
