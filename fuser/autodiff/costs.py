@@ -14,32 +14,23 @@ from itertools import pairwise
 from fuser.autodiff.draft import axes_like
 from fuser.autodiff.steps import Step, bodies, gives, leaves, takes
 from fuser.ir import flow, library, nodes
-from fuser.ir.evaluate_scalars import compute
+from fuser.ir.evaluate_scalars import TYPICAL_SIZE, guesser
 from fuser.ir.nodes import TensorView, Value
-from fuser.ir.scalars import Constant, Scalar, ScalarOp, Variable, rewriter
-from fuser.ir.sizes import compute as compute_size
-from fuser.ir.sizes import constant
+from fuser.ir.scalars import Constant, Scalar
+from fuser.ir.sizes import compute
 from fuser.ops.table import OPS
 
 NEVER = math.inf
-# One program serves all sizes, so the choice is made for this one.
-_TYPICAL_SIZE, _LEAST_SIZE = 1024, 16
+# No run-time size counts as less.
+_LEAST_SIZE = 16
 # In the op table's units, for four bytes: a write to memory and a later read, a pass that reduces
 # or picks, one multiplication of a matrix product, and an element of any other call.
 _STORE, _PASS, _MULTIPLY, _CALL = 40, 8, 0.5, 1000
 
 
-def _guess(scalar: Scalar) -> Scalar:
-    if isinstance(scalar, ScalarOp):
-        values = [operand.value for operand in scalar.operands if isinstance(operand, Constant)]
-        return Constant(scalar.dtype, compute(scalar, values))
-    typical = _TYPICAL_SIZE // 2 if isinstance(scalar, Variable) else _TYPICAL_SIZE
-    return scalar if isinstance(scalar, Constant) else constant(typical, scalar.dtype)
-
-
 class Prices:
     def __init__(self) -> None:
-        self._typical = rewriter(_guess)
+        self._typical = guesser(variable=TYPICAL_SIZE // 2)
 
     def count(self, sizes: Iterable[Scalar]) -> int:
         total = 1
@@ -51,9 +42,7 @@ class Prices:
 
     def turns(self, loop: flow.Loop) -> int:
         has_exit = any(isinstance(each, flow.Exit) for each in loop.body)
-        return (
-            _TYPICAL_SIZE if has_exit else self.count([compute_size("sub", loop.stop, loop.start)])
-        )
+        return TYPICAL_SIZE if has_exit else self.count([compute("sub", loop.stop, loop.start)])
 
     def storing(self, value: Value) -> int:
         size = self.count(axis.extent for axis in axes_like(value))

@@ -22,10 +22,14 @@ from fuser.ir.scalars import (
     ScalarOp,
     Size,
     Stride,
+    Variable,
     operands_of,
+    rewriter,
 )
-from fuser.ir.sizes import INTEGER_ARITHMETIC
+from fuser.ir.sizes import INTEGER_ARITHMETIC, constant
 from fuser.ops.table import OPS
+
+TYPICAL_SIZE = 1024
 
 # Gives a scalar's value in the call at hand. None stands for every call.
 Evaluate = Callable[[Scalar], Number] | None
@@ -81,6 +85,19 @@ def evaluator(
         return values[scalar]
 
     return evaluate
+
+
+def guesser(variable: int = TYPICAL_SIZE) -> Callable[[Scalar], Scalar]:
+    """For choices that serve all sizes: gives constants, as if every unknown were typical."""
+
+    def guess(scalar: Scalar) -> Scalar:
+        if isinstance(scalar, ScalarOp):
+            values = [operand.value for operand in scalar.operands if isinstance(operand, Constant)]
+            return Constant(scalar.dtype, compute(scalar, values))
+        typical = variable if isinstance(scalar, Variable) else TYPICAL_SIZE
+        return scalar if isinstance(scalar, Constant) else constant(typical, scalar.dtype)
+
+    return rewriter(guess)
 
 
 def run_checks(fusion: Fusion, arguments: Sequence[Argument]) -> None:

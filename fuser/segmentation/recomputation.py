@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fuser.analysis.contractions import Factoring
 from fuser.analysis.indexing import is_unit
 from fuser.analysis.layout import is_view, view_chain
-from fuser.ir.evaluate_scalars import compute
+from fuser.ir.evaluate_scalars import guesser
 from fuser.ir.nodes import (
     BARRIER,
     RESHAPE,
@@ -26,8 +26,7 @@ from fuser.ir.nodes import (
     TensorView,
     View,
 )
-from fuser.ir.scalars import Constant, Scalar, ScalarOp, rewriter
-from fuser.ir.sizes import constant, known
+from fuser.ir.sizes import known
 from fuser.ops.table import OPS
 
 # In the op table's units: up to here, computing a value again beats storing it.
@@ -37,7 +36,6 @@ RECOMPUTE_COST = 8
 BROADCAST_COST = 14
 # Up to here, a contraction computes an operand as it packs it.
 _FACTOR_COST = 4
-TYPICAL_SIZE = 1024
 MAX_INLINED_OPS = 64
 # Pads and cats nest tests in an index, and reshapes of permutes nest divisions.
 MAX_NESTING = 4
@@ -168,14 +166,7 @@ def choose_stored(
 
 def _typical_counts() -> Callable[[TensorView], int]:
     """Make a function that counts a tensor's elements, as if every run-time size were alike."""
-
-    def guess(scalar: Scalar) -> Scalar:
-        if isinstance(scalar, ScalarOp):
-            values = [operand.value for operand in scalar.operands if isinstance(operand, Constant)]
-            return Constant(scalar.dtype, compute(scalar, values))
-        return scalar if isinstance(scalar, Constant) else constant(TYPICAL_SIZE, scalar.dtype)
-
-    typical = rewriter(guess)
+    typical = guesser()
     return lambda tensor: math.prod(known(typical(size)) or 0 for size in tensor.shape)
 
 
