@@ -119,4 +119,4 @@ def test_only_the_primitives_change_a_schedule():
             if is_write and getattr(target, "attr", None) in fields:
                 editors.add(path.stem if path.parent.name != "language" else "sketch")
     # A plan is built in `nests`, and `trees` finishes a sketch.
-    assert editors == {"sketch", "trees", "loop_domain", "nests"}
+    assert editors == {"sketch", "trees", "loop_domain", "nesting"}
