@@ -126,12 +126,12 @@ def literal(value: bool | int | float, dtype: DataType) -> Code:
         bits = 8 * dtype.itemsize
         lowest = 0 if dtype.is_unsigned else -(1 << bits - 1)
         number = (int(value) - lowest) % (1 << bits) + lowest
-        if number == lowest != 0:
+        if number == lowest != 0 and bits >= 32:
             return Code(f"INT{bits}_MIN")
         # Long runs of equal bits mark a mask or a float's encoding.
         is_pattern = number > 0x4000 and re.search("0{10}|1{10}", f"{number:b}")
         text = f"{number:#x}" if is_pattern and dtype is not DataType.Index else str(number)
-        if dtype.is_unsigned:
+        if dtype.is_unsigned and bits >= 32:
             text += "u" if bits == 32 else "ull"
         elif text.startswith("0x") and 1 << 31 <= number < 1 << 32:
             text += "ll"  # or C would make it unsigned

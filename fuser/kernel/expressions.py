@@ -1,9 +1,9 @@
 """Values inside a kernel: a DAG of primitives on scalars and vectors.
 
 Values have a compute type (Bool, Int32, UInt32, Int, UInt64, Index, Float or Double) and a lane
-count, 1 for a scalar. Narrower types exist only in memory. A primitive may mix scalars with
-vectors; the scalars then stand for every lane. All but `Symbol` and `Variable` are interned, so
-pass fields by position, or use the functions in `primitives`.
+count, 1 for a scalar. Narrower types exist only in memory, and in a CPU's narrow lanes. A primitive
+may mix scalars with vectors; the scalars then stand for every lane. All but `Symbol` and `Variable`
+are interned, so pass fields by position, or use the functions in `primitives`.
 """
 
 from __future__ import annotations

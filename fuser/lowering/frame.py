@@ -71,6 +71,9 @@ class Frame:
         self.failures: list[Failure] = []
         self.checks = 0
         self.names: dict[Expr, str] = {}
+        # Whether a body may be put in narrow lanes, and what then stands for each of its vectors.
+        self.has_narrow_lanes = False
+        self.stand_ins: dict[Expr, Expr] = {}
         # The scalars and sums that the routine holds as an Index, and the size of the axis that
         # each index from a tensor is checked against.
         self.indices: dict[Scalar, None] = {}

@@ -48,6 +48,7 @@ def lower(schedule: Schedule, segment: Segment, storage: Storage) -> Lowered:
     """For a CPU."""
     segment = schedule.stage or segment
     frame = frame_for(schedule, segment, storage)
+    frame.has_narrow_lanes = True
     tasks = Symbol(INDEX, 1, "begin"), Symbol(INDEX, 1, "end")
     top = Point(frame, Algebra(), DataType.Int if schedule.lane_bytes == 8 else DataType.Int32)
     walk = walk_of_one_thread(schedule, segment, storage, top, tasks)
@@ -124,13 +125,14 @@ def finish(
     scratch = tuple((m, frame.index(offset)) for m, offset in frame.scratch if m in used)
     used |= set(postorder((offset for _, offset in scratch), lambda value: value.children))
     parameters = sorted(filter(used.__contains__, frame.sources), key=lambda p: _place(p, frame))
+    stand_ins = [(old, new) for old, new in frame.stand_ins.items() if new.lanes > 1][::-1]
     routine = Routine(
         name,
         tuple(parameters),
         *tasks,
         scratch,
         tuple(body),
-        origins=origins,
+        origins={new: origins[old] for old, new in stand_ins if old in origins} | origins,
         names=frame.names,
         failures=tuple(frame.failures),
         is_watched=is_watched,

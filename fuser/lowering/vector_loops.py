@@ -12,6 +12,7 @@ from fuser.kernel.primitives import TRUE, add, const, lt, prim, select, sub
 from fuser.kernel.statements import Let, Loop, Statement
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX
+from fuser.lowering.narrow_lanes import NarrowBody, in_narrow_lanes
 from fuser.lowering.points import Point, RunCuts, VectorTurn
 from fuser.lowering.unrolling import ONE, turn_index, unrolled
 from fuser.scheduling.loop_domain import LoopAxis
@@ -40,6 +41,8 @@ class VectorLoop:
     ) -> None:
         self._index, self._vector, self._loop, self._body = index, vector, loop, body
         self._run = Symbol(INDEX, 1, "run")
+        # A tile is staged in whole vectors of the usual lanes.
+        self._may_narrow = point.frame.has_narrow_lanes and point.tile is None
         self._point = point.binding(vector.runs.start, self._run, self._run)
 
     def statements(self, length: int | None) -> list[Statement]:
@@ -71,16 +74,25 @@ class VectorLoop:
             point = self._point.binding(vector.variable, at, index)
             return tuple(self._body(replace(point, vector=vector)))
 
+        def narrowed(body: Sequence[Statement]) -> NarrowBody | None:
+            return in_narrow_lanes(body, lanes * self._point.lane_type.itemsize)
+
         def whole(turns: int, first: Expr | None) -> Loop:
+            step = turns * lanes
             if turns > 1:
                 slot = Symbol(INDEX, 1, "u")
                 turn = lower(turn_index(index, slot, lanes), None, slot)
                 body = tuple(unrolled(slot, turns, turn))
+                if self._may_narrow and narrowed(turn):
+                    narrow = narrowed(lower(index, None, first_slot))
+                    assert narrow
+                    body, step = narrow.stores, narrow.lanes
+                    self._point.frame.stand_ins |= narrow.vectors
             else:
                 body = lower(index, None, first_slot)
             end = select(runs.whole, stop, start)
             self._point.frame.name(end, "whole_stop")
-            return Loop(index, first, end, const(turns * lanes, INDEX), body, reach=turns * lanes)
+            return Loop(index, first, end, const(step, INDEX), body, reach=step)
 
         def partial(count: Expr, first: Expr | None, once: bool) -> Loop:
             self._point.frame.name(count, "count")
@@ -97,8 +109,8 @@ class VectorLoop:
                 if not _gathers(rest.body):
                     return [*loops, rest]
             if left is None or left >= turns * lanes:
-                loops.append(whole(turns, first))
-                left = left and left % (turns * lanes)
+                loops.append(made := whole(turns, first))
+                left = left and left % made.reach
         first = None if loops else start
         if runs.whole is not TRUE:
             return [*loops, partial(at_most_one, first, once=False)]

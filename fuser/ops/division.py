@@ -73,7 +73,11 @@ def _remainder(a: Term, b: Term) -> Term:
 def floor_divide(a: Term, b: Term) -> Term:
     if (k := _log2(b)) is not None:
         return a >> k
-    return a / b if a.dtype.is_unsigned else _floor_divide(a, b)
+    if a.dtype.is_unsigned:
+        return a / b
+    if isinstance(b.known, int) and b.known > 0:
+        return select(fmod(a, b) < 0, a / b - 1, a / b)
+    return _floor_divide(a, b)
 
 
 @helper

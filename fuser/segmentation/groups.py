@@ -10,16 +10,18 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fuser.analysis.assumptions import Assumptions
 from fuser.ir.nodes import Call, Scan, Scatter, TensorView
-from fuser.ir.sizes import known, product
+from fuser.ir.sizes import all_of, compute, known, product
 from fuser.segmentation.anchors import Anchor, Read
 from fuser.segmentation.recomputation import is_barrier, is_long_cat
 
-MAX_KERNEL_OPS = 256
+# A cut in pointwise work may send many values through memory, and one at a reduction sends few.
+MAX_KERNEL_OPS = 1024
+MAX_OPS_OF_REDUCTIONS = 256
 # A reduction of everything is one row for one task, if it is known to be no longer than this.
 MAX_LONE_ROW = 32768
-# Rows that are known to be this few and this long are cut at each reduction, so that threads can
-# share a row.
+# Rows this few and this long are cut at each reduction, so that threads can share a row.
 FEW_LONG_ROWS = 4
 LONG_ROW = 65536
 
@@ -100,14 +102,16 @@ def join(
     ours: Anchor,
     theirs: Anchor,
     pairs: Mapping[int, int],
-    one_pass: bool = True,
+    one_pass: bool,
+    assume: Assumptions,
 ) -> Group:
     """One group for both, given which axes of `ours` (in `first`) are which of `theirs`."""
     for group in (first, second):
         if group.kind in (Kind.CALL, Kind.SCATTER, Kind.CAT):
             raise Refusal(f"a {group.kind.value} runs on its own")
-    if sum(len(anchor.ops) for anchor in first.anchors + second.anchors) > MAX_KERNEL_OPS:
-        raise Refusal(f"one kernel holds at most {MAX_KERNEL_OPS} ops")
+    most = MAX_KERNEL_OPS if Kind.POINTWISE in (first.kind, second.kind) else MAX_OPS_OF_REDUCTIONS
+    if sum(len(anchor.ops) for anchor in first.anchors + second.anchors) > most:
+        raise Refusal(f"such a kernel holds at most {most} ops")
     if _precedence(first, ours) < _precedence(second, theirs):
         first, second, ours, theirs = second, first, theirs, ours
         pairs = {b: a for a, b in pairs.items()}
@@ -123,7 +127,7 @@ def join(
         else:
             group = _join_outer(first, second, theirs, shared)
     _check_reads(group)
-    _check_passes(group, one_pass)
+    _check_passes(group, one_pass, assume)
     return group
 
 
@@ -221,14 +225,14 @@ def _check_read(
         raise Refusal(f"{read.tensor} exists only while the scan passes")
 
 
-def _check_passes(group: Group, one_pass: bool) -> None:
+def _check_passes(group: Group, one_pass: bool, assume: Assumptions) -> None:
     """Refuse a second pass over the inner axes where the first needs two stages."""
     for home in (group, *group.finishers):
         results = {a.tensor for a in home.outer if a.reduced or not home.inner(a)}
         later = (r.tensor for a in home.outer if home.inner(a) for r in a.reads)
         if (result := next((tensor for tensor in later if tensor in results), None)) is None:
             continue
-        if home.kind is Kind.ROWS and not group.finishers and _has_few_long_rows(home):
+        if home.kind is Kind.ROWS and not group.finishers and _has_few_long_rows(home, assume):
             raise Refusal(f"threads share the few long rows behind {result}")
         if home.kind is Kind.COLUMNS:
             reason = f"{result} is complete only after every row has been read"
@@ -238,8 +242,9 @@ def _check_passes(group: Group, one_pass: bool) -> None:
                 raise LaterPass(reason)
 
 
-def _has_few_long_rows(group: Group) -> bool:
+def _has_few_long_rows(group: Group, assume: Assumptions) -> bool:
     lead = next(anchor for anchor in group.outer if anchor.reduced)
-    rows = known(product(lead.space[axis].extent for axis in group.outer[lead]))
-    width = known(product(lead.space[axis].extent for axis in lead.reduced))
-    return rows is not None and width is not None and rows <= FEW_LONG_ROWS and width >= LONG_ROW
+    rows = product(lead.space[axis].extent for axis in group.outer[lead])
+    width = product(lead.space[axis].extent for axis in lead.reduced)
+    holds = all_of(compute("le", rows, FEW_LONG_ROWS), compute("le", LONG_ROW, width))
+    return assume.holds(holds, f"the reduction at {lead.tensor.where}", "of a few long rows")

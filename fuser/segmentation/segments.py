@@ -77,7 +77,7 @@ def segment(
         if first is not second:
             try:
                 group = join(
-                    first.group, second.group, link.first, link.second, link.pairs, one_pass
+                    first.group, second.group, *link[:3], one_pass, assume or Assumptions()
                 )
                 if assume:
                     check_products(group, assume)

@@ -370,7 +370,7 @@ def _pack(value: Prim, types: Types) -> Expansion:
     (x,) = value.operands
     part, size = value.detail, value.dtype.itemsize
     assert isinstance(part, int)
-    if types.isa != "avx2" or value.lanes == 1:
+    if types.isa != "avx2" or value.lanes not in (4, 8):
         return Expansion(
             prim("truncate", shr(x, 8 * size * part) if part else x, dtype=value.dtype)
         )

@@ -153,7 +153,8 @@ class Helpers:
         x = operands[0]
         if op == "splat":
             if value.dtype is DataType.Bool:
-                return f"return ({result}){{0}} - (int32_t)x;"
+                bits = 8 * min(4, self._types.mask_lane(lanes).itemsize)
+                return f"return ({result}){{0}} - (int{bits}_t)x;"
             return f"return {braces(result, ['x'] * lanes)};"
         if op == "select" and lanes == 1:
             return "return mask ? a : b;"

@@ -96,7 +96,7 @@ def _x86_other(value: Prim, types: Types, names: list[str]) -> dict[str, str]:
     source, size = value.operands[0], types.size(value.dtype, value.lanes)
     if value.op == "any":
         return {"": f"{mask_bits(types, names[0], source.lanes)} != 0"}
-    if value.op == "select" and types.isa == "avx2" and size == 32:
+    if value.op == "select" and types.isa == "avx2" and size == 32 and value.lanes <= 8:
         real = DataType.Float if value.lanes == 8 else DataType.Double
         to_real = f"({types.name(real, value.lanes)})"
         mask, a, b = names
@@ -113,7 +113,7 @@ def _x86_other(value: Prim, types: Types, names: list[str]) -> dict[str, str]:
             "defined(__clang__)": result + x86("pmuludq512", a, b),
             "": result + x86("pmuludq512_mask", a, b, f"({types.builtin(8, size)}){{0}}", -1),
         }
-    if value.op == "truncate" and (value.dtype.itemsize, value.lanes) == (1, 16):
+    if value.op == "truncate" and (source.dtype.itemsize, value.dtype.itemsize, size) == (4, 1, 16):
         operands = f"({types.builtin(4, 64)}){names[0]}", f"({types.builtin(1, 16)}){{0}}"
         return {"": f"({types.of(value)})" + x86("pmovdb512_mask", *operands, -1)}
     to_int32 = (value.op, source.dtype, value.dtype) == ("convert", DataType.Float, DataType.Int32)

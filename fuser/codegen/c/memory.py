@@ -91,7 +91,7 @@ class Accesses:
             value = self._decode(element, memory.dtype)
         else:
             form, arguments = self._classify(address, load.lanes, show, loading=True)
-            value = verbatim(call(self._loader(form), *arguments), memory.dtype.compute, load.lanes)
+            value = verbatim(call(self._loader(form), *arguments), self._compute(form), load.lanes)
         code = show(convert(value, load.dtype))
         if guard is None or guard.lanes > 1:
             return code
@@ -101,7 +101,7 @@ class Accesses:
         address, guard = store.address, store.address.guard
         memory = address.memory
         lanes = max(part.lanes for part in (store.value, *address.children))
-        value = splat(convert(store.value, memory.dtype.compute), lanes)
+        value = splat(convert(store.value, self._types.compute(memory.dtype, lanes)), lanes)
         if lanes == 1:
             encoded = value if memory.dtype is DataType.Bool else self._encode(value, memory.dtype)
             text = f"{show(memory)}[{show(address.offset)}] = {show(encoded)};"
@@ -153,7 +153,7 @@ class Accesses:
             return prim("decode", raw, dtype=DataType.Float, detail=dtype)
         if dtype is DataType.Bool:
             return ne(raw if raw.lanes == 1 else convert(raw, self._types.mask_lane(raw.lanes)), 0)
-        return convert(raw, dtype.compute)
+        return convert(raw, self._types.compute(dtype, raw.lanes))
 
     def _encode(self, value: Expr, dtype: DataType) -> Expr:
         if dtype in (DataType.Half, DataType.BFloat16):
@@ -162,16 +162,19 @@ class Accesses:
             value = bit_and(bitcast(value, self._types.mask_lane(value.lanes)), 1)
         return convert(value, storage(dtype))
 
+    def _compute(self, form: _Form) -> DataType:
+        return self._types.compute(form.dtype, form.lanes)
+
     def _parameters(self, form: _Form) -> dict[str, str]:
         return {name: self._types.of(value) for name, value in form.extras.items()}
 
     def _loader(self, form: _Form) -> str:
-        result = self._types.name(form.dtype.compute, form.lanes)
+        result = self._types.name(self._compute(form), form.lanes)
         parameters = {"p": f"const {self._types.name(form.raw)} *"} | self._parameters(form)
         return self._helpers.define(form.name("load"), result, parameters, lambda: self._read(form))
 
     def _storer(self, form: _Form) -> str:
-        value = self._types.name(form.dtype.compute, form.lanes)
+        value = self._types.name(self._compute(form), form.lanes)
         parameters = {"p": f"{self._types.name(form.raw)} *", "x": value} | self._parameters(form)
         return self._helpers.define(
             form.name("store"), "void", parameters, lambda: self._write(form)
@@ -181,7 +184,7 @@ class Accesses:
         """The helper that stores one vector, or an array of them, past the caches if told to."""
         if not vectors and not can_stream:
             return self._storer(form)
-        value = self._types.name(form.dtype.compute, form.lanes)
+        value = self._types.name(self._compute(form), form.lanes)
         parameters = {
             "p": f"{self._types.name(form.raw)} *",
             "x": f"const {value} *" if vectors else value,
@@ -219,7 +222,7 @@ class Accesses:
         return shuffle(value, value, range(value.lanes)[::-1])
 
     def _read(self, form: _Form) -> str:
-        lanes, compute, text = form.lanes, form.dtype.compute, self._text
+        lanes, compute, text = form.lanes, self._compute(form), self._text
         if self._types.is_pair(form.raw, lanes):
             low, high = (
                 verbatim(call(self._loader(part), p, *rest), compute, part.lanes)
@@ -268,7 +271,7 @@ class Accesses:
 
     def _write(self, form: _Form) -> str:
         lanes, text = form.lanes, self._text
-        x = verbatim("x", form.dtype.compute, lanes)
+        x = verbatim("x", self._compute(form), lanes)
         if self._types.is_pair(form.raw, lanes):
             halves = zip(self._halves(form), ("low", "high"), strict=True)
             return "\n".join(

@@ -75,9 +75,15 @@ class Types:
         return name
 
     def mask_lane(self, lanes: int) -> DataType:
-        if self.register not in (4 * lanes, 8 * lanes):
+        if self.register not in (lanes, 2 * lanes, 4 * lanes, 8 * lanes):
             raise InternalError(f"{self.isa} has no vectors of {lanes} lanes")
         return integer(self.register // lanes, signed=True)
+
+    def compute(self, dtype: DataType, lanes: int) -> DataType:
+        """The type of a lane that holds an element of memory. Very many lanes are narrow."""
+        if 4 * lanes <= self.register or dtype is DataType.Bool:
+            return dtype.compute
+        return integer(self.register // lanes, signed=not dtype.is_unsigned)
 
     def size(self, dtype: DataType, lanes: int) -> int:
         is_mask = dtype is DataType.Bool and lanes > 1

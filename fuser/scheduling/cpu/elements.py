@@ -36,7 +36,7 @@ def pointwise(mapper: Mapper) -> list[CpuSketch]:
 
 
 def _along(mapper: Mapper, sketch: CpuSketch) -> CpuSketch:
-    leaves, copies = sketch.outer.leaves, presets.copies(sketch.accesses.nests[0])
+    leaves, copies = sketch.outer.leaves, presets.pointwise_copies(sketch.accesses.nests[0])
     if leaves[1:] and (across := transposed_axis(leaves[:-1], leaves[-1], sketch.accesses)):
         return _in_tiles(mapper.plan("tiles"), leaves.index(across), copies)
     masked = len(leaves) == 1 and copies > 1

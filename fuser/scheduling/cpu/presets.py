@@ -62,6 +62,8 @@ ACCUMULATORS = 4
 # ops wait on one another. Past this cost the compiler's time outweighs that.
 COPIES = 4
 LONG_COST = 100
+# A pointwise kernel has one such loop, so it can afford four vectors up to here, and then two.
+LONG_POINTWISE_COSTS = 400, 1200
 # A contraction's tile of results takes three quarters of 32 registers, or half as many vectors
 # of 16. The rest hold its operands.
 REGISTER_ROWS = 6
@@ -101,6 +103,12 @@ def picoseconds(accessed: NestAccesses) -> int:
 
 def copies(accessed: NestAccesses) -> int:
     return COPIES if accessed.cost < LONG_COST else 1
+
+
+def pointwise_copies(accessed: NestAccesses) -> int:
+    if any(tensor.dtype.is_complex for tensor in accessed.ops):
+        return copies(accessed)
+    return COPIES >> sum(accessed.cost >= cost for cost in LONG_POINTWISE_COSTS)
 
 
 def band_widths(reducing_passes: int, has_columns: bool, lanes: int) -> tuple[int, int]:

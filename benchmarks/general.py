@@ -1,0 +1,166 @@
+"""Time kinds of program that the core set lacks, and print their table for docs/performance.md.
+
+python -m benchmarks.general [WORD ...]    only the programs whose names have a word
+"""
+
+import functools
+import random
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import fuser
+from benchmarks.jit.timing import race
+from benchmarks.tables import duration, table
+from fuser.runtime.building import backlog
+from fuser.tools.workloads import CORE
+
+RNG = np.random.default_rng(0)
+
+
+class Case(NamedTuple):
+    function: Callable
+    inputs: Callable
+    # Given the function and its inputs, each gives a call with the same result.
+    peers: dict[str, Callable]
+    needs_jit: bool = True
+
+
+def in_numpy(function, inputs):
+    return functools.partial(function, *inputs)
+
+
+def in_jax(function, inputs):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    jitted = jax.jit(functools.partial(function, xp=jax.numpy))
+    arrays = [*map(jax.numpy.asarray, inputs)]
+    return lambda: jitted(*arrays).block_until_ready()
+
+
+def on_one_thread(function, inputs):
+    def call():
+        fuser.configure(num_threads=1)
+        try:
+            return function(*inputs)
+        finally:
+            fuser.configure(num_threads=None)
+
+    return call
+
+
+def step_by_step(function, inputs):
+    """A call for each step, which must then pass over memory."""
+    jitted, (grid, steps) = fuser.jit(function), inputs
+    return lambda: functools.reduce(lambda u, _: jitted(u, 1), range(steps), grid)
+
+
+def _formula(ops):
+    """Each term is a few ops on two of the 24 before it, and on an argument."""
+    pick = random.Random(0).randrange
+    terms = "a[1] * b - c", "(a[0] + a[1]) * c", "a[0] * a[1] + 0.5 * c", "a[0] / (1 + b * b)"
+    lines, count = ["def formula(t0, t1, t2, xp=np):"], 0
+    while count < ops:
+        new, term = len(lines) + 2, terms[pick(len(terms))]
+        a, b = (f"t{pick(max(0, new - 24), new)}" for _ in range(2))
+        term = term.replace("a[0]", a).replace("a[1]", b).replace(" b", f" t{pick(3)}")
+        term = term.replace("c", f"t{pick(3)}")
+        lines.append(f"    t{new} = 0.5 * ({term}) + 0.25 * t{new - 1}")
+        count += 3 + sum(map(term.count, "+-*/"))
+    names = {"np": np}
+    exec("\n".join([*lines, f"    return t{len(lines) + 1}"]), names)
+    return names["formula"]
+
+
+def masks(a, b, c):
+    return a & b | ~c
+
+
+def checksum(a, b, c):
+    return (a + b) ^ c
+
+
+def threshold(a, b, c):
+    return np.where(a > b, a - b, c)
+
+
+def gray(r, g, b):
+    wide = np.uint16
+    return ((r.astype(wide) * 77 + g.astype(wide) * 150 + b.astype(wide) * 29) >> 8).astype("u1")
+
+
+def life(g):
+    near = g[:-2, :-2] + g[:-2, 1:-1] + g[:-2, 2:] + g[1:-1, :-2]
+    near = near + g[1:-1, 2:] + g[2:, :-2] + g[2:, 1:-1] + g[2:, 2:]
+    return (near == 3) | (near == 2) & (g[1:-1, 1:-1] == 1)
+
+
+def heat_2d(u, steps):
+    u, v = u.copy(), u.copy()
+    for _ in range(steps):
+        v[1:-1, 1:-1] = 0.25 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+        u, v = v, u
+    return u
+
+
+def heat_3d(u, steps):
+    u, inner = u.copy(), slice(1, -1)
+    for _ in range(steps):
+        total = u[:-2, inner, inner] + u[2:, inner, inner] + u[inner, :-2, inner]
+        total = total + u[inner, 2:, inner] + u[inner, inner, :-2] + u[inner, inner, 2:]
+        u[inner, inner, inner] = total * (1 / 6)
+    return u
+
+
+def uniform(count, *shape, dtype=np.float64):
+    return lambda: [RNG.random(shape, dtype) for _ in range(count)]
+
+
+def whole(count, *shape, below=256, dtype=np.uint8):
+    return lambda: [RNG.integers(0, below, shape).astype(dtype) for _ in range(count)]
+
+
+def one_row(name):
+    """Of a definition whose sizes are all dynamic."""
+    workload = CORE[name]
+    fd, inputs = workload.define(), functools.partial(workload.make_inputs, (1, 4 * 10**6))
+    return Case(lambda *each: fd.execute(each)[0], inputs, {"one thread": on_one_thread}, False)
+
+
+NUMPY = {"NumPy": in_numpy}
+CASES = {
+    "formula of 350 ops, 10⁶": Case(_formula(350), uniform(3, 10**6), {"JAX": in_jax} | NUMPY),
+    "softmax, 1 × 4,000,000": one_row("softmax"),
+    "layer norm, 1 × 4,000,000": one_row("layer_norm"),
+    "booleans: `a & b \\| ~c`, 10⁶": Case(masks, whole(3, 10**6, below=2, dtype=bool), NUMPY),
+    "bytes: `(a + b) ^ c`, 10⁶": Case(checksum, whole(3, 10**6), NUMPY),
+    "bytes: `(a + b) ^ c`, 50,000": Case(checksum, whole(3, 50_000), NUMPY),
+    "bytes: a threshold, 10⁶": Case(threshold, whole(3, 10**6), NUMPY),
+    "bytes: colours to gray, 10⁶": Case(gray, whole(3, 10**6), NUMPY),
+    "bytes: a step of Life, 1,000²": Case(life, whole(1, 1000, 1000, below=2), NUMPY),
+}
+
+
+def measure(name, case):
+    inputs = case.inputs()
+    ours = fuser.jit(case.function) if case.needs_jit else case.function
+    calls = {"fuser": functools.partial(ours, *inputs)}
+    calls |= {peer: make(case.function, inputs) for peer, make in case.peers.items()}
+    start, got = time.perf_counter(), calls["fuser"]()
+    first = time.perf_counter() - start
+    for peer in case.peers:
+        np.testing.assert_allclose(got, calls[peer](), rtol=1e-9, err_msg=name)
+    backlog.finish()
+    times = race(calls)
+    ratios = (f"{times[peer] / times['fuser']:.2f}× {peer}" for peer in case.peers)
+    return name, duration(first), duration(times["fuser"]), ", ".join(ratios)
+
+
+if __name__ == "__main__":
+    words = sys.argv[1:] or [""]
+    rows = [measure(*each) for each in CASES.items() if any(word in each[0] for word in words)]
+    print(table(["Program", "First call", "fuser", "Speed"], rows))
