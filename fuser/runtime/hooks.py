@@ -58,7 +58,8 @@ def _select_device(device: object, inputs: Sequence[object]) -> frameworks.Place
 
 
 def _limits() -> tuple[int, ...]:
-    """The three counts of `set_thread_limits` in threads.h, and the size of the pool."""
+    """The three counts of `set_thread_limits` in threads.h, and the pool's two limits."""
     threads = settings.num_threads(), settings.openmp_threads(), container.cpu_quota()
-    pool = settings.pool_bytes(default=min(2**30, container.memory_bytes() // 4))
-    return *(min(count, 2**31 - 1) for count in threads), pool
+    memory = container.memory_bytes()
+    pool = map(settings.pool_bytes, (min(2**30, memory // 4), memory // 2))
+    return *(min(count, 2**31 - 1) for count in threads), *pool

@@ -16,6 +16,6 @@ void free_block(void *data) { free(data); }
 size_t block_capacity(const void *data) { return 0; }
 
 void init_memory(void) {}
-void set_pool_limit(size_t bytes) {}
+void set_pool_limits(size_t bytes, size_t briefly) {}
 void empty_pool(void) {}
 size_t pooled_bytes(void) { return 0; }

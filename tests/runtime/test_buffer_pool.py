@@ -1,5 +1,7 @@
 import itertools
+import os
 import resource
+import time
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from handmade_plans import PlanWriter, buffer, empty_plan, launcher, scale_plan
 
 import fuser
 from fuser import DataType
+from fuser.runtime.process import container
 
 MIB = 2**20
 
@@ -50,6 +53,38 @@ def test_pool_is_bounded_and_can_be_emptied():
     assert fuser.stats().pooled_bytes == 8 * MIB
     fuser.empty_pool()
     assert fuser.stats().pooled_bytes == 0
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    """The pool's limit is 16 MiB, and for a moment 32."""
+    monkeypatch.setattr(container, "memory_bytes", lambda: 64 * MIB)
+    fuser.configure(pool_bytes=None)
+    yield
+    monkeypatch.undo()
+    fuser.configure(pool_bytes=None)
+
+
+def test_a_result_past_the_default_limit_serves_the_next_call_and_then_goes(small_machine):
+    launch, x = launcher(scale_plan()), np.ones(6 * MIB, np.float32)
+    launch([x, 2])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    assert [launch([x, n])[0].min() for n in range(20)] == [*range(20)]
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 120
+    deadline = time.monotonic() + 60
+    while fuser.stats().pooled_bytes > 16 * MIB:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_what_is_past_the_limit_yields_to_new_memory_and_stays_out_of_a_child(small_machine):
+    launch = launcher(empty_plan())
+    launch([6, MIB])
+    if not (child := os.fork()):
+        os._exit(fuser.stats().pooled_bytes > 16 * MIB)
+    assert os.waitpid(child, 0)[1] == 0
+    launch([1, MIB])
+    assert fuser.stats().pooled_bytes == 4 * MIB
 
 
 @pytest.mark.parametrize("kind", ["result", "temporary"])

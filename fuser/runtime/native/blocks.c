@@ -2,6 +2,7 @@
 #include "blocks.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -17,18 +18,15 @@ static struct {
     pthread_mutex_t lock;
     struct { void *data; size_t capacity; } blocks[MOST_BLOCKS];  // oldest first
     int count;
-    size_t bytes, limit;
+    size_t bytes, limit, brief_limit;
+    // Whether a thread waits to give back what is past the limit, and whether more came meanwhile.
+    bool has_trimmer, has_overflowed;
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static size_t page;
 
 static void lock_pool(void) { pthread_mutex_lock(&pool.lock); }
 static void unlock_pool(void) { pthread_mutex_unlock(&pool.lock); }
-
-void init_memory(void) {
-    page = sysconf(_SC_PAGESIZE);
-    pthread_atfork(lock_pool, unlock_pool, unlock_pool);
-}
 
 static size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
@@ -78,7 +76,47 @@ static void *remove_block(int index) {
 }
 
 static void shrink_pool(size_t bytes, int blocks) {
+    for (int i = pool.count - 1; i >= 0; i--)
+        if (pool.blocks[i].capacity > bytes) return_to_system(remove_block(i));
     while (pool.bytes > bytes || pool.count > blocks) return_to_system(remove_block(0));
+}
+
+static void stop_trimming(void) {
+    shrink_pool(pool.limit, MOST_BLOCKS);
+    pool.has_trimmer = false;
+    unlock_pool();
+}
+
+static void *trim(void *unused) {
+    lock_pool();
+    while (pool.has_overflowed) {
+        pool.has_overflowed = false;
+        unlock_pool();
+        sleep(1);
+        lock_pool();
+    }
+    stop_trimming();
+    return NULL;
+}
+
+// A loop of calls will want the block again at once. Until then the system may take its pages.
+static void overflow(void *data, size_t capacity) {
+    if (capacity >= HUGE_PAGE) madvise(data, capacity, MADV_FREE);
+    pool.has_overflowed = true;
+    if (pool.has_trimmer) return;
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);  // signals are for Python's threads
+    pthread_t thread;
+    pool.has_trimmer = pthread_create(&thread, NULL, trim, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (pool.has_trimmer) pthread_detach(thread);
+    else shrink_pool(pool.limit, MOST_BLOCKS);
+}
+
+void init_memory(void) {
+    page = sysconf(_SC_PAGESIZE);
+    pthread_atfork(lock_pool, unlock_pool, stop_trimming);
 }
 
 void *allocate_block(size_t bytes) {
@@ -94,6 +132,7 @@ void *allocate_block(size_t bytes) {
         size_t found = pool.blocks[i].capacity;
         if (found >= capacity && found <= capacity + capacity / 4) data = remove_block(i);
     }
+    if (!data && capacity >= HUGE_PAGE) shrink_pool(pool.limit, MOST_BLOCKS);
     unlock_pool();
 
     if (!data) data = take_from_system(capacity);
@@ -108,19 +147,21 @@ void free_block(void *data) {
     if (!data) return;
     size_t capacity = block_capacity(data);
     lock_pool();
-    bool kept = capacity <= pool.limit;
+    bool kept = capacity <= pool.brief_limit;
     if (kept) {
-        shrink_pool(pool.limit - capacity, MOST_BLOCKS - 1);
+        shrink_pool(pool.brief_limit - capacity, MOST_BLOCKS - 1);
         pool.blocks[pool.count].data = data;
         pool.blocks[pool.count++].capacity = capacity;
         pool.bytes += capacity;
+        if (pool.bytes > pool.limit) overflow(data, capacity);
     }
     unlock_pool();
     if (!kept) return_to_system(data);
 }
 
-void set_pool_limit(size_t bytes) {
+void set_pool_limits(size_t bytes, size_t briefly) {
     lock_pool();
+    pool.brief_limit = briefly;
     pool.limit = bytes;
     shrink_pool(bytes, MOST_BLOCKS);
     unlock_pool();

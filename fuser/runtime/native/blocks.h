@@ -11,6 +11,7 @@ void init_memory(void);
 void *allocate_block(size_t bytes);
 void free_block(void *data);
 size_t block_capacity(const void *data);
-void set_pool_limit(size_t bytes);
+// The pool may hold the larger amount for a second or two.
+void set_pool_limits(size_t bytes, size_t briefly);
 void empty_pool(void);
 size_t pooled_bytes(void);

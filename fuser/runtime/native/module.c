@@ -34,13 +34,14 @@ static PyObject *count_unbound_cpus(PyObject *module, PyObject *unused) {
 int refresh_limits(void) {
     PyObject *limits = PyObject_CallNoArgs(hooks.limits);
     int preferred, fallback, quota;
-    Py_ssize_t pool;
-    bool parsed = limits && PyArg_ParseTuple(limits, "iiin", &preferred, &fallback, &quota, &pool);
+    Py_ssize_t pool, briefly;
+    bool parsed = limits && PyArg_ParseTuple(limits, "iiinn", &preferred, &fallback, &quota, &pool,
+                                             &briefly);
     Py_XDECREF(limits);
     limits_are_stale = !parsed;
     if (!parsed) return -1;
     set_thread_limits(preferred, fallback, quota);
-    set_pool_limit(pool);
+    set_pool_limits(pool, briefly);
     return 0;
 }
 
