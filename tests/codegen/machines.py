@@ -124,7 +124,8 @@ class Machine:
         if is_modelled:
             self.compile(source, "-S", *["-O0"] * (self.compiler == "clang"))
             model = ["-O0", "-Wno-psabi", "-include", HERE / "avx512_model.h"]
-            code = self.compile(source, *model, isa="avx2")
+            # No register holds such a vector here.
+            code = self.compile(source.replace('"+v"', '"+m"'), *model, isa="avx2")
         else:
             code = self.compile(source, sanitized=sanitized)
         _run([self._linker, "-shared", code, "-o", code + ".so", "-lm"])

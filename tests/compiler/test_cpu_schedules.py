@@ -288,16 +288,17 @@ def test_passes_over_short_columns_are_one_launch(rows, launches):
     assert len(kernel.launches) == launches
 
 
-def test_threads_share_a_few_long_rows_of_known_size():
+@pytest.mark.parametrize("shape", [[2, 70_000], [-1, -1]])
+def test_threads_share_a_few_long_rows(shape):
     x = randn(2, 70_000)
     with fuser.FusionDefinition() as fd:
-        fd.add_output(softmax(fd.ops, fd.define_tensor(shape=[2, 70_000], contiguity=True)))
+        fd.add_output(softmax(fd.ops, fd.define_tensor(shape=shape, contiguity=True)))
     assert_close(fd.execute([x])[0], numpy_softmax(x.astype("f8")))
-    assert [k.schedules[0].name for k in compiled(fd, x).kernels] == [
-        "chunks",
-        "chunks",
-        "elements",
-    ]
+    *reductions, last = (kernel.schedule.split()[0] for kernel in fd.inspect([x]).kernels)
+    assert (reductions, last) == (["chunks", "chunks"], "elements")
+    if shape[0] == -1:
+        assert len(fd.inspect([rows := x.reshape(200, -1)]).kernels) == 1
+        assert_close(fd.execute([rows])[0], numpy_softmax(rows.astype("f8")))
 
 
 @pytest.mark.parametrize("pieces", [2, 3])

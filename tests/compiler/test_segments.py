@@ -121,6 +121,18 @@ def test_a_matmul_reads_strided_views_and_writes_its_result_in_place():
     assert_close(fd.execute([X, Y])[0], (X.T.astype("f8") @ Y).ravel())
 
 
+def test_a_long_formula_with_shared_terms_is_one_kernel():
+    def formula(ops, x):
+        terms = [x, x * x]
+        for n in range(120):
+            terms.append(ops.abs(terms[-1] - terms[n // 2]) * 0.5)
+        return terms[-1]
+
+    fd = define(formula, X)
+    assert len(compiled(fd, X).kernels) == 1
+    np.testing.assert_array_equal(fd.execute([X])[0], formula(np, X))
+
+
 def test_a_long_chain_is_cut_into_kernels_that_compile_once():
     def chain(ops, x):
         for _ in range(1500):

@@ -17,7 +17,8 @@ def compilations():
 @pytest.mark.parametrize("name", NUMPY_SET)
 def test_numpy_set(name):
     problem = NUMPY_SET[name]
-    shape = TINY_SHAPES["".join(problem.axes)]
+    # A contraction compiles once for the sizes that suit tiles, and once for smaller ones.
+    shape = (30, 9, 7) if name == "nearest_centroid" else TINY_SHAPES["".join(problem.axes)]
     jitted = check(problem.formula, *problem.make_inputs(shape))
     before = compilations()
     larger = [size if size == 3 else 3 * size + 1 for size in shape]

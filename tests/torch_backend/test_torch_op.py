@@ -227,7 +227,7 @@ def test_resizable_results_still_come_from_the_pool():
     assert fuser.stats().pooled_bytes >= x.nbytes
 
 
-def test_the_profiler_names_each_fusion():
+def test_the_profiler_names_each_fusion(library_products):
     def function(x):
         return (x.exp().sum(0) @ x).tanh()
 
