@@ -6,15 +6,19 @@ python -m benchmarks.general [WORD ...]    only the programs whose names have a 
 import functools
 import random
 import sys
+import tempfile
 import time
+import types
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import fuser
 from benchmarks.jit.timing import race
 from benchmarks.tables import duration, table
+from fuser import pipeline
 from fuser.runtime.building import backlog
 from fuser.tools.workloads import CORE
 
@@ -53,10 +57,18 @@ def on_one_thread(function, inputs):
     return call
 
 
-def step_by_step(function, inputs):
-    """A call for each step, which must then pass over memory."""
-    jitted, (grid, steps) = fuser.jit(function), inputs
-    return lambda: functools.reduce(lambda u, _: jitted(u, 1), range(steps), grid)
+def without_waves(function, inputs):
+    """The launches of a loop then pass over memory one after another."""
+    jitted = fuser.jit(types.FunctionType(function.__code__.replace(co_name="plain"), globals()))
+    with (
+        mock.patch.object(pipeline, "in_pointwise_loops", lambda steps: set()),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        fuser.configure(cache_dir=folder)
+        jitted(*inputs)
+        backlog.finish()
+        fuser.configure(cache_dir=None)
+    return functools.partial(jitted, *inputs)
 
 
 def _formula(ops):
@@ -131,9 +143,15 @@ def one_row(name):
     return Case(lambda *each: fd.execute(each)[0], inputs, {"one thread": on_one_thread}, False)
 
 
+def steps_of(function, *shape):
+    return Case(function, lambda: [RNG.random(shape), 200], {"no tiling": without_waves})
+
+
 NUMPY = {"NumPy": in_numpy}
 CASES = {
     "formula of 350 ops, 10⁶": Case(_formula(350), uniform(3, 10**6), {"JAX": in_jax} | NUMPY),
+    "200 steps of a stencil, 4,096²": steps_of(heat_2d, 4096, 4096),
+    "200 steps of a stencil in place, 256³": steps_of(heat_3d, 256, 256, 256),
     "softmax, 1 × 4,000,000": one_row("softmax"),
     "layer norm, 1 × 4,000,000": one_row("layer_norm"),
     "booleans: `a & b \\| ~c`, 10⁶": Case(masks, whole(3, 10**6, below=2, dtype=bool), NUMPY),

@@ -26,7 +26,8 @@ from fuser.passes import optimize
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
-from fuser.scheduling.cpu.scheduler import schedule_for_cpu
+from fuser.scheduling.cpu.scheduler import schedule_for_cpu, schedule_for_waves
+from fuser.scheduling.cpu.sweeps import in_pointwise_loops
 from fuser.scheduling.directed import Director
 from fuser.scheduling.gpu.scheduler import schedule_for_gpu
 from fuser.scheduling.language.calls import Script
@@ -96,6 +97,7 @@ def compile_fusion(
     made_up: bool = False,
     general: bool = False,
     share: bool = True,
+    waves: bool = True,
     compiler: Compiler | None = None,
     scripts: Mapping[int, Script] | None = None,
 ) -> Compilation:
@@ -104,6 +106,7 @@ def compile_fusion(
     A `general` plan serves any strides and sizes, and arguments that overlap. Without `share`, a
     segment that repeats another is compiled all the same, so that its source has its own names and
     lines. `scripts` take the place of the automatic schedules of the kernels with those numbers.
+    `waves` says whether the executor will tile a loop's launches across its turns.
     """
     is_gpu = isinstance(target, Gpu)
     fusion = optimize(fusion, arguments, options, observe, general, is_gpu, made_up)
@@ -132,6 +135,7 @@ def compile_fusion(
     )
 
     kernels = _Kernels(storage, target, evaluate, sizes, share and len(work) > 1, compiler, general)
+    kernels.in_waves = in_pointwise_loops(order.steps) if waves else set()
     numbers = {s: n for n, s in enumerate(s for s in work if not _is_call(s))}
     choices = (*fusion.guards, *order.guards)
     own = _given_schedules(fusion, scripts or {}, list(numbers), storage, target, choices)
@@ -261,6 +265,7 @@ class _Kernels:
         self._firsts: dict[Hashable, tuple[Outline, CompiledKernel, list[Guard]]] = {}
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
+        self.in_waves: set[Segment] = set()
 
     def of(self, segment: Segment | KernelLoop, own: list[Schedule] | None) -> CompiledKernel:
         """With the schedules that it is given, or else the automatic ones."""
@@ -287,7 +292,7 @@ class _Kernels:
 
     def _shared(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
         outline = Outline(segment, self._storage)
-        key = outline.key
+        key = outline.key, segment in self.in_waves
         if found := self._firsts.get(key) or self._firsts.get((key, outline.lines)):
             first, kernel, guards = found
             counterparts = Counterparts(first, outline)
@@ -306,6 +311,8 @@ class _Kernels:
         storage, target = self._storage, self._target
         if isinstance(target, Cpu):
             assume = Assumptions(self._sizes)
+            if not own and segment in self.in_waves:
+                own = schedule_for_waves(segment, storage, target)
             schedules = own or schedule_for_cpu(segment, storage, target, assume)
             return self._compile_for_cpu(segment, schedules, target), assume.guards
         evaluate = None if self._general else self._evaluate

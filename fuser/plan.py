@@ -85,6 +85,17 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Reach:
+    """Band n of a launch's tasks touches the bytes [start, stop) + n * step of an operand."""
+
+    operand: int
+    is_written: bool
+    start: Register
+    stop: Register
+    step: Register
+
+
+@dataclass(frozen=True)
 class Launch:
     """Run one function of `sources[source]`, if `when` is non-zero and there are tasks.
 
@@ -95,6 +106,9 @@ class Launch:
     `scratch` bytes, aligned to 64 and private to the thread. `work` estimates the whole launch in
     picoseconds on one core. A positive return `k` raises `InputError(failures[k - 1])`, formatted
     with the values that the function left in the watch.
+
+    With `reaches`, which cover all that it touches, it may wait and run beside the launches after
+    it. Its tasks then come in bands of `band_tasks`.
 
     On a GPU `tasks` counts blocks, `block` is their shape and `scratch` their shared memory. With a
     `cluster`, that many neighbouring blocks run together, and `tasks` is a multiple of it.
@@ -110,6 +124,8 @@ class Launch:
     failures: tuple[str, ...] = ()
     block: tuple[Register, ...] = ()
     cluster: Register | None = None
+    band_tasks: Register = -1
+    reaches: tuple[Reach, ...] = ()
 
 
 @dataclass(frozen=True)

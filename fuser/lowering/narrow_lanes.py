@@ -109,7 +109,7 @@ class NarrowBody:
 
     def _compare(self, value: Prim) -> Expr:
         if value.op == "convert":
-            return ne(*self._whole(*value.operands), 0)
+            return ne(self._whole(*value.operands)[0], 0)
         if value.op not in _COMPARISONS:
             raise _TooWide
         a, b = value.operands
@@ -149,7 +149,7 @@ class NarrowBody:
             low = splat(self._low(x, dtype), self.lanes)
             return prim(op, low, known) if known < bits else const(0, dtype)
         if op == "shr" and known is not None and known < bits:
-            return prim(op, splat(*self._whole(x), self.lanes), known)
+            return prim(op, splat(self._whole(x)[0], self.lanes), known)
         # x86 has no high half of a product of bytes.
         if op in ("div", "mod") and known is not None and known > 0 and self._size > 1:
             dividend, divisor = self._whole(*operands)

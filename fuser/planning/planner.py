@@ -6,7 +6,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuser.analysis.layout import Layout, dense_order, view_chain
 from fuser.ir.flow import Exit, Require
@@ -26,6 +26,7 @@ from fuser.plan import (
     Operand,
     Parameter,
     Plan,
+    Reach,
     Register,
     SizeCheck,
     Source,
@@ -208,7 +209,18 @@ class _Planner:
         def operand(source: frame.Source) -> Operand:
             return self._operand(counterparts.source(source) if counterparts else source)
 
-        return [
+        def in_waves(launch: Launch, lowered: Lowered, schedule: Schedule | LoopSchedule) -> Launch:
+            sweep = schedule.sweep if isinstance(schedule, Schedule) else None
+            if sweep is None or lowered.routine.failures:
+                return launch
+            reaches = tuple(
+                Reach(lowered.sources.index(allocation), written, *map(register, bounds))
+                for allocation, written, *bounds in sweep.reaches
+                if allocation in lowered.sources
+            )
+            return replace(launch, band_tasks=register(sweep.band_tasks), reaches=reaches)
+
+        launches = [
             Launch(
                 self._source_number(kernel.source, kernel.functions),
                 lowered.routine.name,
@@ -224,6 +236,7 @@ class _Planner:
             )
             for schedule, lowered in zip(kernel.schedules, kernel.lowered, strict=True)
         ]
+        return [*map(in_waves, launches, kernel.lowered, kernel.schedules)]
 
     def _operand(self, source: frame.Source) -> Operand:
         if isinstance(source, Allocation):

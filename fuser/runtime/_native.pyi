@@ -145,6 +145,9 @@ def parallel_for() -> tuple[int, int]:
 def new_bytes(count: int, /) -> tuple[Any, int]:
     """An array of bytes, from the pool if it is large, and its address."""
 
+def assume_cache(count: int, /) -> int:
+    """Size waves for a last cache of that many bytes. Gives the size until now."""
+
 def pooled_bytes() -> int: ...
 def empty_pool() -> None: ...
 

@@ -48,7 +48,7 @@ class Survey:
         self._storage = storage
         self._schedule = schedule
         self._domains = [schedule.outer, *(nest.domain for nest in schedule.nests)]
-        self._variables = {
+        self.variables = {
             axis: Var(self._algebra.extent(axis.extent))
             for domain in self._domains
             for axis in domain.root
@@ -77,7 +77,7 @@ class Survey:
 
     def axes_of(self, read: Access) -> tuple[IterDomain | None, ...] | None:
         """The root axis that indexes each axis of a tensor, if the read is that simple."""
-        roots: dict[Index, IterDomain | None] = {Index.of(v): a for a, v in self._variables.items()}
+        roots: dict[Index, IterDomain | None] = {Index.of(v): a for a, v in self.variables.items()}
         roots[ZERO] = None
         if read.conditions or any(index not in roots for index in read.position):
             return None
@@ -89,7 +89,7 @@ class Survey:
 
     def stride(self, address: Index, leaf: IterDomain) -> Index | None:
         """How far `address` moves for a step of a root axis or a merge of them, if evenly."""
-        linear = address.linear_in(self._variables[self.innermost_root(leaf)])
+        linear = address.linear_in(self.variables[self.innermost_root(leaf)])
         return linear and linear[0]
 
     def innermost_root(self, leaf: IterDomain) -> IterDomain:
@@ -99,7 +99,7 @@ class Survey:
         return leaf
 
     def _act_as_one(self, outer: IterDomain, inner: IterDomain) -> bool:
-        a, b = self._variables[outer], self._variables[inner]
+        a, b = self.variables[outer], self.variables[inner]
         for index in self._indices:
             along_outer, rest = index.divided((a,))
             along_inner, _ = rest.divided((b,))
@@ -140,7 +140,7 @@ class Survey:
             s.tensor for s in nest.sinks if s.role in (Role.REDUCE, Role.COMBINE, Role.KEEP)
         )
         # What does not depend on the innermost loops is hoisted out of them.
-        turning = {self._variables[a] for a in nest.domain.root or self._schedule.outer.root[-1:]}
+        turning = {self.variables[a] for a in nest.domain.root or self._schedule.outer.root[-1:]}
         ops = [
             each.tensor
             for each in own.computed + found.computed
@@ -149,7 +149,7 @@ class Survey:
         return NestAccesses(reads, list(dict.fromkeys(loads)), stores, ops)
 
     def _position(self, sink: Sink) -> tuple[Index, ...]:
-        return tuple(Index.of(self._variables[axis]) if axis else ZERO for axis in sink.axes)
+        return tuple(Index.of(self.variables[axis]) if axis else ZERO for axis in sink.axes)
 
     def address(self, access: Access) -> Index:
         return self._storage.locations[access.tensor].layout.address(self._algebra, access.position)

@@ -17,7 +17,7 @@ from fuser.ops.reducers import REDUCERS, Reducer
 from fuser.scheduling.language.calls import Script
 from fuser.scheduling.loop_domain import LoopDomain, Parallel
 from fuser.segmentation.segments import Segment
-from fuser.segmentation.storage import Location
+from fuser.segmentation.storage import Allocation, Location
 
 
 class Role(enum.Enum):
@@ -138,6 +138,21 @@ class Nest:
         return any(sink.role in roles for sink in self.sinks)
 
 
+class Reach(NamedTuple):
+    """Band n touches no byte of the allocation outside [start, stop) + n * step."""
+
+    allocation: Allocation
+    is_written: bool
+    start: Scalar
+    stop: Scalar
+    step: Scalar
+
+
+class Sweep(NamedTuple):
+    band_tasks: Scalar
+    reaches: tuple[Reach, ...]
+
+
 @dataclass(eq=False)
 class Schedule:
     """One launch. A segment has several when it has stages, or variants for different sizes."""
@@ -158,6 +173,8 @@ class Schedule:
     work: Scalar = ONE
     # Holds when the results are too large to stay in the caches.
     streaming: Scalar = FALSE
+    # What its tasks touch, if the launch may go in waves.
+    sweep: Sweep | None = None
     # The stage that it computes, if not the whole segment.
     stage: Segment | None = None
     # The axis that numbers the chunks of a two-stage reduction.
@@ -215,7 +232,7 @@ def format_schedule(schedule: Schedule, evaluate: Callable[[Scalar], Number]) ->
     def show(scalar: Scalar) -> str:
         return spell(scalar) if variables_of(scalar) else str(evaluate(scalar))
 
-    lines = [schedule.name]
+    lines = [schedule.name, *["  in waves, if the arrays outgrow the cache"] * bool(schedule.sweep)]
     lines += _format_domain(schedule.outer, "  ", show)
     pending = [(nest, "  ") for nest in reversed(schedule.nests)]
     while pending:

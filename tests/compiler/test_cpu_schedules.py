@@ -297,7 +297,8 @@ def test_threads_share_a_few_long_rows(shape):
     *reductions, last = (kernel.schedule.split()[0] for kernel in fd.inspect([x]).kernels)
     assert (reductions, last) == (["chunks", "chunks"], "elements")
     if shape[0] == -1:
-        assert len(fd.inspect([rows := x.reshape(200, -1)]).kernels) == 1
+        rows = x.reshape(200, -1)
+        assert len(fd.inspect([rows]).kernels) == 1
         assert_close(fd.execute([rows])[0], numpy_softmax(rows.astype("f8")))
 
 

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 from fuser.lowering import flows, index_width
+from fuser.runtime import _native
 from fuser.scheduling import loops
 from fuser.scheduling.cpu import presets
 from fuser.scheduling.gpu import presets as gpu
@@ -61,4 +62,5 @@ def low_limits():
     with contextlib.ExitStack() as stack:
         for module, limits in _LOW.items():
             stack.enter_context(mock.patch.multiple(module, **limits))
+        stack.callback(_native.assume_cache, _native.assume_cache(8))
         yield

@@ -28,7 +28,7 @@ typedef int32_t Routine(const Value *arguments, int64_t begin, int64_t end, void
 typedef struct {
     Routine *routine;
     const Value *arguments;
-    int64_t tasks, scratch, work;
+    int64_t first, tasks, scratch, work;
     Watch *watch;  // if the launch may take long, and can be stopped
 } Launch;
 
@@ -77,7 +77,7 @@ static inline Launch launch_of(Run *run, const Step *step) {
 
 static inline Outcome run_tasks(const Launch *launch, int64_t begin, int64_t end, void *scratch) {
     if (launch->watch && begin && launch->watch->is_stopped(launch->watch)) return REPORTED;
-    return launch->routine(launch->arguments, begin, end, scratch);
+    return launch->routine(launch->arguments, launch->first + begin, launch->first + end, scratch);
 }
 
 static inline int64_t threads_deserved(const Launch *launch) {

@@ -85,7 +85,14 @@ def _variant(plan: Plan, tables: Tables, place: Place | None) -> Variant:
             (*row[:4], _ints(row.shape), _ints(row.strides), row.varies) for row in tables.buffers
         ),
         tuple(
-            (row.kind, _pairs(row.operands), _pairs(row.results), *map(_ints, row[3:5]), *row[5:])
+            (
+                row.kind,
+                _pairs(row.operands),
+                _pairs(row.results),
+                *map(_ints, row[3:5]),
+                *row[5:-1],
+                _ints(row.sweep),
+            )
             for row in tables.steps
         ),
         _ints(plan.results),

@@ -75,6 +75,7 @@ class StepRow(NamedTuple):
     block_y: int = 0
     cluster: int = 0
     target: int = 0
+    sweep: Numbers = ()
 
 
 def dtype_code(dtype: DataType) -> int:
@@ -139,6 +140,8 @@ class Tables:
         if isinstance(step, Launch):
             yield from (step.when, step.tasks, step.work, step.scratch, *step.block)
             yield from () if step.cluster is None else (step.cluster,)
+            for reach in step.reaches:
+                yield from (step.band_tasks, reach.start, reach.stop, reach.step)
         elif isinstance(step, Assign | SizeCheck):
             yield from (*step.values, *([step.condition] if isinstance(step, SizeCheck) else []))
         elif isinstance(step, Jump):
@@ -168,9 +171,19 @@ class Tables:
                 filled = buffers[len(buffers) - len(results) :]
                 return StepRow(StepKind.LIBRARY_CALL, registers.operands(operands), filled)
         sizes = registers.each((step.when, step.tasks, step.work, step.scratch, *step.block))
-        row = StepRow(StepKind.LAUNCH, registers.operands(step.operands), (), (), (), *sizes)
+        when, tasks, work, scratch, x, y = (*sizes, 0, 0)[:6]
+        passed = registers.operands(step.operands)
+        row = StepRow(StepKind.LAUNCH, passed, (), (), (), when, tasks, work, scratch, x, y)
         cluster = registers.one if step.cluster is None else registers.new[step.cluster]
-        return row._replace(cluster=cluster)
+        return row._replace(cluster=cluster, sweep=self._sweep(step) if step.reaches else ())
+
+    def _sweep(self, step: Launch) -> Numbers:
+        numbers = [self.registers.new[step.band_tasks]]
+        for reach in step.reaches:
+            require(reach.operand >= 0 and step.operands[reach.operand].kind == "buffer", step)
+            bounds = self.registers.each((reach.start, reach.stop, reach.step))
+            numbers += (reach.operand, reach.is_written, *bounds)
+        return tuple(numbers)
 
     def _set(self, *variables: Register) -> Operands:
         require(all(self._plan.program[n].op in VARIABLES for n in variables), variables)

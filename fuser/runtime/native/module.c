@@ -1,6 +1,7 @@
 // The module `fuser.runtime._native`. _native.pyi describes it.
 #define FUSER_IMPORTS_NUMPY
 #include "runtime.h"
+#include "waves.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -51,6 +52,13 @@ static void mark_limits_stale(void) { limits_are_stale = true; }
 static PyObject *forget_limits(PyObject *module, PyObject *unused) {
     mark_limits_stale();
     Py_RETURN_NONE;
+}
+
+static PyObject *assume_cache(PyObject *module, PyObject *bytes) {
+    const int64_t before = cache_bytes, wanted = PyLong_AsLongLong(bytes);
+    if (PyErr_Occurred()) return NULL;
+    cache_bytes = wanted;
+    return PyLong_FromLongLong(before);
 }
 
 static PyObject *describe(PyObject *module, PyObject *inputs) {
@@ -153,6 +161,7 @@ static PyMethodDef functions[] = {
     {"unbound_cpus", count_unbound_cpus, METH_NOARGS},
     {"parallel_for", get_parallel_for, METH_NOARGS},
     {"new_bytes", new_bytes, METH_VARARGS},
+    {"assume_cache", assume_cache, METH_O},
     {"pooled_bytes", get_pooled_bytes, METH_NOARGS},
     {"empty_pool", release_pool, METH_NOARGS},
     {NULL},
@@ -198,6 +207,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     has_nvtx_tool = getenv("NVTX_INJECTION64_PATH");
     init_memory();
     init_threads();
+    init_waves();
     pthread_atfork(NULL, NULL, mark_limits_stale);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &VariantType) ||

@@ -1,6 +1,8 @@
 // The CPU as the executor's device.
 #include "runtime.h"
 
+#include "waves.h"
+
 // In picoseconds. Shorter runs keep the GIL, as taking it back could cost more than they do.
 #define WORK_WITHOUT_GIL WORK_PER_THREAD
 #define MOST_LINGERING 32
@@ -12,6 +14,9 @@ typedef struct {
     // The arrays that were released without the GIL.
     int lingering_count;
     PyObject **lingering;
+    Waves *waves;
+    // What went wrong in launches that were held, where no step could give it.
+    Outcome late;
 } OnCpu;
 
 static void take_gil(OnCpu *cpu) {
@@ -19,6 +24,11 @@ static void take_gil(OnCpu *cpu) {
     cpu->call.saved = NULL;
     cpu->work_with_gil = 0;
     while (cpu->lingering_count) Py_DECREF(cpu->lingering[--cpu->lingering_count]);
+}
+
+static Outcome catch_up(OnCpu *cpu) {
+    if (cpu->waves && !cpu->late) cpu->late = run_held(cpu->waves, &cpu->call.run);
+    return cpu->late;
 }
 
 static Outcome allocate(Run *run, int number, const Layout *layout) {
@@ -34,6 +44,7 @@ static Outcome allocate(Run *run, int number, const Layout *layout) {
 static void release(Run *run, int number) {
     OnCpu *cpu = (OnCpu *)run;
     PyObject **array = &objects_of(&cpu->call)[number];
+    if (run->memory[number]) catch_up(cpu);
     if (run->plan->buffers[number].storage == TEMPORARY) {
         if (run->memory[number] != NOTHING) free_block(run->memory[number]);
     } else if (*array) {
@@ -47,13 +58,16 @@ static void release(Run *run, int number) {
 static Outcome launch(Run *run, const Step *step);
 
 static Outcome call_library(Run *run, const Step *step) {
+    if (catch_up((OnCpu *)run)) return ((OnCpu *)run)->late;
     take_gil((OnCpu *)run);
     return call_function((Call *)run, step);
 }
 
 static Outcome read_element(Run *run, void *element, const char *address, int bytes) {
+    OnCpu *cpu = (OnCpu *)run;
+    if (will_write(cpu->waves, run, run->step->operands.items[1])) catch_up(cpu);
     memcpy(element, address, bytes);
-    return DONE;
+    return cpu->late;
 }
 
 static Outcome turn(Run *run);
@@ -80,20 +94,29 @@ static Outcome release_gil(OnCpu *cpu) {
 }
 
 static Outcome spend(OnCpu *cpu, int64_t work) {
-    cpu->call.unwatched_work += work;
     if (cpu->call.saved || (cpu->work_with_gil += work) < WORK_WITHOUT_GIL) return DONE;
     return release_gil(cpu);
 }
 
-static Outcome launch(Run *run, const Step *step) {
+static Outcome run_part(Run *run, const Launch *launch) {
     OnCpu *cpu = (OnCpu *)run;
-    Launch launch = launch_of(run, step);
-    Outcome outcome = spend(cpu, launch.work);
-    if (!outcome) outcome = run_launch(&launch, cpu->torch_threads);
+    cpu->call.unwatched_work += launch->work;
+    const Outcome outcome = run_launch(launch, cpu->torch_threads);
     return outcome ? outcome : look_out(&cpu->call);
 }
 
+static Outcome launch(Run *run, const Step *step) {
+    OnCpu *cpu = (OnCpu *)run;
+    const Outcome outcome = cpu->late ? cpu->late : spend(cpu, work_of(run, step));
+    if (outcome) return outcome;
+    if (step->sweep.count || cpu->waves)
+        return run_or_hold(&cpu->waves, run, step, run_part, cpu->torch_threads);
+    const Launch launch = launch_of(run, step);
+    return run_part(run, &launch);
+}
+
 static Outcome turn(Run *run) {
+    ((Call *)run)->unwatched_work += WORK_OF_TURN;
     Outcome outcome = spend((OnCpu *)run, WORK_OF_TURN);
     return outcome ? outcome : look_out((Call *)run);
 }
@@ -111,6 +134,10 @@ Outcome run_on_cpu(Call *call) {
     Run *run = &cpu.call.run;
     run->watch.is_stopped = answer_kernel;
     Outcome outcome = run_steps(run, &device);
+    // Even after a failed check, since the writes before it stand.
+    if (!cpu.call.stopped && catch_up(&cpu)) outcome = cpu.late;
+    free(cpu.waves);
+    cpu.waves = NULL;
     take_gil(&cpu);
     for (int i = 0; outcome && i < run->plan->buffer_count; i++)
         if (run->plan->buffers[i].storage == TEMPORARY) release(run, i);

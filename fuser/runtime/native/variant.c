@@ -39,10 +39,11 @@ static int parse_buffer(PyObject *row, void *address) {
 
 static int parse_step(PyObject *row, void *address) {
     Step *step = address;
-    return PyArg_ParseTuple(row, "iO&O&O&O&iiiiiiii", &step->kind, to_list, &step->operands,
+    return PyArg_ParseTuple(row, "iO&O&O&O&iiiiiiiiO&", &step->kind, to_list, &step->operands,
                             to_list, &step->results, to_list, &step->release, to_list,
                             &step->compute, &step->when, &step->tasks, &step->work, &step->scratch,
-                            &step->block_x, &step->block_y, &step->cluster, &step->target);
+                            &step->block_x, &step->block_y, &step->cluster, &step->target, to_list,
+                            &step->sweep);
 }
 
 static int parse_place(PyObject *row, Place *place) {

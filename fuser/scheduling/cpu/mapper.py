@@ -39,6 +39,7 @@ class Mapper:
         self.group, self.storage, self.cpu = segment.group, storage, cpu
         self._whole, self._stage = whole, stage
         self.partials: dict[TensorView, Partials] = {}
+        self.may_stream = True
         self._keep = worth_keeping(segment, {})
         self._lane_bytes = presets.lane_bytes(segment)
         self.lanes = cpu.vector_bytes // self._lane_bytes
@@ -53,7 +54,7 @@ class Mapper:
 
     def plan(self, name: str, streams: bool = True) -> CpuSketch:
         """With one loop for each run of axes that are one in memory."""
-        return _prepared(self.start(name, keep=self._keep), streams)
+        return _prepared(self.start(name, keep=self._keep), streams and self.may_stream)
 
     def plan_first_stage(self, name: str, in_memory: bool = False) -> CpuSketch:
         first_stage(sketch := self.start(name), in_memory)

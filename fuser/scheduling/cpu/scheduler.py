@@ -7,6 +7,7 @@ from fuser.ir.nodes import TensorView
 from fuser.scheduling.cpu import columns, elements, products, rows
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.cpu.sketch import CpuSketch
+from fuser.scheduling.cpu.sweeps import sweep_of
 from fuser.scheduling.language.base import Partials
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
@@ -22,6 +23,16 @@ def schedule_for_cpu(
     if segment.group.products:
         return [products.in_bands(segment, storage, cpu, assume).finish()]
     return [sketch.finish() for sketch in _by_kind(Mapper(segment, storage, cpu))]
+
+
+def schedule_for_waves(segment: Segment, storage: Storage, cpu: Cpu) -> list[Schedule] | None:
+    """Of a pointwise segment whose results the next launch is to find in the cache, if it can."""
+    mapper = Mapper(segment, storage, cpu)
+    mapper.may_stream = False
+    schedules = [sketch.finish() for sketch in elements.pointwise(mapper)]
+    for schedule in schedules:
+        schedule.sweep = sweep_of(schedule, segment, storage)
+    return schedules if schedules[-1].sweep else None
 
 
 def second_stage(

@@ -113,7 +113,14 @@ def compile_variants(
         with locks.no_fork:
             options, observe = settings.options(), stages.__setitem__
             return compile_fusion(
-                fusion, arguments, target, options, observe, made_up=made_up, general=general
+                fusion,
+                arguments,
+                target,
+                options,
+                observe,
+                made_up=made_up,
+                general=general,
+                waves=False,
             )
 
     def add(made: Compilation, arguments: Sequence[Argument] | None) -> int:
