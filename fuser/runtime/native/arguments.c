@@ -70,8 +70,8 @@ static void append(Arguments *arguments, PyObject *object) {
     argument->copied = false;
 }
 
-// Runs no Python code, so the lists cannot change under it.
-static int flatten(PyObject *inputs, Arguments *arguments) {
+// Runs no Python code, so with a GIL the lists cannot change under it.
+static int append_all(PyObject *inputs, Arguments *arguments) {
     PyObject **items = PySequence_Fast_ITEMS(inputs);
     Py_ssize_t count = Py_SIZE(inputs), total = 0;
     for (Py_ssize_t i = 0; i < count; i++) total += is_sequence(items[i]) ? Py_SIZE(items[i]) : 1;
@@ -92,6 +92,22 @@ static int flatten(PyObject *inputs, Arguments *arguments) {
     }
     return 0;
 }
+
+#ifdef Py_GIL_DISABLED
+static int flatten(PyObject *inputs, Arguments *arguments) {
+    PyObject *copy = PySequence_List(inputs);
+    for (Py_ssize_t i = 0; copy && i < PyList_GET_SIZE(copy); i++) {
+        if (!PyList_Check(PyList_GET_ITEM(copy, i))) continue;
+        PyObject *inner = PyList_AsTuple(PyList_GET_ITEM(copy, i));
+        if (!inner || PyList_SetItem(copy, i, inner) < 0) Py_CLEAR(copy);
+    }
+    int status = copy ? append_all(copy, arguments) : -1;
+    Py_XDECREF(copy);
+    return status;
+}
+#else
+#define flatten append_all
+#endif
 
 int read_arguments(PyObject *inputs, Arguments *arguments) {
     arguments->items = arguments->inline_items;

@@ -200,12 +200,15 @@ PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *ta
     size_t bytes = (values + 2 * plan->buffer_count) * sizeof(Value);
     Value inline_words[INLINE_WORDS];
     Value *words = bytes <= sizeof inline_words ? inline_words : PyMem_Malloc(bytes);
+    // Another thread may set the variant's registers as soon as any Python code runs.
+    if (words) memcpy(words, variant->registers, plan->register_count * sizeof(Value));
+    int32_t failed_check = variant->failed_check;
+    unlock_shared();
     if (!words) return PyErr_NoMemory();
 
-    // Another thread may set the variant's registers as soon as any Python code runs.
     Call call = {
         .run.plan = plan,
-        .run.registers = memcpy(words, variant->registers, plan->register_count * sizeof(Value)),
+        .run.registers = words,
         .run.operands = words + plan->register_count,
         .run.memory = (char **)(words + values),
         .run.holders = (void **)(words + values + plan->buffer_count),
@@ -217,8 +220,8 @@ PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *ta
     start_run(&call.run, arguments->inputs);
 
     PyObject *results = NULL;
-    if (variant->failed_check >= 0)
-        raise_failed_check(&call, PyTuple_GET_ITEM(variant->messages, variant->failed_check));
+    if (failed_check >= 0)
+        raise_failed_check(&call, PyTuple_GET_ITEM(variant->messages, failed_check));
     else
         results = run_call(&call, targets, is_entered);
 

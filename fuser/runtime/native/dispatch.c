@@ -77,7 +77,21 @@ static PyObject *call(PyObject *function, PyObject **slots, List operands) {
     return PyObject_Vectorcall(function, values, operands.count, NULL);
 }
 
-static PyObject *or_absent(PyObject *value) { return Py_NewRef(value ? value : Py_NotImplemented); }
+// Takes over `value`.
+static PyObject *or_absent(PyObject *value) { return value ? value : Py_NewRef(Py_NotImplemented); }
+
+// With no GIL, another thread could free a borrowed value before we had a reference of our own.
+#ifdef Py_GIL_DISABLED
+static PyObject *find_global(PyObject *globals, PyObject *name) {
+    PyObject *value;
+    if (PyDict_GetItemRef(globals, name, &value) < 0) PyErr_Clear();
+    return value;
+}
+#define find_inherited _PyType_LookupRef
+#else
+#define find_global(globals, name) Py_XNewRef(PyDict_GetItem(globals, name))
+#define find_inherited(type, name) Py_XNewRef(_PyType_Lookup(type, name))
+#endif
 
 static PyObject *judge_context(PyObject *variable, PyObject *judge) {
     PyObject *value;
@@ -92,15 +106,16 @@ static PyObject *perform(const Line *line, PyObject **slots) {
     switch (line->action) {
     case CONSTANT: return Py_NewRef(object);
     case GLOBAL:
-        return or_absent(PyDict_GetItem(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1)));
-    case CELL: return or_absent(PyCell_GET(object));
+        return or_absent(find_global(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1)));
+    case CELL: return or_absent(PyCell_Get(object));
     case ATTRIBUTE: return PyObject_GetAttr(first, object);
     case ITEM: return PyObject_GetItem(first, object);
     case CALL: return call(object, slots, line->operands);
     case TUPLE: return gather(slots, line->operands);
-    case CODE: return or_absent(PyFunction_Check(first) ? PyFunction_GET_CODE(first) : NULL);
+    case CODE:
+        return or_absent(PyFunction_Check(first) ? Py_NewRef(PyFunction_GET_CODE(first)) : NULL);
     case RESULT: return Py_XNewRef(PyList_GetItem(first, PyLong_AsSsize_t(object)));
-    case INHERITED: return or_absent(_PyType_Lookup((PyTypeObject *)first, object));
+    case INHERITED: return or_absent(find_inherited((PyTypeObject *)first, object));
     case CONTEXT: return judge_context(PyTuple_GET_ITEM(object, 0), PyTuple_GET_ITEM(object, 1));
     default: return PyBool_FromLong(lies_apart(slots, line->operands));
     }
@@ -265,15 +280,24 @@ static void move_to_front(PyObject *list, Py_ssize_t index) {
     items[0] = moved;
 }
 
+static PyObject *script_at(PyObject *list, Py_ssize_t index) {
+    lock_shared();
+    PyObject *script = index < PyList_GET_SIZE(list) ? Py_NewRef(PyList_GET_ITEM(list, index)) : NULL;
+    unlock_shared();
+    return script;
+}
+
 static PyObject *dispatch(PyObject *self, PyObject *const *args, size_t flags, PyObject *names) {
     PyObject *scripts = ((Dispatcher *)self)->scripts;
     Py_ssize_t count = PyVectorcall_NARGS(flags) + (names ? PyTuple_GET_SIZE(names) : 0);
     // Another thread may change the list while a script runs. At worst, that costs a trace.
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(scripts); i++) {
-        PyObject *script = Py_NewRef(PyList_GET_ITEM(scripts, i));
+    PyObject *script;
+    for (Py_ssize_t i = 0; (script = script_at(scripts, i)); i++) {
         PyObject *result = run((Script *)script, args, count, names);
+        lock_shared();
         ((Dispatcher *)self)->served += result != NULL;
         if (result && i) move_to_front(scripts, i);
+        unlock_shared();
         Py_DECREF(script);
         if (result || PyErr_Occurred()) return result;
     }
@@ -306,15 +330,21 @@ static void dispatcher_dealloc(Dispatcher *self) {
 static PyObject *dispatcher_add(Dispatcher *self, PyObject *script) {
     if (!Py_IS_TYPE(script, &ScriptType))
         return PyErr_Format(InternalError, "A dispatcher takes only scripts.");
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->scripts); i++) {
-        if (PyList_GET_ITEM(self->scripts, i) != script) continue;
-        move_to_front(self->scripts, i);
-        Py_RETURN_NONE;
+    lock_shared();
+    PyObject *scripts = self->scripts, *dropped = NULL;
+    Py_ssize_t i = 0, count = PyList_GET_SIZE(scripts);
+    while (i < count && PyList_GET_ITEM(scripts, i) != script) i++;
+    int status = 0;
+    if (i == MOST_SCRIPTS) {
+        dropped = PyList_GET_ITEM(scripts, --i);
+        PyList_SET_ITEM(scripts, i, Py_NewRef(script));
+    } else if (i == count) {
+        status = PyList_Append(scripts, script);
     }
-    if (PyList_Insert(self->scripts, 0, script) < 0 ||
-        PyList_SetSlice(self->scripts, MOST_SCRIPTS, PY_SSIZE_T_MAX, NULL) < 0)
-        return NULL;
-    Py_RETURN_NONE;
+    move_to_front(scripts, i);
+    unlock_shared();
+    Py_XDECREF(dropped);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *dispatcher_served(Dispatcher *self, PyObject *unused) {

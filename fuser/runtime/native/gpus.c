@@ -8,11 +8,11 @@
 // In any other mode, an allocation would spoil a capture that another thread has begun.
 #define RELAXED 2
 
-static Gpu *gpus;
+static Gpu *_Atomic gpus;
 
 // Blocks. A stream runs its kernels in order, so the next launch on it may have one at once.
 
-char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes) {
+static char *take_block(Gpu *gpu, unsigned long long stream, int64_t bytes) {
     if (bytes > MOST_KEPT_BYTES) return NULL;
     // Powers of two, so that sizes that creep up do not use up the room.
     bytes = INT64_C(1) << (64 - __builtin_clzll(larger(bytes, LEAST_BLOCK_BYTES) - 1));
@@ -34,9 +34,18 @@ char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes) {
     return data;
 }
 
+char *take_gpu_block(Gpu *gpu, unsigned long long stream, int64_t bytes) {
+    lock_shared();
+    char *data = take_block(gpu, stream, bytes);
+    unlock_shared();
+    return data;
+}
+
 void return_gpu_block(Gpu *gpu, const char *data) {
+    lock_shared();
     for (GpuBlock *block = gpu->blocks; block < gpu->blocks + gpu->block_count; block++)
         if (block->data == data) block->taken = false;
+    unlock_shared();
 }
 
 // With unified addresses, every context's kernels can read it at the host's address.
@@ -60,6 +69,7 @@ void free_gpu_blocks(void) {
     for (Gpu *gpu = gpus; gpu; gpu = gpu->next) {
         char *unused[MOST_GPU_BLOCKS];
         int count = 0, kept = 0;
+        lock_shared();
         for (const GpuBlock *block = gpu->blocks; block < gpu->blocks + gpu->block_count; block++) {
             if (block->taken) {
                 gpu->blocks[kept++] = *block;
@@ -69,6 +79,7 @@ void free_gpu_blocks(void) {
             }
         }
         gpu->block_count = kept;
+        unlock_shared();
         bool pushed;
         if (!count || enter_context(&gpu->driver, gpu->device, &gpu->primary_context, &pushed))
             continue;
@@ -93,14 +104,18 @@ static PyObject *open_gpu(PyObject *module, PyObject *args) {
     const char *path;
     int number;
     if (!PyArg_ParseTuple(args, "si", &path, &number)) return NULL;
-    Gpu opened = {.next = gpus}, *gpu;
+    Gpu opened = {0}, *gpu;
     const char *problem = open_driver(&opened.driver, path);
     if (problem) return PyErr_Format(PyExc_OSError, "%s", problem);
     int result = opened.driver.cuDeviceGet(&opened.device, number);
     if (result) return refuse(&opened, result);
     if (!(gpu = PyMem_RawMalloc(sizeof *gpu))) return PyErr_NoMemory();
     *gpu = opened;
-    return PyCapsule_New(gpus = gpu, "gpu", NULL);
+    lock_shared();
+    gpu->next = gpus;
+    gpus = gpu;
+    unlock_shared();
+    return PyCapsule_New(gpu, "gpu", NULL);
 }
 
 static PyObject *gpu_attribute(PyObject *module, PyObject *args) {

@@ -100,7 +100,8 @@ static PyObject *launch(Launcher *self, PyObject *inputs, Request request, bool 
     if (status == 0 && request.device) status = select_device(&request, &arguments);
     if (request.may_detour && self->detour) status = needs_detour(self, &arguments, status);
     if (status == 0) {
-        variant = find_variant(self, &arguments, request.place);
+        lock_shared();
+        if (!(variant = find_variant(self, &arguments, request.place))) unlock_shared();
         if (variant) results = run_variant(variant, &arguments, request.targets, request.is_entered);
         else if (may_miss) retry = report_miss(self, &arguments, request.place) == 0;
         else PyErr_SetString(InternalError, "No variant serves this call, even after compiling.");
@@ -198,13 +199,17 @@ static void launcher_dealloc(Launcher *self) {
 static PyObject *add(Launcher *self, PyObject *variant) {
     if (!Py_IS_TYPE(variant, &VariantType) || !((Variant *)variant)->links)
         return PyErr_Format(InternalError, "A launcher takes only linked variants.");
-    if (PyList_Append(self->variants, variant) < 0) return NULL;
-    Py_RETURN_NONE;
+    lock_shared();
+    int status = PyList_Append(self->variants, variant);
+    unlock_shared();
+    return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *recent(Launcher *self, PyObject *unused) {
-    bool any = PyList_GET_SIZE(self->variants) > 0;
-    return Py_NewRef(any ? PyList_GET_ITEM(self->variants, 0) : Py_None);
+    lock_shared();
+    PyObject *first = PyList_GET_SIZE(self->variants) ? PyList_GET_ITEM(self->variants, 0) : Py_None;
+    unlock_shared();
+    return Py_NewRef(first);
 }
 
 static PyMethodDef methods[] = {

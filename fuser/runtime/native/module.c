@@ -13,6 +13,9 @@
 PyObject *InputError, *InternalError, *ToolchainError;
 struct Hooks hooks;
 bool limits_are_stale = true, has_nvtx_tool;
+#ifdef Py_GIL_DISABLED
+PyMutex shared_lock;
+#endif
 
 static PyObject *bind_hooks(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOO", &hooks.adapt, &hooks.numpy_dtype, &hooks.select_device,
@@ -46,11 +49,17 @@ int refresh_limits(void) {
     return 0;
 }
 
-// A worker process often sets its own limits.
-static void mark_limits_stale(void) { limits_are_stale = true; }
+static void after_fork(void) {
+    // A worker process often sets its own limits.
+    limits_are_stale = true;
+#ifdef Py_GIL_DISABLED
+    // It may have been handed to a waiting thread, which the fork stopped before it could go on.
+    shared_lock = (PyMutex){0};
+#endif
+}
 
 static PyObject *forget_limits(PyObject *module, PyObject *unused) {
-    mark_limits_stale();
+    limits_are_stale = true;
     Py_RETURN_NONE;
 }
 
@@ -106,12 +115,19 @@ static PyObject *find_symbol(PyObject *module, PyObject *args) {
 
 static PyObject *supported_isas(PyObject *module, PyObject *unused) {
 #if defined(__x86_64__)
-    unsigned a, b, c, d;
-    bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-#define HAS __builtin_cpu_supports
-    if (!(f16c && HAS("avx2") && HAS("fma") && HAS("bmi") && HAS("bmi2")))
+    // Not __builtin_cpu_supports, which always says no in a build by zig.
+    unsigned a, b, c, d, basic = 0, extended = 0, saved = 0;
+    __get_cpuid(1, &a, &b, &basic, &d);
+    __get_cpuid_count(7, 0, &a, &extended, &c, &d);
+    // The registers that the system keeps across a switch of threads.
+    enum { YMM = 0x06, ZMM = 0xe6 };
+    if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+#define HAS(bits, wanted) (((bits) & (wanted)) == (wanted))
+    if (!(HAS(saved, YMM) && HAS(basic, bit_AVX | bit_FMA | bit_F16C) &&
+          HAS(extended, bit_AVX2 | bit_BMI | bit_BMI2)))
         return Py_BuildValue("(s)", "sse2");
-    if (!(HAS("avx512f") && HAS("avx512vl") && HAS("avx512bw") && HAS("avx512dq")))
+    if (!(HAS(saved, ZMM) &&
+          HAS(extended, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ)))
         return Py_BuildValue("(ss)", "avx2", "sse2");
     return Py_BuildValue("(sss)", "avx512", "avx2", "sse2");
 #elif defined(__aarch64__)
@@ -208,7 +224,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     init_memory();
     init_threads();
     init_waves();
-    pthread_atfork(NULL, NULL, mark_limits_stale);
+    pthread_atfork(NULL, NULL, after_fork);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &VariantType) ||
                    PyModule_AddType(module, &ScriptType) ||
@@ -216,5 +232,8 @@ PyMODINIT_FUNC PyInit__native(void) {
                    PyModule_AddType(module, &LauncherType) ||
                    PyModule_AddFunctions(module, gpu_functions) || add_tables(module)))
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0) Py_CLEAR(module);
+#endif
     return module;
 }

@@ -32,6 +32,18 @@ extern struct Hooks {
 extern bool limits_are_stale, has_nvtx_tool;
 int refresh_limits(void);
 
+// On free-threaded Python, one lock does the GIL's job for what calls share: the lists of launchers
+// and dispatchers, the registers and links of variants, and the GPUs' blocks. No Python code may
+// run while it is held.
+#ifdef Py_GIL_DISABLED
+extern PyMutex shared_lock;
+static inline void lock_shared(void) { PyMutex_Lock(&shared_lock); }
+static inline void unlock_shared(void) { PyMutex_Unlock(&shared_lock); }
+#else
+static inline void lock_shared(void) {}
+static inline void unlock_shared(void) {}
+#endif
+
 // arguments.c
 
 // What an argument is. The first three are the libraries whose arrays a call can take.
@@ -158,6 +170,7 @@ typedef struct {
 
 extern PyTypeObject VariantType, LauncherType;
 
+// Needs `lock_shared`.
 bool variant_can_run(Variant *variant, const Arguments *arguments);
 
 // dispatch.c
@@ -180,8 +193,8 @@ typedef struct {
 // For each buffer, its array, once one is needed.
 static inline PyObject **objects_of(Call *call) { return (PyObject **)call->run.holders; }
 
-// Must follow `variant_can_run` with no Python code in between. Without `is_entered`, it gives
-// Py_NotImplemented for a call that must take its place's detour.
+// Must follow `variant_can_run` with no Python code in between, and calls `unlock_shared`. Without
+// `is_entered`, it gives Py_NotImplemented for a call that must take its place's detour.
 // `targets` is NULL, or as for `Launcher.fill`.
 PyObject *run_variant(Variant *variant, const Arguments *arguments, PyObject *targets,
                       bool is_entered);

@@ -4,8 +4,9 @@
 #include "dlpack.h"
 
 static struct {
-    PyObject *bound;  // keeps the others alive
-    PyObject *tensor_type, *parameter_type, *dtypes;
+    // These are set last, since other threads take them to mean that the rest are there.
+    PyObject *_Atomic tensor_type, *_Atomic parameter_type;
+    PyObject *dtypes;
     PyObject *is_neg, *is_conj, *to_dlpack, *from_dlpack, *empty, *view, *written, *thread_count;
     PyObject *storage_address, *is_grad_enabled, *count_modes, *requires_grad, *is_tracing;
     // The globals of two modules, each with the name of the one that says whether it is in use.
@@ -22,11 +23,11 @@ PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords) {
                             "thread_count", "exchange_api", "share_threads",
                             "storage_address", "storage_fields", "is_grad_enabled", "count_modes",
                             "requires_grad", "profiler", "forward_ad", "is_tracing", NULL};
-    PyObject *capsule;
+    PyObject *tensor_type, *parameter_type, *capsule;
     int share_threads;
     Py_ssize_t allocator;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "$OOO!OOOOOOOOOpO(nnn)OOO(O!U)(O!U)O", names, &torch.tensor_type, &torch.parameter_type,
+            args, keywords, "$OOO!OOOOOOOOOpO(nnn)OOO(O!U)(O!U)O", names, &tensor_type, &parameter_type,
             &PyTuple_Type, &torch.dtypes, &torch.is_neg, &torch.is_conj, &torch.to_dlpack,
             &torch.from_dlpack, &torch.empty, &torch.view, &torch.written, &torch.thread_count,
             &capsule, &share_threads, &torch.storage_address, &torch.resizable_at,
@@ -35,14 +36,15 @@ PyObject *bind_torch(PyObject *module, PyObject *args, PyObject *keywords) {
             &torch.forward_ad, &torch.forward_level, &torch.is_tracing))
         return NULL;
     torch.allocator = (void *)allocator;
-    Py_XSETREF(torch.bound, PyDict_Copy(keywords));
-    if (!torch.bound) return NULL;
+    if (!PyDict_Copy(keywords)) return NULL;  // which keeps them for the life of the process
     torch.api = NULL;
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
         const DLExchangeApi *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
         if (api->major == 1 && api->tensor_from_object) torch.api = api;
     }
     if (share_threads) share_openmp_threads();
+    torch.parameter_type = parameter_type;
+    torch.tensor_type = tensor_type;
     Py_RETURN_NONE;
 }
 
@@ -128,7 +130,8 @@ int read_tensor(Argument *argument) {
 }
 
 bool is_profiled(void) {
-    return torch.bound && PyDict_GetItemWithError(torch.profiler, torch.profiler_flag) == Py_True;
+    return torch.tensor_type &&
+           PyDict_GetItemWithError(torch.profiler, torch.profiler_flag) == Py_True;
 }
 
 int torch_is_watching(const Arguments *arguments) {

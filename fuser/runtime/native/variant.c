@@ -162,21 +162,28 @@ static PyObject *registers_for(Variant *self, PyObject *descriptions) {
     for (int i = 0; fit && i < plan->parameter_count; i++)
         fit = read_description(PyTuple_GET_ITEM(descriptions, i), &inputs[i]) > 0 &&
               inputs[i].rank == plan->parameters[i].rank;
+    PyObject *bytes = NULL;
     if (fit) {
+        lock_shared();
         self->evaluated = false;
         read_leaves(plan, self->registers, inputs);
         compute(plan, self->registers, plan->first_guarding, plan->register_count);
+        bytes = PyBytes_FromStringAndSize((char *)self->registers,
+                                          plan->register_count * sizeof(Value));
+        unlock_shared();
     }
     PyMem_Free(inputs);
-    if (!fit) return PyErr_Format(InternalError, "These arguments do not fit the plan.");
-    return PyBytes_FromStringAndSize((char *)self->registers, plan->register_count * sizeof(Value));
+    return fit ? bytes : PyErr_Format(InternalError, "These arguments do not fit the plan.");
 }
 
 static PyObject *serves(Variant *self, PyObject *inputs) {
     Arguments arguments;
     PyObject *answer = NULL;
-    if (read_arguments(inputs, &arguments) == 0)
+    if (read_arguments(inputs, &arguments) == 0) {
+        lock_shared();
         answer = PyBool_FromLong(variant_serves(self, &arguments));
+        unlock_shared();
+    }
     release_arguments(&arguments);
     return answer;
 }
@@ -184,6 +191,7 @@ static PyObject *serves(Variant *self, PyObject *inputs) {
 static PyObject *picks(Variant *self, PyObject *inputs) {
     Arguments arguments;
     PyObject *numbers = read_arguments(inputs, &arguments) == 0 ? PyList_New(0) : NULL;
+    lock_shared();
     bool served = numbers && variant_serves(self, &arguments);
     for (Py_ssize_t i = 0; served && numbers && i < self->plan.step_count; i++) {
         if (!is_picked(self, &self->plan.steps[i])) continue;
@@ -191,14 +199,13 @@ static PyObject *picks(Variant *self, PyObject *inputs) {
         if (!number || PyList_Append(numbers, number) < 0) Py_CLEAR(numbers);
         Py_XDECREF(number);
     }
+    unlock_shared();
     release_arguments(&arguments);
     return numbers;
 }
 
 // Other threads may be running the steps that are linked already, so those never change.
-static PyObject *link_steps(Variant *self, PyObject *links) {
-    if (!PyTuple_Check(links) || PyTuple_GET_SIZE(links) != self->plan.step_count)
-        return PyErr_Format(InternalError, "A variant is linked with one entry a step.");
+static PyObject *add_links(Variant *self, PyObject *links) {
     if (!self->links && !(self->links = PyList_New(0))) return NULL;
     if (PyList_Append(self->links, links) < 0) return NULL;
     for (Py_ssize_t i = 0; i < self->plan.step_count; i++) {
@@ -210,6 +217,15 @@ static PyObject *link_steps(Variant *self, PyObject *links) {
         else self->unlinked--;
     }
     Py_RETURN_NONE;
+}
+
+static PyObject *link_steps(Variant *self, PyObject *links) {
+    if (!PyTuple_Check(links) || PyTuple_GET_SIZE(links) != self->plan.step_count)
+        return PyErr_Format(InternalError, "A variant is linked with one entry a step.");
+    lock_shared();
+    PyObject *none = add_links(self, links);
+    unlock_shared();
+    return none;
 }
 
 static PyMethodDef methods[] = {
