@@ -1,4 +1,4 @@
-"""Time fuser against its peers, and rewrite the tables and the plot of docs/performance.md."""
+"""Time fuser against its peers, and rewrite the manual's tables and plot."""
 
 import argparse
 import fnmatch
@@ -16,12 +16,10 @@ from benchmarks import tables
 from benchmarks.cases import PROBLEMS, Case
 from benchmarks.contenders import LIBRARIES
 from benchmarks.processes import Pool
-from benchmarks.results import Results, describe_machine
+from benchmarks.results import Results, describe_run
 from benchmarks.sections import SECTIONS
 
-_ROOT = Path(__file__).parent.parent
-_RESULTS = _ROOT / "benchmarks" / "results.json"
-_PAGE = _ROOT / "docs" / "performance.md"
+_RESULTS = Path(__file__).parent / "results.json"
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -43,12 +41,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         action="store_true",
         help="time fuser and the limit, compare with the stored peers, and store nothing",
     )
-    add("--report", action="store_true", help="time nothing; rewrite the page from the results")
+    add("--report", action="store_true", help="time nothing; rewrite the pages from the results")
     add(
         "--results",
         type=Path,
         default=_RESULTS,
-        help="the file to merge into; with another than the default, the page is left alone",
+        help="the file to merge into; with another than the default, the pages are left alone",
     )
     add(
         "--caches",
@@ -75,7 +73,7 @@ def _select(options: argparse.Namespace) -> dict[str, list[Case]]:
 def _measure(options: argparse.Namespace, results: Results) -> None:
     libraries = {"fuser", "limit", *([] if options.quick else options.peers)}
     run = datetime.now(UTC).isoformat(timespec="milliseconds")
-    results.move_to(describe_machine())
+    results.start(run, describe_run())
     # No thread redraws the bar: it would take a core from whoever is being timed.
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     with (
@@ -103,8 +101,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.results == _RESULTS and not options.quick:
         from benchmarks import plot
 
-        _PAGE.write_text(tables.fill(_PAGE.read_text(), results))
-        plot.draw(results, _PAGE.with_suffix(".svg"))
+        tables.rewrite_pages(tables.blocks(results))
+        plot.draw(results, tables.DOCS / "performance.svg")
 
     results.keep_only(options.cases)
     blocks = dict.fromkeys("large" if name == "tuned" else name for name in options.cases)

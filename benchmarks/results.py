@@ -3,8 +3,10 @@
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,11 +15,14 @@ from benchmarks.cases import Case
 from benchmarks.sections import SECTIONS, Row
 from fuser.runtime.building.toolchain import find_toolchain
 
-FORMAT = 1
+FORMAT = 2
 _PACKAGES = ("fuser", "numpy", "torch", "jax", "numba", "numexpr")
 
 
-def describe_machine() -> dict[str, str]:
+def describe_run() -> dict[str, str]:
+    """The commit and the machine that figures are about to come from."""
+    git = ["git", "-C", Path(__file__).parent, "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(git, capture_output=True, text=True) if shutil.which("git") else None
     lscpu = subprocess.check_output(["lscpu"], text=True, env={**os.environ, "LC_ALL": "C"})
     facts = {k.strip(): v.strip() for k, _, v in (x.partition(":") for x in lscpu.splitlines())}
     widths = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
@@ -25,6 +30,7 @@ def describe_machine() -> dict[str, str]:
     compiler = subprocess.check_output([*find_toolchain().command, "--version"], text=True)
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
     return {
+        "commit": (commit and commit.stdout.strip()) or "unknown",
         "CPU": f"{facts['Model name']}, {len(os.sched_getaffinity(0))} cores, {vectors}",
         "Python": platform.python_version(),
         "C compiler": compiler.splitlines()[0],
@@ -71,22 +77,27 @@ class Results:
 
     def __init__(self, path: Path):
         self._path = path
-        empty = {"format": FORMAT, "machine": {}, "sections": {}}
+        empty = {"format": FORMAT, "runs": {}, "sections": {}}
         self._data = json.loads(path.read_text()) if path.exists() else empty
         if self._data["format"] != FORMAT:
             raise SystemExit(f"{path} has format {self._data['format']}; we read {FORMAT}.")
 
-    @property
-    def machine(self) -> dict[str, str]:
-        return self._data["machine"]
+    def start(self, run: str, description: dict[str, str]) -> None:
+        self._data["runs"][run] = description
 
-    def move_to(self, machine: dict[str, str]) -> None:
-        """Take figures from this machine from now on; another CPU's do not mix with them."""
-        if machine["CPU"] != self.machine.get("CPU"):
-            self._data["sections"] = {}
-        self._data["machine"] = machine
+    def runs(self, *sections: str) -> list[dict[str, str]]:
+        """The descriptions of the runs that these sections' figures come from, oldest first."""
+        used = self._runs_of(sections)
+        return [description for run, description in self._data["runs"].items() if run in used]
+
+    def _runs_of(self, sections: Iterable[str]) -> set[str]:
+        rows = (row for name in sections for row in self._data["sections"].get(name, {}).values())
+        return {figures["run"] for row in rows for figures in row.values()}
 
     def add(self, section: str, case: Case, row: Row, run: str) -> None:
+        """A section holds the figures of one CPU, so those of another go."""
+        if any(each["CPU"] != self._data["runs"][run]["CPU"] for each in self.runs(section)):
+            del self._data["sections"][section]
         stored = self._data["sections"].setdefault(section, {}).setdefault(case.key, {})
         stored |= {name: {**figures, "run": run} for name, figures in row.items()}
 
@@ -101,5 +112,7 @@ class Results:
         return {case: stored[case.key] for case in SECTIONS[section].cases if case.key in stored}
 
     def save(self) -> None:
-        rounded = json.loads(json.dumps(self._data), parse_float=lambda x: float(f"{float(x):.4g}"))
+        used = self._runs_of(self._data["sections"])
+        data = self._data | {"runs": {k: v for k, v in self._data["runs"].items() if k in used}}
+        rounded = json.loads(json.dumps(data), parse_float=lambda x: float(f"{float(x):.4g}"))
         self._path.write_text(json.dumps(rounded, separators=(",", ":")) + "\n")

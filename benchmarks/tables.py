@@ -1,15 +1,18 @@
-"""Results as Markdown, one block for each pair of markers in docs/performance.md."""
+"""Results as Markdown, one block for each pair of markers in the pages of figures."""
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from benchmarks.cases import Case
 from benchmarks.models import PROMPT
 from benchmarks.results import Ratio, Results, against_best, ratio, typical
 from benchmarks.sections import LENGTHS, SECTIONS
 
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = (DOCS / "performance.md", DOCS / "benchmarks.md")
 _AGAINST_PEERS = {
     "medium": "Core set at M",
     "large": "Core set at L, peers as installed",
@@ -23,14 +26,29 @@ _MISSING = "-"
 _NOT_MEASURED = "Not measured."
 
 
-def fill(page: str, results: Results) -> str:
-    """Rewrite whatever lies between `<!-- begin NAME -->` and `<!-- end NAME -->`."""
+def fill(page: str, blocks: Mapping[str, str]) -> str:
+    """Put each block between its `<!-- begin NAME -->` and `<!-- end NAME -->`."""
 
     def block(match: re.Match) -> str:
         name = match[1]
-        return f"<!-- begin {name} -->\n{BLOCKS[name](results)}\n<!-- end {name} -->"
+        if name not in blocks:
+            return match[0]
+        return f"<!-- begin {name} -->\n{blocks[name]}\n\n<!-- end {name} -->"
 
     return re.sub(r"<!-- begin (\w+) -->.*?<!-- end \1 -->", block, page, flags=re.DOTALL)
+
+
+def rewrite_pages(blocks: Mapping[str, str]) -> None:
+    for page in PAGES:
+        page.write_text(fill(page.read_text(), blocks))
+
+
+def origin(runs: Iterable[Mapping[str, str]]) -> str:
+    return "; ".join(dict.fromkeys(f"{run['commit']} on {run['CPU']}" for run in runs))
+
+
+def with_origin(text: str, runs: Sequence[Mapping[str, str]]) -> str:
+    return f"{text}\n\nMeasured at {origin(runs)}." if runs else text
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -70,8 +88,13 @@ def _ours(row: dict) -> str:
     return "failed" if "error" in row.get("fuser", {}) else duration(typical(row, "fuser"))
 
 
-def _machine(results: Results) -> str:
-    return "; ".join(f"{name}: {value}" for name, value in results.machine.items()) or _NOT_MEASURED
+def _software(results: Results) -> str:
+    commits: dict[str, list[str]] = {}
+    for run in results.runs(*SECTIONS):
+        versions = (f"{name}: {run[name]}" for name in run if name not in ("commit", "CPU"))
+        commits.setdefault("; ".join(versions), []).append(run["commit"])
+    lines = (f"- At {', '.join(dict.fromkeys(at))}: {text}" for text, at in commits.items())
+    return "\n".join(lines) or _NOT_MEASURED
 
 
 def _summary(results: Results) -> str:
@@ -236,11 +259,12 @@ def _failures(results: Results) -> str:
     return "\n".join(dict.fromkeys(lines)) or "None."
 
 
-BLOCKS = {
-    "machine": _machine,
-    "summary": _summary,
+def _labelled(make: Callable[[Results], str], *sections: str) -> Callable[[Results], str]:
+    return lambda results: with_origin(make(results), results.runs(*sections))
+
+
+_OF_ONE_SECTION = {
     **{name: partial(_comparison, name) for name in ("medium", "wide", "awkward", "numpy", "tiny")},
-    "large": _large,
     "overhead": _overhead,
     "latency": _latency,
     "programs": _programs,
@@ -248,6 +272,16 @@ BLOCKS = {
     "scaling": _scaling,
     "models": _models,
     "startup": _startup,
-    "losses": _losses,
+}
+BLOCKS = {
+    **{name: _labelled(make, name) for name, make in _OF_ONE_SECTION.items()},
+    "large": _labelled(_large, "large", "tuned"),
+    "summary": _labelled(_summary, *_AGAINST_PEERS),
+    "losses": _labelled(_losses, *_AGAINST_PEERS),
+    "software": _software,
     "failures": _failures,
 }
+
+
+def blocks(results: Results) -> dict[str, str]:
+    return {name: make(results) for name, make in BLOCKS.items()}

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.jit [NAME ...]` prints the tables of docs/performance.md."""
+"""`python -m benchmarks.jit [NAME ...]` times whole programs; with no name, for the manual."""
 
 import copy
 import statistics
@@ -14,7 +14,8 @@ import fuser
 from benchmarks.jit import with_jax
 from benchmarks.jit.programs import PROGRAMS
 from benchmarks.jit.timing import race
-from benchmarks.tables import duration, table
+from benchmarks.results import describe_run
+from benchmarks.tables import duration, rewrite_pages, table, with_origin
 from fuser.runtime.building import backlog
 
 
@@ -53,13 +54,17 @@ def main(names):
         (name, duration(first), duration(ours), *(f"{r[p]:.2f}×" if p in r else "" for p in peers))
         for name, (first, ours, r) in results.items()
     ]
-    print(table(["Program", "First call", "fuser", *(f"Over {peer}" for peer in peers)], rows))
+    overs = [f"Over {peer}" for peer in peers]
+    blocks = {"whole": table(["Program", "First call", "fuser", *overs], rows)}
     rows = []
     for kind in dict.fromkeys(PROGRAMS[name].kind for name in names):
         ratios = [results[name][2] for name in names if PROGRAMS[name].kind == kind]
         columns = ([each[peer] for each in ratios if peer in each] for peer in peers)
         rows.append((f"{kind} ({len(ratios)})", *map(_summary, columns)))
-    print("\n" + table(["Kind", *(f"Over {peer}" for peer in peers)], rows))
+    blocks["kinds"] = table(["Kind", *overs], rows)
+    print(*blocks.values(), sep="\n\n")
+    if names == list(PROGRAMS):
+        rewrite_pages({name: with_origin(text, [describe_run()]) for name, text in blocks.items()})
 
 
 def _summary(ratios):

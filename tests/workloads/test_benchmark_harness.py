@@ -1,7 +1,6 @@
 """The benchmark's own arithmetic and checks. Nothing here depends on how long anything takes."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +12,13 @@ from benchmarks.checking import WrongResultError, check, store_reference
 from benchmarks.results import Results, against_best
 from fuser.tools.streaming import Stream
 
-PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 SOFTMAX = Case("softmax", (512, 1024))
 
 
 @pytest.fixture
 def results(tmp_path):
     results = Results(tmp_path / "results.json")
+    results.start("first", {"commit": "aaa", "CPU": "Slow"})
     rounds = {"fuser": [2, 4, 10], "limit": [1, 1, 1], "NumPy": [8, 8, 80], "JAX": [1, 6, 8]}
     row = {name: {"rounds": times} for name, times in rounds.items()}
     results.add("medium", SOFTMAX, row | {"Numba": {"error": "wrong result"}}, "first")
@@ -33,15 +32,25 @@ def test_speed_is_the_median_of_ratios_within_rounds(results):
 
 
 def test_page_lists_losses_failures_and_figures_from_different_runs(results):
-    page = tables.fill(PAGE.read_text(), results)
-    assert tables.fill(page, results) == page
+    page = tables.fill("".join(page.read_text() for page in tables.PAGES), tables.blocks(results))
+    assert tables.fill(page, tables.blocks(results)) == page
     assert all(f"<!-- begin {name} -->" in page for name in tables.BLOCKS)
     assert "| 4 s | 6 s, JAX | 0.80 (0.50 to 1.50) |" in tables.BLOCKS["losses"](results)
     assert "- Numba, softmax [512, 1024]: wrong result" in page
 
+    results.start("second", {"commit": "bbb", "CPU": "Slow"})
     results.add("medium", SOFTMAX, {"fuser": {"rounds": [3, 3]}}, "second")
-    assert tables.BLOCKS["losses"](results) == "None."
+    assert tables.BLOCKS["losses"](results) == "None.\n\nMeasured at aaa on Slow; bbb on Slow."
     assert "2.00 (2.00 to 2.00) †" in tables.BLOCKS["medium"](results)
+
+
+def test_another_cpu_replaces_only_the_sections_that_it_measures(results):
+    results.add("large", Case("softmax", (8192, 4096)), {"fuser": {"rounds": [1]}}, "first")
+    results.start("second", {"commit": "bbb", "CPU": "Quick"})
+    results.add("medium", SOFTMAX, {"fuser": {"rounds": [3]}}, "second")
+    assert list(results.rows("medium")[SOFTMAX]) == ["fuser"]
+    assert tables.BLOCKS["medium"](results).endswith("Measured at bbb on Quick.")
+    assert tables.BLOCKS["large"](results).endswith("Measured at aaa on Slow.")
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (1100, 1000)])
