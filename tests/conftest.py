@@ -16,6 +16,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the long tests too")
     parser.addoption(
         "--target",
         choices=["c", "cuda", "gpu"],

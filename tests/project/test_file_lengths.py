@@ -3,7 +3,7 @@
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("fuser", "codegen_templates", "benchmarks", "examples", "tests")
+FOLDERS = ("fuser", "codegen_templates", "benchmarks", "examples", "release", "tests")
 SUFFIXES = {".py", ".pyi", ".c", ".h", ".j2", ".jinja", ".js", ".css", ".html"}
 BUDGET = 550
 # Written by fuser, and kept as they came.

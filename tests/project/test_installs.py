@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from try_versions import copy_of_checkout
+
+from release.checkout import ROOT, copy_of_checkout
 
 # A folder named `build` would pass for the package itself.
 pytest.importorskip("build.env")
 
-ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import sys
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Install a build of fuser into a clean environment, as a user would, and test it there.
 
-Usage: python tests/project/try_versions.py [--oldest PYTHON] [--newest PYTHON]
+Usage: python -m tests.project.try_versions [--oldest PYTHON] [--newest PYTHON]
 
 `--oldest` installs a wheel beside the oldest dependencies that pyproject.toml allows. `--newest`
 installs the sdist beside the newest ones. Each then runs the README's first example, and the tests
@@ -17,7 +17,8 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from release.checkout import ROOT, copy_of_checkout
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 TESTS = [
     "formats",
@@ -33,16 +34,6 @@ TESTS = [
     "inspect/test_inspect_command.py",
 ]
 VERSIONS = "import sys, numpy; print('Python', sys.version.split()[0], 'NumPy', numpy.__version__)"
-
-
-def copy_of_checkout(folder):
-    """Without what is built in it, which an install from the checkout itself could pick up."""
-    listed = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    for name in subprocess.check_output(listed, cwd=ROOT, text=True).split("\0"):
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
-    return folder
 
 
 def try_version(python, is_oldest, folder):
@@ -69,7 +60,7 @@ def try_version(python, is_oldest, folder):
     assert b"int32_t" in printed, printed
     run(*install, *PROJECT["optional-dependencies"]["test"], *floors)
     run(python, "-c", VERSIONS)
-    run(python, "-m", "pytest", "-q", *(f"tests/{name}" for name in TESTS))
+    run(python, "-m", "pytest", "-q", "--long", *(f"tests/{name}" for name in TESTS))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""What builds fuser's wheels. It is not installed."""
