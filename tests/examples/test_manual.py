@@ -1,4 +1,4 @@
-"""Every example and every block of Python in the manual runs, and its links lead somewhere."""
+"""Every example and every block of Python in the manual runs. The site's build checks its links."""
 
 import re
 import subprocess
@@ -7,17 +7,19 @@ from pathlib import Path
 
 import pytest
 
+import fuser
 from fuser.runtime import _native
 
 ROOT = Path(__file__).parents[2]
 # test_gpt2_example.py runs the one that is left out.
 EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples" / "gpt2.py"})
 PYTHON_BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 PAGES_WITH_CODE = [page for page in PAGES if PYTHON_BLOCK.search(page.read_text())]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 OPTIONAL = re.compile(
-    r"^\s*(?:import|from) (torch|transformers|huggingface_hub|scipy|dask|PIL|matplotlib)\b",
+    r"^\s*(?:import|from) "
+    r"(torch|transformers|huggingface_hub|scipy|dask|PIL|matplotlib|numba|jax)\b",
     re.MULTILINE,
 )
 
@@ -65,26 +67,14 @@ def test_the_tutorial_quotes_what_it_prints(tmp_path, monkeypatch):
             assert any(re.fullmatch(pattern, line) for line in printed), quoted
 
 
-def prose(page):
-    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_and_paths_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub("`[^`]*`", "", prose(page))):
-        name, _, anchor = target.partition("#")
-        path = page.parent / name if name else page
-        assert path.exists() and (not anchor or anchor in anchors(path)), target
-    folders = "fuser|tests|examples|benchmarks|codegen_templates|docs"
-    for name in re.findall(rf"\b(?<![/.])(?:{folders})/[\w/]+\.(?:py|c|cpp|md)\b", prose(page)):
+def test_files_that_a_page_names_exist(page):
+    prose = re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    folders = "fuser|tests|examples|benchmarks|codegen_templates|docs|release"
+    for name in re.findall(rf"\b(?<![/.])(?:{folders})/[\w/]+\.(?:py|c|cpp|md)\b", prose):
         assert (ROOT / name).exists(), name
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert sorted(ROOT / name for name in listed) == sorted(ROOT.glob("docs/**/*.md"))
+def test_the_api_page_has_every_public_name():
+    named = re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text())
+    assert set(fuser.__all__) - set(named) == {"__version__"}

@@ -33,6 +33,8 @@ class Platform(NamedTuple):
     # What must hold once fuser is imported.
     fact: str
     tests: list[str]
+    # For pytest's -k.
+    selection: str = ""
 
 
 PLATFORMS = {
@@ -60,6 +62,8 @@ PLATFORMS = {
         {"PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning"},
         "not sys._is_gil_enabled()",
         [*CALLS, *THREADS, "runtime/test_executable.py", "jit/test_jit_guards.py"],
+        # These count on the usual allocator and collector, and on NumPy's cache of small arrays.
+        "not allocates_only_its_results and not short_lived_definitions",
     ),
 }
 
@@ -80,7 +84,8 @@ def try_platform(platform, folder):
 
     run("-c", f"import sys; from fuser.runtime.building import toolchain; assert {platform.fact}")
     run(ROOT / "examples" / "quickstart.py")
-    run("-m", "pytest", "-q", "--long", *(f"tests/{name}" for name in platform.tests))
+    files = (f"tests/{name}" for name in platform.tests)
+    run("-m", "pytest", "-qrfs", "--long", "-k", platform.selection, *files)
 
 
 if __name__ == "__main__":
