@@ -1,6 +1,7 @@
 """Builds a manylinux wheel with no container: zig links to an old glibc, and auditwheel checks."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -36,9 +37,10 @@ def build_wheel(python: Python, folder: Path) -> Path:
             )
 
         run(python.program, "-c", _BUILD)
-        tag = f"manylinux_{GLIBC[0]}_{GLIBC[1]}_{python.machine}"
-        repair = ["repair", "--plat", tag, "--only-plat", *source.glob("dist/*.whl")]
-        run(sys.executable, "-m", "auditwheel", *repair)
+        # With no --plat, which cannot name another processor, it picks the oldest tag that holds.
+        run(sys.executable, "-m", "auditwheel", "repair", *source.glob("dist/*.whl"))
         (wheel,) = source.glob("wheelhouse/*.whl")
+        if min(map(int, re.findall(r"manylinux_2_(\d+)", wheel.name))) > GLIBC[1]:
+            raise SystemExit(f"{wheel.name} needs a newer glibc than it was linked for.")
         folder.mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(wheel, folder))

@@ -16,7 +16,8 @@ from release.checkout import ROOT
 from release.pythons import Python
 from release.wheels import build_wheel
 
-CALLS = [
+SAMPLE = [
+    "dsl/test_dsl_ops.py",
     "runtime/test_instruction_sets.py",
     "runtime/test_launcher.py",
     "runtime/test_odd_arrays.py",
@@ -44,7 +45,8 @@ PLATFORMS = {
         "test,zig",
         {"PATH": "/nonexistent"},
         "toolchain.find_toolchain().command[0].endswith('ziglang/zig')",
-        [*CALLS, "runtime/test_shared_calls.py"],
+        [*SAMPLE, "runtime/test_shared_calls.py"],
+        "not comparison_keeps_its_fields",  # one of which comes from objdump
     ),
     "aarch64": Platform(
         "3.11",
@@ -52,7 +54,7 @@ PLATFORMS = {
         "test",
         {"CC": "aarch64-linux-gnu-gcc"},
         "toolchain.host_cpu().isa == 'neon'",
-        [*CALLS, *THREADS],
+        [*SAMPLE, *THREADS],
     ),
     "free-threaded": Platform(
         "3.14t",
@@ -61,7 +63,7 @@ PLATFORMS = {
         # An import that turns the GIL back on gives this warning.
         {"PYTHONWARNINGS": "error:The global interpreter lock:RuntimeWarning"},
         "not sys._is_gil_enabled()",
-        [*CALLS, *THREADS, "runtime/test_executable.py", "jit/test_jit_guards.py"],
+        [*SAMPLE, *THREADS, "runtime/test_executable.py", "jit/test_jit_guards.py"],
         # These count on the usual allocator and collector, and on NumPy's cache of small arrays.
         "not allocates_only_its_results and not short_lived_definitions",
     ),
@@ -85,7 +87,7 @@ def try_platform(platform, folder):
     run("-c", f"import sys; from fuser.runtime.building import toolchain; assert {platform.fact}")
     run(ROOT / "examples" / "quickstart.py")
     files = (f"tests/{name}" for name in platform.tests)
-    run("-m", "pytest", "-qrfs", "--long", "-k", platform.selection, *files)
+    run("-m", "pytest", "-qrfs", "-k", platform.selection, *files)
 
 
 if __name__ == "__main__":

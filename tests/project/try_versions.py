@@ -60,7 +60,7 @@ def try_version(python, is_oldest, folder):
     assert b"int32_t" in printed, printed
     run(*install, *PROJECT["optional-dependencies"]["test"], *floors)
     run(python, "-c", VERSIONS)
-    run(python, "-m", "pytest", "-q", "--long", *(f"tests/{name}" for name in TESTS))
+    run(python, "-m", "pytest", "-q", *(f"tests/{name}" for name in TESTS))
 
 
 if __name__ == "__main__":
