@@ -11,12 +11,13 @@ import pytest
 
 from fuser.frontends.jit import raising
 
+pytest_plugins = ["tests.selection"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the long tests too")
     parser.addoption(
         "--target",
         choices=["c", "cuda", "gpu"],

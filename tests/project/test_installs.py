@@ -55,7 +55,8 @@ def repository(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_install_works_outside_the_checkout(kind, repository, tmp_path):
+def test_install_works_outside_the_checkout(kind, repository, tmp_path, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-g0")  # which builds sooner
     if kind == "git":
         source = f"git+{repository.as_uri()}"
     else:
@@ -64,7 +65,8 @@ def test_install_works_outside_the_checkout(kind, repository, tmp_path):
         (source,) = built.iterdir()
     # Dependencies and build tools are this environment's, so that nothing is downloaded.
     target = tmp_path / "site"
-    options = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", target]
+    options = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
+    options += ["--target", target]
     run(sys.executable, "-m", "pip", "install", *options, source)
 
     templates = data_files(repository / "codegen_templates")
