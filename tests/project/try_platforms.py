@@ -24,6 +24,7 @@ SAMPLE = [
     "formats",
 ]
 THREADS = ["runtime/test_kernel_threads.py", "runtime/test_shared_calls.py"]
+WITHOUT_OBJDUMP = "not comparison_keeps_its_fields"
 
 
 class Platform(NamedTuple):
@@ -35,7 +36,7 @@ class Platform(NamedTuple):
     fact: str
     tests: list[str]
     # For pytest's -k.
-    selection: str = ""
+    selection: str
 
 
 PLATFORMS = {
@@ -46,7 +47,7 @@ PLATFORMS = {
         {"PATH": "/nonexistent"},
         "toolchain.find_toolchain().command[0].endswith('ziglang/zig')",
         [*SAMPLE, "runtime/test_shared_calls.py"],
-        "not comparison_keeps_its_fields",  # one of which comes from objdump
+        WITHOUT_OBJDUMP,
     ),
     "aarch64": Platform(
         "3.11",
@@ -55,6 +56,8 @@ PLATFORMS = {
         {"CC": "aarch64-linux-gnu-gcc"},
         "toolchain.host_cpu().isa == 'neon'",
         [*SAMPLE, *THREADS],
+        # qemu 7.2 aborts when the child of any program with threads starts one.
+        f"{WITHOUT_OBJDUMP} and not fork_while_another_thread",
     ),
     "free-threaded": Platform(
         "3.14t",
