@@ -38,6 +38,8 @@ def test_a_report_says_why_a_loop_is_serial():
     [("c", [("threads",), ("lanes",), ()]), ("cuda", [("threads",), ("threads",), ()])],
 )
 def test_independent_turns_need_no_annotation(target, wanted):
+    if target == "cuda":
+        pytest.importorskip("cuda.bindings")
     report = report_on("Mandelbrot set", 9, target, assembly=True)
     assert [loop.parallel for loop in report.loops] == wanted
     assert "for (;;)" in report.kernels[-1].source and report.kernels[-1].instructions > 10
