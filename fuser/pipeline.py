@@ -26,8 +26,8 @@ from fuser.passes import optimize
 from fuser.plan import Launch, LibraryCall, Plan, Source
 from fuser.planning.outlines import Counterparts, Outline
 from fuser.planning.planner import CompiledKernel, make_plan, make_source
+from fuser.scheduling.cpu.itineraries import in_pointwise_loops
 from fuser.scheduling.cpu.scheduler import schedule_for_cpu, schedule_for_waves
-from fuser.scheduling.cpu.sweeps import in_pointwise_loops
 from fuser.scheduling.directed import Director
 from fuser.scheduling.gpu.scheduler import schedule_for_gpu
 from fuser.scheduling.language.calls import Script

@@ -210,15 +210,15 @@ class _Planner:
             return self._operand(counterparts.source(source) if counterparts else source)
 
         def in_waves(launch: Launch, lowered: Lowered, schedule: Schedule | LoopSchedule) -> Launch:
-            sweep = schedule.sweep if isinstance(schedule, Schedule) else None
-            if sweep is None or lowered.routine.failures:
+            itinerary = schedule.itinerary if isinstance(schedule, Schedule) else None
+            if itinerary is None or lowered.routine.failures:
                 return launch
             reaches = tuple(
                 Reach(lowered.sources.index(allocation), written, *map(register, bounds))
-                for allocation, written, *bounds in sweep.reaches
+                for allocation, written, *bounds in itinerary.reaches
                 if allocation in lowered.sources
             )
-            return replace(launch, band_tasks=register(sweep.band_tasks), reaches=reaches)
+            return replace(launch, band_tasks=register(itinerary.band_tasks), reaches=reaches)
 
         launches = [
             Launch(

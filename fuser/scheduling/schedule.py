@@ -138,7 +138,7 @@ class Nest:
         return any(sink.role in roles for sink in self.sinks)
 
 
-class Reach(NamedTuple):
+class Touch(NamedTuple):
     """Band n touches no byte of the allocation outside [start, stop) + n * step."""
 
     allocation: Allocation
@@ -148,9 +148,9 @@ class Reach(NamedTuple):
     step: Scalar
 
 
-class Sweep(NamedTuple):
+class Itinerary(NamedTuple):
     band_tasks: Scalar
-    reaches: tuple[Reach, ...]
+    reaches: tuple[Touch, ...]
 
 
 @dataclass(eq=False)
@@ -174,7 +174,7 @@ class Schedule:
     # Holds when the results are too large to stay in the caches.
     streaming: Scalar = FALSE
     # What its tasks touch, if the launch may go in waves.
-    sweep: Sweep | None = None
+    itinerary: Itinerary | None = None
     # The stage that it computes, if not the whole segment.
     stage: Segment | None = None
     # The axis that numbers the chunks of a two-stage reduction.
@@ -232,7 +232,10 @@ def format_schedule(schedule: Schedule, evaluate: Callable[[Scalar], Number]) ->
     def show(scalar: Scalar) -> str:
         return spell(scalar) if variables_of(scalar) else str(evaluate(scalar))
 
-    lines = [schedule.name, *["  in waves, if the arrays outgrow the cache"] * bool(schedule.sweep)]
+    lines = [
+        schedule.name,
+        *["  in waves, if the arrays outgrow the cache"] * bool(schedule.itinerary),
+    ]
     lines += _format_domain(schedule.outer, "  ", show)
     pending = [(nest, "  ") for nest in reversed(schedule.nests)]
     while pending:

@@ -93,11 +93,11 @@ def test_two_buffers_that_swap():
 
 
 def test_launches_that_hide_their_writes_give_other_values(monkeypatch, tmp_path):
-    def lying(*arguments, honest=scheduler.sweep_of):
-        sweep = honest(*arguments)
-        return sweep._replace(reaches=[r._replace(is_written=False) for r in sweep.reaches])
+    def lying(*arguments, honest=scheduler.itinerary_of):
+        itinerary = honest(*arguments)
+        return itinerary._replace(reaches=[r._replace(is_written=False) for r in itinerary.reaches])
 
-    monkeypatch.setattr(scheduler, "sweep_of", lying)
+    monkeypatch.setattr(scheduler, "itinerary_of", lying)
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     with pytest.raises(AssertionError, match="Mismatched"):
         check(lambda u, steps: jacobi(u, steps), grids(2, 1))

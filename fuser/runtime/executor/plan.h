@@ -112,7 +112,7 @@ typedef struct {
     int target;
     // Of a launch that may go in waves: the tasks in a band, and then for each of its reaches an
     // operand's position, whether it is written, and the start, stop and step.
-    List sweep;
+    List itinerary;
 } Step;
 
 // Instruction n sets register n. The constants come first, then the leaves, which read the inputs,

@@ -91,7 +91,7 @@ def _variant(plan: Plan, tables: Tables, place: Place | None) -> Variant:
                 _pairs(row.results),
                 *map(_ints, row[3:5]),
                 *row[5:-1],
-                _ints(row.sweep),
+                _ints(row.itinerary),
             )
             for row in tables.steps
         ),

@@ -75,7 +75,7 @@ class StepRow(NamedTuple):
     block_y: int = 0
     cluster: int = 0
     target: int = 0
-    sweep: Numbers = ()
+    itinerary: Numbers = ()
 
 
 def dtype_code(dtype: DataType) -> int:
@@ -175,9 +175,11 @@ class Tables:
         passed = registers.operands(step.operands)
         row = StepRow(StepKind.LAUNCH, passed, (), (), (), when, tasks, work, scratch, x, y)
         cluster = registers.one if step.cluster is None else registers.new[step.cluster]
-        return row._replace(cluster=cluster, sweep=self._sweep(step) if step.reaches else ())
+        return row._replace(
+            cluster=cluster, itinerary=self._itinerary(step) if step.reaches else ()
+        )
 
-    def _sweep(self, step: Launch) -> Numbers:
+    def _itinerary(self, step: Launch) -> Numbers:
         numbers = [self.registers.new[step.band_tasks]]
         for reach in step.reaches:
             require(reach.operand >= 0 and step.operands[reach.operand].kind == "buffer", step)

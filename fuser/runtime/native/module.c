@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <sys/syscall.h>
 #ifdef __x86_64__
-#include <cpuid.h>
+#include "../executor/cpus.h"
 #endif
 
 PyObject *InputError, *InternalError, *ToolchainError;
@@ -115,20 +115,8 @@ static PyObject *find_symbol(PyObject *module, PyObject *args) {
 
 static PyObject *supported_isas(PyObject *module, PyObject *unused) {
 #if defined(__x86_64__)
-    // Not __builtin_cpu_supports, which always says no in a build by zig.
-    unsigned a, b, c, d, basic = 0, extended = 0, saved = 0;
-    __get_cpuid(1, &a, &b, &basic, &d);
-    __get_cpuid_count(7, 0, &a, &extended, &c, &d);
-    // The registers that the system keeps across a switch of threads.
-    enum { YMM = 0x06, ZMM = 0xe6 };
-    if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-#define HAS(bits, wanted) (((bits) & (wanted)) == (wanted))
-    if (!(HAS(saved, YMM) && HAS(basic, bit_AVX | bit_FMA | bit_F16C) &&
-          HAS(extended, bit_AVX2 | bit_BMI | bit_BMI2)))
-        return Py_BuildValue("(s)", "sse2");
-    if (!(HAS(saved, ZMM) &&
-          HAS(extended, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ)))
-        return Py_BuildValue("(ss)", "avx2", "sse2");
+    if (best_isa() == ISA_SSE2) return Py_BuildValue("(s)", "sse2");
+    if (best_isa() == ISA_AVX2) return Py_BuildValue("(ss)", "avx2", "sse2");
     return Py_BuildValue("(sss)", "avx512", "avx2", "sse2");
 #elif defined(__aarch64__)
     return Py_BuildValue("(s)", "neon");

@@ -109,7 +109,7 @@ static Outcome launch(Run *run, const Step *step) {
     OnCpu *cpu = (OnCpu *)run;
     const Outcome outcome = cpu->late ? cpu->late : spend(cpu, work_of(run, step));
     if (outcome) return outcome;
-    if (step->sweep.count || cpu->waves)
+    if (step->itinerary.count || cpu->waves)
         return run_or_hold(&cpu->waves, run, step, run_part, cpu->torch_threads);
     const Launch launch = launch_of(run, step);
     return run_part(run, &launch);

@@ -43,7 +43,7 @@ static int parse_step(PyObject *row, void *address) {
                             to_list, &step->results, to_list, &step->release, to_list,
                             &step->compute, &step->when, &step->tasks, &step->work, &step->scratch,
                             &step->block_x, &step->block_y, &step->cluster, &step->target, to_list,
-                            &step->sweep);
+                            &step->itinerary);
 }
 
 static int parse_place(PyObject *row, Place *place) {

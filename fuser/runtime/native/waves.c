@@ -67,9 +67,9 @@ static const char *memory_of(const Run *run, int buffer) {
 
 // False if it does not move forward through all its arrays.
 static bool describe(Held *held, Run *run, const Step *step) {
-    const int32_t *row = step->sweep.items;
+    const int32_t *row = step->itinerary.items;
     const int operands = step->operands.count / 2;
-    held->reach_count = step->sweep.count / 5;
+    held->reach_count = step->itinerary.count / 5;
     if (!held->reach_count || held->reach_count > MOST_REACHES || operands > MOST_OPERANDS)
         return false;
     held->launch = launch_of(run, step);
@@ -205,11 +205,11 @@ bool will_write(const Waves *waves, const Run *run, int buffer) {
 }
 
 static bool outgrows_cache(const Run *run, const Step *step) {
-    if (!step->sweep.count) return false;
+    if (!step->itinerary.count) return false;
     int64_t band_bytes = 0;
-    for (int32_t i = 5; i < step->sweep.count; i += 5) band_bytes += integer_in(run, step->sweep.items[i]);
+    for (int32_t i = 5; i < step->itinerary.count; i += 5) band_bytes += integer_in(run, step->itinerary.items[i]);
     return (double)band_bytes * integer_in(run, step->tasks) >
-           (double)cache_bytes * integer_in(run, step->sweep.items[0]);
+           (double)cache_bytes * integer_in(run, step->itinerary.items[0]);
 }
 
 // Further launches would push the first out of the cache, or leave more wedge than region.

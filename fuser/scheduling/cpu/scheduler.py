@@ -5,9 +5,9 @@ from __future__ import annotations
 from fuser.analysis.assumptions import Assumptions
 from fuser.ir.nodes import TensorView
 from fuser.scheduling.cpu import columns, elements, products, rows
+from fuser.scheduling.cpu.itineraries import itinerary_of
 from fuser.scheduling.cpu.mapper import Mapper
 from fuser.scheduling.cpu.sketch import CpuSketch
-from fuser.scheduling.cpu.sweeps import sweep_of
 from fuser.scheduling.language.base import Partials
 from fuser.scheduling.schedule import Schedule
 from fuser.segmentation.groups import Kind
@@ -31,8 +31,8 @@ def schedule_for_waves(segment: Segment, storage: Storage, cpu: Cpu) -> list[Sch
     mapper.may_stream = False
     schedules = [sketch.finish() for sketch in elements.pointwise(mapper)]
     for schedule in schedules:
-        schedule.sweep = sweep_of(schedule, segment, storage)
-    return schedules if schedules[-1].sweep else None
+        schedule.itinerary = itinerary_of(schedule, segment, storage)
+    return schedules if schedules[-1].itinerary else None
 
 
 def second_stage(

@@ -23,15 +23,13 @@ class _Machine(NamedTuple):
     architecture: str
     # What CMake may call it.
     processors: str
-    # What `__builtin_cpu_supports` must confirm. Every CPU with these has F16C too.
-    features: tuple[str, ...] = ()
+    # Whether some CPUs of the architecture lack the instruction set.
+    is_optional: bool = False
 
 
-_AVX2 = ("avx2", "fma", "bmi", "bmi2")
-_AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq", *_AVX2)
 MACHINES = {
-    "avx512": _Machine("x86_64", "x86_64|amd64|AMD64", _AVX512),
-    "avx2": _Machine("x86_64", "x86_64|amd64|AMD64", _AVX2),
+    "avx512": _Machine("x86_64", "x86_64|amd64|AMD64", True),
+    "avx2": _Machine("x86_64", "x86_64|amd64|AMD64", True),
     "sse2": _Machine("x86_64", "x86_64|amd64|AMD64"),
     "neon": _Machine("aarch64", "aarch64|arm64"),
 }
@@ -98,7 +96,7 @@ class BundleBuild:
             has_flow=any(each.fusion.flow for each in self.exported.values()),
             prefix=self._prefix,
             architecture=self._machine.architecture,
-            features=self._machine.features,
+            is_optional=self._machine.is_optional,
             declarations=self._declarations,
             fusions=self.fusions,
             entries=self.entries,

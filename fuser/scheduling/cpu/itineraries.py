@@ -11,7 +11,7 @@ from fuser.ir.scalars import ONE, ZERO, Scalar, fold, integer
 from fuser.ir.sizes import compute, product, times
 from fuser.scheduling.accesses import Survey
 from fuser.scheduling.loop_domain import Parallel
-from fuser.scheduling.schedule import Reach, Schedule, Sweep
+from fuser.scheduling.schedule import Itinerary, Schedule, Touch
 from fuser.segmentation.groups import Kind
 from fuser.segmentation.segments import Segment
 from fuser.segmentation.storage import Allocation, Storage
@@ -29,7 +29,7 @@ def in_pointwise_loops(steps: Steps) -> set[Segment]:
     return found
 
 
-def sweep_of(schedule: Schedule, segment: Segment, storage: Storage) -> Sweep | None:
+def itinerary_of(schedule: Schedule, segment: Segment, storage: Storage) -> Itinerary | None:
     """Of an automatic pointwise schedule that moves evenly through each array, and reads nearby."""
     survey = Survey(schedule, segment, storage)
     lead, size, band_tasks = _bands(schedule)
@@ -63,8 +63,8 @@ def sweep_of(schedule: Schedule, segment: Segment, storage: Storage) -> Sweep | 
     for (allocation, written, step), bands in ends.items():
         starts, stops = zip(*bands, strict=True)
         start, stop = fold("minimum", starts, ZERO), fold("maximum", stops, ZERO)
-        reaches.append(Reach(allocation, written, start, stop, step))
-    return Sweep(band_tasks, tuple(reaches))
+        reaches.append(Touch(allocation, written, start, stop, step))
+    return Itinerary(band_tasks, tuple(reaches))
 
 
 def _bands(schedule: Schedule) -> tuple[IterDomain | None, Scalar, Scalar]:
