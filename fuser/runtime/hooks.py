@@ -15,6 +15,8 @@ from fuser.runtime.arrays import torch_tensors
 from fuser.runtime.cuda import frameworks
 from fuser.runtime.process import container
 
+_POOL_BYTES = 2**30
+
 
 def bind() -> None:
     _native.bind_hooks(adapt, _numpy_dtype, _select_device, _limits)
@@ -60,6 +62,6 @@ def _select_device(device: object, inputs: Sequence[object]) -> frameworks.Place
 def _limits() -> tuple[int, ...]:
     """The three counts of `set_thread_limits` in threads.h, and the pool's two limits."""
     threads = settings.num_threads(), settings.openmp_threads(), container.cpu_quota()
-    memory = container.memory_bytes()
-    pool = map(settings.pool_bytes, (min(2**30, memory // 4), memory // 2))
+    quarter = container.memory_bytes() // 4
+    pool = map(settings.pool_bytes, (min(_POOL_BYTES, quarter), quarter))
     return *(min(count, 2**31 - 1) for count in threads), *pool

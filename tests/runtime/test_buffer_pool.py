@@ -9,6 +9,7 @@ from handmade_plans import PlanWriter, buffer, empty_plan, launcher, scale_plan
 
 import fuser
 from fuser import DataType
+from fuser.runtime import hooks
 from fuser.runtime.process import container
 
 MIB = 2**20
@@ -58,7 +59,8 @@ def test_pool_is_bounded_and_can_be_emptied():
 @pytest.fixture
 def small_machine(monkeypatch):
     """The pool's limit is 16 MiB, and for a moment 32."""
-    monkeypatch.setattr(container, "memory_bytes", lambda: 64 * MIB)
+    monkeypatch.setattr(container, "memory_bytes", lambda: 128 * MIB)
+    monkeypatch.setattr(hooks, "_POOL_BYTES", 16 * MIB)
     fuser.configure(pool_bytes=None)
     yield
     monkeypatch.undo()
