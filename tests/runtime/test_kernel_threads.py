@@ -225,10 +225,14 @@ def test_fork_while_another_thread_is_in_a_kernel(run_python):
     import os, threading, numpy as np
     from handmade_plans import *
     launch, tasks = launcher(thread_ids_plan()), np.zeros(96, bool)
+    # The thread sanitizer cannot follow a fork while a thread is starting.
+    has_worker = threading.Event()
     def spin():
         while True:
-            launch([tasks])
+            if len(set(launch([tasks])[0])) == 2:
+                has_worker.set()
     threading.Thread(target=spin, daemon=True).start()
+    has_worker.wait()
     for _ in range(5):
         if os.fork() == 0:
             os.environ["FUSER_NUM_THREADS"] = "3"

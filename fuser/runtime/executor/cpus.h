@@ -24,6 +24,7 @@ static inline Isa ask_for_isa(void) {
 
 // In a virtual machine, asking takes many microseconds.
 static inline Isa best_isa(void) {
-    static _Atomic Isa known;
-    return known ? known : (known = ask_for_isa());
+    static _Atomic int known;
+    if (!known) known = ask_for_isa();
+    return (Isa)known;
 }
