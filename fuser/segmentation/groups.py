@@ -14,11 +14,13 @@ from fuser.analysis.assumptions import Assumptions
 from fuser.ir.nodes import Call, Scan, Scatter, TensorView
 from fuser.ir.sizes import all_of, compute, known, product
 from fuser.segmentation.anchors import Anchor, Read
-from fuser.segmentation.recomputation import is_barrier, is_long_cat
+from fuser.segmentation.recomputation import cost_of, is_barrier, is_long_cat
 
 # A cut in pointwise work may send many values through memory, and one at a reduction sends few.
 MAX_KERNEL_OPS = 1024
 MAX_OPS_OF_REDUCTIONS = 256
+# Past those, cost counts too: a C compiler's time grows faster than the code of one loop.
+MAX_COST_OF_LONG_KERNEL = 4096
 # A reduction of everything is one row for one task, if it is known to be no longer than this.
 MAX_LONE_ROW = 32768
 # Rows this few and this long are cut at each reduction, so that threads can share a row.
@@ -110,8 +112,11 @@ def join(
         if group.kind in (Kind.CALL, Kind.SCATTER, Kind.CAT):
             raise Refusal(f"a {group.kind.value} runs on its own")
     most = MAX_KERNEL_OPS if Kind.POINTWISE in (first.kind, second.kind) else MAX_OPS_OF_REDUCTIONS
-    if sum(len(anchor.ops) for anchor in first.anchors + second.anchors) > most:
+    ops = [op for anchor in first.anchors + second.anchors for op in anchor.ops]
+    if len(ops) > most:
         raise Refusal(f"such a kernel holds at most {most} ops")
+    if len(ops) > MAX_OPS_OF_REDUCTIONS and sum(map(cost_of, ops)) > MAX_COST_OF_LONG_KERNEL:
+        raise Refusal("one kernel of so many costly ops would be slow to compile")
     if _precedence(first, ours) < _precedence(second, theirs):
         first, second, ours, theirs = second, first, theirs, ours
         pairs = {b: a for a, b in pairs.items()}

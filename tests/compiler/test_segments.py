@@ -133,6 +133,15 @@ def test_a_long_formula_with_shared_terms_is_one_kernel():
     np.testing.assert_array_equal(fd.execute([X])[0], formula(np, X))
 
 
+def test_a_long_chain_of_costly_ops_is_cut_sooner():
+    def chain(ops, x):
+        for _ in range(400):
+            x = ops.tanh(x)
+        return x
+
+    assert len(compiled(define(chain, X), X).kernels) == 2
+
+
 def test_a_long_chain_is_cut_into_kernels_that_compile_once():
     def chain(ops, x):
         for _ in range(1500):
