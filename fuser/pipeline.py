@@ -215,7 +215,8 @@ def _blaming_sizes(choices: Sequence[Guard]) -> Iterator[None]:
         yield
     except ScheduleError as error:
         reasons = (guard.reason for guard in choices)
-        own = (each for each in reasons if each.startswith(("the product ", "the contraction ")))
+        products = ("the product ", "the contraction ")
+        own = (r for r in reasons if r.startswith(products) or r.endswith("is of a few long rows"))
         if subject := next(own, "").rpartition(" is ")[0]:
             error.args = (
                 f"{error}\nSizes decide which kernels {subject} becomes, and a schedule fits only "

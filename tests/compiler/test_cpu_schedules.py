@@ -300,6 +300,9 @@ def test_threads_share_a_few_long_rows(shape):
         rows = x.reshape(200, -1)
         assert len(fd.inspect([rows]).kernels) == 1
         assert_close(fd.execute([rows])[0], numpy_softmax(rows.astype("f8")))
+        exec(fd.inspect([rows]).kernels[0].code, {"fd": fd})
+        with pytest.raises(fuser.ScheduleError, match="Sizes decide which kernels the reduction"):
+            fd.execute([x])
 
 
 @pytest.mark.parametrize("pieces", [2, 3])

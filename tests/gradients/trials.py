@@ -126,6 +126,7 @@ def check_definition(fd, calls, seed, compiled):
     for inputs in calls:
         try:
             oracle = Run(pure, inputs)
+            _run(False, fd, inputs)  # sizes may disagree in an op that nothing reads
         except (InputError, TooLong):
             continue
         results, variables = [*map(oracle.value, outputs)], [oracle.inputs[n] for n in wrt]
