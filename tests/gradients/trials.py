@@ -81,6 +81,10 @@ def _in_torch(outputs, given, wrt, **options):
 
 def _compare(ours, theirs, what):
     theirs = [each.detach().numpy() for each in theirs]
+    # At a pole of lgamma, PyTorch divides by the rounding error of a sine.
+    theirs = [
+        np.where(np.isinf(a) & (abs(b) > 1e28), a, b) for a, b in zip(ours, theirs, strict=True)
+    ]
     scale = max(np.abs(each[np.isfinite(each)]).max(initial=1) for each in theirs)
     for number, pair in enumerate(zip(ours, theirs, strict=True)):
         _assert_close(*pair, scale, f"{what} {number}")
