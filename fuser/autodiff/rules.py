@@ -256,9 +256,12 @@ def scan(gradients: Gradients, tensor: TensorView) -> None:
         b.masked.update([later] * (g in b.masked))
         gradients.add(source, later)
     elif name == "prod":
-        later = _discounted(b, g, x, dim)
+        later, before = _discounted(b, g, x, dim), _before(b, x, dim)
+        # No result follows what comes after a zero, even where its own gradient is NaN.
+        counts = b.pointwise("ne", before, 0), b.pointwise("isfinite", later)
+        later = b.pointwise("where", b.pointwise("logical_or", *counts), later, 0)
         b.masked.update([later] * (g in b.masked))
-        gradients.add(source, factored.of(b, later) * factored.of(b, _before(b, x, dim)))
+        gradients.add(source, factored.of(b, later) * factored.of(b, before))
     else:
         is_chosen = _is_chosen(b, x, b.scan(name, b.pointwise("stop_gradient", x), dim))
         places = b.pointwise("where", is_chosen, composites.positions(b, x, dim), 0)

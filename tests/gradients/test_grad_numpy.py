@@ -104,6 +104,7 @@ def untaken(x):
         (np.prod, [5, 0, 7], [0, 35, 0]),
         (np.prod, [0, 0, 7], [0, 0, 0]),
         (lambda x: x.cumprod().sum(), [5, 0, 7], [1, 40, 0]),
+        (lambda x: np.sqrt(x.cumprod()).sum(), [0, 2, 3], [np.inf, 0, 0]),
         (lambda x: (x ** np.arange(3.0)).sum(), [0, 0, 0], [0, 1, 0]),
         (lambda x: (0.0**x).sum(), [0, 1, 2], [0, 0, 0]),
         (lambda x: x[np.array([0, 0, 2])].sum(), [1, 2, 3], [2, 0, 1]),

@@ -80,7 +80,7 @@ def _in_torch(outputs, given, wrt, **options):
 
 
 def _compare(ours, theirs, what):
-    theirs = [each.detach().numpy() for each in theirs]
+    theirs = [each.numpy(force=True) for each in theirs]
     # At a pole of lgamma, PyTorch divides by the rounding error of a sine.
     theirs = [
         np.where(np.isinf(a) & (abs(b) > 1e28), a, b) for a, b in zip(ours, theirs, strict=True)
