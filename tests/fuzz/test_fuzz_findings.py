@@ -1,5 +1,7 @@
 """Programs that the fuzzer once failed, shrunk."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -44,3 +46,14 @@ def test_zero_less_a_value_that_is_never_minus_zero_is_plus_zero(shape):
         fd.add_output(fd.ops.sub(fd.ops.isposinf(n), fd.ops.cast(n * 5, DataType.Float)))
     results = fd.execute([np.zeros(shape, np.int32), np.zeros(shape, np.float32)])
     np.testing.assert_array_equal(np.signbit(results), False)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_takes_a_long_constant_times_a_scalar_beside_a_vector(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([1, -1, -1, -1, -1], True, DataType.Int8)
+        x = fd.ops.permute(x, [4, 3, 0, 2, 1])
+        y = fd.define_tensor([1, -1, 1, -1, -1], True, DataType.UInt64)
+        fd.add_output(fd.ops.add_alpha(x * fd.ops.argmin(x, [1], True), y, 7))
+    check(fd, [array("int8", (1, 2, 2, 2, 2)), array("uint64", (1, 2, 1, 2, 2), seed=1)])

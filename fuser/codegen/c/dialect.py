@@ -107,7 +107,9 @@ class C:
             with np.errstate(over="ignore"):
                 number = float(np.float32(number))
         if math.isfinite(number):
-            return literal(number, value.dtype)
+            # A vector's lanes are long, and Clang will not narrow a long long to that.
+            code = literal(number, value.dtype)
+            return Code(code.text.replace("ll", "l"), code.operator)
         name, builtin = ("NAN", 'nanf("")') if math.isnan(number) else ("INFINITY", "inff()")
         self.definitions.declare(f"#define {name} __builtin_{builtin}")
         code = Code(name) if value.dtype is DataType.Float else cast("double", Code(name))
@@ -220,7 +222,7 @@ class C:
         """Print a value so that it has its own type in C, even if it is a small constant."""
         code = show(value)
         is_bare = value.dtype.itemsize == 8 and re.fullmatch(r"-?(\d+|0x[\da-f]+)", code.text)
-        return Code(code.text + "ll", code.operator) if is_bare else code
+        return Code(code.text + "l", code.operator) if is_bare else code
 
     def _operator(self, value: Prim, show: Show) -> Code | None:
         op, operands = value.op, value.operands
