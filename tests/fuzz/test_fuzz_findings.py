@@ -57,3 +57,10 @@ def test_clang_takes_a_long_constant_times_a_scalar_beside_a_vector(monkeypatch)
         y = fd.define_tensor([1, -1, 1, -1, -1], True, DataType.UInt64)
         fd.add_output(fd.ops.add_alpha(x * fd.ops.argmin(x, [1], True), y, 7))
     check(fd, [array("int8", (1, 2, 2, 2, 2)), array("uint64", (1, 2, 1, 2, 2), seed=1)])
+
+
+def test_an_empty_slice_of_a_stack_has_no_pieces_to_write_out():
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1, 1], True)
+        fd.add_output(fd.ops.cat([x, x], 2)[::2, 1:, 2:5])
+    check(fd, [array("float32", (7, 3, 1))])

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from fuser.ir.nodes import Cat
 from fuser.ir.scalars import FALSE, TRUE, integer
-from fuser.ir.sizes import all_of, any_of, compute
+from fuser.ir.sizes import all_of, any_of, compute, known
 from fuser.scheduling.choices import (
-    at_most,
     first_that_holds,
     make_tasks,
     take_turns,
@@ -59,7 +58,7 @@ def _across(mapper: Mapper) -> CpuSketch:
     sketch = mapper.plan("short_rows")
     *others, last = sketch.outer.leaves
     has_pieces = any(isinstance(tensor.op, Cat) for tensor in sketch.accesses.nests[0].ops)
-    writes_out = has_pieces and at_most(last.extent, MAX_INLINED_PIECES)
+    writes_out = has_pieces and 0 < (known(last.extent) or 0) <= MAX_INLINED_PIECES
     tile, inside = integer(4 * presets.TILE_COLUMNS), [*short_axes(sketch, others), last]
     vectorize_outer(sketch, tile, abreast=not writes_out, inside=inside)
     if writes_out:
