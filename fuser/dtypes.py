@@ -49,10 +49,12 @@ class DataType(enum.Enum):
 
     @property
     def category(self) -> Category:
+        """Bool, integer, float or complex, in the order that promotion ranks them."""
         return _FACTS[self][0]
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return _FACTS[self][1]
 
     @property
@@ -82,22 +84,27 @@ class DataType(enum.Enum):
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a real floating type."""
         return self.category is Category.FLOAT
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer. `Bool` is not."""
         return self.category is Category.INTEGER
 
     @property
     def is_complex(self) -> bool:
+        """Whether it is `ComplexFloat` or `ComplexDouble`."""
         return self.category is Category.COMPLEX
 
     @property
     def is_unsigned(self) -> bool:
+        """Whether it is an unsigned integer."""
         return self.value.startswith("uint")
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """NumPy's dtype, or that of `ml_dtypes` where NumPy has none."""
         if not self.is_in_numpy:
             import ml_dtypes  # slow to import
 

@@ -27,7 +27,7 @@ class _Changes(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    """Switches of the compiler, for experiments. They change code, never results."""
+    """Switches of the compiler, for experiments. They change the generated code."""
 
     disabled_passes: frozenset[str] = frozenset()
     representative: Literal["simplest", "name"] = "simplest"

@@ -125,6 +125,7 @@ class Boundary:
 
     @_call
     def define_constant(self, value: Number, dtype: DataType | None = None) -> Scalar:
+        """A number that is fixed in the program. It adds no input."""
         return self._constant("define_constant", value, dtype)
 
     def _constant(self, name: str, value: Number, dtype: DataType | None) -> Scalar:

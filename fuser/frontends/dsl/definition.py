@@ -91,6 +91,7 @@ class FusionDefinition(Backward, Sources):
 
     @property
     def sched(self) -> Sched:
+        """The calls that schedule this definition. They come after its math."""
         self._define()
         return Sched(self.ops)
 
@@ -153,6 +154,7 @@ class FusionDefinition(Backward, Sources):
     def manual_validate(
         self, inputs: Sequence[Any], reference_outputs: Sequence[Any] | None = None
     ) -> list[Any]:
+        """Like `validate`, but it runs as `manual_execute` does."""
         from fuser.frontends.dsl.validation import validate
 
         executable = self._manual()
@@ -161,6 +163,7 @@ class FusionDefinition(Backward, Sources):
 
     @property
     def ke(self) -> KernelExecutor:
+        """`ke.is_compiled()` says whether `manual_execute` has a variant loaded."""
         return KernelExecutor(lambda: bool(self._manual().variants))
 
     def tune(
@@ -223,6 +226,7 @@ class FusionDefinition(Backward, Sources):
 
     @property
     def fusion(self) -> FusionView:
+        """A view of the graph, with `inputs()`, `outputs()`, `vals()` and `print_math()`."""
         self._define()
         is_as_written = self._executable and not self._recording.has_schedule
         return FusionView(
@@ -246,6 +250,7 @@ class FusionDefinition(Backward, Sources):
         return executable, [] if inputs is None else with_random_state(self, inputs, draw=False)
 
     def fusion_ir(self) -> str:
+        """The IR as it was recorded, one op a line."""
         return self.fusion.print_math()
 
     def __repr__(self) -> str:
@@ -258,6 +263,7 @@ class FusionDefinition(Backward, Sources):
         return repro_script(repr(self), None if inputs is None else describe(inputs))
 
     def last_repro_script(self) -> str:
+        """`repro_script_for` the last call that had `save_repro_inputs=True`."""
         if self._saved_inputs is None:
             raise NoSavedInputsError("No call has used execute(inputs, save_repro_inputs=True).")
         return repro_script(repr(self), self._saved_inputs)

@@ -104,6 +104,7 @@ class ElementwiseOps(OpsBase):
 
     @op
     def cast(self, arg: Operand, dtype: DataType) -> Any:
+        """Convert to `dtype`. A float truncates to an integer, and complex to real warns."""
         value, dtype = self._value("cast", arg), self._dtype("cast", dtype)
         if value.dtype.is_complex and dtype.category in (Category.INTEGER, Category.FLOAT):
             where = self._builder.where()
@@ -176,7 +177,8 @@ def _method_for(row: Op) -> Callable[..., Any]:
         return self._new(self._apply(row, [self._value(row.name, arg) for arg in args]))
 
     method.__name__ = method.__qualname__ = row.name
-    method.__doc__ = f"Elementwise `{row.name}` of {row.arity}. Its dtype: {row.rule.value}."
+    operands = "1 operand" if row.arity == 1 else f"{row.arity} operands"
+    method.__doc__ = f"Elementwise `{row.name}` of {operands}. Its dtype: {row.rule.value}."
     return op(method)
 
 

@@ -15,6 +15,7 @@ from fuser.ir.sizes import SizeLike
 class FactoryOps(OpsBase):
     @op
     def full(self, shape: Sequence[Size], fill_value: Operand, dtype: DataType) -> TensorView:
+        """A tensor with `fill_value` in every element."""
         extents, fill = self._shape("full", shape), self._scalar("full", fill_value)
         return self._new_tensor(
             views.full(self._builder, extents, fill, self._dtype("full", dtype))
@@ -108,6 +109,7 @@ class FactoryOps(OpsBase):
         rng_offset: Size | None = None,
         dtype: DataType = DataType.Float,
     ) -> TensorView:
+        """Numbers from the normal distribution with this mean and deviation."""
         name, b, apply = "normal", self._builder, self._builder.pointwise
         dtype = self._float_dtype(name, dtype)
         centre, scale = (b.cast(self._scalar(name, arg), dtype.widened) for arg in (mean, std))
@@ -118,6 +120,7 @@ class FactoryOps(OpsBase):
     def rand_like(
         self, arg: TensorView, rng_seed: Size | None = None, rng_offset: Size | None = None
     ) -> TensorView:
+        """Uniform numbers in [0, 1), with the shape and dtype of `arg`."""
         x = self._tensor("rand_like", arg)
         return self._new_tensor(self._random("uniform", x.shape, x.dtype, rng_seed, rng_offset))
 
@@ -125,5 +128,6 @@ class FactoryOps(OpsBase):
     def randn_like(
         self, arg: TensorView, rng_seed: Size | None = None, rng_offset: Size | None = None
     ) -> TensorView:
+        """Standard normal numbers, with the shape and dtype of `arg`."""
         x = self._tensor("randn_like", arg)
         return self._new_tensor(self._random("normal", x.shape, x.dtype, rng_seed, rng_offset))

@@ -36,6 +36,7 @@ class LookupOps(OpsBase):
 
     @op
     def index_select(self, arg: TensorView, index: TensorView, dim: int) -> TensorView:
+        """The positions along `dim` that `index` lists. It has rank 0 or 1."""
         name, b = "index_select", self._builder
         x, where, dim = self._tensor(name, arg), self._tensor(name, index), self._int(name, dim)
         if where.ndim > 1:

@@ -25,6 +25,7 @@ class Ops(ControlOps, ReductionOps, FactoryOps):
 
     @op
     def matmul(self, arg1: TensorView, arg2: TensorView) -> TensorView:
+        """The matrix product, by the shape rules of `numpy.matmul`. The dtypes must be equal."""
         x, y = self._tensor("matmul", arg1), self._tensor("matmul", arg2)
         return self._new_tensor(library.matmul(self._builder, x, y))
 

@@ -115,6 +115,7 @@ class ReductionOps(OpsBase):
     def var_mean(
         self, arg: TensorView, dims: Axes = None, correction: int = 1, keepdim: bool = False
     ) -> tuple[TensorView, TensorView]:
+        """The variance as in `var`, and the mean. Cast a narrower float to `Float` first."""
         dtype = self._tensor("var_mean", arg).dtype
         if dtype.widened is not dtype:
             self._builder.fail(f"var_mean is not defined for {dtype!r}. Cast to Float first.")

@@ -19,16 +19,19 @@ from fuser.ir.views import Range
 class ShapeOps(OpsBase):
     @op
     def size(self, arg: TensorView, dim: int) -> Scalar:
+        """The size of axis `dim`."""
         x = self._tensor("size", arg)
         return self._new_scalar(x.shape[self._builder.dim("size", self._int("size", dim), x.ndim)])
 
     @op
     def shape(self, arg: TensorView) -> Vector:
+        """The size of each axis."""
         return Vector(map(self._new_scalar, self._tensor("shape", arg).shape))
 
     tensor_sizes = shape
 
     def at(self, arg: Sequence[Scalar], index: int) -> Scalar:
+        """One scalar of a list, such as a shape."""
         if not isinstance(arg, Sequence):
             self._expected("at", "a list", arg)
         if not -len(arg) <= self._int("at", index) < len(arg):
@@ -107,6 +110,7 @@ class ShapeOps(OpsBase):
     def squeeze(
         self, arg: TensorView, dims: Sequence[int], squeeze_expanded: bool = False
     ) -> TensorView:
+        """Drop axes that can broadcast; with `squeeze_expanded`, expanded ones too."""
         b = self._builder
         x = given = self._tensor("squeeze", arg)
         axes = b.dims("squeeze", self._ints("squeeze", dims), x.ndim)

@@ -42,22 +42,27 @@ class Sources:
 
     @property
     def fec(self) -> ExecutorCache:
+        """nvFuser's other names for the calls that give code, and `is_compiled(inputs)`."""
         return ExecutorCache(self)
 
     def cuda_code_for(
         self, inputs: Sequence[Any], intrinsic_code: bool = False, **ignored: object
     ) -> str:
+        """The CUDA source of every kernel for these inputs. It needs no GPU."""
         return _source(self.inspect(inputs, "cuda"))
 
     def last_cuda_code(self, intrinsic_code: bool = False, **ignored: object) -> str:
+        """The CUDA source for the variant that the last call on the CPU ran."""
         return _source(self._last_report())
 
     def scheduled_fusion_ir_for(
         self, inputs: Sequence[Any], tensor_transforms: bool = False, **ignored: object
     ) -> str:
+        """The IR after the last pass, and each kernel's schedule for a GPU."""
         return _scheduled_ir(self.inspect(inputs, "cuda"))
 
     def last_scheduled_fusion_ir(self, tensor_transforms: bool = False, **ignored: object) -> str:
+        """`scheduled_fusion_ir_for` the variant that the last call on the CPU ran."""
         return _scheduled_ir(self._last_report())
 
     def _last_report(self) -> Report:

@@ -71,9 +71,11 @@ class Val:
         return self._ops.custom(op.name, *operands, **attributes)
 
     def dtype(self) -> DataType:
+        """The type of the scalar, or of the tensor's elements."""
         return self._node.dtype
 
     def is_tensor(self) -> bool:
+        """Whether it is a `TensorView`, and not a `Scalar`."""
         return isinstance(self, TensorView)
 
     def is_symbolic(self) -> bool:
@@ -85,6 +87,7 @@ class Val:
         return self._definition
 
     def uses(self) -> list[Step]:
+        """The ops recorded so far that read this value."""
         return list(self._uses)
 
     def __bool__(self) -> bool:
@@ -136,6 +139,8 @@ class Scalar(Val):
 
 
 class TensorView(Val, Schedulable):
+    """A tensor of a definition. It has Python's operators and NumPy's basic indexing."""
+
     _node: nodes.TensorView
 
     # Python would otherwise iterate by indexing, which never ends for a run-time size.
@@ -147,12 +152,15 @@ class TensorView(Val, Schedulable):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._node.ndim
 
     def size(self, dim: int) -> Scalar:
+        """The size of axis `dim`."""
         return self._ops.size(self, dim)
 
     def shape(self) -> Vector:
+        """The size of each axis."""
         return self._ops.shape(self)
 
     def __getitem__(self, key: Any) -> TensorView:
@@ -194,9 +202,11 @@ class Vector(list[Scalar]):
 
     @property
     def size(self) -> int:
+        """The number of scalars."""
         return len(self)
 
     def at(self, index: int) -> Scalar:
+        """The scalar at `index`."""
         return self[index]
 
 

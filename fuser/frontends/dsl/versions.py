@@ -34,4 +34,5 @@ class Version:
 
 
 def version() -> Version:
+    """fuser's version. It compares with strings by number, as in `version() >= '0.1'`."""
     return Version(__version__)

@@ -21,6 +21,7 @@ class Report(Contents):
     """What the compiler makes of one call, and why. Print it, or give it as a page or as JSON."""
 
     def to_json(self) -> str:
+        """Every field, and the number of the `format`."""
         return json.dumps({"format": JSON_FORMAT, **dataclasses.asdict(self)}, indent=1)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:

@@ -36,22 +36,28 @@ class IterDomain:
         return self._tensor._ops._unnamed_scalar(self._axis.extent)
 
     def is_reduction(self) -> bool:
+        """Whether its tensor reduces this axis."""
         return self._loops.reduces(self._axis)
 
     def is_broadcast(self) -> bool:
+        """Whether it is an axis of size 1 that stretches."""
         return self._axis.is_broadcast
 
     def get_parallel_type(self) -> ParallelType:
+        """What `parallelize` gave it, or else `serial`."""
         return ParallelType(self._loops.kind(self._axis))
 
     def parallelize(self, parallel_type: ParallelType) -> None:
+        """Say who takes this loop's turns."""
         sched = self._tensor._ops._sched
         sched.parallelize(self._tensor, sched._position(self._tensor, self), parallel_type)
 
     def definition(self) -> Transform | None:
+        """The transform of its tensor that made this axis, if any."""
         return next((step for step in self._steps() if self in step.outputs()), None)
 
     def uses(self) -> list[Transform]:
+        """The transforms of its tensor that take this axis."""
         return [step for step in self._steps() if self in step.inputs()]
 
     def _steps(self) -> list[Transform]:
@@ -84,18 +90,26 @@ class Transform:
 
 
 class Split(Transform):
+    """One axis made into two."""
+
     def outer(self) -> IterDomain:
+        """The outer of the two new axes."""
         return self.output(0)
 
     def inner(self) -> IterDomain:
+        """The inner of the two new axes."""
         return self.output(1)
 
 
 class Merge(Transform):
+    """Two axes made into one."""
+
     def outer(self) -> IterDomain:
+        """The outer of the two old axes."""
         return self.input(0)
 
     def inner(self) -> IterDomain:
+        """The inner of the two old axes."""
         return self.input(1)
 
 

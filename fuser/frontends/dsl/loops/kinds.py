@@ -28,3 +28,10 @@ SchedulerType = StrEnum(
     "transpose matmul resize expr_eval",
 )
 IdMappingMode = StrEnum("IdMappingMode", "exact almost_exact broadcast permissive loop")
+
+ParallelType.__doc__ = "Who takes a loop's turns. `mma` and `stream` are refused."
+MemoryType.__doc__ = "Where a tensor is kept: with a thread, with a block, or in main memory."
+LoadStoreOpType.__doc__ = "How `cache_after` and `cache_before` copy. All but `set` are refused."
+CacheOp.__doc__ = "A load's hint to a GPU's caches. All but `unspecified` are refused."
+SchedulerType.__doc__ = "nvFuser's names for the kinds of automatic schedule."
+IdMappingMode.__doc__ = "Which axes a graph of `idm.IdModel` takes to be the same."
