@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -134,8 +134,16 @@ def compile_fusion(
         [s for s in walk(order.steps) if isinstance(s, Segment | KernelLoop)],
     )
 
-    kernels = _Kernels(storage, target, evaluate, sizes, share and len(work) > 1, compiler, general)
-    kernels.in_waves = in_pointwise_loops(order.steps) if waves else set()
+    kernels = _Kernels(
+        storage,
+        target,
+        evaluate,
+        sizes,
+        share=share and len(work) > 1,
+        compiler=compiler,
+        general=general,
+        in_waves=in_pointwise_loops(order.steps) if waves and not is_gpu else (),
+    )
     numbers = {s: n for n, s in enumerate(s for s in work if not _is_call(s))}
     choices = (*fusion.guards, *order.guards)
     own = _given_schedules(fusion, scripts or {}, list(numbers), storage, target, choices)
@@ -159,14 +167,14 @@ def rescheduled(
     """With a script for one kernel and for its repeats. Nothing else is compiled again."""
     old, storage = made.kernels[number], made.storage
     assert isinstance(old.segment, Segment) and not old.counterparts
-    kernels = _Kernels(storage, target, evaluate, evaluate, False, None, False)
+    kernels = _Kernels(storage, target, evaluate, evaluate)
     new = kernels.of(old.segment, replay(script, old.segment, storage, target))
     steps, guards = list(made.steps), list(kernels.guards)
     for place, step in enumerate(steps):
         if isinstance(step, CompiledKernel) and step.kernel is old.kernel:
             steps[place] = replace(new, segment=step.segment, counterparts=step.counterparts)
             if theirs := step.counterparts:
-                guards += (Guard(theirs.scalar(g.condition), g.reason) for g in kernels.guards)
+                guards += (replace(g, condition=theirs.scalar(g.condition)) for g in kernels.guards)
     if any(variables_of(g.condition) or not evaluate(g.condition) for g in guards):
         raise ScheduleError(f"The script does not suit the sizes of a repeat of kernel {number}.")
     fusion = replace(made.fusion, guards=(*made.fusion.guards, *guards))
@@ -214,10 +222,7 @@ def _blaming_sizes(choices: Sequence[Guard]) -> Iterator[None]:
     try:
         yield
     except ScheduleError as error:
-        reasons = (guard.reason for guard in choices)
-        products = ("the product ", "the contraction ")
-        own = (r for r in reasons if r.startswith(products) or r.endswith("is of a few long rows"))
-        if subject := next(own, "").rpartition(" is ")[0]:
+        if subject := next((guard.subject for guard in choices if guard.subject), None):
             error.args = (
                 f"{error}\nSizes decide which kernels {subject} becomes, and a schedule fits only "
                 "the kernels that it was written for. If it was printed for other sizes, inspect "
@@ -257,16 +262,18 @@ class _Kernels:
         target: Target,
         evaluate: Callable[[Scalar], Number],
         sizes: Evaluate,
-        share: bool,
-        compiler: Compiler | None,
-        general: bool,
+        *,
+        share: bool = False,
+        compiler: Compiler | None = None,
+        general: bool = False,
+        in_waves: Container[Segment] = (),
     ) -> None:
         self._storage, self._target, self._evaluate, self._share = storage, target, evaluate, share
         self._sizes, self._compiler, self._general = sizes, compiler, general
+        self._in_waves = in_waves
         self._firsts: dict[Hashable, tuple[Outline, CompiledKernel, list[Guard]]] = {}
         # What the kernels assume of a call.
         self.guards: list[Guard] = []
-        self.in_waves: set[Segment] = set()
 
     def of(self, segment: Segment | KernelLoop, own: list[Schedule] | None) -> CompiledKernel:
         """With the schedules that it is given, or else the automatic ones."""
@@ -293,11 +300,11 @@ class _Kernels:
 
     def _shared(self, segment: Segment) -> tuple[CompiledKernel, list[Guard]]:
         outline = Outline(segment, self._storage)
-        key = outline.key, segment in self.in_waves
+        key = outline.key, segment in self._in_waves
         if found := self._firsts.get(key) or self._firsts.get((key, outline.lines)):
             first, kernel, guards = found
             counterparts = Counterparts(first, outline)
-            guards = [Guard(counterparts.scalar(g.condition), g.reason) for g in guards]
+            guards = [replace(g, condition=counterparts.scalar(g.condition)) for g in guards]
             if all(not variables_of(g.condition) and self._evaluate(g.condition) for g in guards):
                 return replace(kernel, segment=segment, counterparts=counterparts), guards
         kernel, guards = self._compile(segment)
@@ -312,7 +319,7 @@ class _Kernels:
         storage, target = self._storage, self._target
         if isinstance(target, Cpu):
             assume = Assumptions(self._sizes)
-            if not own and segment in self.in_waves:
+            if not own and segment in self._in_waves:
                 own = schedule_for_waves(segment, storage, target)
             schedules = own or schedule_for_cpu(segment, storage, target, assume)
             return self._compile_for_cpu(segment, schedules, target), assume.guards

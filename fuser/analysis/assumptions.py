@@ -24,9 +24,9 @@ class Assumptions:
         if condition in (TRUE, FALSE) or not self._evaluate or variables_of(condition):
             return condition is TRUE
         if holds := bool(self._evaluate(condition)):
-            guard = Guard(condition, f"{subject} is {quality}")
+            guard = Guard(condition, f"{subject} is {quality}", subject)
         else:
-            guard = Guard(apply("logical_not", condition), f"{subject} is not {quality}")
+            guard = Guard(apply("logical_not", condition), f"{subject} is not {quality}", subject)
         self._guards.setdefault(guard.condition, guard)
         return holds
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import math
 import random
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from fuser.analysis.algebra import Atom, Fixed, Index
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.ir.evaluate_scalars import compute
@@ -27,10 +27,6 @@ from fuser.ir.scalars import (
     operands_of,
     walk,
 )
-
-# A monomial lists the numbers of its atoms, which are leaves or ops that are not polynomials.
-Monomial = tuple[int, ...]
-Polynomial = frozenset[tuple[Monomial, int]]
 
 DIVISIONS = ("div", "floor_divide", "ceildiv")
 REMAINDERS = ("mod", "remainder")
@@ -58,14 +54,14 @@ class Prover:
     """Reasons about `Int` scalars, given conditions that are known to hold."""
 
     def __init__(self, facts: Iterable[Scalar] = ()) -> None:
-        self._atoms: dict[object, int] = {}
-        self._atom_bounds: list[Bounds] = []
-        self._forms: dict[Scalar, Polynomial] = {}
+        self._atoms: dict[object, Atom] = {}
+        self._atom_bounds: dict[Atom, Bounds] = {}
+        self._forms: dict[Scalar, Index] = {}
         self._bounds: dict[Scalar, Bounds] = {}
-        self._least: dict[Polynomial, int] = {}
-        self._nonzero: set[Polynomial] = set()
+        self._least: dict[Index, int] = {}
+        self._nonzero: set[Index] = set()
         # (a, b) where b divides a.
-        self._multiples: set[tuple[Polynomial, Polynomial]] = set()
+        self._multiples: set[tuple[Index, Index]] = set()
         self._proved: dict[tuple[Scalar, Scalar], bool] = {}
         for fact in postorder(facts, lambda s: operands_of(s) if is_op(s, "logical_and") else ()):
             self._assume(fact)
@@ -88,14 +84,14 @@ class Prover:
             a, b = operands_of(subject)
             self._multiples.add((self.form(a), self.form(b)))
 
-    def form(self, scalar: Scalar) -> Polynomial:
+    def form(self, scalar: Scalar) -> Index:
         """A key that only equal scalars share."""
         forms = self._forms
         if scalar not in forms:
             for node in postorder([scalar], lambda s: [o for o in _inputs(s) if o not in forms]):
                 self._bounds[node] = self._estimate(node)
                 forms[node] = self._expand(node)
-                if any(atoms and abs(factor) > _MODEST for atoms, factor in forms[node]):
+                if any(atoms and abs(n) > _MODEST for atoms, n in forms[node].terms.items()):
                     self._bounds[node] = Bounds()
         return forms[scalar]
 
@@ -107,8 +103,7 @@ class Prover:
 
     def constant(self, scalar: Scalar) -> int | None:
         """The scalar's value, if it is always the same."""
-        terms = dict(self.form(scalar))
-        return terms.get((), 0) if terms.keys() <= {()} else None
+        return self.form(scalar).constant
 
     def equal(self, a: Scalar, b: Scalar) -> bool:
         if a is b or self.form(a) == self.form(b):
@@ -156,44 +151,44 @@ class Prover:
 
     def _gap(self, a: Scalar, b: Scalar) -> float:
         """A lower bound on b - a."""
-        difference = _add(self.form(b), self.form(a), -1)
+        difference = _wrapped(self.form(b) - self.form(a)).terms
         if not difference:
             return 0
         if not (self.bounds(a).cannot_wrap and self.bounds(b).cannot_wrap):
             return -math.inf
         gap: float = 0
-        for monomial, coefficient in difference:
+        for monomial, coefficient in difference.items():
             lows = [self._atom_bounds[atom].low for atom in monomial]
             if monomial and (coefficient < 0 or min(lows) < 0):
                 return -math.inf
             gap += coefficient * math.prod(lows)
         return gap
 
-    def _expand(self, node: Scalar) -> Polynomial:
+    def _expand(self, node: Scalar) -> Index:
         low, high = self._bounds[node]
         if low == high:
-            return _number(int(low))
+            return Index.of(int(low))
         key: object = node
         if operands := [self._forms[operand] for operand in _inputs(node)]:
             assert isinstance(node, ScalarOp)
             form = self._polynomial(node, operands)
-            if form is not None and max([len(form), *(len(m) for m, _ in form)]) <= _MOST_TERMS:
-                return form
+            if form and max([len(form.terms), *map(len, form.terms)]) <= _MOST_TERMS:
+                return _wrapped(form)
             symmetric = node.op in ("minimum", "maximum")
             key = (node.op, frozenset(operands) if symmetric else tuple(operands))
         if key not in self._atoms:
-            self._atoms[key] = len(self._atoms)
-            self._atom_bounds.append(self._bounds[node])
-        return frozenset([((self._atoms[key],), 1)])
+            atom = self._atoms[key] = Fixed(node)
+            self._atom_bounds[atom] = self._bounds[node]
+        return Index.of(self._atoms[key])
 
-    def _polynomial(self, node: ScalarOp, forms: list[Polynomial]) -> Polynomial | None:
+    def _polynomial(self, node: ScalarOp, forms: list[Index]) -> Index | None:
         values = [self.constant(operand) for operand in node.operands]
         if None not in values:
-            return _number(int(compute(node, [v or 0 for v in values]).real))
+            return Index.of(int(compute(node, [v or 0 for v in values]).real))
         if node.op in ("add", "sub"):
-            return _add(forms[0], forms[1], 1 if node.op == "add" else -1)
+            return forms[0] + forms[1] if node.op == "add" else forms[0] - forms[1]
         if node.op == "neg":
-            return _add(frozenset(), forms[0], -1)
+            return -forms[0]
         if node.op == "mul":
             for quotient, factor in (node.operands, node.operands[::-1]):
                 if is_op(quotient, *DIVISIONS):
@@ -202,13 +197,13 @@ class Prover:
                     exact = pair in self._multiples and self.differ(divisor, ZERO)
                     if exact and pair[1] == self._forms[factor]:
                         return pair[0]
-            return _multiply(forms[0], forms[1])
+            return forms[0] * forms[1]
         if node.op in DIVISIONS + REMAINDERS:
             dividend, divisor = node.operands
             # At size 0, (a * b) / b is 0 and not a.
             exact = self.bounds(dividend).cannot_wrap and self.differ(divisor, ZERO)
             if (exact or values[1] == 1) and (form := _divide(forms[0], forms[1])) is not None:
-                return form if node.op in DIVISIONS else frozenset()
+                return form if node.op in DIVISIONS else Index.of(0)
         return None
 
     def _estimate(self, node: Scalar) -> Bounds:
@@ -263,37 +258,17 @@ def _inputs(scalar: Scalar) -> tuple[Scalar, ...]:
     return operands if all(s.dtype is DataType.Int for s in (scalar, *operands)) else ()
 
 
-def _number(value: int) -> Polynomial:
-    return frozenset([((), value)] if value else [])
+def _wrapped(form: Index) -> Index:
+    """With coefficients of 64 bits, as the launcher's arithmetic has."""
+    return Index({atoms: (n + _LARGE) % (2 * _LARGE) - _LARGE for atoms, n in form.terms.items()})
 
 
-def _collect(terms: Iterable[tuple[Monomial, int]]) -> Polynomial:
-    total: Counter[Monomial] = Counter()
-    for monomial, coefficient in terms:
-        total[monomial] = (total[monomial] + coefficient + _LARGE) % (2 * _LARGE) - _LARGE
-    return frozenset(term for term in total.items() if term[1])
-
-
-def _add(a: Polynomial, b: Polynomial, sign: int) -> Polynomial:
-    return _collect([*a, *((monomial, sign * coefficient) for monomial, coefficient in b)])
-
-
-def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
-    return _collect((tuple(sorted(m + n)), c * d) for m, c in a for n, d in b)
-
-
-def _divide(a: Polynomial, b: Polynomial) -> Polynomial | None:
+def _divide(a: Index, b: Index) -> Index | None:
     """The quotient, if it is 1, or `b` is one term that goes into each term of `a`."""
-    if len(b) != 1:
-        return _number(1) if a == b else None
-    ((atoms, divisor),) = b
-    terms = []
-    for monomial, coefficient in a:
-        rest = tuple(sorted((Counter(monomial) - Counter(atoms)).elements()))
-        if coefficient % divisor or len(rest) != len(monomial) - len(atoms):
-            return None
-        terms.append((rest, coefficient // divisor))
-    return _collect(terms)
+    if len(b.terms) != 1:
+        return Index.of(1) if a == b else None
+    quotient, rest = a.divided(*next(iter(b.terms.items())))
+    return None if rest.terms else quotient
 
 
 def _agree_in_trials(a: Scalar, b: Scalar) -> bool:

@@ -268,6 +268,8 @@ class Guard:
 
     condition: Scalar
     reason: str
+    # What would become other kernels at sizes that fail it, if anything.
+    subject: str = ""
 
 
 class Lookup(NamedTuple):

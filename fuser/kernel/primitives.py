@@ -11,6 +11,7 @@ Operand = Expr | bool | int | float
 
 TRUE: Expr = Const(DataType.Bool, 1, True)
 FALSE: Expr = Const(DataType.Bool, 1, False)
+COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 def const(value: bool | int | float, dtype: DataType) -> Expr:
@@ -46,7 +47,7 @@ def _comparison(op: str) -> Callable[[Operand, Operand], Expr]:
 
 
 add, sub, mul, div, neg, fma = map(_arithmetic, ("add", "sub", "mul", "div", "neg", "fma"))
-eq, ne, lt, le = map(_comparison, ("eq", "ne", "lt", "le"))
+eq, ne, lt, le = map(_comparison, COMPARISONS)
 
 
 def both(a: Expr, b: Expr) -> Expr:

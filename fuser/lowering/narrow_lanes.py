@@ -6,6 +6,7 @@ shifts to the right need whole values, so each value carries bounds that say whe
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +14,17 @@ from dataclasses import replace
 from fuser.dtypes import DataType
 from fuser.graphs import postorder
 from fuser.kernel.expressions import Address, Const, Expr, Load, Prim
-from fuser.kernel.primitives import FALSE, TRUE, const, convert, ne, prim, select, splat
+from fuser.kernel.primitives import (
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    const,
+    convert,
+    ne,
+    prim,
+    select,
+    splat,
+)
 from fuser.kernel.statements import Prefetch, Statement, Store
 from fuser.lowering.unrolling import ONE
 from fuser.ops.formats import held, limits
@@ -23,7 +34,6 @@ Bounds = tuple[int, int]
 # By a lane's bytes: its unsigned and its signed type.
 _TYPES = {1: (DataType.UInt8, DataType.Int8), 2: (DataType.UInt16, DataType.Int16)}
 _MODULAR = ("add", "sub", "mul", "neg", "and", "or", "xor", "not")
-_COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 class _TooWide(Exception):
@@ -103,14 +113,14 @@ class NarrowBody:
             return masks[0]
         if value.op == "convert":
             return splat(convert(masks[0], _TYPES[self._size][0]), self.lanes)
-        if value.op not in ("select", "min", "max", *_MODULAR, *_COMPARISONS):
+        if value.op not in ("select", "min", "max", *_MODULAR, *COMPARISONS):
             raise _TooWide
         return prim(value.op, *masks)
 
     def _compare(self, value: Prim) -> Expr:
         if value.op == "convert":
             return ne(self._whole(*value.operands)[0], 0)
-        if value.op not in _COMPARISONS:
+        if value.op not in COMPARISONS:
             raise _TooWide
         a, b = value.operands
         if (outcome := _foregone(value.op, self._bounds[a], self._bounds[b])) is not None:
@@ -179,18 +189,19 @@ class NarrowBody:
         return None if None in known else _bounds_of(value.op, *filter(None, known))
 
 
+def narrow_sizes(body: Sequence[Statement]) -> list[int]:
+    """The bytes that a lane might have, going by what the body stores."""
+    dtypes = [each.address.memory.dtype for each in body if isinstance(each, Store)]
+    if not dtypes or not all(isinstance(statement, Store | Prefetch) for statement in body):
+        return []
+    return [size for size in _TYPES if all(d.itemsize <= size and not d.is_float for d in dtypes)]
+
+
 def in_narrow_lanes(body: Sequence[Statement], register: int) -> NarrowBody | None:
     """The narrowest form of a body of whole vectors, for registers of that many bytes."""
-    stores = [statement for statement in body if isinstance(statement, Store)]
-    if not stores or not all(isinstance(statement, Store | Prefetch) for statement in body):
-        return None
-    dtypes = [store.address.memory.dtype for store in stores]
-    for size in _TYPES:
-        if all(dtype.itemsize <= size and not dtype.is_float for dtype in dtypes):
-            try:
-                return NarrowBody(stores, size, register)
-            except _TooWide:
-                continue
+    for size in narrow_sizes(body):
+        with contextlib.suppress(_TooWide):
+            return NarrowBody([each for each in body if isinstance(each, Store)], size, register)
     return None
 
 

@@ -12,7 +12,7 @@ from fuser.kernel.primitives import TRUE, add, const, lt, prim, select, sub
 from fuser.kernel.statements import Let, Loop, Statement
 from fuser.kernel.uses import used_by
 from fuser.lowering.frame import INDEX
-from fuser.lowering.narrow_lanes import NarrowBody, in_narrow_lanes
+from fuser.lowering.narrow_lanes import in_narrow_lanes, narrow_sizes
 from fuser.lowering.points import Point, RunCuts, VectorTurn
 from fuser.lowering.unrolling import ONE, turn_index, unrolled
 from fuser.scheduling.loop_domain import LoopAxis
@@ -74,18 +74,18 @@ class VectorLoop:
             point = self._point.binding(vector.variable, at, index)
             return tuple(self._body(replace(point, vector=vector)))
 
-        def narrowed(body: Sequence[Statement]) -> NarrowBody | None:
-            return in_narrow_lanes(body, lanes * self._point.lane_type.itemsize)
-
         def whole(turns: int, first: Expr | None) -> Loop:
             step = turns * lanes
             if turns > 1:
                 slot = Symbol(INDEX, 1, "u")
                 turn = lower(turn_index(index, slot, lanes), None, slot)
                 body = tuple(unrolled(slot, turns, turn))
-                if self._may_narrow and narrowed(turn):
-                    narrow = narrowed(lower(index, None, first_slot))
-                    assert narrow
+                register = lanes * self._point.lane_type.itemsize
+                if (
+                    self._may_narrow
+                    and narrow_sizes(turn)
+                    and (narrow := in_narrow_lanes(lower(index, None, first_slot), register))
+                ):
                     body, step = narrow.stores, narrow.lanes
                     self._point.frame.stand_ins |= narrow.vectors
             else:

@@ -37,7 +37,7 @@ def concretize(fusion: Fusion, arguments: Sequence[Argument], general: bool = Fa
         Check(resolve(check.condition), check.message, tuple(map(resolve, check.values)))
         for check in fusion.checks
     )
-    guards = [Guard(resolve(guard.condition), guard.reason) for guard in fusion.guards]
+    guards = [replace(guard, condition=resolve(guard.condition)) for guard in fusion.guards]
     fusion = replace(fusion, checks=checks, guards=(*guards, *concretizer.guards()))
     evaluate = None if general else evaluator(arguments)
     return forbid_overflow(require_equal_sizes(fusion, concretizer.prover, evaluate))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fuser.analysis.prover import DIVISIONS, REMAINDERS, Polynomial, Prover, is_op
+from fuser.analysis.algebra import Index
+from fuser.analysis.prover import DIVISIONS, REMAINDERS, Prover, is_op
 from fuser.dtypes import DataType
 from fuser.ir.evaluate_scalars import compute
 from fuser.ir.rewrite import ScalarRule
@@ -35,7 +36,7 @@ def folder(facts: Iterable[Scalar] = ()) -> ScalarRule:
 class _Folder:
     def __init__(self, prover: Prover) -> None:
         self._prover = prover
-        self._simplest: dict[tuple[Polynomial, frozenset[int]], Scalar] = {}
+        self._simplest: dict[tuple[Index, frozenset[int]], Scalar] = {}
         self._depth: dict[Scalar, int] = {}
 
     def fold(self, scalar: Scalar) -> Scalar:

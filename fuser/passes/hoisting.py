@@ -39,7 +39,9 @@ def hoist_checks(fusion: Fusion, evaluate: Evaluate) -> Fusion:
     hoister = _Hoister(fusion.flow, evaluate)
     fusion = rewrite(fusion, scalar=hoister.rule)
     program = flow.map_statements(fusion.flow, hoister.statement)
-    return replace(fusion, flow=program, guards=(*fusion.guards, *hoister.assume.guards))
+    # A check is part of a kernel, and decides none.
+    guards = [replace(guard, subject="") for guard in hoister.assume.guards]
+    return replace(fusion, flow=program, guards=(*fusion.guards, *guards))
 
 
 class _Hoister:

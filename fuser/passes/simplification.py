@@ -51,7 +51,7 @@ def simplify(fusion: Fusion) -> Fusion:
     guards: dict[Scalar, Guard] = {}
     for guard in fusion.guards:
         if (condition := fold(guard.condition)) is not TRUE:
-            guards.setdefault(condition, Guard(condition, guard.reason))
+            guards.setdefault(condition, replace(guard, condition=condition))
 
     def as_the_ops_say_it(scalar: Scalar) -> Scalar:
         if isinstance(scalar, Size):

@@ -8,6 +8,7 @@ import tempfile
 from unittest import mock
 
 from fuser.runtime.building import kernels, toolchain
+from fuser.runtime.building.compiler import GENERATED_FLAGS, GENERATED_PREFIX
 
 _FIRST_ROUTINE = re.compile(r"^static int32_t \w+\(", re.MULTILINE)
 _DEFINITION = re.compile(
@@ -70,8 +71,8 @@ class Builder:
 
     def _command(self, text):
         """The compiler with its flags, and what to give it."""
-        usual = toolchain.find_toolchain()
-        return [*usual.command, *usual.generated_flags, "-pipe", "-fPIC", "-shared"], text
+        usual = toolchain.find_toolchain().command
+        return [*usual, *GENERATED_FLAGS, "-pipe", "-fPIC", "-shared"], GENERATED_PREFIX + text
 
     def _build(self, sources):
         prefixes = {source: f"kernel{n}_" for n, source in enumerate(sources)}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fuser
+from fuser.runtime.building.compiler import GENERATED_FLAGS, GENERATED_PREFIX
 from fuser.runtime.building.toolchain import find_toolchain
 
 
@@ -15,6 +16,8 @@ def test_a_kernel_clears_the_upper_halves_of_its_registers():
     if "avx" not in toolchain.cpu.isa:
         pytest.skip("needs AVX")
     source = fuser.jit(lambda x: x + 1).inspect(np.zeros(99, "f4")).kernels[0].source
-    command = [*toolchain.command, "-O2", *toolchain.generated_flags, "-S", "-xc", "-", "-o-"]
-    done = subprocess.run(command, input=source, capture_output=True, text=True, check=True)
+    command = [*toolchain.command, "-O2", *GENERATED_FLAGS, "-S", "-xc", "-", "-o-"]
+    text = GENERATED_PREFIX + source
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=True)
+    assert not done.stderr
     assert "vzeroupper" in done.stdout

@@ -116,7 +116,7 @@ def test_the_compiler_from_pypi_serves_where_there_is_no_other(monkeypatch, tmp_
     fuser.configure(cc="")
     assert "zig" not in os.path.basename(find_toolchain().command[0])
     fuser.configure(cc=f"{package}/zig cc")
-    assert find_toolchain().generated_flags == ["-ffreestanding"]
+    assert [os.path.basename(path) for path, _, _ in find_toolchain().identity] == ["zig"]
     fuser.configure(cc="")
     monkeypatch.setenv("PATH", str(tmp_path))
     assert find_toolchain().command[:2] == (f"{package}/zig", "cc")

@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from fuser.codegen.c.expansions import COMPARISONS, bitcast, first_lanes, goes_through_double, half
+from fuser.codegen.c.expansions import bitcast, first_lanes, goes_through_double, half
 from fuser.codegen.c.helpers import Helpers
 from fuser.codegen.c.memory import Accesses, pointer
 from fuser.codegen.c.transposes import transpose
@@ -29,7 +29,7 @@ from fuser.codegen.syntax import (
 )
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Apply, Const, Expr, Function, Load, Memory, Prim, Space
-from fuser.kernel.primitives import add, const, extract, mul, ne, prim, select, splat
+from fuser.kernel.primitives import COMPARISONS, add, const, extract, mul, ne, prim, select, splat
 from fuser.kernel.statements import Effect, Fail, Poll, Prefetch, Store, Transpose
 from fuser.targets import Cpu
 

@@ -24,6 +24,7 @@ from fuser.codegen.c.types import Types, integer
 from fuser.dtypes import DataType
 from fuser.kernel.expressions import Expr, Prim
 from fuser.kernel.primitives import (
+    COMPARISONS,
     Operand,
     add,
     both,
@@ -45,7 +46,6 @@ from fuser.kernel.primitives import (
 )
 from fuser.ops.formats import FORMATS
 
-COMPARISONS = ("eq", "ne", "lt", "le")
 _ROUNDER, _ROUNDER_BITS = FORMATS[DataType.Double].rounder, 0x4338 << 48
 
 

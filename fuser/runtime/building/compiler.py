@@ -29,6 +29,21 @@ _ANY_KIND = 0x40000000
 _FOLDER_PREFIX = "fuser-compile-"
 _ABANDONED_SECONDS = 24 * 3600
 _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
+# These passes take a fifth of gcc's time, and find nothing in code that is vectorized already.
+# "expensive-optimizations" must stay on, or gcc leaves out the vzeroupper that SSE callers need.
+_IDLE_GCC_PASSES = (
+    "tree-vectorize schedule-insns2 tree-vrp ipa-cp ipa-sra ipa-icf "
+    "partial-inlining cse-follow-jumps rerun-cse-after-loop thread-jumps code-hoisting "
+    "tree-tail-merge crossjumping store-merging ipa-modref ipa-pure-const ipa-reference "
+    "ipa-profile ipa-vrp ipa-bit-cp dse tree-bit-ccp tree-loop-distribute-patterns ssa-backprop "
+    "optimize-strlen reorder-blocks-and-partition isolate-erroneous-paths-dereference "
+    "tree-phiprop tree-copy-prop shrink-wrap if-conversion2 tree-switch-conversion"
+)
+# What saves time on fuser's own code, which reads no C library's headers.
+GENERATED_FLAGS = ("-ffreestanding",)
+GENERATED_PREFIX = '#ifndef __clang__\n#pragma GCC optimize("no-{}")\n#endif\n#line 1\n'.format(
+    '", "no-'.join(_IDLE_GCC_PASSES.split())
+)
 # A function that is declared static stays so when it is defined. Nothing calls this one, so the
 # compiler drops it before it has spent any time on it.
 _DECLARE_STATIC = (
@@ -65,7 +80,9 @@ def start_library(
     if source.custom_op:
         return Build(units, toolchain.command, ["-lm"])
     # Python has loaded libm, and reading it would take a third of the linker's time.
-    return Build(units, [*toolchain.command, *toolchain.generated_flags])
+    return Build(
+        [GENERATED_PREFIX + unit for unit in units], [*toolchain.command, *GENERATED_FLAGS]
+    )
 
 
 def _units(source: Source, omitted: Set[str], most: int) -> list[str]:

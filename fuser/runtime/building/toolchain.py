@@ -16,16 +16,6 @@ COMMON_FLAGS = (
     *("-O2", "-fwrapv", "-ffp-contract=off"),
     *("-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"),
 )
-# These passes take a fifth of gcc's time, and find nothing in code that is vectorized already.
-# "expensive-optimizations" must stay on, or gcc leaves out the vzeroupper that SSE callers need.
-_IDLE_GCC_PASSES = (
-    "tree-vectorize schedule-insns2 tree-vrp ipa-cp ipa-sra ipa-icf "
-    "partial-inlining cse-follow-jumps rerun-cse-after-loop thread-jumps code-hoisting "
-    "tree-tail-merge crossjumping store-merging ipa-modref ipa-pure-const ipa-reference "
-    "ipa-profile ipa-vrp ipa-bit-cp dse tree-bit-ccp tree-loop-distribute-patterns ssa-backprop "
-    "optimize-strlen reorder-blocks-and-partition isolate-erroneous-paths-dereference "
-    "tree-phiprop tree-copy-prop shrink-wrap if-conversion2 tree-switch-conversion"
-)
 _AVX2 = "-mavx2 -mfma -mf16c -mbmi -mbmi2"
 _ISA_FLAGS = {
     "avx512": f"{_AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq",
@@ -64,12 +54,6 @@ class Toolchain:
     command: tuple[str, ...]
     # The path, size and date of each program in CC. Asking for a version would start a process.
     identity: tuple[tuple[str, int, int], ...]
-
-    @property
-    def generated_flags(self) -> list[str]:
-        """Further flags that save time on fuser's own code, which reads no C library's headers."""
-        is_gcc = any("gcc" in os.path.basename(path) for path, _, _ in self.identity)
-        return ["-ffreestanding", *(f"-fno-{name}" for name in _IDLE_GCC_PASSES.split() if is_gcc)]
 
 
 def _default_compiler() -> list[str]:

@@ -170,13 +170,18 @@ class Tables:
             case LibraryCall(operands=operands, results=results):
                 filled = buffers[len(buffers) - len(results) :]
                 return StepRow(StepKind.LIBRARY_CALL, registers.operands(operands), filled)
-        sizes = registers.each((step.when, step.tasks, step.work, step.scratch, *step.block))
-        when, tasks, work, scratch, x, y = (*sizes, 0, 0)[:6]
-        passed = registers.operands(step.operands)
-        row = StepRow(StepKind.LAUNCH, passed, (), (), (), when, tasks, work, scratch, x, y)
-        cluster = registers.one if step.cluster is None else registers.new[step.cluster]
-        return row._replace(
-            cluster=cluster, itinerary=self._itinerary(step) if step.reaches else ()
+        block_x, block_y = registers.each(step.block) or (0, 0)
+        return StepRow(
+            StepKind.LAUNCH,
+            registers.operands(step.operands),
+            when=registers.new[step.when],
+            tasks=registers.new[step.tasks],
+            work=registers.new[step.work],
+            scratch=registers.new[step.scratch],
+            block_x=block_x,
+            block_y=block_y,
+            cluster=registers.one if step.cluster is None else registers.new[step.cluster],
+            itinerary=self._itinerary(step) if step.reaches else (),
         )
 
     def _itinerary(self, step: Launch) -> Numbers:

@@ -2,13 +2,14 @@
 #include "blocks.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "background.h"
 
 #define ALIGNMENT 64
 #define HUGE_PAGE ((size_t)2 << 20)
@@ -104,12 +105,8 @@ static void overflow(void *data, size_t capacity) {
     if (capacity >= HUGE_PAGE) madvise(data, capacity, MADV_FREE);
     pool.has_overflowed = true;
     if (pool.has_trimmer) return;
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);  // signals are for Python's threads
     pthread_t thread;
-    pool.has_trimmer = pthread_create(&thread, NULL, trim, NULL) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    pool.has_trimmer = start_thread(&thread, trim, NULL);
     if (pool.has_trimmer) pthread_detach(thread);
     else shrink_pool(pool.limit, MOST_BLOCKS);
 }

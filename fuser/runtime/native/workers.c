@@ -3,10 +3,10 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <time.h>
 
 #include "affinity.h"
+#include "background.h"
 
 // How long a thread spins before it starts to offer its core to others, such as BLAS's threads.
 #define SELFISH_NANOSECONDS 5000
@@ -119,12 +119,8 @@ static bool start_worker(void) {
     worker->state = IDLE;
     pthread_mutex_init(&worker->lock, NULL);
     pthread_cond_init(&worker->wake, NULL);
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);  // signals are for Python's threads
     pthread_t thread;
-    bool started = pthread_create(&thread, NULL, serve, worker) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    bool started = start_thread(&thread, serve, worker);
     if (started) {
         cpu_set_t cpus;
         if (unbound_cpus(&cpus)) pthread_setaffinity_np(thread, sizeof cpus, &cpus);
