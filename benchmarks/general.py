@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 import fuser
-from benchmarks.jit.timing import race
+from benchmarks.racing import race
 from benchmarks.tables import duration, table
 from fuser import pipeline
 from fuser.runtime.building import backlog

@@ -6,8 +6,6 @@ python -m benchmarks.products --models                where the gain of a whole 
 
 import functools
 import sys
-import time
-import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -18,11 +16,10 @@ import torch.nn.functional as F
 
 import fuser
 from benchmarks.models import MODELS, TOKENS
+from benchmarks.racing import race
 from benchmarks.tables import duration, table
 from fuser.frontends.torch_backend import products
 from fuser.frontends.torch_backend.backend import compile_module
-
-ROUNDS = 5
 
 
 class Case(NamedTuple):
@@ -132,21 +129,6 @@ CASES = {
 }
 
 
-def race(calls):
-    """Each call's best time. Spinning threads get time to stop."""
-    counts = [max(1, int(0.02 / timeit.timeit(call, number=1))) for call in calls]
-    best = [np.inf] * len(calls)
-    for _ in range(ROUNDS):
-        for number, (call, count) in enumerate(zip(calls, counts, strict=True)):
-            time.sleep(0.12)
-            repeats = 1 if 0.3 < best[number] < np.inf else 2
-            best[number] = min(
-                best[number],
-                *(t / count for t in timeit.repeat(call, number=count, repeat=repeats)),
-            )
-    return best
-
-
 def contenders(case, inputs, with_compilers):
     """Ours, and the peers."""
     if isinstance(inputs[0], np.ndarray):
@@ -172,9 +154,10 @@ def measure(name, case, with_compilers):
     is_wrong = abs(got - wanted) > 1e-4 * abs(wanted).max()
     # Two centroids may be equally near, but for rounding.
     assert is_wrong.mean() <= 1e-4 * (got.dtype.kind == "i"), name
-    own, *theirs = race([functools.partial(each, *inputs) for each in (ours, *peers.values())])
-    ratios = (f"{seconds / own:.2f}× {peer}" for peer, seconds in zip(peers, theirs, strict=True))
-    return name, duration(own), ", ".join(ratios)
+    calls = {"fuser": ours, **peers}
+    times = race({who: functools.partial(call, *inputs) for who, call in calls.items()})
+    ratios = (f"{times[peer] / times['fuser']:.2f}× {peer}" for peer in peers)
+    return name, duration(times["fuser"]), ", ".join(ratios)
 
 
 def sources_of_gain(name):
@@ -193,7 +176,7 @@ def sources_of_gain(name):
         fuser.configure(options=options)
         with mock.patch.object(products, "_SMALL", products._SMALL if has_forms else np.inf):
             torch.testing.assert_close(calls[-1]()[0], calls[0]()[0], rtol=1e-3, atol=1e-3)
-    plain, *others = race(calls)
+    plain, *others = race(dict(enumerate(calls))).values()
     return model.title, duration(plain), *(f"{seconds / plain:.2f}" for seconds in others)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 import fuser
 from benchmarks.gradients import programs, with_jax
-from benchmarks.jit.timing import race
 from benchmarks.numpy_set import NUMPY_SET
+from benchmarks.racing import race
 from benchmarks.tables import duration, table
 from fuser.runtime.building import backlog
 from fuser.tools.workloads import WORKLOADS

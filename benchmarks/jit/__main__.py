@@ -13,7 +13,7 @@ import numpy as np
 import fuser
 from benchmarks.jit import with_jax
 from benchmarks.jit.programs import PROGRAMS
-from benchmarks.jit.timing import race
+from benchmarks.racing import race
 from benchmarks.results import describe_run
 from benchmarks.tables import duration, rewrite_pages, table, with_origin
 from fuser.runtime.building import backlog
@@ -37,7 +37,7 @@ def measure(name, cache):
         calls["JAX"] = rewrite
     for peer in calls.keys() - {"NumPy"}:
         np.testing.assert_allclose(calls[peer](), expected, 1e-7, 1e-9, err_msg=f"{name}, {peer}")
-    times = race(calls)
+    times = race(calls, once=["NumPy"])
     return first, times["fuser"], {peer: each / times["fuser"] for peer, each in times.items()}
 
 

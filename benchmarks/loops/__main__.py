@@ -3,7 +3,6 @@
 import multiprocessing
 import statistics
 import sys
-import time
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -15,35 +14,25 @@ import fuser
 from benchmarks.loops.first_call import first_call
 from benchmarks.loops.programs import PROGRAMS, Program
 from benchmarks.loops.slices import SLICES
+from benchmarks.racing import race
 from benchmarks.tables import duration, table
 
-ROUNDS = 7
 
-
-def race(*calls):
-    """The median over rounds of each call's best time. Spinning threads get time to stop."""
-    rounds = []
-    counts = [max(1, int(0.02 / timeit.timeit(call, number=1))) for call in calls]
-    for _ in range(ROUNDS):
-        rounds.append([])
-        for call, count in zip(calls, counts, strict=True):
-            time.sleep(0.05)
-            rounds[-1].append(min(timeit.repeat(call, number=count, repeat=3)) / count)
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def _times(fd, inputs, *peers):
+    calls = [lambda: fd.execute(inputs), *(lambda peer=peer: peer(*inputs) for peer in peers)]
+    return race(dict(enumerate(calls))).values()
 
 
 def against_numba(name, program):
     inputs = program.inputs(np.random.default_rng(0), program.size)
     fd = program.define(inputs)
-    peers = [numba.njit(program.plain)]
-    peers += [numba.njit(program.plain, parallel=True)] * program.is_parallel
-    for peer in peers:
+    peers = {"njit": numba.njit(program.plain)}
+    if program.is_parallel:
+        peers["prange"] = numba.njit(program.plain, parallel=True)
+    for peer in peers.values():
         np.testing.assert_allclose(fd.execute(inputs)[0], peer(*inputs), rtol=1e-12)
-    ours, *theirs = race(lambda: fd.execute(inputs), *(lambda p=p: p(*inputs) for p in peers))
-    ratios = (
-        f"{time / ours:.2f}× `{peer}`"
-        for time, peer in zip(theirs, ("njit", "prange"), strict=False)
-    )
+    ours, *theirs = _times(fd, inputs, *peers.values())
+    ratios = (f"{time / ours:.2f}× `{peer}`" for time, peer in zip(theirs, peers, strict=True))
     return name, duration(ours), ", ".join(ratios)
 
 
@@ -52,7 +41,7 @@ def over_slices(name, program):
     fd, peer = program.define(inputs), numba.njit(program.plain)
     np.testing.assert_allclose(fd.execute(inputs)[0], peer(*inputs), rtol=1e-9, atol=1e-11)
     in_numpy = min(timeit.repeat(lambda: program.plain(*inputs), number=1, repeat=3))
-    ours, theirs = race(lambda: fd.execute(inputs), lambda: peer(*inputs))
+    ours, theirs = _times(fd, inputs, peer)
     return name, duration(ours), f"{theirs / ours:.2f}×", f"{in_numpy / ours:.1f}×"
 
 
@@ -75,7 +64,7 @@ def small_turn():
     report = fd.inspect(inputs)
     assert report.loops[0].kernel is None and len(report.kernels) == 3
     fd.execute(inputs)
-    (seconds,) = race(lambda: fd.execute(inputs))
+    (seconds,) = _times(fd, inputs)
     return "a kernel on 600 floats, in a turn", duration(seconds / inputs[1] / 2), ""
 
 
@@ -91,7 +80,7 @@ def scatter():
         x[index] += values
 
     fd.execute(inputs)
-    ours, theirs = race(lambda: fd.execute(inputs), lambda: in_numpy(*inputs))
+    ours, theirs = _times(fd, inputs, in_numpy)
     return "`x[index] += v`, 5 of 3 × 10⁷ elements", duration(ours), f"{theirs / ours:.2f}× NumPy"
 
 

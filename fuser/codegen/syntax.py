@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -111,6 +112,18 @@ def suffix(dtype: DataType, lanes: int) -> str:
     else:
         element = f"{dtype.value[0]}{8 * dtype.itemsize}"
     return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def constant(value: bool | int | float, dtype: DataType, define: Callable[[str], None]) -> Code:
+    """Any number. `define` gets "NAN" or "INFINITY", if the text needs that macro of a float."""
+    if dtype is DataType.Float:
+        with np.errstate(over="ignore"):
+            value = float(np.float32(value))
+    if math.isfinite(value):
+        return literal(value, dtype)
+    define(name := "NAN" if math.isnan(value) else "INFINITY")
+    code = Code(name) if dtype is DataType.Float else cast("double", Code(name))
+    return prefix("-", code) if math.copysign(1, value) < 0 else code
 
 
 def literal(value: bool | int | float, dtype: DataType) -> Code:

@@ -20,6 +20,7 @@ class Stats:
 
 
 def stats() -> Stats:
+    """This process's `compilations`, and the `pooled_bytes` that it keeps for later results."""
     return Stats(_compilations, _native.pooled_bytes())
 
 

@@ -112,6 +112,7 @@ WRONG_TYPES = [
     ("ops.var_mean(x, [0.0])", "integer"),
     ("ops.cumsum(x, 0.0)", "integer"),
     ("ops.cast(x, 'float32')", "cannot take a str"),
+    ("ops.cast(x, np.float32)", "Use a member of fuser.DataType"),
     ("ops.reshape(x, [D.Int])", "integer"),
     ("ops.sum(x, dim=0, dims=[1])", "two names"),
     ("ops.add(x)", "takes 2 operands"),

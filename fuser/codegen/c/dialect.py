@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import re
-
-import numpy as np
 
 from fuser.codegen.c.expansions import bitcast, first_lanes, goes_through_double, half
 from fuser.codegen.c.helpers import Helpers
@@ -19,9 +16,9 @@ from fuser.codegen.syntax import (
     Code,
     call,
     cast,
+    constant,
     infix,
     listed,
-    literal,
     plus,
     postfix,
     prefix,
@@ -102,18 +99,13 @@ class C:
         return f"__builtin_prefetch({pointer(statement.memory, statement.offset, show)});"
 
     def constant(self, value: Const) -> Code:
-        number = value.value
-        if value.dtype is DataType.Float:
-            with np.errstate(over="ignore"):
-                number = float(np.float32(number))
-        if math.isfinite(number):
-            # A vector's lanes are long, and Clang will not narrow a long long to that.
-            code = literal(number, value.dtype)
-            return Code(code.text.replace("ll", "l"), code.operator)
-        name, builtin = ("NAN", 'nanf("")') if math.isnan(number) else ("INFINITY", "inff()")
+        code = constant(value.value, value.dtype, self._define_special)
+        # A vector's lanes are long, and Clang will not narrow a long long to that.
+        return Code(code.text.replace("ll", "l"), code.operator)
+
+    def _define_special(self, name: str) -> None:
+        builtin = 'nanf("")' if name == "NAN" else "inff()"
         self.definitions.declare(f"#define {name} __builtin_{builtin}")
-        code = Code(name) if value.dtype is DataType.Float else cast("double", Code(name))
-        return prefix("-", code) if math.copysign(1, number) < 0 else code
 
     def primitive(self, value: Prim, show: Show) -> Code:
         simpler = self._simpler(value)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-
-import numpy as np
 
 from fuser.codegen.cuda.unit import Unit
 from fuser.codegen.definitions import fill
@@ -15,8 +12,8 @@ from fuser.codegen.syntax import (
     Code,
     call,
     cast,
+    constant,
     infix,
-    literal,
     prefix,
     suffix,
     ternary,
@@ -56,20 +53,14 @@ class Scalars:
         self._unit = unit
 
     def constant(self, value: Const) -> Code:
-        number = value.value
-        if value.dtype is DataType.Float:
-            with np.errstate(over="ignore"):
-                number = float(np.float32(number))
-        if math.isfinite(number):
-            code = literal(number, value.dtype)
-            if code.text in ("INT32_MIN", "INT64_MIN"):
-                largest = "0x7fffffff" if "32" in code.text else "0x7fffffffffffffffll"
-                self._macro(code.text, f"(-{largest} - 1)")
-            return code
-        name, bits = ("NAN", "0x7fc00000") if math.isnan(number) else ("INFINITY", "0x7f800000")
-        self._macro(name, f"__int_as_float({bits})")
-        code = Code(name) if value.dtype is DataType.Float else cast("double", Code(name))
-        return prefix("-", code) if math.copysign(1, number) < 0 else code
+        code = constant(value.value, value.dtype, self._define_special)
+        if code.text in ("INT32_MIN", "INT64_MIN"):
+            largest = "0x7fffffff" if "32" in code.text else "0x7fffffffffffffffll"
+            self._macro(code.text, f"(-{largest} - 1)")
+        return code
+
+    def _define_special(self, name: str) -> None:
+        self._macro(name, f"__int_as_float({'0x7fc00000' if name == 'NAN' else '0x7f800000'})")
 
     def primitive(self, value: Prim, show: Show) -> Code:
         op, dtype = value.op, value.dtype

@@ -234,7 +234,7 @@ class Recording:
         if isinstance(arg, slice):
             return slice(*self.plain(name, [arg.start, arg.stop, arg.step]))
         advice = " Define an input, and pass the array to `execute`." * hasattr(arg, "shape")
-        if type(arg).__name__.lower().endswith("dtype"):
+        if isinstance(arg, type) or type(arg).__name__.lower().endswith("dtype"):
             advice = " Use a member of fuser.DataType."
         raise ArgumentTypeError(
             f"{self.builder.where()}: {name} cannot take a {type(arg).__name__}.{advice}"

@@ -175,7 +175,7 @@ class Tracer:
         if is_bug:
             warnings.warn_explicit(f"{error}\nPython runs this instead.", RuntimeWarning, *where)
             self._add(self._calling(Writer(len(values), names), len(values), names))
-        self.program.may_write, cause = True, f"a kernel gave up, at {error}".rstrip(".")
+        self.program.may_write, cause = True, f"a kernel gave up ({str(error).rstrip('.')})"
         error.__traceback__ = None
 
         def run(rest: Callable[[], Any]) -> Any:
