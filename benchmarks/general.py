@@ -28,7 +28,8 @@ RNG = np.random.default_rng(0)
 class Case(NamedTuple):
     function: Callable
     inputs: Callable
-    # Given the function and its inputs, each gives a call with the same result.
+    # Given the function and its inputs, each gives a call with the same result. With none, the
+    # peer is fuser on one thread.
     peers: dict[str, Callable]
     needs_jit: bool = True
 
@@ -44,17 +45,6 @@ def in_jax(function, inputs):
     jitted = jax.jit(functools.partial(function, xp=jax.numpy))
     arrays = [*map(jax.numpy.asarray, inputs)]
     return lambda: jitted(*arrays).block_until_ready()
-
-
-def on_one_thread(function, inputs):
-    def call():
-        fuser.configure(num_threads=1)
-        try:
-            return function(*inputs)
-        finally:
-            fuser.configure(num_threads=None)
-
-    return call
 
 
 def without_waves(function, inputs):
@@ -140,7 +130,7 @@ def one_row(name):
     """Of a definition whose sizes are all dynamic."""
     workload = CORE[name]
     fd, inputs = workload.define(), functools.partial(workload.make_inputs, (1, 4 * 10**6))
-    return Case(lambda *each: fd.execute(each)[0], inputs, {"one thread": on_one_thread}, False)
+    return Case(lambda *each: fd.execute(each)[0], inputs, {}, False)
 
 
 def steps_of(function, *shape):
@@ -163,22 +153,31 @@ CASES = {
 }
 
 
-def measure(name, case):
+def measure(name, case, caches):
     inputs = case.inputs()
     ours = fuser.jit(case.function) if case.needs_jit else case.function
     calls = {"fuser": functools.partial(ours, *inputs)}
     calls |= {peer: make(case.function, inputs) for peer, make in case.peers.items()}
+    fuser.configure(cache_dir=tempfile.mkdtemp(dir=caches))
     start, got = time.perf_counter(), calls["fuser"]()
     first = time.perf_counter() - start
     for peer in case.peers:
         np.testing.assert_allclose(got, calls[peer](), rtol=1e-9, err_msg=name)
     backlog.finish()
     times = race(calls)
-    ratios = (f"{times[peer] / times['fuser']:.2f}× {peer}" for peer in case.peers)
-    return name, duration(first), duration(times["fuser"]), ", ".join(ratios)
+    if not case.peers:
+        # Not in turns, since a call after `configure` reads the machine's limits again.
+        fuser.configure(num_threads=1)
+        times |= race({"one thread": calls["fuser"]})
+        fuser.configure(num_threads=None)
+    own = times.pop("fuser")
+    ratios = (f"{seconds / own:.2f}× {peer}" for peer, seconds in times.items())
+    return name, duration(first), duration(own), ", ".join(ratios)
 
 
 if __name__ == "__main__":
     words = sys.argv[1:] or [""]
-    rows = [measure(*each) for each in CASES.items() if any(word in each[0] for word in words)]
+    chosen = {name: case for name, case in CASES.items() if any(word in name for word in words)}
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [measure(*each, folder) for each in chosen.items()]
     print(table(["Program", "First call", "fuser", "Speed"], rows))

@@ -32,7 +32,7 @@ _PROBE = "#include <stdint.h>\nint32_t probe(void) { return 0; }\n"
 # These passes take a fifth of gcc's time, and find nothing in code that is vectorized already.
 # "expensive-optimizations" must stay on, or gcc leaves out the vzeroupper that SSE callers need.
 _IDLE_GCC_PASSES = (
-    "tree-vectorize schedule-insns2 tree-vrp ipa-cp ipa-sra ipa-icf "
+    "tree-vectorize schedule-insns2 tree-vrp ipa-cp ipa-sra "
     "partial-inlining cse-follow-jumps rerun-cse-after-loop thread-jumps code-hoisting "
     "tree-tail-merge crossjumping store-merging ipa-modref ipa-pure-const ipa-reference "
     "ipa-profile ipa-vrp ipa-bit-cp dse tree-bit-ccp tree-loop-distribute-patterns ssa-backprop "
