@@ -35,5 +35,5 @@ class Assumptions:
         if not self._evaluate or variables_of(size):
             return size
         fixed = integer(int(self._evaluate(size).real))
-        self.holds(equal(size, fixed), f"a size of {subject}", f"{value_of(fixed)}")
+        self.holds(equal(size, fixed), subject, f"{value_of(fixed)} long on an axis")
         return fixed
