@@ -107,6 +107,9 @@ def guards_of(schedules: Iterable[Schedule], evaluate: Evaluate) -> list[Guard]:
     """What the schedules assume of sizes. Raises a `ScheduleError` unless these sizes meet it."""
     needs = [need for schedule in schedules for need in schedule.needs]
     for need in needs:
+        if variables_of(need.condition):
+            why = "That may be so, since the size changes from turn to turn of a loop."
+            raise ScheduleError(f"{need.explain()}\n{why}", need.axis, need.reason)
         if not evaluate(need.condition):
             raise ScheduleError(need.explain(), need.axis, need.reason)
     return [Guard(need.condition, "the schedule suits these sizes") for need in needs]

@@ -38,7 +38,8 @@ class Trial:
             def schedule(*arguments, original=getattr(pipeline, name)):  # noqa: B008
                 picked = {}
                 for each in (schedules := original(*arguments)):
-                    if variables_of(each.when) or variables_of(each.tasks):
+                    decisive = each.when, each.tasks, *(need.condition for need in each.needs)
+                    if any(map(variables_of, decisive)):
                         picked[each] = None
                         continue
                     for value in evaluators:

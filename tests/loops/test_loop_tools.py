@@ -120,3 +120,24 @@ def test_the_stages_of_a_turn_share_their_temporaries():
     steps = executable_of(fd).variants[0].plan.steps
     # The argument, the result, two that are swapped and two that take turns.
     assert len({number for step in steps for number in buffers_of(step)}) == 6
+
+
+def test_a_schedule_cannot_assume_a_size_that_changes_between_turns():
+    pytest.importorskip("cuda.bindings")
+    with fuser.FusionDefinition() as fd:
+        ops, x = fd.ops, fd.define_tensor([-1], contiguity=True)
+
+        def body(grown, turn):
+            return [ops.cat([grown, x[:2]], 0), turn + 1]
+
+        grown, _ = ops.while_loop(lambda _, turn: turn < 3, body, [x, 0], resized=[(0, 0)])
+        fd.add_output(grown)
+    inputs = [np.ones(6, np.float32)]
+    kernels = fd.inspect(inputs, target="cuda").kernels
+    varying = next(n for n, kernel in enumerate(kernels) if not kernel.code)
+    sketch = fd.sched.plan("elements", kernel=varying)
+    sketch.parallelize(sketch.roots(1)[0], "thread_x")
+    with pytest.raises(
+        fuser.ScheduleError, match=r"tools.py:\d+: .*threads.*\n.*from turn to turn"
+    ):
+        fd.inspect(inputs, target="cuda")
