@@ -50,6 +50,14 @@ class Bytecode:
         jumps = [] if instruction.target is None else [instruction.target]
         return [*map(self.landing, jumps + following)]
 
+    def handler_leads_to(self, head: int) -> bool:
+        """Whether a handler of exceptions can go on to the next turn of this `for`."""
+        earlier = reversed(range(head))
+        entry = next(n for n in earlier if self.instructions[n].kind is not Kind.NOTHING)
+        # What follows a handler may raise, but the handlers of that are among these too.
+        handlers = {each.handler for each in self.instructions if each.handler is not None}
+        return head in postorder(handlers, lambda n: () if n == entry else self.successors(n))
+
     @functools.cached_property
     def _live(self) -> list[int]:
         live = [0] * len(self.instructions)

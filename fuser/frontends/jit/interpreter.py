@@ -179,9 +179,11 @@ class Interpreter:
             go_on = functools.partial(self._go_round, frame, head, turn, step)
             go_on() if len(frame.state.targets) == 1 else self._only_if(frame, head, go_on)
             turn += 1
-        # A `break` has yet to pop it.
-        if is_for and slot < len(frame.state.stack) and type(frame.state.stack[slot]) is Cursor:
-            frame.state.stack[slot] = None
+        # A `break` has yet to pop it. Python can take over with None there, unless it may go on.
+        stack = frame.state.stack
+        is_left = is_for and slot < len(stack) and type(stack[slot]) is Cursor
+        if is_left and not frame.code.handler_leads_to(head):
+            stack[slot] = None
 
     def _go_round(self, frame: Frame, head: int, turn: int, step: int) -> None:
         """Compile the turns that are left, or else interpret one. `step` is the loop's first."""

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import faulthandler
 import sys
 
 from fuser.frontends.jit import raising
@@ -20,6 +21,7 @@ parser.add_argument(
 )
 options = parser.parse_args()
 raising.IS_DEBUGGING = True
+faulthandler.enable()
 counts = collections.Counter()
 for seed in range(options.seed, options.seed + options.count):
     source = Writer(seed).function()
