@@ -222,3 +222,44 @@ def test_array_that_may_be_an_argument_sees_a_write_to_another_that_overlaps_it(
             whole = random(3, 4)
             results.append(each(np.ones(4), whole[1] if overlaps else np.ones(4), whole))
         assert_same(*results)
+
+
+def maybe_rebound(b, d, flags):
+    if flags[0] > 5:
+        b = b * 3
+    d += 2
+    b = b * 2 + 1
+    return b
+
+
+def rebound_in_a_loop(b, d, flags):
+    for _ in range(int(flags[0])):
+        b = b * 3
+    d += 2
+    b = b * 2 + 1
+    return b
+
+
+def maybe_a_view(b, d, flags):
+    b = b[:, ::2].reshape(-1)
+    d += 2
+    b = b * 2 + 1
+    return b
+
+
+def aliased_inside(_, __, flags):
+    b = d = np.ones(4)
+    if flags[1] > -9:
+        if flags[0] > 5:
+            b = flags * 3
+        d += 2
+    b = b.copy() % 8
+    return b, d
+
+
+@pytest.mark.parametrize(
+    "function", [maybe_rebound, rebound_in_a_loop, maybe_a_view, aliased_inside]
+)
+def test_what_may_be_an_argument_sees_a_write_even_if_it_is_dropped_afterwards(function):
+    x = random(3, 4)
+    check(function, x, x, np.zeros(4), whole=False)

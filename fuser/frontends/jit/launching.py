@@ -41,8 +41,7 @@ def guard_overlaps(trace: Trace) -> None:
         for other in trace.outer:
             if other is memory or other.origin is None:
                 continue
-            # What a branch or a loop handed on may be this array.
-            if all(each.last_use < memory.first_write for each in other.aliases):
+            if other.last_use < memory.first_write:
                 continue
             theirs = other.origin.value
             if type(value) is type(theirs) is np.ndarray and not np.may_share_memory(value, theirs):

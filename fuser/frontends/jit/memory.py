@@ -76,6 +76,13 @@ class Memory(Cell):
         if self in self._trace.spoiled:
             refuse(_AMBIGUOUS, self._trace.spoiled[self])
         self.last_use = self._trace.tick()
+        for twin in self.twins:
+            self._count_for(twin)
+
+    def _count_for(self, twin: Memory) -> None:
+        """An outer array keeps the uses of what may be it, which can be gone by the trace's end."""
+        if twin.origin:
+            twin.last_use = max(twin.last_use, self.last_use)
 
     def _apply_patches(self) -> None:
         for run in _runs(self._patches):
@@ -136,6 +143,7 @@ class Memory(Cell):
         if other is not self and other not in self.twins:
             self.twins[other] = other.twins[self] = self._trace.step
             self._trace.links.append((weakref.ref(self), weakref.ref(other)))
+            self._count_for(other)
 
     def twin(self, tensor: TensorView) -> Memory:
         """The memory of what may be a view of this one, or a copy."""
